@@ -1,0 +1,185 @@
+"""A cache file of either format: opening it, and writing it."""
+
+import io
+import itertools
+import mmap
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import IO, BinaryIO
+
+from cache_formats import llama_format
+from cache_formats.atomic import replacing
+from cache_formats.container import MAGIC, Container, ContainerWriter, natural
+from cache_formats.errors import InputError, blaming
+from cache_formats.identity import Format, Vocabulary
+from cache_formats.memory import Memory, read_memory, write_memory
+from cache_formats.packed import Packed
+from cache_formats.packing import read_counts, view_counts, write_counts
+from cache_formats.tables import Table, Totals, add_streams, whole_keys
+from cache_formats.tally import scratch_file
+
+
+@dataclass(frozen=True)
+class CacheSummary:
+    """A cache's size. The field names are the JSON keys of `create`, `merge` and `inspect`."""
+
+    format: str
+    n_ngrams: int
+    n_entries: int
+    total_count: int
+    bytes: int
+
+    @classmethod
+    def of(cls, cache_format: Format, totals: Totals, size: int) -> "CacheSummary":
+        return cls(str(cache_format), totals.num_keys, totals.num_entries, totals.total_count, size)
+
+
+class Cache:
+    """An open cache. A .lkc is mapped; llama.cpp's format is packed into the same form in memory."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.format = detect_format(path)
+        with blaming(path, "read"), path.open("rb") as file:
+            self.size = file.seek(0, 2)
+            if self.format is Format.MAPPED:
+                mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                self._container = Container(mapping, str(path))
+            else:
+                self._container = _pack_in_memory(llama_format.read_tables(path), str(path))
+        self.packed = view_counts(self._container)
+        with self._container.reading_table():
+            facts = self._container.facts
+            sizes = [natural(facts[key]) for key in ("num_keys", "num_entries", "total_count")]
+            self._stored = Totals(*sizes, natural(facts["max_token"] + 1) - 1)
+            named = facts["vocabulary"]
+            self.vocabulary = named and Vocabulary(
+                str(named["name"]), str(named["fingerprint"]), natural(named["size"])
+            )
+
+    @cached_property
+    def memory(self) -> Memory:
+        return read_memory(self._container)
+
+    def check_fits(self, vocabulary: Vocabulary) -> None:
+        check_same_tokenizer(self.path, self.vocabulary, vocabulary)
+        max_token = max(self._stored.max_token, int(self.memory.history.tokens.max(initial=-1)))
+        check_ids_fit(self.path, max_token, vocabulary)
+
+    def stored_tables(self) -> Iterator[Table]:
+        """Yield the stored counts, without those of the history."""
+        return read_counts(self._container, self.packed)
+
+    def tables(self) -> Iterator[Table]:
+        """Yield all counts, the history's too, as a sorted stream with whole keys."""
+        return with_tables(self.stored_tables(), self.memory.history.tables())
+
+    def all_packed(self) -> Packed:
+        """Like `packed`, with the history's counts too."""
+        if not self.memory.history:
+            return self.packed
+        return view_counts(_pack_in_memory(self.tables(), str(self.path)))
+
+    def summary(self) -> CacheSummary:
+        totals = self._stored
+        if self.memory.history:
+            totals = Totals()
+            for table in self.tables():
+                totals.add(table)
+        return CacheSummary.of(self.format, totals, self.size)
+
+    def verify(self) -> None:
+        """Read everything: packing the counts again must give the same bytes and totals."""
+        self._container.verify(self._container.sections)
+        with scratch_file(None) as file:
+            writer = ContainerWriter(file)
+            totals = write_counts(writer, self.stored_tables(), lambda: scratch_file(None))
+        if totals != self._stored:
+            raise self._container.damaged("its totals disagree with its counts")
+        for name, section in writer.sections.items():
+            if section.crc32 != self._container.sections[name].crc32:
+                raise self._container.damaged(f"section {name!r} contradicts itself")
+
+
+def detect_format(path: Path) -> Format:
+    with blaming(path, "read"):
+        if path.exists() and not path.is_dir() and not path.is_file():
+            raise InputError(f"{path}: cannot read: a cache must be a regular file")
+        with path.open("rb") as file:
+            start = file.read(len(MAGIC))
+    return Format.MAPPED if start[:4] == MAGIC[:4] else Format.LLAMA
+
+
+def check_same_tokenizer(path: Path, made_with: Vocabulary | None, wanted: Vocabulary) -> None:
+    if made_with and made_with.fingerprint != wanted.fingerprint:
+        raise InputError(
+            f"{path}: was made with the tokenizer of {made_with}, not that of {wanted}; "
+            "rebuild it with `lookup create`"
+        )
+
+
+def check_ids_fit(subject: object, max_token: int, vocabulary: Vocabulary) -> None:
+    if max_token >= vocabulary.size:
+        raise InputError(
+            f"{subject}: token id {max_token} is outside the vocabulary of {vocabulary}; "
+            "was it made with another tokenizer?"
+        )
+
+
+def with_tables(stream: Iterable[Table], extra: Iterable[Table]) -> Iterator[Table]:
+    """Add a few tables, at most one of each order, to a sorted stream."""
+    waiting = {table.order: table for table in extra}
+    for order, blocks in itertools.groupby(stream, lambda block: block.order):
+        yield from (waiting.pop(lower) for lower in sorted(waiting) if lower < order)
+        if order in waiting:
+            yield from whole_keys(add_streams([blocks, iter([waiting.pop(order)])]))
+        else:
+            yield from blocks
+    yield from (waiting[order] for order in sorted(waiting))
+
+
+def write_cache(
+    path: Path,
+    cache_format: Format,
+    blocks: Iterable[Table],
+    *,
+    vocabulary: Vocabulary | None = None,
+    memory: Memory | None = None,
+    private: bool = False,
+    scratch: Path | None = None,
+) -> CacheSummary:
+    """Write a sorted stream with whole keys, atomically.
+
+    llama.cpp's format takes a memory as the counts of its history.
+    """
+    memory = memory or Memory()
+    with replacing(path, private=private or bool(memory)) as file:
+        if cache_format is Format.LLAMA:
+            totals = llama_format.write_tables(file, with_tables(blocks, memory.history.tables()))
+        else:
+            folder = scratch or path.resolve().parent
+            totals = _write_mapped(file, blocks, vocabulary, memory, lambda: scratch_file(folder))
+        size = file.seek(0, 2)
+    return CacheSummary.of(cache_format, totals, size)
+
+
+def _pack_in_memory(blocks: Iterable[Table], name: str) -> Container:
+    file = io.BytesIO()
+    _write_mapped(file, blocks, None, Memory(), io.BytesIO)
+    return Container(file.getbuffer(), name)
+
+
+def _write_mapped(
+    file: BinaryIO,
+    blocks: Iterable[Table],
+    vocabulary: Vocabulary | None,
+    memory: Memory,
+    open_scratch: Callable[[], IO[bytes]],
+) -> Totals:
+    writer = ContainerWriter(file)
+    totals = write_counts(writer, blocks, open_scratch)
+    write_memory(writer, memory)
+    writer.finish({**asdict(totals), "vocabulary": vocabulary and asdict(vocabulary)})
+    return totals

@@ -1,0 +1,112 @@
+"""Decorators that compile kernels with numba, and a clock that leaves compiling out."""
+
+import functools
+import hashlib
+import logging
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core import event
+
+from cache_formats.folders import user_cache_folder
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_ROOT = Path(__file__).parent.parent
+_OWN_IMPORT = re.compile(r"^from ((?:cache_formats|lookup_cli)[\w.]*) import", re.MULTILINE)
+_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+def kernel(function: Function) -> Function:
+    """Compile a function that Python calls. It may not allocate, and counts no references."""
+    return _cached(function, _nrt=False)
+
+
+def allocating_kernel(function: Function) -> Function:
+    return _cached(function)
+
+
+def float_kernel(function: Function) -> Function:
+    """A kernel whose sums may be reordered, so that they vectorize."""
+    return _cached(function, _nrt=False, fastmath={"reassoc", "contract", "nsz", "arcp"})
+
+
+def inline(function: Function) -> Function:
+    """Compile a small helper into the kernels that call it. Python cannot call it."""
+    compile_ = numba.njit(_nrt=False, forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+    return cast(Function, compile_(function))
+
+
+def _cached(function: Function, **options: Any) -> Function:
+    dispatcher = numba.njit(**_OPTIONS, **options)(function)
+    previous = numba.config.CACHE_DIR
+    numba.config.CACHE_DIR = str(_kernel_folder(function.__module__))
+    try:
+        dispatcher.enable_caching()
+    except RuntimeError:
+        pass  # No folder can be written: every run compiles.
+    finally:
+        numba.config.CACHE_DIR = previous
+    return cast(Function, dispatcher)
+
+
+@functools.cache
+def _kernel_folder(module: str) -> Path:
+    """Name a folder after all that the module's kernels are built from.
+
+    numba's own key misses a change to an imported helper or constant, and bounds checking.
+    """
+    digest = hashlib.sha256(str(bool(numba.config.BOUNDSCHECK)).encode())
+    modules = [module]
+    for name in modules:
+        path = _ROOT.joinpath(*name.split(".")).with_suffix(".py")
+        source = path.read_text(encoding="utf-8") if path.is_file() else ""
+        digest.update(source.encode())
+        modules += [found for found in _OWN_IMPORT.findall(source) if found not in modules]
+    return user_cache_folder() / "kernels" / digest.hexdigest()[:16]
+
+
+class _CompileTimer(event.Listener):
+    """Adds up the time spent compiling kernels or loading them from numba's cache."""
+
+    seconds = 0.0
+    _depth = 0
+    _started = 0.0
+
+    def on_start(self, _: object) -> None:
+        if self._depth == 0:
+            self._started = time.perf_counter()
+        self._depth += 1
+
+    def on_end(self, _: object) -> None:
+        self._depth -= 1
+        if self._depth == 0:
+            self.seconds += time.perf_counter() - self._started
+
+
+class _CompileNotice(event.Listener):
+    _given = False
+
+    def on_start(self, _: object) -> None:
+        if not self._given:
+            self._given = True
+            logging.getLogger("lookup").info(
+                "Compiling kernels for this machine. This happens once, and takes some seconds."
+            )
+
+    def on_end(self, _: object) -> None:
+        """Nothing to add: the notice is given at the start."""
+
+
+_compile_timer = _CompileTimer()
+event.register("numba:compiler_lock", _compile_timer)
+event.register("numba:compile", _CompileNotice())
+
+
+def clock() -> float:
+    """Seconds on a clock that stands still while numba compiles. Every figure is timed by it."""
+    return time.perf_counter() - _compile_timer.seconds

@@ -1,0 +1,212 @@
+"""llama.cpp's cache file: little-endian int32 records, with no header and in no order.
+
+A record is four key tokens (unused ones are -1), the number of followers, and then that
+many pairs of token and count.
+"""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cache_formats.errors import InputError, blaming
+from cache_formats.jit import allocating_kernel, inline, kernel
+from cache_formats.tables import (
+    BLOCK_ROWS,
+    MAX_COUNT,
+    MAX_TOKEN,
+    Counts,
+    Rows,
+    Table,
+    Totals,
+    compare_rows,
+    end_of_key,
+    put_token,
+    sorting_order,
+    token_at,
+    words_for,
+)
+
+Words = NDArray[np.int32]
+Offsets = NDArray[np.int64]
+
+KEY_SLOTS = 4
+_HEAD = KEY_SLOTS + 1
+_SMALLEST_RECORD = _HEAD + 2
+_BAD_TOKEN, _BAD_LENGTH, _BAD_COUNT = 1, 2, 3
+_FAULTS = {
+    _BAD_TOKEN: f"a token id of {{}} (ids run from 0 to {MAX_TOKEN})",
+    _BAD_LENGTH: "a record with {} followers",
+    _BAD_COUNT: "a count of {}",
+}
+
+
+def read_tables(path: Path, window_bytes: int | None = None) -> Iterator[Table]:
+    """Yield tables that add up to the file, reading about `window_bytes` at a time.
+
+    Without a window they form one sorted stream, order by order, with whole keys.
+    """
+    with blaming(path, "read"), path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        position, wanted = 0, window_bytes or size
+        while position < size:
+            file.seek(position)
+            words = np.fromfile(file, "<i4", min(wanted, size - position) // 4)
+            offsets = np.empty(len(words) // _SMALLEST_RECORD + 1, np.int64)
+            orders = np.empty(len(offsets), np.int8)
+            num_records, stop, fault = _scan(words, offsets, orders)
+            where = position + 4 * stop
+            if fault:
+                found = _FAULTS[fault].format(words[stop])
+                raise InputError(f"{path}: damaged, or not a lookup cache: {found} at byte {where}")
+            if where < size <= position + wanted:
+                raise InputError(
+                    f"{path}: damaged, or not a lookup cache: "
+                    f"the file ends inside the record at byte {where}"
+                )
+            for order in range(1, KEY_SLOTS + 1):
+                chosen = offsets[:num_records][orders[:num_records] == order]
+                if len(chosen):
+                    yield from _sorted_tables(words, chosen, order)
+            if not num_records:
+                wanted *= 2
+            position = where
+
+
+def write_tables(file: BinaryIO, blocks: Iterable[Table]) -> Totals:
+    """Write a sorted stream with whole keys of at most KEY_SLOTS tokens."""
+    totals = Totals()
+    for block in blocks:
+        words = np.empty(len(block) * _SMALLEST_RECORD, "<i4")
+        file.write(words[: _encode(block.rows, block.counts, block.order, words)].data)
+        totals.add(block)
+    return totals
+
+
+def _sorted_tables(words: Words, offsets: Offsets, order: int) -> Iterator[Table]:
+    keys = np.zeros((len(offsets), words_for(order)), np.int64)
+    if not _pack_keys(words, offsets, order, keys):
+        by_key = sorting_order(keys)
+        keys, offsets = keys[by_key], offsets[by_key]
+    ends = np.cumsum(words[offsets + KEY_SLOTS], dtype=np.int64)
+    first = 0
+    while first < len(offsets):
+        rows_before = int(ends[first - 1]) if first else 0
+        last = min(int(np.searchsorted(ends, rows_before + BLOCK_ROWS)), len(offsets) - 1)
+        stop = _end_of_repeats(keys, last)
+        table = Table.allocate(order, int(ends[stop - 1]) - rows_before)
+        chosen = slice(first, stop)
+        yield table[
+            : _gather(words, offsets[chosen], keys[chosen], order, table.rows, table.counts)
+        ]
+        first = stop
+
+
+@kernel
+def _scan(words: Words, offsets: Offsets, orders: NDArray[np.int8]) -> tuple[int, int, int]:
+    """List the whole records. Return their number, the word where they stop, and any fault."""
+    num_records = start = 0
+    while start + _HEAD <= len(words):
+        order = KEY_SLOTS
+        while order > 1 and words[start + order - 1] == -1:
+            order -= 1
+        for at in range(start, start + order):
+            if not 0 <= words[at] <= MAX_TOKEN:
+                return num_records, at, _BAD_TOKEN
+        num_followers = words[start + KEY_SLOTS]
+        if not 0 < num_followers <= MAX_TOKEN + 1:
+            return num_records, start + KEY_SLOTS, _BAD_LENGTH
+        end = start + _HEAD + 2 * num_followers
+        if end > len(words):
+            break
+        for at in range(start + _HEAD, end, 2):
+            if not 0 <= words[at] <= MAX_TOKEN:
+                return num_records, at, _BAD_TOKEN
+            if words[at + 1] <= 0:
+                return num_records, at + 1, _BAD_COUNT
+        offsets[num_records], orders[num_records] = start, order
+        num_records += 1
+        start = end
+    return num_records, start, 0
+
+
+@kernel
+def _pack_keys(words: Words, offsets: Offsets, order: int, keys: Rows) -> bool:
+    """Return whether the keys are in order already, as in the files that we write."""
+    in_order = True
+    for record in range(len(offsets)):
+        for column in range(order):
+            put_token(keys, record, column, words[offsets[record] + column])
+        in_order = in_order and (record == 0 or compare_rows(keys, record - 1, keys, record) <= 0)
+    return in_order
+
+
+@kernel
+def _end_of_repeats(keys: Rows, record: int) -> int:
+    """A key can have several records, as in files that were joined with `cat`."""
+    end = record + 1
+    while end < len(keys) and compare_rows(keys, record, keys, end) == 0:
+        end += 1
+    return end
+
+
+@inline
+def _insertion_sort(values: Offsets, size: int) -> None:
+    for index in range(1, size):
+        value, place = values[index], index
+        while place and values[place - 1] > value:
+            values[place] = values[place - 1]
+            place -= 1
+        values[place] = value
+
+
+@allocating_kernel
+def _gather(
+    words: Words, offsets: Offsets, keys: Rows, order: int, rows: Rows, counts: Counts
+) -> int:
+    pairs = np.empty(len(counts), np.int64)
+    size = record = 0
+    while record < len(offsets):
+        stop = _end_of_repeats(keys, record)
+        num_pairs, in_order = 0, True
+        for repeat in range(record, stop):
+            start = offsets[repeat] + _HEAD
+            for at in range(start, start + 2 * words[start - 1], 2):
+                pairs[num_pairs] = np.int64(words[at]) << 32 | words[at + 1]
+                in_order = in_order and (num_pairs == 0 or pairs[num_pairs - 1] < pairs[num_pairs])
+                num_pairs += 1
+        if not in_order and num_pairs > 48:
+            pairs[:num_pairs].sort()
+        elif not in_order:
+            _insertion_sort(pairs, num_pairs)
+        for pair in range(num_pairs):
+            token, count = pairs[pair] >> 32, pairs[pair] & MAX_COUNT
+            if pair and token == pairs[pair - 1] >> 32:
+                counts[size - 1] = min(counts[size - 1] + count, MAX_COUNT)
+                continue
+            for word in range(keys.shape[1]):
+                rows[size, word] = keys[record, word]
+            put_token(rows, size, order, token)
+            counts[size] = count
+            size += 1
+        record = stop
+    return size
+
+
+@kernel
+def _encode(rows: Rows, counts: Counts, order: int, words: Words) -> int:
+    size = start = 0
+    while start < len(rows):
+        end = end_of_key(rows, start, order)
+        for slot in range(KEY_SLOTS):
+            words[size + slot] = token_at(rows, start, slot) if slot < order else -1
+        words[size + KEY_SLOTS] = end - start
+        size += _HEAD
+        for row in range(start, end):
+            words[size], words[size + 1] = token_at(rows, row, order), counts[row]
+            size += 2
+        start = end
+    return size

@@ -1,0 +1,97 @@
+"""What a dynamic .lkc remembers besides counts: recent runs, and the weights of `auto`."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cache_formats.container import Container, ContainerWriter
+from cache_formats.tables import BREAK, MAX_TOKEN, Table, Tokens, count_ngrams
+
+MAX_HISTORY_TOKENS = 1 << 19
+DYNAMIC_ORDERS = (1, 2, 3, 4)
+_WEIGHTS = "weights."
+
+
+class Run(NamedTuple):
+    """One request: the part of its prompt that was new, and the answer."""
+
+    prompt: Tokens
+    answer: Tokens
+
+
+@dataclass(frozen=True)
+class History:
+    """Runs end to end, oldest first. `lengths` has a row for each: its prompt's and its answer's."""
+
+    tokens: Tokens = field(default_factory=lambda: np.empty(0, np.int32))
+    lengths: NDArray[np.int32] = field(default_factory=lambda: np.empty((0, 2), np.int32))
+
+    @classmethod
+    def of(cls, runs: Sequence[Run]) -> "History":
+        tokens = np.concatenate([cls().tokens, *(part for run in runs for part in run)])
+        lengths = np.array([[len(part) for part in run] for run in runs], np.int32).reshape(-1, 2)
+        return cls(tokens.astype(np.int32), lengths[lengths.any(axis=1)])
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def followed_by(self, later: "History") -> "History":
+        """Join two histories, and drop the oldest tokens past MAX_HISTORY_TOKENS."""
+        tokens = np.concatenate([self.tokens, later.tokens])
+        ends = np.cumsum(np.concatenate([self.lengths, later.lengths]))
+        excess = max(0, len(tokens) - MAX_HISTORY_TOKENS)
+        lengths = np.diff(np.maximum(ends - excess, 0), prepend=0).astype(np.int32).reshape(-1, 2)
+        return History(tokens[excess:], lengths[lengths.any(axis=1)])
+
+    def with_breaks(self) -> Tokens:
+        return np.insert(self.tokens, np.cumsum(self.lengths.sum(axis=1)), BREAK)
+
+    def tables(self) -> Iterator[Table]:
+        """Count the runs as llama.cpp's dynamic cache would."""
+        if self:
+            tokens = self.with_breaks()
+            yield from filter(None, (count_ngrams(tokens, order) for order in DYNAMIC_ORDERS))
+
+
+@dataclass(frozen=True)
+class Memory:
+    history: History = field(default_factory=History)
+    # By the name of the network's shape: weights fit only the shape that learned them.
+    weights: dict[str, NDArray[np.float32]] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.history or self.weights)
+
+    def followed_by(self, later: "Memory") -> "Memory":
+        return Memory(self.history.followed_by(later.history), self.weights | later.weights)
+
+
+def write_memory(writer: ContainerWriter, memory: Memory) -> None:
+    if memory.history:
+        writer.add("history.tokens", [memory.history.tokens.astype("<i4").tobytes()])
+        writer.add("history.lengths", [memory.history.lengths.astype("<i4").tobytes()])
+    for shape, values in sorted(memory.weights.items()):
+        writer.add(_WEIGHTS + shape, [values.astype("<f4").tobytes()])
+
+
+def read_memory(container: Container) -> Memory:
+    weight_sections: Iterable[str] = [n for n in container.sections if n.startswith(_WEIGHTS)]
+    container.verify(["history.tokens", "history.lengths", *weight_sections])
+    tokens = container.array("history.tokens", "<i4").copy()
+    lengths = container.array("history.lengths", "<i4").copy()
+    if (
+        len(lengths) % 2
+        or lengths.sum(dtype=np.int64) != len(tokens)
+        or np.any(lengths < 0)
+        or np.any((tokens < 0) | (tokens > MAX_TOKEN))
+    ):
+        raise container.damaged("its history does not add up")
+    weights = {
+        name.removeprefix(_WEIGHTS): container.array(name, "<f4").copy() for name in weight_sections
+    }
+    if not all(np.isfinite(values).all() for values in weights.values()):
+        raise container.damaged("its weights are not all numbers")
+    return Memory(History(tokens, lengths.reshape(-1, 2)), weights)

@@ -1,0 +1,90 @@
+"""The sum of several caches, of either format, in bounded memory."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from cache_formats.atomic import check_writable
+from cache_formats.cache import (
+    Cache,
+    CacheSummary,
+    check_ids_fit,
+    check_same_tokenizer,
+    detect_format,
+    write_cache,
+)
+from cache_formats.errors import InputError
+from cache_formats.identity import Format, Vocabulary
+from cache_formats.llama_format import KEY_SLOTS, read_tables
+from cache_formats.memory import Memory
+from cache_formats.tables import Table, Totals
+from cache_formats.tally import Tally
+
+
+def merge_caches(
+    inputs: Sequence[Path],
+    output: Path,
+    cache_format: Format,
+    *,
+    vocabulary: Vocabulary | None,
+    memory_bytes: int,
+    scratch: Path | None,
+    on_input_done: Callable[[], None] = lambda: None,
+) -> CacheSummary:
+    """Write the sum of `inputs`, among which `output` may be. Later inputs count as newer."""
+    check_writable(output)
+    vocabulary = _common_vocabulary(inputs, cache_format, vocabulary)
+    memory = Memory()
+    private = False
+    with Tally(memory_bytes // 2, scratch or output.resolve().parent) as tally:
+        for path in inputs:
+            tables: Iterable[Table]
+            if detect_format(path) is Format.LLAMA:
+                tables = read_tables(path, window_bytes=min(memory_bytes // 12, 1 << 27))
+            elif cache_format is Format.LLAMA:
+                cache = Cache(path)
+                tables, private = cache.tables(), private or bool(cache.memory)
+            else:
+                cache = Cache(path)
+                tables, memory = cache.stored_tables(), memory.followed_by(cache.memory)
+            seen = Totals()
+            for table in tables:
+                seen.add(table)
+                tally.add(table)
+            if vocabulary:
+                check_ids_fit(path, seen.max_token, vocabulary)
+            on_input_done()
+        if private:
+            logging.getLogger("lookup").warning(
+                f"{output} gets counts alone: llama.cpp's format has no place for history or weights."
+            )
+        summary = write_cache(
+            output,
+            cache_format,
+            tally.blocks(),
+            vocabulary=vocabulary,
+            memory=memory,
+            private=private,
+            scratch=scratch,
+        )
+    return Cache(output).summary() if memory else summary
+
+
+def _common_vocabulary(
+    inputs: Sequence[Path], cache_format: Format, vocabulary: Vocabulary | None
+) -> Vocabulary | None:
+    """Refuse inputs that cannot be merged, before any work is done."""
+    for path in inputs:
+        if detect_format(path) is Format.LLAMA:
+            continue
+        cache = Cache(path)
+        vocabulary = vocabulary or cache.vocabulary
+        if vocabulary:
+            check_same_tokenizer(path, cache.vocabulary, vocabulary)
+        longest = max(cache.packed.orders, default=0)
+        if cache_format is Format.LLAMA and longest > KEY_SLOTS:
+            raise InputError(
+                f"{path}: has keys of {longest} tokens, and llama.cpp's format holds "
+                f"{KEY_SLOTS} at most; merge into a .lkc"
+            )
+    return vocabulary

@@ -1,0 +1,164 @@
+"""Stored counts as drafters read them, in place. docs/formats.md gives the layout.
+
+A file is untrusted, so each accessor clamps the offsets that it reads: damage can give a
+wrong count, but never a read outside the file.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cache_formats.jit import inline, kernel
+from cache_formats.tables import MAX_COUNT, MAX_ORDER, TOKEN_BITS, Tokens
+
+Words = NDArray[np.uint32]
+Layout = NDArray[np.int64]
+
+# Columns of a layout, which has a row for each order. Positions count words.
+FIRST_AT, NUM_FIRST, REST_AT, STARTS_AT, NUM_KEYS, FOLLOWERS_AT, NUM_WORDS = range(7)
+
+# A follower's word holds its token above one digit of its count. Large counts take more words.
+DIGIT_BITS = 32 - TOKEN_BITS
+DIGIT_MASK = (1 << DIGIT_BITS) - 1
+
+# Longer lists of followers start with a summary, so that no reader has to scan them.
+MAX_PLAIN_WORDS = 8
+TOTAL_LOW, TOTAL_HIGH, BEST_COUNT, LEADERS = range(4)
+NUM_LEADERS = 3
+SUMMARY_WORDS = LEADERS + NUM_LEADERS
+
+
+class Packed(NamedTuple):
+    words: Words  # Always read-only, or numba would compile every kernel twice.
+    layout: Layout
+
+    @classmethod
+    def empty(cls) -> "Packed":
+        layout = np.zeros((MAX_ORDER + 1, NUM_WORDS + 1), np.int64)
+        return cls(np.frombuffer(bytes(4), np.uint32), layout)
+
+    @property
+    def orders(self) -> list[int]:
+        return np.flatnonzero(self.layout[:, NUM_KEYS]).tolist()
+
+    def followers(self, key: Tokens) -> dict[int, int]:
+        """Return the count of each token that followed `key`."""
+        start, stop = _find_key(self.words, self.layout, np.array(key, np.int32))
+        found = np.empty((stop - start, 2), np.int64)
+        return dict(found[: _list_followers(self.words, start, stop, found)].tolist())
+
+
+@inline
+def word_at(words: Words, position: int) -> int:
+    # An unsigned index spares numba's test for a negative one.
+    return np.int64(words[np.uint64(position)])  # type: ignore[return-value]
+
+
+@inline
+def _lower_bound(words: Words, start: int, stride: int, size: int, value: int) -> int:
+    """Count the leading words below `value`, among `size` sorted ones `stride` apart."""
+    below = 0
+    while size > 1:
+        half = size >> 1
+        below += half * (word_at(words, start + (below + half - 1) * stride) < value)
+        size -= half
+    return below + (size == 1 and word_at(words, start + below * stride) < value)
+
+
+@inline
+def followers_of_key(words: Words, layout: Layout, order: int, key: int) -> tuple[int, int]:
+    at, base = layout[order, STARTS_AT] + key, layout[order, FOLLOWERS_AT]
+    stop = min(word_at(words, at + 1), layout[order, NUM_WORDS])
+    return base + min(word_at(words, at), stop), base + stop
+
+
+@inline
+def find_key(words: Words, layout: Layout, tokens: Tokens, end: int, order: int) -> tuple[int, int]:
+    """Return the span of words that lists what followed tokens[end - order : end], if any."""
+    first = tokens[end - order]
+    if first < 0 or first + 1 >= layout[order, NUM_FIRST]:
+        return 0, 0
+    at = layout[order, FIRST_AT] + first
+    high = min(word_at(words, at + 1), layout[order, NUM_KEYS])
+    low = min(word_at(words, at), high)
+    width = order - 1
+    for column in range(width):
+        token, start = tokens[end - width + column], layout[order, REST_AT] + column
+        low += _lower_bound(words, start + low * width, width, high - low, token)
+        if low == high or word_at(words, start + low * width) != token:
+            return 0, 0
+        if column + 1 < width:
+            high = low + _lower_bound(words, start + low * width, width, high - low, token + 1)
+    if low >= high:
+        return 0, 0
+    return followers_of_key(words, layout, order, low)
+
+
+@inline
+def has_summary(start: int, stop: int) -> bool:
+    return stop - start > MAX_PLAIN_WORDS
+
+
+@inline
+def first_follower(start: int, stop: int) -> int:
+    return start + SUMMARY_WORDS * has_summary(start, stop)
+
+
+@inline
+def read_follower(words: Words, at: int, stop: int) -> tuple[int, int, int]:
+    """Return the token at `at`, its count, and the position of the next follower."""
+    token, count = word_at(words, at) >> DIGIT_BITS, word_at(words, at) & DIGIT_MASK
+    at += 1
+    shift = DIGIT_BITS
+    while at < stop and shift < 31 and word_at(words, at) >> DIGIT_BITS == token:
+        count = min(count | (word_at(words, at) & DIGIT_MASK) << shift, MAX_COUNT)
+        shift += DIGIT_BITS
+        at += 1
+    return token, count, at
+
+
+@inline
+def summarize(words: Words, start: int, stop: int) -> tuple[int, int, int]:
+    """Return a key's total count, its commonest follower (the lowest id on a tie) and its count."""
+    if has_summary(start, stop):
+        total = word_at(words, start + TOTAL_LOW) | word_at(words, start + TOTAL_HIGH) << 32
+        return total, leader(words, start, 0), word_at(words, start + BEST_COUNT)
+    total = best = best_count = 0
+    while start < stop:
+        token, count, start = read_follower(words, start, stop)
+        total += count
+        if count > best_count:
+            best, best_count = token, count
+    return total, best, best_count
+
+
+@inline
+def leader(words: Words, start: int, rank: int) -> int:
+    """Return one of the NUM_LEADERS commonest followers of a key that has a summary."""
+    return word_at(words, start + LEADERS + rank) & ((1 << TOKEN_BITS) - 1)
+
+
+@inline
+def follower_count(words: Words, start: int, stop: int, token: int) -> int:
+    start = first_follower(start, stop)
+    at = start + _lower_bound(words, start, 1, stop - start, np.int64(token) << DIGIT_BITS)
+    if at == stop or word_at(words, at) >> DIGIT_BITS != token:
+        return 0
+    return read_follower(words, at, stop)[1]
+
+
+@kernel
+def _find_key(words: Words, layout: Layout, key: Tokens) -> tuple[int, int]:
+    if not 0 < len(key) <= MAX_ORDER:
+        return 0, 0
+    return find_key(words, layout, key, len(key), len(key))
+
+
+@kernel
+def _list_followers(words: Words, start: int, stop: int, found: NDArray[np.int64]) -> int:
+    size, at = 0, first_follower(start, stop)
+    while at < stop:
+        found[size, 0], found[size, 1], at = read_follower(words, at, stop)
+        size += 1
+    return size

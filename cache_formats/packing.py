@@ -1,0 +1,228 @@
+"""Tables to the sections of a .lkc, and back."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cache_formats.container import Container, ContainerWriter
+from cache_formats.errors import InputError
+from cache_formats.jit import inline, kernel
+from cache_formats.packed import (
+    BEST_COUNT,
+    DIGIT_BITS,
+    DIGIT_MASK,
+    FIRST_AT,
+    LEADERS,
+    MAX_PLAIN_WORDS,
+    NUM_FIRST,
+    NUM_KEYS,
+    REST_AT,
+    SUMMARY_WORDS,
+    TOTAL_HIGH,
+    TOTAL_LOW,
+    Layout,
+    Packed,
+    Words,
+    first_follower,
+    followers_of_key,
+    read_follower,
+    word_at,
+)
+from cache_formats.tables import (
+    BLOCK_ROWS,
+    MAX_ORDER,
+    MAX_TOKEN,
+    Counts,
+    Rows,
+    Table,
+    Totals,
+    compare_rows,
+    end_of_key,
+    put_token,
+    token_at,
+)
+
+MAX_WORDS = 2**32 - 1
+_PARTS = ("first", "rest", "starts", "followers")
+
+
+def write_counts(
+    writer: ContainerWriter, blocks: Iterable[Table], open_scratch: Callable[[], IO[bytes]]
+) -> Totals:
+    """Add the sections for a sorted stream with whole keys."""
+    totals = Totals()
+    for order, same_order in itertools.groupby(blocks, lambda block: block.order):
+        with open_scratch() as rest, open_scratch() as starts:
+            keys_by_first = np.zeros(MAX_TOKEN + 2, np.uint32)
+            followers = _pack_blocks(same_order, keys_by_first, rest, starts, totals)
+            writer.add(f"{order}.followers", followers)
+            for name, file in (("rest", rest), ("starts", starts)):
+                file.seek(0)
+                writer.add(f"{order}.{name}", iter(lambda file=file: file.read(1 << 22), b""))  # type: ignore[misc]
+            used = np.trim_zeros(keys_by_first[: totals.max_token + 2], "b")
+            writer.add(f"{order}.first", [np.cumsum(used, dtype="<u4").data])
+    return totals
+
+
+def _pack_blocks(
+    blocks: Iterable[Table],
+    keys_by_first: Words,
+    rest: IO[bytes],
+    starts: IO[bytes],
+    totals: Totals,
+) -> Iterator[memoryview]:
+    """Yield the followers' words, and write the keys to the two scratch files meanwhile."""
+    num_words = 0
+    starts.write(bytes(4))
+    for block in blocks:
+        keys = np.empty((len(block), block.order - 1), "<u4")
+        ends = np.empty(len(block), np.int64)
+        words = np.empty(
+            len(block) * 5 + SUMMARY_WORDS, "<u4"
+        )  # 3 digits and a third of a summary.
+        size = _pack(block.rows, block.counts, block.order, keys_by_first, keys, ends, words)
+        used = int(ends[size - 1])
+        if num_words + used > MAX_WORDS:
+            raise InputError(f"a cache holds at most {MAX_WORDS:,} entries; use --min-count")
+        rest.write(keys[:size].tobytes())
+        starts.write((ends[:size] + num_words).astype("<u4").data)
+        num_words += used
+        totals.add(block)
+        yield words[:used].data
+
+
+def view_counts(container: Container) -> Packed:
+    """Locate the sections of each order, and check that their sizes agree."""
+    layout = Packed.empty().layout
+    for order in range(1, MAX_ORDER + 1):
+        sections = [container.sections.get(f"{order}.{part}") for part in _PARTS]
+        first, rest, starts, followers = sections
+        if not any(sections):
+            continue
+        if not (first and rest and starts and followers):
+            raise container.damaged(f"a section for keys of {order} is missing")
+        num_keys = starts.size // 4 - 1
+        if (
+            num_keys < 1
+            or rest.size != 4 * num_keys * (order - 1)
+            or first.size > 4 * MAX_TOKEN + 8
+        ):
+            raise container.damaged(f"the sections for keys of {order} disagree in size")
+        in_bytes = (first.offset, first.size, rest.offset, starts.offset, 4 * num_keys)
+        layout[order] = np.array([*in_bytes, followers.offset, followers.size]) // 4
+    words = np.frombuffer(container.buffer, np.uint32, len(container.buffer) // 4)
+    words.flags.writeable = False
+    return Packed(words, layout)
+
+
+def read_counts(container: Container, packed: Packed) -> Iterator[Table]:
+    """Yield all counts as a sorted stream with whole keys, checking them on the way."""
+    for order in packed.orders:
+        container.verify(f"{order}.{part}" for part in _PARTS)
+        first = container.array(f"{order}.first", "<u4").astype(np.int64)
+        starts = container.array(f"{order}.starts", "<u4")
+        num_keys, key = len(starts) - 1, 0
+        if len(first) < 2 or first[0] or first[-1] != num_keys or np.any(np.diff(first) < 0):
+            raise container.damaged(f"the index of keys of {order} is out of order")
+        previous: list[int] = []
+        while key < num_keys:
+            ahead = starts[key : key + BLOCK_ROWS + 1].astype(np.int64) - int(starts[key])
+            size = max(1, int(np.searchsorted(ahead, BLOCK_ROWS, "right")) - 1)
+            table = Table.allocate(order, int(np.clip(ahead[size], 0, 4 * MAX_TOKEN)))
+            key_range = (key, key + size)
+            table = table[: _unpack(*packed, order, *key_range, table.rows, table.counts)]
+            if not table or table[:1].tokens()[0, :-1].tolist() <= previous:
+                raise container.damaged(f"keys of {order} are out of order, from number {key} on")
+            previous = table[-1:].tokens()[0, :-1].tolist()
+            container.release_pages()
+            yield table
+            key += size
+
+
+@inline
+def _write_summary(
+    rows: Rows, counts: Counts, order: int, start: int, end: int, words: Words, at: int
+) -> None:
+    total = 0
+    first = second = third = 0  # Each ranks by count, and then by the lower id.
+    for row in range(start, end):
+        total += counts[row]
+        rank = np.int64(counts[row]) << 32 | (MAX_TOKEN - token_at(rows, row, order))
+        third = max(third, min(second, rank))
+        second = max(second, min(first, rank))
+        first = max(first, rank)
+    words[at + TOTAL_LOW], words[at + TOTAL_HIGH] = total & MAX_WORDS, total >> 32
+    words[at + BEST_COUNT] = first >> 32
+    for place, rank in enumerate((first, second, third)):
+        words[at + LEADERS + place] = MAX_TOKEN - (rank & MAX_TOKEN)
+
+
+@kernel
+def _pack(
+    rows: Rows,
+    counts: Counts,
+    order: int,
+    keys_by_first: Words,
+    rest: Words,
+    ends: NDArray[np.int64],
+    words: Words,
+) -> int:
+    num_keys = size = start = 0
+    while start < len(rows):
+        end = end_of_key(rows, start, order)
+        keys_by_first[token_at(rows, start, 0) + 1] += 1
+        for column in range(1, order):
+            rest[num_keys, column - 1] = token_at(rows, start, column)
+        num_words = end - start
+        for row in range(start, min(end, start + MAX_PLAIN_WORDS)):
+            num_words += int(counts[row] >> DIGIT_BITS > 0) + int(counts[row] >> 2 * DIGIT_BITS > 0)
+        if num_words > MAX_PLAIN_WORDS:
+            _write_summary(rows, counts, order, start, end, words, size)
+            size += SUMMARY_WORDS
+        for row in range(start, end):
+            count = np.int64(counts[row])
+            while count:
+                words[size] = token_at(rows, row, order) << DIGIT_BITS | count & DIGIT_MASK
+                count >>= DIGIT_BITS
+                size += 1
+        ends[num_keys] = size
+        num_keys += 1
+        start = end
+    return num_keys
+
+
+@kernel
+def _unpack(
+    words: Words, layout: Layout, order: int, start: int, stop: int, rows: Rows, counts: Counts
+) -> int:
+    """Fill in the rows of keys `start` to `stop`. Return their number, or 0 if they are damaged."""
+    size = first = 0
+    for key in range(start, min(stop, layout[order, NUM_KEYS])):
+        while (
+            first + 2 < layout[order, NUM_FIRST]
+            and word_at(words, layout[order, FIRST_AT] + first + 1) <= key
+        ):
+            first += 1
+        at, end = followers_of_key(words, layout, order, key)
+        at = first_follower(at, end)
+        if at == end:
+            return 0
+        while at < end:
+            token, count, at = read_follower(words, at, end)
+            if size == len(rows) or count == 0:
+                return 0
+            put_token(rows, size, 0, first)
+            for column in range(1, order):
+                other = word_at(words, layout[order, REST_AT] + key * (order - 1) + column - 1)
+                if other > MAX_TOKEN:
+                    return 0
+                put_token(rows, size, column, other)
+            put_token(rows, size, order, token)
+            counts[size] = count
+            if size and compare_rows(rows, size - 1, rows, size) >= 0:
+                return 0
+            size += 1
+    return size

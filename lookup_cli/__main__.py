@@ -1,0 +1,3 @@
+from lookup_cli.commands.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""One file for each subcommand: parse, call the library, print."""

@@ -1,0 +1,113 @@
+"""Options that say how to draft, and from what."""
+
+from dataclasses import dataclass, fields
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from cache_formats.errors import UsageError
+from lookup_cli.drafting.catalog import METHODS
+from lookup_cli.drafting.settings import Speculation, flag_of
+
+if TYPE_CHECKING:
+    from lookup_cli.jobs.sources import Sources
+
+_drafting = partial(Option, rich_help_panel="Drafting")
+_rules = partial(
+    Option, rich_help_panel="Thresholds of ngram-cache (lists are for keys of 1 to 4 tokens)"
+)
+_LENGTHS = ", ".join(
+    f"{m.default_length} for {name}" for name, m in METHODS.items() if "draft_n_" in m.uses
+)
+
+
+@dataclass(frozen=True)
+class SourceOptions:
+    static: Annotated[
+        Path | None,
+        _drafting(
+            "-lcs", "--lookup-cache-static", metavar="FILE", help="A cache from `lookup create`."
+        ),
+    ] = None
+    dynamic: Annotated[
+        Path | None,
+        _drafting(
+            "-lcd",
+            "--lookup-cache-dynamic",
+            metavar="FILE",
+            help="A cache of earlier runs. Only `generate` adds to it.",
+        ),
+    ] = None
+
+    def sources(self) -> "Sources":
+        from lookup_cli.jobs.sources import Sources
+
+        return Sources(self.static, self.dynamic)
+
+
+@dataclass(frozen=True)
+class DraftingOptions:
+    spec_type: Annotated[
+        str | None, _drafting("--spec-type", metavar="TYPE", help=f"One of {', '.join(METHODS)}.")
+    ] = None
+    draft_n_max: Annotated[
+        int | None,
+        _drafting(
+            "--spec-draft-n-max",
+            "--draft",
+            "--draft-max",
+            metavar="N",
+            help=f"The longest draft. [default: {_LENGTHS}]",
+        ),
+    ] = None
+    draft_n_min: Annotated[
+        int | None,
+        _drafting(
+            "--spec-draft-n-min", "--draft-min", metavar="N", help="A shorter draft is not sent."
+        ),
+    ] = None
+    context_min_sample: Annotated[
+        str | None,
+        _rules(
+            "--context-min-sample",
+            metavar="LIST",
+            help="Times that a key was seen. [default: 2,2,1,1]",
+        ),
+    ] = None
+    context_min_percent: Annotated[
+        str | None,
+        _rules(
+            "--context-min-percent",
+            metavar="LIST",
+            help="Its follower's share. [default: 66,50,50,50]",
+        ),
+    ] = None
+    dynamic_min_sample: Annotated[
+        str | None, _rules("--dynamic-min-sample", metavar="LIST", help="[default: 4,3,2,2]")
+    ] = None
+    dynamic_min_percent: Annotated[
+        str | None, _rules("--dynamic-min-percent", metavar="LIST", help="[default: 75,66,66,66]")
+    ] = None
+    static_min_sample: Annotated[
+        int | None, _rules("--static-min-sample", metavar="N", help="[default: 2]")
+    ] = None
+    static_min_percent: Annotated[
+        int | None, _rules("--static-min-percent", metavar="N", help="[default: 50]")
+    ] = None
+
+    def speculation(self, default_type: str) -> Speculation:
+        given = {field.name: getattr(self, field.name, None) for field in fields(Speculation)}
+        given = {name: _parsed(name, value) for name, value in given.items() if value is not None}
+        return Speculation(**{"spec_type": default_type, **given})
+
+
+def _parsed(name: str, value: Any) -> Any:
+    if not name.startswith(("context_", "dynamic_")):
+        return value
+    try:
+        numbers = tuple(int(part) for part in value.split(","))
+    except ValueError:
+        raise UsageError(f"{flag_of(name)}: {value!r} is not a list of whole numbers") from None
+    return numbers * 4 if len(numbers) == 1 else numbers

@@ -1,0 +1,95 @@
+"""Options for running a model: llama.cpp's engine and sampling flags."""
+
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Annotated
+
+from typer import Option
+
+from lookup_cli.model.settings import Engine, Sampling
+
+_engine = partial(Option, rich_help_panel="Engine")
+_sampling = partial(Option, rich_help_panel="Sampling")
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    ctx_size: Annotated[
+        int,
+        _engine(
+            "-c",
+            "--ctx-size",
+            metavar="N",
+            help="Context size. 0 is the model's own, up to 8,192 or what the prompt needs.",
+        ),
+    ] = Engine.ctx_size
+    batch_size: Annotated[
+        int, _engine("-b", "--batch-size", metavar="N", help="Most tokens in a step.")
+    ] = Engine.batch_size
+    ubatch_size: Annotated[
+        int, _engine("-ub", "--ubatch-size", metavar="N", help="Most tokens computed at once.")
+    ] = Engine.ubatch_size
+    threads: Annotated[
+        int | None, _engine("-t", "--threads", metavar="N", help="[default: the physical cores]")
+    ] = None
+    threads_batch: Annotated[
+        int | None,
+        _engine("-tb", "--threads-batch", metavar="N", help="Threads for batches. [default: -t]"),
+    ] = None
+    gpu_layers: Annotated[
+        str,
+        _engine(
+            "-ngl",
+            "--gpu-layers",
+            "--n-gpu-layers",
+            metavar="N",
+            help="Layers on the GPU: a number, auto or all.",
+        ),
+    ] = "auto"
+    mmap: Annotated[bool, _engine("--mmap/--no-mmap", help="Map the model's file.")] = Engine.mmap
+    flash_attn: Annotated[
+        str, _engine("-fa", "--flash-attn", metavar="on|off|auto", help="Flash attention.")
+    ] = Engine.flash_attn
+    cache_type_k: Annotated[
+        str, _engine("-ctk", "--cache-type-k", metavar="TYPE", help="Type of the KV cache's keys.")
+    ] = Engine.cache_type_k
+    cache_type_v: Annotated[
+        str, _engine("-ctv", "--cache-type-v", metavar="TYPE", help="Type of its values.")
+    ] = Engine.cache_type_v
+
+    def engine(self) -> Engine:
+        return Engine(**asdict(self))
+
+
+@dataclass(frozen=True)
+class SamplingOptions:
+    temperature: Annotated[
+        float, _sampling("--temp", "--temperature", metavar="X", help="Temperature. 0 is greedy.")
+    ] = Sampling.temperature
+    seed: Annotated[int, _sampling("-s", "--seed", metavar="N", help="-1 is random.")] = (
+        Sampling.seed
+    )
+    top_k: Annotated[int, _sampling("--top-k", metavar="N", help="0 is off.")] = Sampling.top_k
+    top_p: Annotated[float, _sampling("--top-p", metavar="X", help="1 is off.")] = Sampling.top_p
+    min_p: Annotated[float, _sampling("--min-p", metavar="X", help="0 is off.")] = Sampling.min_p
+    repeat_penalty: Annotated[
+        float, _sampling("--repeat-penalty", metavar="X", help="1 is off.")
+    ] = Sampling.repeat_penalty
+    presence_penalty: Annotated[
+        float, _sampling("--presence-penalty", metavar="X", help="0 is off.")
+    ] = Sampling.presence_penalty
+    frequency_penalty: Annotated[
+        float, _sampling("--frequency-penalty", metavar="X", help="0 is off.")
+    ] = Sampling.frequency_penalty
+    repeat_last_n: Annotated[
+        int,
+        _sampling(
+            "--repeat-last-n",
+            metavar="N",
+            help="Generated tokens that penalties look at. -1 is all.",
+        ),
+    ] = Sampling.repeat_last_n
+    ignore_eos: Annotated[bool, _sampling("--ignore-eos", help="Never pick an end token.")] = False
+
+    def sampling(self) -> Sampling:
+        return Sampling(**asdict(self))

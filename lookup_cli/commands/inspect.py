@@ -1,0 +1,73 @@
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from cache_formats.errors import UsageError
+from lookup_cli.commands.options import ModelOptions, OutputOptions
+from lookup_cli.jobs.models import open_tokenizer
+from lookup_cli.model.settings import check_range
+from lookup_cli.report.caches import print_inspection
+from lookup_cli.report.terminal import print_json
+
+if TYPE_CHECKING:
+    from lookup_cli.model.tokenizer import Tokenizer
+
+
+def inspect(
+    *,
+    path: Annotated[Path, Argument(metavar="CACHE", help="A cache of either format.")],
+    top: Annotated[
+        int, Option("--top", metavar="N", help="How many n-grams or followers to list.")
+    ] = 10,
+    after: Annotated[
+        str | None,
+        Option(
+            "--after",
+            metavar="PHRASE",
+            help="List what follows it. Without a model, give token ids.",
+        ),
+    ] = None,
+    check: Annotated[
+        bool, Option("--check", help="Read the whole file, and test its integrity.")
+    ] = False,
+    output: OutputOptions,
+    model: ModelOptions,
+) -> None:
+    """Show what a cache holds. With a model, n-grams are shown as text.
+
+    \b
+    Example:
+      lookup inspect corpus.lkc -hf HuggingFaceTB/SmolLM2-360M-Instruct --after " of the"
+    """
+    from cache_formats.cache import Cache
+    from lookup_cli.jobs.inspect import describe, followers
+
+    check_range("--top", top, 0, 1_000_000)
+    cache = Cache(path)
+    tokenizer = open_tokenizer(model_path) if (model_path := model.find()) else None
+    if tokenizer:
+        cache.check_fits(tokenizer.vocabulary)
+    if check:
+        cache.verify()
+    facts = {**describe(cache, tokenizer, top if after is None else 0), "checked": check}
+    if after is not None:
+        found = [followers(cache, phrase, tokenizer, top) for phrase in _readings(after, tokenizer)]
+        facts["after"] = max(found, key=lambda entry: entry["count"])
+    if output.as_json:
+        print_json(facts)
+    else:
+        print_inspection(facts)
+
+
+def _readings(phrase: str, tokenizer: "Tokenizer | None") -> list[list[int]]:
+    """A phrase is typed without the space that it has in running text, so both are tried."""
+    if tokenizer:
+        return [tokenizer.encode(os.fsencode(text)).tolist() for text in (phrase, f" {phrase}")]
+    if not re.fullmatch(r"[\s,\[\]]*(\d{1,9}(?!\d)[\s,\[\]]*)+", phrase):
+        raise UsageError(
+            f"--after {phrase!r}: is text, so it needs a model; give -m FILE or -hf REPO"
+        )
+    return [[int(word) for word in re.findall(r"\d+", phrase)]]

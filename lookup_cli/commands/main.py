@@ -1,0 +1,117 @@
+"""The `lookup` program: its commands, and how each kind of failure ends."""
+
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
+
+import typer
+
+from cache_formats.errors import InputError, UsageError
+from lookup_cli.commands.create import create
+from lookup_cli.commands.generate import generate
+from lookup_cli.commands.inspect import inspect
+from lookup_cli.commands.merge import merge
+from lookup_cli.commands.parsing import LlamaStyleCommand, StandInCommand, with_groups
+from lookup_cli.commands.stats import stats
+from lookup_cli.commands.tokenize import tokenize
+from lookup_cli.report.terminal import note
+
+_COMMANDS = (generate, create, merge, stats, tokenize, inspect)
+_OWN_FLAGS = ("-h", "--help", "--version", "--install-completion", "--show-completion")
+INTERRUPTED = 130
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"lookup {version('lookup-cli')}")
+        raise typer.Exit
+
+
+def _overview(
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Faster answers from local language models, token for token the same.
+
+    Options without a command go to `generate`, as they would to llama-lookup.
+
+    \b
+    Example:
+      lookup generate --chat -f data/edit-prompt.txt --temp 0
+    """
+
+
+def make_app() -> typer.Typer:
+    app = typer.Typer(
+        callback=_overview,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    for command in _COMMANDS:
+        kind = StandInCommand if command in (create, stats) else LlamaStyleCommand
+        app.command(cls=kind)(with_groups(command))
+    return app
+
+
+def run(args: Sequence[str]) -> int:
+    """Run one command line, and return its exit status."""
+    if args and args[0].startswith("-") and args[0] not in _OWN_FLAGS:
+        args = ["generate", *args]
+    try:
+        status = make_app()(list(args) or ["--help"], prog_name="lookup", standalone_mode=False)
+        sys.stdout.flush()
+    except InputError as error:
+        note(f"lookup: {error}")
+        return 2 if isinstance(error, UsageError) else 1
+    except typer.TyperException as error:
+        note(f"lookup: {' '.join(error.format_message().split())}")
+        return error.exit_code
+    except (KeyboardInterrupt, typer.Abort):
+        return INTERRUPTED
+    except BrokenPipeError:
+        return 0
+    except MemoryError:
+        note("lookup: out of memory; lower --memory, -c or -t")
+        return 1
+    except OSError as error:
+        note(f"lookup: {error.filename or 'output'}: {error.strerror or error}")
+        return 1
+    return status or 0
+
+
+def main(*command: str) -> NoReturn:
+    # We never multiply matrices with numpy, and its idle threads would compete with the model's.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    for name in ("SIGTERM", "SIGHUP"):  # They unwind like Ctrl-C, so that caches are saved.
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
+            signal.signal(getattr(signal, name), signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    status = run([*command, *sys.argv[1:]])
+    try:
+        sys.stdout.flush()
+    except OSError:  # It has been reported. Python would report it again on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if status == INTERRUPTED:
+        os._exit(status)  # A thread may still be inside llama.cpp, whose teardown would crash it.
+    sys.exit(status)
+
+
+def main_create() -> NoReturn:
+    main("create")
+
+
+def main_merge() -> NoReturn:
+    main("merge")
+
+
+def main_stats() -> NoReturn:
+    main("stats")

@@ -1,0 +1,54 @@
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from cache_formats.errors import UsageError
+from cache_formats.identity import Format
+from lookup_cli.commands.options import BudgetOptions, ModelOptions, OutputFormat, OutputOptions
+from lookup_cli.jobs.models import open_tokenizer
+from lookup_cli.report.caches import print_written
+from lookup_cli.report.progress import showing_progress
+from lookup_cli.report.terminal import print_json
+
+
+def merge(
+    *,
+    paths: Annotated[
+        list[Path], Argument(metavar="IN... OUT", help="Caches to add, then the result.")
+    ],
+    cache_format: OutputFormat = None,
+    budget: BudgetOptions,
+    output: OutputOptions,
+    model: ModelOptions,
+) -> None:
+    """Add caches together, or convert one between the two formats.
+
+    With a model, ids are checked against its tokenizer, and a .lkc records it.
+
+    \b
+    Example:
+      lookup merge notes.bin code.lkc all.lkc
+    """
+    from cache_formats.merge import merge_caches
+
+    *inputs, result = paths
+    if not inputs:
+        raise UsageError(f"{result}: is the only file given; name the inputs, and then the output")
+    limits, model_path = budget.budget(), model.find()
+    with showing_progress() as progress:
+        progress.begin("Merging", len(inputs), in_bytes=False)
+        summary = merge_caches(
+            inputs,
+            result,
+            cache_format or Format.for_name(result),
+            vocabulary=open_tokenizer(model_path).vocabulary if model_path else None,
+            memory_bytes=limits.memory,
+            scratch=limits.scratch,
+            on_input_done=lambda: progress.advance(1),
+        )
+    if output.as_json:
+        print_json(asdict(summary))
+    else:
+        print_written(result, asdict(summary))

@@ -1,0 +1,153 @@
+"""Options that several commands share: output, model, input and budget."""
+
+import os
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from cache_formats.errors import UsageError
+from cache_formats.identity import Format
+from lookup_cli.corpus.settings import Input, Reading
+from lookup_cli.jobs.budget import DEFAULT_MEMORY, Budget
+from lookup_cli.model.settings import DEFAULT_REPO
+from lookup_cli.report.terminal import note, show_log
+
+if TYPE_CHECKING:
+    from lookup_cli.corpus.documents import Corpus
+
+_model = partial(Option, rich_help_panel="Model")
+_input = partial(Option, rich_help_panel="Input")
+
+Threads = Annotated[
+    int | None,
+    Option("-t", "--threads", metavar="N", help="Threads. [default: the physical cores]"),
+]
+OutputFormat = Annotated[
+    Format | None, Option("--format", help="[default: mapped for a .lkc, and otherwise llama]")
+]
+
+
+@dataclass(frozen=True)
+class OutputOptions:
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object, and nothing else.")] = (
+        False
+    )
+    verbose: Annotated[
+        bool, Option("-v", "--verbose", "--log-verbose", help="Show llama.cpp's log.")
+    ] = False
+
+    def __post_init__(self) -> None:
+        show_log(verbose=self.verbose)
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    model: Annotated[Path | None, _model("-m", "--model", metavar="FILE", help="A GGUF model.")] = (
+        None
+    )
+    hf_repo: Annotated[
+        str | None,
+        _model("-hf", "-hfr", "--hf-repo", metavar="REPO[:QUANT]", help="A model on Hugging Face."),
+    ] = None
+    hf_file: Annotated[
+        str | None,
+        _model("-hff", "--hf-file", metavar="FILE", help="Its file, instead of a QUANT."),
+    ] = None
+    offline: Annotated[bool, _model("--offline", help="Use only what is downloaded already.")] = (
+        False
+    )
+
+    def __post_init__(self) -> None:
+        if self.model and self.hf_repo:
+            raise UsageError("-m and -hf both name a model; give one")
+        if self.hf_file and not self.hf_repo:
+            raise UsageError("-hff names a file in a repository, so it needs -hf")
+
+    def find(self) -> Path | None:
+        return self._fetch(self.hf_repo) if self.hf_repo else self.model
+
+    def find_or_default(self) -> Path:
+        if path := self.find():
+            return path
+        note(f"No -m or -hf was given, so the model is {DEFAULT_REPO}.")
+        return self._fetch(DEFAULT_REPO)
+
+    def _fetch(self, repo: str) -> Path:
+        from lookup_cli.model.hub import fetch_model
+
+        return fetch_model(repo, self.hf_file, offline=self.offline)
+
+
+@dataclass(frozen=True)
+class InputOptions:
+    files: Annotated[
+        list[Path] | None,
+        _input(
+            "-f", "--file", metavar="FILE", help="A file, a folder, or - for stdin. Repeatable."
+        ),
+    ] = None
+    binary_files: Annotated[
+        list[Path] | None,
+        _input("-bf", "--binary-file", metavar="FILE", help="Like -f, with the bytes as they are."),
+    ] = None
+    prompt: Annotated[
+        str | None, _input("-p", "--prompt", metavar="TEXT", help="The text itself.")
+    ] = None
+    escape: Annotated[
+        bool | None,
+        _input(
+            "--escape/--no-escape",
+            "-e",
+            help=r"Read \n, \t and the like. [default: in -p, not in files]",
+        ),
+    ] = None
+    encoding: Annotated[
+        str | None,
+        _input("--encoding", metavar="NAME", help="Of files that are not UTF-8 or UTF-16."),
+    ] = None
+
+    @property
+    def inputs(self) -> list[Input]:
+        binary = [Input(path, binary=True) for path in self.binary_files or ()]
+        return [*map(Input, self.files or ()), *binary]
+
+    def reading(self, field: str | None = None) -> Reading:
+        return Reading(encoding=self.encoding, escape=bool(self.escape), field=field)
+
+    def typed(self, text: str) -> bytes:
+        """Return text from the command line, with its escapes applied."""
+        from lookup_cli.corpus.text import unescape
+
+        return os.fsencode(text) if self.escape is False else unescape(os.fsencode(text))
+
+
+@dataclass(frozen=True)
+class CorpusOptions(InputOptions):
+    field: Annotated[
+        str | None,
+        _input("--field", metavar="NAME", help="The field to read from each .jsonl line."),
+    ] = None
+
+    def corpus(self) -> "Corpus":
+        if not self.inputs and self.prompt is None:
+            raise UsageError("there is nothing to read; give -f FILE")
+        from lookup_cli.corpus.documents import Corpus
+
+        text = None if self.prompt is None else self.typed(self.prompt)
+        return Corpus(self.inputs, self.reading(self.field), text)
+
+
+@dataclass(frozen=True)
+class BudgetOptions:
+    memory: Annotated[
+        str, Option("--memory", metavar="SIZE", help="Memory for data. More goes to --scratch.")
+    ] = DEFAULT_MEMORY
+    scratch: Annotated[
+        Path | None, Option("--scratch", metavar="FOLDER", help="[default: the output's folder]")
+    ] = None
+
+    def budget(self) -> Budget:
+        return Budget.parse(self.memory, self.scratch)

@@ -1,0 +1,203 @@
+"""Tokenizing each distinct piece of a text once. Text repeats its words."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cache_formats.jit import inline, kernel
+from cache_formats.tables import Tokens
+from lookup_cli.corpus.encoder import Encoder, encode_after
+
+Bytes = NDArray[np.uint8]
+Joints = NDArray[np.bool_]  # joints[x, y]: whether text may be cut between the bytes x and y.
+Integers = NDArray[np.int64]
+
+# New pieces go to the tokenizer in one text, with this between them. No piece can hold it,
+# since it has a joint inside.
+SEPARATOR = b" 7 8"
+LEAD = SEPARATOR[-1:]
+_BYTES_PER_PIECE = 96  # Its slot, text, tokens and offsets, with room to spare.
+_TEXT, _TOKENS = 0, 1
+
+
+class PieceMemo:
+    """Remembers pieces in about `memory` bytes, and starts afresh when that is full."""
+
+    def __init__(self, encoder: Encoder, joints: Joints, memory: int) -> None:
+        self._encoder, self._joints = encoder, joints
+        self._separator = encode_after(encoder, LEAD, SEPARATOR)
+        capacity = min(max(memory // _BYTES_PER_PIECE, 16), 1 << 23)
+        self._slots = np.zeros(1 << 10, np.int64)  # A piece's hash above its number, from 1.
+        self._ends = np.zeros((capacity + 1, 2), np.int32)  # Of each piece's text and tokens.
+        self._text = np.empty(capacity * 24, np.uint8)
+        self._tokens = np.empty(capacity * 8, np.int32)
+        self._size = 0
+
+    def encode(self, text: bytes) -> Tokens:
+        """Tokenize a text that starts and ends at joints."""
+        codes = np.frombuffer(text, np.uint8)
+        numbers = np.empty(len(text), np.int32)
+        parts, position = [np.empty(0, np.int32)], 0
+        while position < len(text):
+            start, known = position, self._size
+            position, count, self._size = _look_up(
+                codes, start, self._joints, self._slots, self._ends, self._text, known, numbers
+            )
+            if position > start and self._learn(known):
+                parts.append(np.empty(_expanded_size(numbers[:count], self._ends), np.int32))
+                _expand(numbers[:count], self._ends, self._tokens, parts[-1])
+            elif position > start or not known:
+                # These pieces do not fit even an empty memo, or could not be told apart.
+                position = position if position > start else _piece_end(codes, start, self._joints)
+                parts.append(encode_after(self._encoder, LEAD, text[start:position]))
+                self._forget()
+            elif 2 * self._size >= len(self._slots):
+                slots, self._slots = self._slots, np.zeros(4 * len(self._slots), np.int64)
+                _rehash(slots, self._slots)
+            else:
+                self._forget()
+        return np.concatenate(parts)
+
+    def _learn(self, known: int) -> bool:
+        """Tokenize the pieces after the first `known`. Return whether they were all stored."""
+        if known == self._size:
+            return True
+        ends = self._ends[known : self._size + 1]
+        new = self._text[ends[0, _TEXT] : ends[-1, _TEXT]]
+        separator = np.frombuffer(SEPARATOR, np.uint8)
+        places = np.repeat(ends[1:, _TEXT] - ends[0, _TEXT], len(separator))
+        joined = np.insert(new, places, np.tile(separator, len(ends) - 1)).tobytes()
+        return _store(
+            encode_after(self._encoder, LEAD, joined), self._separator, ends, self._tokens
+        )
+
+    def _forget(self) -> None:
+        self._slots[:] = 0
+        self._size = 0
+
+
+def outer_joints(text: bytes, joints: Joints) -> tuple[int, int]:
+    """Return the first and the last joint, or the text's end twice if it has none."""
+    return _outer_joints(np.frombuffer(text, np.uint8), joints)
+
+
+@kernel
+def _piece_end(codes: Bytes, start: int, joints: Joints) -> int:
+    end = start + 1
+    while end < len(codes) and not joints[codes[end - 1], codes[end]]:
+        end += 1
+    return end
+
+
+@kernel
+def _outer_joints(codes: Bytes, joints: Joints) -> tuple[int, int]:
+    first = min(_piece_end(codes, 0, joints), len(codes))
+    last = max(first, len(codes) - 1)
+    while last > first and not joints[codes[last - 1], codes[last]]:
+        last -= 1
+    return first, last
+
+
+@inline
+def _is_piece(codes: Bytes, start: int, end: int, text: Bytes, at: int, stop: int) -> bool:
+    if stop - at != end - start:
+        return False
+    difference = 0
+    for index in range(end - start):
+        difference |= codes[np.uint64(start + index)] ^ text[np.uint64(at + index)]
+    return difference == 0
+
+
+@kernel
+def _look_up(
+    codes: Bytes,
+    start: int,
+    joints: Joints,
+    slots: Integers,
+    ends: Tokens,
+    text: Bytes,
+    size: int,
+    numbers: Tokens,
+) -> tuple[int, int, int]:
+    """Number the pieces from `start` on, adding new ones until something is full.
+
+    Return the position reached, how many pieces came before it, and the memo's new size.
+    """
+    count, mask = 0, len(slots) - 1
+    while start < len(codes):
+        previous = codes[start]
+        digest, end = np.int64(previous) + 1, start + 1
+        while end < len(codes):
+            code = codes[np.uint64(end)]
+            if joints[previous, code]:
+                break
+            digest, previous, end = digest * 257 + code, code, end + 1
+        digest = ((digest * 0x1E3779B97F4A7C15) >> 32) & 0x7FFFFFFF
+        slot = digest & mask
+        while slots[slot]:
+            number = slots[slot] & 0xFFFFFFFF
+            if slots[slot] >> 32 == digest and _is_piece(
+                codes, start, end, text, ends[number - 1, _TEXT], ends[number, _TEXT]
+            ):
+                break
+            slot = (slot + 1) & mask
+        if not slots[slot]:
+            at = ends[size, _TEXT]
+            if size + 1 == len(ends) or 2 * size > mask or at + end - start > len(text):
+                break
+            for index in range(end - start):
+                text[at + index] = codes[start + index]
+            size += 1
+            ends[size, _TEXT], slots[slot] = at + end - start, digest << 32 | size
+        numbers[count] = slots[slot] & 0xFFFFFFFF
+        count += 1
+        start = end
+    return start, count, size
+
+
+@kernel
+def _rehash(old: Integers, new: Integers) -> None:
+    for entry in old:
+        if entry:
+            slot = (entry >> 32) & (len(new) - 1)
+            while new[slot]:
+                slot = (slot + 1) & (len(new) - 1)
+            new[slot] = entry
+
+
+@kernel
+def _store(joined: Tokens, separator: Tokens, ends: Tokens, tokens: Tokens) -> bool:
+    """Split `joined` at its separators. Fail if there is no room, or not one for each piece."""
+    size, piece, at = ends[0, _TOKENS], 1, 0
+    while at < len(joined) and piece < len(ends) and size < len(tokens):
+        matched = 0
+        while (
+            matched < min(len(separator), len(joined) - at)
+            and joined[at + matched] == separator[matched]
+        ):
+            matched += 1
+        if matched == len(separator):
+            ends[piece, _TOKENS] = size
+            piece += 1
+            at += matched
+        else:
+            tokens[size] = joined[at]
+            size += 1
+            at += 1
+    return at == len(joined) and piece == len(ends)
+
+
+@kernel
+def _expanded_size(numbers: Tokens, ends: Tokens) -> int:
+    size = 0
+    for number in numbers:
+        size += ends[number, _TOKENS] - ends[number - 1, _TOKENS]
+    return size
+
+
+@kernel
+def _expand(numbers: Tokens, ends: Tokens, tokens: Tokens, expanded: Tokens) -> None:
+    size = 0
+    for number in numbers:
+        for at in range(ends[number - 1, _TOKENS], ends[number, _TOKENS]):
+            expanded[np.uint64(size)] = tokens[np.uint64(at)]
+            size += 1

@@ -1,0 +1,34 @@
+"""What to read, and how. Light enough for `--help` to import."""
+
+import codecs
+from dataclasses import dataclass
+from pathlib import Path
+
+from cache_formats.errors import UsageError
+
+STDIN = Path("-")
+
+
+@dataclass(frozen=True)
+class Input:
+    path: Path  # A file, a folder, or STDIN.
+    binary: bool = False  # Take the bytes as they are, as `-bf` does.
+
+    def __str__(self) -> str:
+        return "standard input" if self.path == STDIN else str(self.path)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    encoding: str | None = None  # For text without a byte order mark. None is UTF-8.
+    escape: bool = False
+    field: str | None = None  # Of each record in a .jsonl.
+
+    def __post_init__(self) -> None:
+        try:
+            "".encode(self.encoding or "utf-8")
+            codecs.getincrementaldecoder(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise UsageError(
+                f"--encoding: {self.encoding!r} is not a text encoding; try cp1252 or utf-16"
+            ) from None

@@ -1,0 +1,53 @@
+"""Counting a corpus shard by shard: the same code on a thread as on a cluster."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from cache_formats.tables import BREAK, MAX_ORDER, Table, Tokens, count_ngrams
+from lookup_cli.corpus.documents import Passage
+
+Shard = list[Passage]
+
+_BREAK = np.array([BREAK], np.int32)
+_PASSAGE_OVERHEAD = 64
+
+
+class ShardCounts(NamedTuple):
+    tables: list[Table]
+    head: Tokens  # Its first and last tokens, for the n-grams that span two shards.
+    tail: Tokens
+    num_tokens: int
+
+
+def into_shards(passages: Iterable[Passage], shard_bytes: int) -> Iterator[Shard]:
+    shard: Shard = []
+    size = 0
+    for passage in passages:
+        shard.append(passage)
+        size += len(passage.content) + _PASSAGE_OVERHEAD
+        if size >= shard_bytes:
+            yield shard
+            shard, size = [], 0
+    if shard:
+        yield shard
+
+
+def count_shard(
+    shard: Shard, tokenize: Callable[[Passage], Tokens], orders: Sequence[int]
+) -> ShardCounts:
+    parts = [part for passage in shard for part in (tokenize(passage), _BREAK[: passage.closes])]
+    tokens = np.concatenate(parts)
+    tables = [count_ngrams(tokens, order) for order in orders]
+    num_tokens = len(tokens) - sum(passage.closes for passage in shard)
+    return ShardCounts(tables, tokens[:MAX_ORDER].copy(), tokens[-MAX_ORDER:].copy(), num_tokens)
+
+
+def with_seams(results: Iterable[ShardCounts], orders: Sequence[int]) -> Iterator[ShardCounts]:
+    """Add to each shard, in corpus order, the n-grams that start before it and end in it."""
+    before = _BREAK
+    for result in results:
+        seams = [count_ngrams(np.concatenate([before[-n:], result.head[:n]]), n) for n in orders]
+        yield result._replace(tables=[*seams, *result.tables])
+        before = np.concatenate([before, result.tail])[-MAX_ORDER:]

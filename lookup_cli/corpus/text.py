@@ -1,0 +1,108 @@
+"""Bytes as people save them to clean UTF-8."""
+
+import codecs
+import io
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+
+from cache_formats.errors import InputError
+from lookup_cli.corpus.settings import Input, Reading
+from lookup_cli.corpus.streams import OnBytes, ignore_bytes, read_blocks
+
+# UTF-32's little-endian mark starts with UTF-16's, so it goes first.
+_MARKED = ("utf-32-le", "utf-32-be", "utf-8", "utf-16-le", "utf-16-be")
+_SNIFFED_BYTES = 8000
+_ESCAPE = re.compile(rb"""\\(?:([nrt'"\\])|x([0-9a-fA-F]{2}))""")
+_ESCAPED = {b"n": b"\n", b"r": b"\r", b"t": b"\t"}
+
+
+def read_text(source: Input, reading: Reading, on_bytes: OnBytes = ignore_bytes) -> Iterator[bytes]:
+    """Yield a document's bytes as `-f` or `-bf` gives them to the tokenizer."""
+    blocks = read_blocks(source, on_bytes)
+    if not source.binary:
+        blocks = _without_last_newline(text.encode() for text in decode(source, blocks, reading))
+    return _unescaped(blocks) if reading.escape else blocks
+
+
+def read_small_text(source: Input, max_bytes: int, reading: Reading | None = None) -> bytes:
+    """Read a prompt, a schema or the like, whole."""
+    content = bytearray()
+    for block in read_text(source, reading or Reading()):
+        content += block
+        if len(content) > max_bytes:
+            raise InputError(f"{source}: is larger than the limit of {max_bytes:,} bytes")
+    return bytes(content)
+
+
+def decode(
+    source: Input, blocks: Iterator[bytes], reading: Reading, *, lenient: bool = False
+) -> Iterator[str]:
+    """Yield the text, without a byte order mark and with "\\n" for every line end."""
+    first = next(blocks, b"")
+    encoding, offset = _detect(first, reading.encoding)
+    decoder = codecs.getincrementaldecoder(encoding)("replace" if lenient else "strict")
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    for block in itertools.chain([first[offset:]], blocks, [None]):
+        offset += len(block or b"")
+        try:
+            text = decoder.decode(block or b"", final=block is None)
+            if encoding != "utf-8":
+                text.encode()  # Some codecs let lone surrogates through.
+        except UnicodeError as error:
+            if isinstance(error, UnicodeDecodeError):
+                offset -= len(error.object) - error.start
+            raise InputError(
+                f"{source}: is not valid {encoding.upper()} at byte {offset}; "
+                "name its encoding with --encoding (such as cp1252)"
+            ) from None
+        yield newlines.decode(text, final=block is None)
+
+
+def looks_binary(start: bytes, reading: Reading) -> bool:
+    encoding, _ = _detect(start, reading.encoding)
+    return "\0" in start[:_SNIFFED_BYTES].decode(encoding, errors="ignore")
+
+
+def unescape(text: bytes) -> bytes:
+    r"""Apply llama.cpp's escapes: \n, \r, \t, \', \", \\ and \xHH."""
+    return _ESCAPE.sub(
+        lambda found: bytes([int(found[2], 16)]) if found[2] else _ESCAPED.get(found[1], found[1]),
+        text,
+    )
+
+
+def _detect(start: bytes, named: str | None) -> tuple[str, int]:
+    """Return the encoding and the length of its mark."""
+    for encoding in _MARKED:
+        if start.startswith(mark := "\ufeff".encode(encoding)):
+            return encoding, len(mark)
+    if named and (named := codecs.lookup(named).name) != "utf-16":
+        return named, 0
+    # UTF-16 without a mark: in text that is mostly Latin, every other byte is zero.
+    sample = start[:_SNIFFED_BYTES]
+    even, odd = sample[::2].count(0), sample[1::2].count(0)
+    if named or (max(even, odd) > 0.3 * len(sample) and min(even, odd) < 0.02 * len(sample)):
+        return ("utf-16-be" if even > odd else "utf-16-le"), 0
+    return "utf-8", 0
+
+
+def _without_last_newline(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    held = b""
+    for block in filter(None, blocks):
+        if held:
+            yield held
+        held = block
+    yield held.removesuffix(b"\n")
+
+
+def _unescaped(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    held = b""
+    for block in blocks:
+        text = held + block
+        # An escape is four bytes at most, and starts at the first of a run of backslashes.
+        last = text.rfind(b"\\", max(0, len(text) - 3))
+        cut = len(text) if last < 0 else last - (last - len(text[:last].rstrip(b"\\"))) % 2
+        yield unescape(text[:cut])
+        held = text[cut:]
+    yield unescape(held)

@@ -1,0 +1,1 @@
+"""The draft-verify-commit loop, the replay target, and the cost of a step."""

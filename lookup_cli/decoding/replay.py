@@ -1,0 +1,105 @@
+"""Replay: a recording plays the target, to show what a drafter would gain on it."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cache_formats.jit import clock
+from cache_formats.tables import Tokens
+from lookup_cli.decoding.figures import Figures
+from lookup_cli.decoding.loop import Step, decode
+from lookup_cli.drafting.interfaces import Draft, Drafter, Limits, Source, num_in_place
+from lookup_cli.drafting.ngram_cache import NgramCacheDrafter
+from lookup_cli.drafting.settings import MAX_DRAFT
+
+_NO_TOKENS = np.empty(0, np.int32)
+
+
+class Request(NamedTuple):
+    prompt: Tokens
+    completion: Tokens
+
+
+class ReplayTarget:
+    """Answers from a recording. Its limits do not betray where the recording ends."""
+
+    def __init__(self, completion: Tokens, limits: Limits) -> None:
+        self.limits = limits
+        self.num_refed = 0
+        self._upcoming = completion.tolist()[::-1]
+
+    def is_used_up(self, _token: int) -> bool:
+        return not self._upcoming
+
+    def sync(self, tokens: Tokens) -> None:
+        """The recording follows its own prompt."""
+
+    def admit(self, draft: Draft) -> None:
+        """A recording can hold any token."""
+
+    def evaluate(self, draft: Draft) -> None:
+        """A recording has no logits."""
+
+    def pick(self, node: int) -> int:
+        token: int = self._upcoming.pop()
+        return token
+
+    def keep(self, path: Sequence[int], tokens: Sequence[int]) -> None:
+        self.num_refed = len(path) - num_in_place(path)
+
+
+def replay_limits(cost: NDArray[np.float64]) -> Limits:
+    most = len(cost) - 1
+    return Limits(most, most, most, cost, refeed_cost=float(cost[most] - cost[0]) / most)
+
+
+def linear_cost(per_token: float) -> NDArray[np.float64]:
+    return 1 + per_token * np.arange(MAX_DRAFT + 1, dtype=np.float64)
+
+
+def replay(
+    drafter: Drafter,
+    requests: Iterable[Request],
+    limits: Limits,
+    *,
+    min_draft: int = 0,
+    compiled: bool = True,
+) -> Figures:
+    """Replay each request from an empty context. The drafter may learn from earlier ones."""
+    figures = Figures()
+    for prompt, completion in requests:
+        drafter.sync(_NO_TOKENS)  # Untimed, like llama.cpp's merge into its dynamic cache.
+        if len(completion) and not len(prompt):
+            # Nothing can be drafted from nothing: the first token takes a plain step.
+            prompt, completion = completion[:1], completion[1:]
+            figures.add(Step(prompt.tolist(), [], [], 0, 0.0, is_last=False))
+        started = clock()
+        drafter.sync(prompt)
+        figures.draft_seconds += clock() - started
+        if compiled and isinstance(drafter, NgramCacheDrafter):
+            _replay_compiled(drafter, completion, min_draft, figures)
+        elif len(completion):
+            target = ReplayTarget(completion, limits)
+            for step in decode(drafter, target, target.is_used_up, min_draft=min_draft):
+                figures.add(step)
+    return figures
+
+
+def _replay_compiled(
+    drafter: NgramCacheDrafter, completion: Tokens, min_draft: int, figures: Figures
+) -> None:
+    by_source = np.zeros((2, len(Source)), np.int64)
+    by_accepted, by_sent = np.zeros((2, MAX_DRAFT + 1), np.int64)
+    started = clock()
+    drafter.replay(completion, min_draft, by_source, by_accepted, by_sent)
+    figures.draft_seconds += clock() - started
+    figures.num_predicted += len(completion)
+    for counter, counts in (
+        (figures.drafted_by_source, by_source[0]),
+        (figures.accepted_by_source, by_source[1]),
+        (figures.steps_by_accepted, by_accepted),
+        (figures.steps_by_sent, by_sent),
+    ):
+        counter.update({int(key): int(counts[key]) for key in np.flatnonzero(counts)})

@@ -1,0 +1,1 @@
+"""Drafters and their kernels. Nothing here reads files or knows the engine."""

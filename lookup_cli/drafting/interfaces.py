@@ -1,0 +1,134 @@
+"""What the loop joins: a drafter, which guesses tokens, and a target, which knows them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cache_formats.tables import Tokens
+
+ROOT = -1  # The node of the last real token, from which every draft grows.
+
+
+class Source(IntEnum):
+    """Where a drafted token came from."""
+
+    CONTEXT = 0
+    DYNAMIC = 1
+    STATIC = 2
+    HISTORY = 3
+    REFERENCE = 4
+    LOGITS = 5
+    DRAFT_MODEL = 6
+    LOOKAHEAD = 7
+    PROBE = 8  # Evaluated for its logits, and never accepted.
+
+
+class Draft:
+    """A tree of guesses in reused arrays. A chain has parents[i] == i - 1.
+
+    Parents come before their children, and the likeliest branch comes first: a live target
+    keeps that one in place, and has to feed accepted tokens of any other again.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.tokens = np.zeros(capacity, np.int32)
+        self.parents = np.arange(ROOT, capacity + ROOT, dtype=np.int32)
+        self.source = np.zeros(capacity, np.int32)
+        self.size = 0
+
+    def add(self, token: int, parent: int, source: int) -> int:
+        node = self.size
+        self.tokens[node], self.parents[node], self.source[node] = token, parent, source
+        self.size += 1
+        return node
+
+    def edges(self) -> dict[tuple[int, int], int]:
+        """Map (parent, token) to the node, for each node that can be accepted."""
+        columns = (
+            array[: self.size].tolist() for array in (self.parents, self.tokens, self.source)
+        )
+        return {
+            (parent, token): node
+            for node, (parent, token, source) in enumerate(zip(*columns, strict=True))
+            if source != Source.PROBE
+        }
+
+    def rearrange(self, nodes: Sequence[int]) -> None:
+        """Keep only these nodes, in this order. Each one's parent must stand before it."""
+        chosen = np.array(nodes, np.int64)
+        renumbered = np.full(self.size + 1, ROOT, np.int32)  # The extra place serves ROOT.
+        renumbered[chosen] = np.arange(len(chosen))
+        self.size = len(chosen)
+        self.tokens[: self.size] = self.tokens[chosen]
+        self.source[: self.size] = self.source[chosen]
+        self.parents[: self.size] = renumbered[self.parents[chosen]]
+
+
+@dataclass(slots=True)
+class Limits:
+    """What the next step can take, and what it costs."""
+
+    max_nodes: int
+    max_depth: int
+    max_branches: int
+    cost: NDArray[np.float64]  # cost[k]: a step with k drafted tokens, in plain steps.
+    refeed_cost: float = 0.0  # For each accepted token that must be fed again.
+    rewinds: bool = False  # Whether one rejection means feeding all accepted tokens again.
+    plain_seconds: float = 0.0  # A plain step's time, where it was measured.
+
+
+class Rows(Protocol):
+    """The logits after each node that was just evaluated."""
+
+    def top(self, nodes: Sequence[int], count: int) -> tuple[Tokens, NDArray[np.float32]]:
+        """Return the likeliest tokens after each node, best first, and their probabilities."""
+
+
+class Drafter(Protocol):
+    def sync(self, tokens: Tokens) -> None:
+        """Take `tokens` as the whole context: a new request, a retry, or dropped turns."""
+
+    def propose(self, limits: Limits) -> Draft:
+        """Guess what comes next. The caller may prune the draft, which lasts until `commit`."""
+
+    def commit(self, tokens: Tokens, rows: Rows | None) -> None:
+        """Append the tokens that really came. `rows` is None in a replay."""
+
+
+class Target(Protocol):
+    @property
+    def limits(self) -> Limits: ...
+
+    @property
+    def num_refed(self) -> int:
+        """How many accepted tokens the next `evaluate` will feed again."""
+
+    def sync(self, tokens: Tokens) -> None:
+        """Take `tokens` as the whole context, reusing the common prefix."""
+
+    def admit(self, draft: Draft) -> None:
+        """Remove the nodes that could never be picked."""
+
+    def evaluate(self, draft: Draft) -> Rows | None:
+        """Run one step. Called again before `keep`, it evaluates the nodes added since."""
+
+    def pick(self, node: int) -> int:
+        """Return the real token after `node`. It is called once for each real token."""
+
+    def keep(self, path: Sequence[int], tokens: Sequence[int]) -> None:
+        """Append the picked tokens, of which the first were the nodes in `path`."""
+
+
+def num_in_place(path: Sequence[int]) -> int:
+    """Count the accepted nodes on the first branch: [0, 1, 5, 6] gives 2."""
+    return next((depth for depth, node in enumerate(path) if node != depth), len(path))
+
+
+def common_prefix(one: Tokens, other: Tokens) -> int:
+    size = min(len(one), len(other))
+    different = np.flatnonzero(one[:size] != other[:size])
+    return int(different[0]) if len(different) else size

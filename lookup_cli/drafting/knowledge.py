@@ -1,0 +1,19 @@
+"""What a drafter may draw on besides the context."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from cache_formats.memory import Memory
+from cache_formats.packed import Packed
+from cache_formats.tables import Table, Tokens
+
+
+@dataclass(frozen=True)
+class Knowledge:
+    static: Packed = field(default_factory=Packed.empty)
+    dynamic: Packed = field(default_factory=Packed.empty)
+    # The dynamic counts again, for a drafter that copies them so as to add to them.
+    dynamic_tables: Callable[[], Iterable[Table]] = tuple
+    memory: Memory = field(default_factory=Memory)
+    references: tuple[Tokens, ...] = ()
+    has_dynamic: bool = False  # Whether a request's counts outlive it.

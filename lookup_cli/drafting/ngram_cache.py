@@ -1,0 +1,119 @@
+"""`ngram-cache`: llama.cpp's context, dynamic and static caches, under its rules."""
+
+import numpy as np
+
+from cache_formats.tables import Tokens
+from lookup_cli.drafting import ngram_kernels as kernels
+from lookup_cli.drafting.growing import with_room
+from lookup_cli.drafting.interfaces import Draft, Limits, Rows, common_prefix
+from lookup_cli.drafting.knowledge import Knowledge
+from lookup_cli.drafting.ngram_kernels import MAX_KEY, MIN_PERCENT, MIN_SAMPLE, Integers
+from lookup_cli.drafting.settings import Speculation
+from lookup_cli.drafting.trie import Trie
+
+_NODES_PER_TOKEN = MAX_KEY + 1
+
+
+class NgramCacheDrafter:
+    def __init__(self, speculation: Speculation, knowledge: Knowledge) -> None:
+        self._max_length = speculation.max_length
+        self._words, self._layout = knowledge.static
+        self._carries_over = knowledge.has_dynamic
+        self._context, self._dynamic = Trie(), Trie()
+        for table in knowledge.dynamic_tables():
+            if table.order <= MAX_KEY:
+                self._dynamic.add_table(table)
+        self._state = _initial_state(speculation)
+        self._draft = Draft(self._max_length)
+        self._tokens: Tokens = np.zeros(self._max_length, np.int32)
+        self._length = 0
+        self._room = 0  # The length that the context can reach before anything must grow.
+
+    def sync(self, tokens: Tokens) -> None:
+        if common_prefix(tokens, self._tokens[: self._length]) < self._length:
+            if self._carries_over:
+                self._dynamic.add_trie(self._context)
+            self._context.clear()
+            self._length = 0
+            self._locate()
+        self.commit(tokens[self._length :], None)
+
+    def propose(self, limits: Limits) -> Draft:
+        draft = self._draft
+        draft.size = kernels.propose(
+            self._context.nodes,
+            self._dynamic.nodes,
+            self._words,
+            self._layout,
+            self._state,
+            self._tokens,
+            self._length,
+            draft.source,
+            min(self._max_length, limits.max_nodes, limits.max_depth),
+            draft.tokens,
+        )
+        return draft
+
+    def commit(self, tokens: Tokens, rows: Rows | None) -> None:
+        if self._length + len(tokens) > self._room:
+            self._reserve(len(tokens))
+        context, dynamic = self._context, self._dynamic.nodes
+        kernels.observe(
+            context.nodes, context.slots, dynamic, self._state, self._tokens, self._length, tokens
+        )
+        self._length += len(tokens)
+
+    def replay(
+        self,
+        truth: Tokens,
+        min_size: int,
+        by_source: Integers,
+        by_accepted: Integers,
+        by_sent: Integers,
+    ) -> None:
+        """Do in one call what the general loop would, since a call costs more than a step."""
+        self._reserve(len(truth))
+        kernels.replay(
+            self._context.nodes,
+            self._context.slots,
+            self._dynamic.nodes,
+            self._words,
+            self._layout,
+            self._state,
+            self._tokens,
+            self._length,
+            self._draft.source,
+            (min_size, self._max_length),
+            truth,
+            by_source,
+            by_accepted,
+            by_sent,
+        )
+        self._length += len(truth)
+
+    def _reserve(self, num_tokens: int) -> None:
+        self._room = self._length + num_tokens + 256
+        self._tokens = with_room(self._tokens, self._room + self._max_length)
+        if self._context.reserve(_NODES_PER_TOKEN * (self._room - self._length)):
+            self._locate()
+
+    def _locate(self) -> None:
+        last = self._tokens[max(0, self._length - MAX_KEY) : self._length]
+        kernels.locate(self._context.nodes, self._dynamic.nodes, self._state, last)
+        self._room = self._length
+
+
+def _initial_state(given: Speculation) -> Integers:
+    """Set the thresholds. The defaults are the ones that llama.cpp fixes in code."""
+    state = np.zeros((kernels.STATE_ROWS, MAX_KEY), np.int64)
+    thresholds = [
+        (MIN_SAMPLE + kernels.CONTEXT, given.context_min_sample, (2, 2, 1, 1)),
+        (MIN_PERCENT + kernels.CONTEXT, given.context_min_percent, (66, 50, 50, 50)),
+        (MIN_SAMPLE + kernels.DYNAMIC, given.dynamic_min_sample, (4, 3, 2, 2)),
+        (MIN_PERCENT + kernels.DYNAMIC, given.dynamic_min_percent, (75, 66, 66, 66)),
+        (MIN_SAMPLE + kernels.STATIC, given.static_min_sample, 2),
+        (MIN_PERCENT + kernels.STATIC, given.static_min_percent, 50),
+    ]
+    for row, value, default in thresholds:
+        state[row] = default if value is None else value
+    return state

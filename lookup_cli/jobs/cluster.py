@@ -1,0 +1,79 @@
+"""Counting shards on a Dask cluster. Workers get the text, and read only the model's file."""
+
+import functools
+import logging
+from collections.abc import Iterable, Iterator
+from concurrent.futures import CancelledError
+from pathlib import Path
+
+from cache_formats.errors import InputError
+from cache_formats.identity import Vocabulary
+from lookup_cli.corpus.shards import Shard, ShardCounts, count_shard
+from lookup_cli.corpus.tokenizing import PassageTokenizer, in_order
+from lookup_cli.jobs.models import open_tokenizer
+
+_CONNECT_SECONDS = 10
+_WORKER_MEMO_BYTES = 1 << 27
+
+
+def count_on_cluster(
+    address: str,
+    shards: Iterable[Shard],
+    model: Path | None,
+    vocabulary: Vocabulary | None,
+    orders: range,
+) -> Iterator[ShardCounts]:
+    """Yield each shard's counts in turn. Dask runs a lost worker's shards again elsewhere."""
+    try:
+        import distributed
+    except ImportError:
+        raise InputError(
+            '--scheduler: needs Dask; run `pip install ".[cluster]"` in a clone'
+        ) from None
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)
+    try:
+        client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"--scheduler {address}: cannot connect: {error}") from error
+
+    def num_ahead() -> int:
+        return 2 * max(1, sum(client.nthreads().values()))
+
+    def submit(shard: Shard) -> "distributed.Future[ShardCounts]":
+        task = functools.partial(
+            _count, _Opaque(shard), model and model.absolute(), vocabulary, orders
+        )
+        return client.submit(task, pure=False)
+
+    with client:
+        try:
+            if not client.nthreads():
+                logging.getLogger("lookup").warning(f"Waiting for a worker to join {address}.")
+            yield from in_order(submit, shards, num_ahead)
+        except (OSError, CancelledError, ImportError, distributed.KilledWorker) as error:
+            cause = " ".join(str(error).split())[:300] or type(error).__name__
+            raise InputError(f"--scheduler {address}: the cluster failed: {cause}") from error
+
+
+class _Opaque:
+    """Keeps Dask from searching a shard for tasks, and from printing it in a key."""
+
+    def __init__(self, shard: Shard) -> None:
+        self.shard = shard
+
+
+def _count(
+    wrapped: _Opaque, model: Path | None, vocabulary: Vocabulary | None, orders: range
+) -> ShardCounts:
+    return count_shard(wrapped.shard, _worker_tokenizer(model, vocabulary), orders)
+
+
+@functools.lru_cache(maxsize=1)
+def _worker_tokenizer(model: Path | None, vocabulary: Vocabulary | None) -> PassageTokenizer:
+    try:
+        tokenizer = open_tokenizer(model) if model else None
+    except InputError as error:
+        raise InputError(f"on a worker: {error}") from None
+    if tokenizer and tokenizer.vocabulary != vocabulary:
+        raise InputError(f"on a worker: {model}: is {tokenizer.vocabulary}, not {vocabulary}")
+    return PassageTokenizer(tokenizer, _WORKER_MEMO_BYTES)

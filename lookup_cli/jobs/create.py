@@ -1,0 +1,122 @@
+"""A corpus becomes a static cache."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from cache_formats.atomic import check_writable
+from cache_formats.cache import CacheSummary, write_cache
+from cache_formats.errors import InputError, UsageError
+from cache_formats.identity import Format
+from cache_formats.tables import MAX_COUNT, MAX_ORDER, Table
+from cache_formats.tally import Tally
+from lookup_cli.corpus.cuts import recut
+from lookup_cli.corpus.documents import Corpus
+from lookup_cli.corpus.shards import Shard, ShardCounts, count_shard, into_shards, with_seams
+from lookup_cli.corpus.tokenizing import PassageTokenizer, on_threads
+from lookup_cli.jobs.budget import Budget
+from lookup_cli.jobs.models import open_tokenizer
+from lookup_cli.jobs.progress import SILENT, Progress
+from lookup_cli.model.settings import check_range, threads_or_cores
+
+_MIN_BYTES_PER_THREAD = 48 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Counting:
+    cache_format: Format | None = None  # None goes by the output's name.
+    min_count: int = 1
+    ngram_max: int = 2
+    threads: int | None = None
+    scheduler: str | None = None
+
+    def __post_init__(self) -> None:
+        check_range("--min-count", self.min_count, 1, MAX_COUNT)
+        check_range("--ngram-max", self.ngram_max, 2, MAX_ORDER)
+
+
+def create_cache(
+    corpus: Corpus,
+    output: Path,
+    model: Path | None,
+    counting: Counting,
+    budget: Budget,
+    progress: Progress = SILENT,
+) -> tuple[CacheSummary, int]:
+    """Write the cache. Return its size, and the number of tokens counted."""
+    cache_format = counting.cache_format or Format.for_name(output)
+    if counting.ngram_max > 2 and cache_format is Format.LLAMA:
+        raise UsageError(
+            f"--ngram-max {counting.ngram_max} needs a .lkc output, or --format mapped"
+        )
+    check_output(
+        output, [model, *(file.source.path for file in corpus.files if not file.in_folder)]
+    )
+    orders = range(2, counting.ngram_max + 1)
+    threads = min(
+        threads_or_cores(counting.threads), max(1, budget.memory // _MIN_BYTES_PER_THREAD)
+    )
+    # Half of the memory is the tally's, a quarter the memos', and the rest the shards'.
+    per_thread = budget.memory // threads
+    shard_bytes = min(per_thread // (128 * len(orders)), 1 << 21)
+
+    with Tally(budget.memory // 2, budget.scratch or output.resolve().parent) as tally:
+        progress.begin("Counting", corpus.size)
+        tokenizer = open_tokenizer(model) if model else None
+        passages = recut(corpus.passages(tokenizer and tokenizer.size, progress.advance), tokenizer)
+        shards = into_shards(passages, shard_bytes)
+        if counting.scheduler:
+            from lookup_cli.jobs.cluster import count_on_cluster
+
+            vocabulary = tokenizer.vocabulary if tokenizer else None
+            results = count_on_cluster(counting.scheduler, shards, model, vocabulary, orders)
+        else:
+            results = _count_here(
+                shards, PassageTokenizer(tokenizer, per_thread // 4), orders, threads
+            )
+        num_tokens = num_rows = 0
+        for result in with_seams(results, orders):
+            num_tokens += result.num_tokens
+            for table in result.tables:
+                num_rows += len(table)
+                tally.add(table)
+        corpus.report_skipped()
+        if not num_rows:
+            raise InputError(
+                f"{corpus.name}: is empty, or too short: counting needs 3 tokens in a row"
+            )
+
+        progress.begin("Writing", None, in_bytes=False)
+        summary = write_cache(
+            output,
+            cache_format,
+            _pruned(tally.blocks(), counting.min_count, progress),
+            vocabulary=tokenizer.vocabulary
+            if tokenizer and cache_format is Format.MAPPED
+            else None,
+            scratch=budget.scratch,
+        )
+    return summary, num_tokens
+
+
+def check_output(output: Path, inputs: Iterable[Path | None]) -> None:
+    check_writable(output)
+    if output.exists() and any(path and path.exists() and path.samefile(output) for path in inputs):
+        raise UsageError(f"{output}: is an input too, and would be overwritten")
+
+
+def _count_here(
+    shards: Iterable[Shard], tokenize: PassageTokenizer, orders: range, threads: int
+) -> Iterator[ShardCounts]:
+    return on_threads(lambda shard: count_shard(shard, tokenize, orders), shards, threads)
+
+
+def _pruned(blocks: Iterable[Table], min_count: int, progress: Progress) -> Iterator[Table]:
+    num_kept = 0
+    for block in blocks:
+        progress.advance(len(block))
+        if kept := (block[block.counts >= min_count] if min_count > 1 else block):
+            num_kept += len(kept)
+            yield kept
+    if not num_kept:
+        raise InputError(f"--min-count {min_count}: no n-gram occurs that often")

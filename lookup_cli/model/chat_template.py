@@ -1,0 +1,112 @@
+"""Messages to tokens, by the model's own template."""
+
+import json
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+import numpy as np
+from jinja2.ext import Extension, loopcontrols
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from cache_formats.errors import InputError
+from cache_formats.tables import Tokens
+from lookup_cli.model.tokenizer import Tokenizer
+
+Message = Mapping[str, Any]
+
+
+class ChatTemplate:
+    """A template comes with a downloaded file, so it runs in Jinja's sandbox."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._path = tokenizer.model.path
+        source = tokenizer.model.metadata("tokenizer.chat_template")
+        if not source:
+            raise InputError(f"{self._path}: has no chat template; give -p or -f without --chat")
+        self.knows_tools = bool(re.search(r"\btools\b", source))
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals["raise_exception"] = _raise_template_error
+        environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+        try:
+            self._template = environment.from_string(source)
+        except jinja2.TemplateError as error:
+            raise InputError(f"{self._path}: its chat template is invalid: {error}") from error
+        self._controls = {
+            tokenizer.decode([token]): token
+            for token in tokenizer.control_tokens
+            if tokenizer.piece(token)
+        }
+        spellings = sorted(self._controls, key=len, reverse=True)
+        self._control_pattern = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
+        self._mark = secrets.token_hex(8)
+
+    def encode(self, messages: Sequence[Message], tools: Sequence[Message] | None = None) -> Tokens:
+        """Tokenize a conversation up to where the assistant answers.
+
+        Only the template can write a control token: its spelling in a message stays text.
+        """
+        text = self._render(self._defused(messages), self._defused(tools))
+        parts = []
+        for index, part in enumerate(self._control_pattern.split(text)):
+            if index % 2:
+                parts.append(np.array([self._controls[part]], np.int32))
+            else:
+                if index and self._tokenizer.strips_after(parts[-1][0]):
+                    part = part.lstrip()
+                plain = part.replace(self._mark, "").encode(errors="replace")
+                parts.append(self._tokenizer.encode(plain, parse_special=False))
+        tokens = np.concatenate(parts)
+        opening = self._tokenizer.opening
+        has_opening = np.array_equal(tokens[: len(opening)], opening)
+        return tokens if has_opening else np.concatenate([opening, tokens])
+
+    def _defused(self, value: Any) -> Any:
+        """Put a mark inside each control token's spelling, so that it is not found again."""
+        if isinstance(value, str):
+            return self._control_pattern.sub(lambda m: m[0][0] + self._mark + m[0][1:], value)
+        if isinstance(value, Mapping):
+            return {self._defused(key): self._defused(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._defused(item) for item in value]
+        return value
+
+    def _render(self, messages: Sequence[Message], tools: Sequence[Message] | None) -> str:
+        tokenizer = self._tokenizer
+        bos, eos = (tokenizer.decode([t]) if t >= 0 else "" for t in (tokenizer.bos, tokenizer.eos))
+        try:
+            return self._template.render(
+                messages=messages,
+                tools=tools,
+                add_generation_prompt=True,
+                bos_token=bos,
+                eos_token=eos,
+            )
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise InputError(f"{self._path}: its chat template failed: {error}") from error
+
+
+class _GenerationTag(Extension):
+    """Passes over {% generation %}, which marks an answer for training."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Any) -> Any:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(value: object, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
+    return json.dumps(value, **{"ensure_ascii": False, **options})
+
+
+def _raise_template_error(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

@@ -1,0 +1,145 @@
+"""A llama.cpp context: its KV cache, and batches decoded into it."""
+
+import ctypes
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cache_formats.errors import InputError
+from lookup_cli.model.gguf_model import GgufModel
+from lookup_cli.model.native import first_error, forget_errors, in_thread, llama
+from lookup_cli.model.settings import CACHE_TYPES, Engine
+
+_FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
+_STATE_ONLY = llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+
+
+class Context:
+    def __init__(self, model: GgufModel, engine: Engine, size: int, num_sequences: int) -> None:
+        self.model = model
+        params = llama.llama_context_default_params()
+        params.n_ctx = size
+        params.n_batch = min(engine.batch_size, size)
+        params.n_ubatch = min(engine.ubatch_size, params.n_batch)
+        params.n_seq_max = self.num_sequences = min(num_sequences, params.n_ubatch)
+        params.n_threads, params.n_threads_batch = engine.num_threads, engine.num_batch_threads
+        params.type_k = CACHE_TYPES[engine.cache_type_k]
+        params.type_v = CACHE_TYPES[engine.cache_type_v]
+        params.flash_attn_type = _FLASH_ATTENTION[engine.flash_attn]
+        params.kv_unified = True  # Trees need it, and so do logits that equal plain decoding's.
+        params.swa_full = True  # Without it, a deep rollback succeeds and gives wrong logits.
+        params.no_perf = True
+        if llama.llama_model_has_encoder(model.handle) or llama.llama_model_is_diffusion(
+            model.handle
+        ):
+            raise InputError(f"{model.path}: is not a model that generates token by token")
+        forget_errors()
+        self._handle = in_thread(lambda: llama.llama_init_from_model(model.handle, params))
+        if not self._handle:
+            raise InputError(f"{model.path}: cannot make a context of -c {size}: {first_error()}")
+        weakref.finalize(self, _free, self._handle, model).atexit = False
+        self._memory = llama.llama_get_memory(self._handle)
+        if not self._memory:
+            raise InputError(f"{model.path}: is an embedding model, and cannot generate")
+
+        self.size = size
+        self.max_batch: int = llama.llama_n_batch(self._handle)
+        self.prompt_batch: int = llama.llama_n_ubatch(self._handle)
+        self.vocabulary_size: int = llama.llama_vocab_n_tokens(
+            llama.llama_model_get_vocab(model.handle)
+        )
+        self.num_decoded = 0
+        self._allocate_batch()
+
+    def decode(
+        self,
+        tokens: Sequence[int],
+        positions: Sequence[int],
+        num_outputs: int,
+        sequences: Sequence[Sequence[int]] | None = None,
+    ) -> NDArray[np.float32]:
+        """Evaluate tokens, in sequence 0 by default. Return the logits after the last few.
+
+        The logits are a view, which lasts until the next call.
+        """
+        size = len(tokens)
+        if size > self.max_batch:
+            raise InputError(f"a step of {size} tokens does not fit -b {self.max_batch}")
+        self._tokens[:size], self._positions[:size] = tokens, positions
+        self._wants_logits[:size] = 0
+        self._wants_logits[size - num_outputs : size] = 1
+        self._num_sequences[:size], self._sequences[:size, 0] = 1, 0
+        for row, ids in enumerate(sequences or ()):
+            self._num_sequences[row], self._sequences[row, : len(ids)] = len(ids), ids
+        self._batch.n_tokens = size
+        if status := llama.llama_decode(self._handle, self._batch):
+            cause = "its context is full" if status == 1 else first_error()
+            raise InputError(f"{self.model.path}: a step failed: {cause}")
+        self.num_decoded += size
+        if not num_outputs:
+            llama.llama_synchronize(self._handle)
+            return np.empty((0, self.vocabulary_size), np.float32)
+        address = ctypes.addressof(llama.llama_get_logits(self._handle).contents)
+        # One fixed array type: ctypes would keep a new class for each size, for ever.
+        flat = np.frombuffer(
+            _AnyLogits.from_address(address), np.float32, num_outputs * self.vocabulary_size
+        )
+        return flat.reshape(num_outputs, -1)
+
+    @property
+    def length(self) -> int:
+        return int(llama.llama_memory_seq_pos_max(self._memory, 0)) + 1
+
+    def truncate(self, length: int) -> bool:
+        """Cut sequence 0 short. A running state refuses, and stays as it is."""
+        return bool(llama.llama_memory_seq_rm(self._memory, 0, length, -1))
+
+    def clear(self) -> None:
+        llama.llama_memory_clear(self._memory, False)
+
+    def fork(self, source: int, target: int, length: int) -> None:
+        llama.llama_memory_seq_cp(self._memory, source, target, 0, length)
+
+    def drop_forks(self) -> None:
+        llama.llama_memory_seq_keep(self._memory, 0)
+
+    def save_state(self) -> ctypes.Array[ctypes.c_uint8]:
+        """Copy the running state of sequence 0, without its KV cache."""
+        size = llama.llama_state_seq_get_size_ext(self._handle, 0, _STATE_ONLY)
+        state = (ctypes.c_uint8 * size)()
+        if llama.llama_state_seq_get_data_ext(self._handle, state, size, 0, _STATE_ONLY) != size:
+            raise InputError(f"{self.model.path}: cannot save its state: {first_error()}")
+        return state
+
+    def restore_state(self, state: ctypes.Array[ctypes.c_uint8]) -> None:
+        if not llama.llama_state_seq_set_data_ext(self._handle, state, len(state), 0, _STATE_ONLY):
+            raise InputError(f"{self.model.path}: cannot restore its state: {first_error()}")
+
+    def _allocate_batch(self) -> None:
+        """Build llama.cpp's batch over numpy arrays, so that it is filled without a loop."""
+        self._tokens, self._positions, self._num_sequences = np.zeros((3, self.max_batch), np.int32)
+        self._wants_logits = np.zeros(self.max_batch, np.int8)
+        self._sequences = np.zeros((self.max_batch, self.num_sequences), np.int32)
+        self._sequence_pointers = np.arange(self.max_batch, dtype=np.uintp)
+        self._sequence_pointers *= self._sequences.strides[0]
+        self._sequence_pointers += self._sequences.ctypes.data
+        self._batch = llama.llama_batch()
+        types = dict(llama.llama_batch._fields_)
+        for name, array in (
+            ("token", self._tokens),
+            ("pos", self._positions),
+            ("n_seq_id", self._num_sequences),
+            ("seq_id", self._sequence_pointers),
+            ("logits", self._wants_logits),
+        ):
+            setattr(self._batch, name, array.ctypes.data_as(types[name]))
+
+
+_AnyLogits = ctypes.c_float * (1 << 36)
+
+
+def _free(handle: object, _model: GgufModel) -> None:
+    """The model is an argument so that it outlives its context."""
+    llama.llama_free(handle)

@@ -1,0 +1,159 @@
+"""The live target: a GGUF model that verifies a draft in one batch."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from cache_formats.errors import InputError
+from cache_formats.tables import Tokens
+from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, common_prefix, num_in_place
+from lookup_cli.model.context import Context
+from lookup_cli.model.rows import LogitRows
+from lookup_cli.model.sampling import Sampler
+
+_MAX_CARRIED = 8  # So few tokens ride along with the next step more cheaply than alone.
+
+
+class LiveTarget:
+    """The context is `_cached`, which is in the KV cache, then `_pending`, which is not yet.
+
+    `sync` restores that from any state, so an interrupt may land anywhere.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.sampler: Sampler
+        self.end = context.size  # No draft reaches past this length.
+        self._rewinds = context.model.is_recurrent
+        self._cached: list[int] = []
+        self._pending: list[int] = []
+        self._num_accepted_pending = 0
+        self._checkpoint = None
+        self._rows: LogitRows
+        self._branches: _Branches | None = None
+
+    @property
+    def limits(self) -> Limits:
+        length = len(self._cached) + len(self._pending)
+        max_nodes = min(self.context.max_batch - len(self._pending), self.context.size - length)
+        if self._rewinds and len(self._pending) > _MAX_CARRIED:
+            max_nodes = 0  # A step without a draft cannot fail, so it clears the backlog.
+        max_depth = min(max_nodes, self.end - length - 1)
+        return Limits(max_nodes, max_depth, self.context.num_sequences, np.ones(max_nodes + 1))
+
+    @property
+    def num_refed(self) -> int:
+        return self._num_accepted_pending
+
+    def sync(self, tokens: Tokens) -> None:
+        context = self.context
+        # The last token is always fed again, for its logits.
+        kept = common_prefix(np.array(self._cached, np.int32), tokens[:-1])
+        del self._cached[kept:]
+        self._close_step()
+        if not context.truncate(kept) or context.length != kept:
+            self._cached = []
+            context.clear()
+        self._pending = tokens[len(self._cached) :].tolist()
+        self._num_accepted_pending = 0
+        if len(self._pending) > min(_MAX_CARRIED, context.max_batch // 2 + 1):
+            while len(self._pending) > 1:
+                batch = self._pending[: min(context.prompt_batch, len(self._pending) - 1)]
+                context.decode(batch, range(len(self._cached), len(self._cached) + len(batch)), 0)
+                self._cached += batch
+                del self._pending[: len(batch)]
+
+    def admit(self, draft: Draft) -> None:
+        if (
+            draft.size
+            and (token := draft.tokens[: draft.size].max()) >= self.context.vocabulary_size
+        ):
+            raise InputError(
+                f"a cache gave token id {token}, which the model lacks; "
+                "test it with `lookup inspect --check`"
+            )
+
+    def evaluate(self, draft: Draft) -> LogitRows:
+        tokens: list[int] = []
+        positions: list[int] = []
+        if self._branches is None:
+            if self._rewinds and draft.size and self._cached:
+                self._checkpoint = self.context.save_state()
+            tokens += self._pending
+            positions += range(len(self._cached), len(self._cached) + len(tokens))
+            self._branches = _Branches(self.context, positions[-1])
+        num_pending, first_node = len(tokens), self._branches.size
+        tokens += draft.tokens[first_node : draft.size].tolist()
+        new_positions, sequences = self._branches.grow(draft, num_pending)
+        first_node = ROOT if num_pending else first_node
+        logits = self.context.decode(
+            tokens, positions + new_positions, draft.size - first_node, sequences
+        )
+        self._rows = LogitRows(logits, first_node)
+        return self._rows
+
+    def pick(self, node: int) -> int:
+        return self.sampler.pick(self._rows.logits(node))
+
+    def keep(self, path: Sequence[int], tokens: Sequence[int]) -> None:
+        num_nodes = self._branches.size if self._branches else 0
+        checkpoint = self._checkpoint
+        self._close_step()
+        # Attention sums in cell order, so only the first branch can stay and remain exact.
+        in_place = num_in_place(path)
+        if self._rewinds and in_place < num_nodes:
+            if checkpoint is None:
+                self.context.clear()
+            else:
+                self.context.restore_state(checkpoint)
+            self._pending += tokens
+        else:
+            self._cached += [*self._pending, *tokens[:in_place]]
+            self._pending = list(tokens[in_place:])
+        if in_place < num_nodes and not self.context.truncate(len(self._cached)):
+            raise InputError(f"{self.context.model.path}: cannot roll back; use --spec-type none")
+        self._num_accepted_pending = max(0, len(self._pending) - 1)
+
+    def _close_step(self) -> None:
+        if self._branches and self._branches.num_sequences > 1:
+            self.context.drop_forks()
+        self._branches = self._checkpoint = None
+
+
+class _Branches:
+    """Gives each branch of a tree a sequence of its own. The first keeps sequence 0."""
+
+    def __init__(self, context: Context, root_position: int) -> None:
+        self._context = context
+        self._positions = {ROOT: root_position}
+        self._sequence_of = {ROOT: 0}
+        self._has_child: set[int] = set()
+        self.num_sequences = 1
+        self.size = 0
+
+    def grow(self, draft: Draft, num_pending: int) -> tuple[list[int], list[list[int]] | None]:
+        """Place the draft's new nodes. Return their positions, and the whole batch's sequences."""
+        first, parents = self.size, draft.parents[: draft.size].tolist()
+        shared = [0]
+        members: dict[int, list[int]] = {}
+        for node in range(first, draft.size):
+            parent = parents[node]
+            self._positions[node] = self._positions[parent] + 1
+            sequence = self._sequence_of[parent]
+            if parent in self._has_child:
+                sequence = self.num_sequences
+                self.num_sequences += 1
+                # Ancestors in this batch carry the new id. Earlier ones are in the KV cache.
+                while parent >= first:
+                    members[parent].append(sequence)
+                    parent = parents[parent]
+                shared.append(sequence)
+                length = self._positions[parent] + 1 - num_pending
+                self._context.fork(self._sequence_of[parent], sequence, length)
+            self._has_child.add(parents[node])
+            self._sequence_of[node], members[node] = sequence, [sequence]
+        self.size = draft.size
+        positions = [self._positions[node] for node in members]
+        if self.num_sequences == 1:
+            return positions, None
+        return positions, [shared] * num_pending + list(members.values())

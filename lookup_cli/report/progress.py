@@ -1,0 +1,81 @@
+"""Progress on stderr: a bar on a terminal, and a line now and then in a log."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+
+from lookup_cli.report.terminal import in_units, note
+
+_FIRST_LINE_SECONDS = 1
+_LINE_SECONDS = 5
+
+
+class _Stage:
+    """Works out the rate and the time left."""
+
+    def __init__(self, name: str, total: int | None, in_bytes: bool) -> None:
+        self.name, self.total, self._in_bytes = name, total, in_bytes
+        self.done = 0
+        self.started = time.monotonic()
+
+    def __str__(self) -> str:
+        spell = in_units if self._in_bytes else "{:,.0f}".format
+        rate = self.done / max(time.monotonic() - self.started, 1e-3)
+        if not self.total:
+            return f"{spell(self.done)}, {spell(rate)}/s"
+        left = f", {max(self.total - self.done, 0) / rate:.0f} s left" if rate else ""
+        return f"{spell(self.done)} of {spell(self.total)}, {spell(rate)}/s{left}"
+
+
+class _Lines:
+    def begin(self, stage: str, total: int | None, *, in_bytes: bool = True) -> None:
+        self._stage = _Stage(stage, total, in_bytes)
+        self._next_line = self._stage.started + _FIRST_LINE_SECONDS
+        if in_bytes and (total or 0) > 1 << 22:
+            note(f"{stage} {in_units(total or 0)}.")
+
+    def advance(self, amount: int) -> None:
+        self._stage.done += amount
+        if time.monotonic() > self._next_line:
+            self._next_line = time.monotonic() + _LINE_SECONDS
+            note(f"{self._stage.name}: {self._stage}")
+
+
+class _Bar:
+    def __init__(self) -> None:
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TextColumn
+
+        columns = (
+            TextColumn("{task.description}"),
+            BarColumn(),
+            TextColumn("{task.fields[stage]}"),
+        )
+        self.display = Progress(
+            *columns,
+            console=Console(stderr=True),
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=4,
+        )
+
+    def begin(self, stage: str, total: int | None, *, in_bytes: bool = True) -> None:
+        for task in self.display.task_ids:
+            self.display.remove_task(task)
+        self._stage = _Stage(stage, total, in_bytes)
+        self._task = self.display.add_task(stage, total=total, stage=self._stage)
+
+    def advance(self, amount: int) -> None:
+        self._stage.done += amount
+        self.display.advance(self._task, amount)
+
+
+@contextlib.contextmanager
+def showing_progress() -> Iterator[_Lines | _Bar]:
+    if sys.stderr.isatty():
+        bar = _Bar()
+        with bar.display:
+            yield bar
+    else:
+        yield _Lines()

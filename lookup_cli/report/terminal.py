@@ -1,0 +1,55 @@
+"""Writing to a terminal or a pipe. Users' text stays text."""
+
+import json
+import logging
+import re
+import sys
+from collections.abc import Mapping, Sequence
+
+# C0 and C1 controls, DEL, and lone surrogates from file names that are not valid Unicode.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str, keep: str = "") -> str:
+    r"""Spell control codes out ("\x1b"), so that a terminal shows them and does not obey them."""
+    return _CONTROLS.sub(
+        lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text
+    )
+
+
+def note(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def print_json(result: Mapping[str, object]) -> None:
+    print(json.dumps(result, allow_nan=False))
+
+
+def print_table(rows: Sequence[Sequence[object]], align: str = "") -> None:
+    """Print columns. `align` has "<" or ">" for each; they go left by default."""
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        sides = align.ljust(len(row), "<")
+        padded = (f"{c:{side}{width}}" for c, side, width in zip(row, sides, widths, strict=True))
+        print("  ".join(padded).rstrip())
+
+
+def in_units(num_bytes: float) -> str:
+    for unit in ("bytes", "kB", "MB"):
+        if num_bytes < 1000:
+            return f"{num_bytes:.0f} {unit}" if unit == "bytes" else f"{num_bytes:.1f} {unit}"
+        num_bytes /= 1000
+    return f"{num_bytes:.1f} GB"
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(record.getMessage())
+
+
+def show_log(*, verbose: bool = False) -> None:
+    """Print the library's notes on stderr, and with `verbose` llama.cpp's log too."""
+    logger = logging.getLogger("lookup")
+    logger.handlers, logger.propagate = [_Notes()], False
+    logger.setLevel(logging.DEBUG if verbose else logging.INFO)
