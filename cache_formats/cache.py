@@ -37,7 +37,7 @@ class CacheSummary:
 
 
 class Cache:
-    """An open cache. A .lkc is mapped; llama.cpp's format is packed into the same form in memory."""
+    """An open cache. A .lkc is mapped; llama.cpp's format is packed the same way in memory."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -53,7 +53,8 @@ class Cache:
         with self._container.reading_table():
             facts = self._container.facts
             sizes = [natural(facts[key]) for key in ("num_keys", "num_entries", "total_count")]
-            self._stored = Totals(*sizes, natural(facts["max_token"] + 1) - 1)
+            self._stored = Totals(*sizes)
+            self._stored.max_token = natural(facts["max_token"] + 1) - 1
             named = facts["vocabulary"]
             self.vocabulary = named and Vocabulary(
                 str(named["name"]), str(named["fingerprint"]), natural(named["size"])

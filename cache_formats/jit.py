@@ -10,11 +10,17 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import event
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, event
+from numba.extending import intrinsic
 
 from cache_formats.folders import user_cache_folder
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Widens a value in a kernel to 64 bits, as Python's int is to a type checker.
+wide = cast(Callable[[Any], int], np.int64)
 
 _ROOT = Path(__file__).parent.parent
 _OWN_IMPORT = re.compile(r"^from ((?:cache_formats|lookup_cli)[\w.]*) import", re.MULTILINE)
@@ -39,6 +45,20 @@ def inline(function: Function) -> Function:
     """Compile a small helper into the kernels that call it. Python cannot call it."""
     compile_ = numba.njit(_nrt=False, forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
     return cast(Function, compile_(function))
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def prefetch(_typing: Any, array: Any, index: Any) -> Any:
+    """In a kernel, `prefetch(array, index)` starts a load. Any index is safe."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        data = context.make_array(signature.args[0])(context, builder, args[0]).data
+        address = builder.bitcast(builder.gep(data, [args[1]]), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, *map(cgutils.int32_t, (0, 3, 1))])  # Read, keep, data.
+
+    return numba.void(array, numba.int64), emit
 
 
 def _cached(function: Function, **options: Any) -> Function:
@@ -70,7 +90,7 @@ def _kernel_folder(module: str) -> Path:
     return user_cache_folder() / "kernels" / digest.hexdigest()[:16]
 
 
-class _CompileTimer(event.Listener):
+class _CompileTimer(event.Listener):  # type: ignore[misc]
     """Adds up the time spent compiling kernels or loading them from numba's cache."""
 
     seconds = 0.0
@@ -88,7 +108,7 @@ class _CompileTimer(event.Listener):
             self.seconds += time.perf_counter() - self._started
 
 
-class _CompileNotice(event.Listener):
+class _CompileNotice(event.Listener):  # type: ignore[misc]
     _given = False
 
     def on_start(self, _: object) -> None:

@@ -13,11 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cache_formats.errors import InputError, blaming
-from cache_formats.jit import allocating_kernel, inline, kernel
+from cache_formats.jit import allocating_kernel, inline, kernel, prefetch
 from cache_formats.tables import (
     BLOCK_ROWS,
     MAX_COUNT,
     MAX_TOKEN,
+    TOKEN_BITS,
     Counts,
     Rows,
     Table,
@@ -36,6 +37,8 @@ Offsets = NDArray[np.int64]
 KEY_SLOTS = 4
 _HEAD = KEY_SLOTS + 1
 _SMALLEST_RECORD = _HEAD + 2
+_RADIX_BITS = 7
+_RADIX_MASK = (1 << _RADIX_BITS) - 1
 _BAD_TOKEN, _BAD_LENGTH, _BAD_COUNT = 1, 2, 3
 _FAULTS = {
     _BAD_TOKEN: f"a token id of {{}} (ids run from 0 to {MAX_TOKEN})",
@@ -53,8 +56,7 @@ def read_tables(path: Path, window_bytes: int | None = None) -> Iterator[Table]:
         size = os.fstat(file.fileno()).st_size
         position, wanted = 0, window_bytes or size
         while position < size:
-            file.seek(position)
-            words = np.fromfile(file, "<i4", min(wanted, size - position) // 4)
+            words = _map_words(file, position, min(wanted, size - position) // 4)
             offsets = np.empty(len(words) // _SMALLEST_RECORD + 1, np.int64)
             orders = np.empty(len(offsets), np.int8)
             num_records, stop, fault = _scan(words, offsets, orders)
@@ -84,6 +86,12 @@ def write_tables(file: BinaryIO, blocks: Iterable[Table]) -> Totals:
         file.write(words[: _encode(block.rows, block.counts, block.order, words)].data)
         totals.add(block)
     return totals
+
+
+def _map_words(file: BinaryIO, position: int, count: int) -> Words:
+    if not count:
+        return np.frombuffer(b"", "<i4")
+    return np.asarray(np.memmap(file, "<i4", "r", position, count))
 
 
 def _sorted_tables(words: Words, offsets: Offsets, order: int) -> Iterator[Table]:
@@ -154,23 +162,41 @@ def _end_of_repeats(keys: Rows, record: int) -> int:
 
 
 @inline
-def _insertion_sort(values: Offsets, size: int) -> None:
-    for index in range(1, size):
-        value, place = values[index], index
-        while place and values[place - 1] > value:
-            values[place] = values[place - 1]
-            place -= 1
-        values[place] = value
+def _sort_by_token(pairs: Offsets, size: int, spare: Offsets, starts: Offsets) -> None:
+    if size <= 40:
+        for index in range(1, size):
+            pair, place = pairs[index], index
+            while place and pairs[place - 1] > pair:
+                pairs[place] = pairs[place - 1]
+                place -= 1
+            pairs[place] = pair
+        return
+    for shift in range(32, 32 + TOKEN_BITS, _RADIX_BITS):
+        for digit in range(len(starts)):
+            starts[digit] = 0
+        for index in range(size):
+            spare[index] = pairs[index]
+            starts[(pairs[index] >> shift & _RADIX_MASK) + 1] += 1
+        for digit in range(_RADIX_MASK):
+            starts[digit + 1] += starts[digit]
+        for index in range(size):
+            digit = spare[index] >> shift & _RADIX_MASK
+            pairs[starts[digit]] = spare[index]
+            starts[digit] += 1
 
 
 @allocating_kernel
 def _gather(
     words: Words, offsets: Offsets, keys: Rows, order: int, rows: Rows, counts: Counts
 ) -> int:
+    spare, starts = np.empty(len(counts), np.int64), np.empty(_RADIX_MASK + 2, np.int64)
     pairs = np.empty(len(counts), np.int64)
     size = record = 0
     while record < len(offsets):
         stop = _end_of_repeats(keys, record)
+        upcoming = offsets[min(record + 16, len(offsets) - 1)]  # Sorted keys lie all over the file.
+        prefetch(words, upcoming + KEY_SLOTS)
+        prefetch(words, upcoming + 16)
         num_pairs, in_order = 0, True
         for repeat in range(record, stop):
             start = offsets[repeat] + _HEAD
@@ -178,10 +204,8 @@ def _gather(
                 pairs[num_pairs] = np.int64(words[at]) << 32 | words[at + 1]
                 in_order = in_order and (num_pairs == 0 or pairs[num_pairs - 1] < pairs[num_pairs])
                 num_pairs += 1
-        if not in_order and num_pairs > 48:
-            pairs[:num_pairs].sort()
-        elif not in_order:
-            _insertion_sort(pairs, num_pairs)
+        if not in_order:
+            _sort_by_token(pairs, num_pairs, spare, starts)
         for pair in range(num_pairs):
             token, count = pairs[pair] >> 32, pairs[pair] & MAX_COUNT
             if pair and token == pairs[pair - 1] >> 32:

@@ -24,7 +24,7 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True)
 class History:
-    """Runs end to end, oldest first. `lengths` has a row for each: its prompt's and its answer's."""
+    """Runs end to end, oldest first. `lengths` has each one's prompt's and answer's."""
 
     tokens: Tokens = field(default_factory=lambda: np.empty(0, np.int32))
     lengths: NDArray[np.int32] = field(default_factory=lambda: np.empty((0, 2), np.int32))

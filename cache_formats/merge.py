@@ -56,7 +56,7 @@ def merge_caches(
             on_input_done()
         if private:
             logging.getLogger("lookup").warning(
-                f"{output} gets counts alone: llama.cpp's format has no place for history or weights."
+                f"{output} gets counts alone: llama.cpp's format holds no history or weights."
             )
         summary = write_cache(
             output,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cache_formats.jit import inline, kernel
+from cache_formats.jit import inline, kernel, prefetch, wide
 from cache_formats.tables import MAX_COUNT, MAX_ORDER, TOKEN_BITS, Tokens
 
 Words = NDArray[np.uint32]
@@ -21,6 +21,12 @@ FIRST_AT, NUM_FIRST, REST_AT, STARTS_AT, NUM_KEYS, FOLLOWERS_AT, NUM_WORDS = ran
 # A follower's word holds its token above one digit of its count. Large counts take more words.
 DIGIT_BITS = 32 - TOKEN_BITS
 DIGIT_MASK = (1 << DIGIT_BITS) - 1
+
+# A key's last word holds, below its token, its top follower's share in per cent and its total,
+# capped. Most keys miss a drafter's thresholds, and this shows it without a further load.
+HINT_TOTAL_BITS = 4
+HINT_TOTAL = (1 << HINT_TOTAL_BITS) - 1
+NO_KEY = -1
 
 # Longer lists of followers start with a summary, so that no reader has to scan them.
 MAX_PLAIN_WORDS = 8
@@ -44,7 +50,7 @@ class Packed(NamedTuple):
 
     def followers(self, key: Tokens) -> dict[int, int]:
         """Return the count of each token that followed `key`."""
-        start, stop = _find_key(self.words, self.layout, np.array(key, np.int32))
+        start, stop = _find_followers(self.words, self.layout, np.array(key, np.int32))
         found = np.empty((stop - start, 2), np.int64)
         return dict(found[: _list_followers(self.words, start, stop, found)].tolist())
 
@@ -52,33 +58,45 @@ class Packed(NamedTuple):
 @inline
 def word_at(words: Words, position: int) -> int:
     # An unsigned index spares numba's test for a negative one.
-    return np.int64(words[np.uint64(position)])  # type: ignore[return-value]
+    return wide(words[np.uint64(position)])
 
 
 @inline
-def _lower_bound(words: Words, start: int, stride: int, size: int, value: int) -> int:
-    """Count the leading words below `value`, among `size` sorted ones `stride` apart."""
-    below = 0
-    while size > 1:
-        half = size >> 1
-        below += half * (word_at(words, start + (below + half - 1) * stride) < value)
-        size -= half
-    return below + (size == 1 and word_at(words, start + below * stride) < value)
+def _lower_bound(words: Words, start: int, stride: int, size: int, token: int) -> int:
+    """Count the leading words whose token is below `token`, among `size` that are `stride` apart.
+
+    Each round probes seven places, whose loads overlap. A binary search would wait for each.
+    """
+    value, below = wide(token) << DIGIT_BITS, 0
+    while size > 8:
+        step, passed = size >> 3, 0
+        for probe in range(1, 8):
+            passed += word_at(words, start + (below + probe * step - 1) * stride) < value
+        below += passed * step
+        size = size - 7 * step if passed == 7 else step
+    passed = 0
+    if size:
+        for probe in range(8):  # A fixed count has no branch to mispredict.
+            passed += word_at(words, start + (below + min(probe, size - 1)) * stride) < value
+    return below + min(passed, size)
 
 
 @inline
 def followers_of_key(words: Words, layout: Layout, order: int, key: int) -> tuple[int, int]:
+    """Return the span of words that lists what followed the key."""
+    if key == NO_KEY:
+        return 0, 0
     at, base = layout[order, STARTS_AT] + key, layout[order, FOLLOWERS_AT]
     stop = min(word_at(words, at + 1), layout[order, NUM_WORDS])
     return base + min(word_at(words, at), stop), base + stop
 
 
 @inline
-def find_key(words: Words, layout: Layout, tokens: Tokens, end: int, order: int) -> tuple[int, int]:
-    """Return the span of words that lists what followed tokens[end - order : end], if any."""
+def find_key(words: Words, layout: Layout, tokens: Tokens, end: int, order: int) -> int:
+    """Return the number of the key tokens[end - order : end], or NO_KEY."""
     first = tokens[end - order]
     if first < 0 or first + 1 >= layout[order, NUM_FIRST]:
-        return 0, 0
+        return NO_KEY
     at = layout[order, FIRST_AT] + first
     high = min(word_at(words, at + 1), layout[order, NUM_KEYS])
     low = min(word_at(words, at), high)
@@ -86,13 +104,30 @@ def find_key(words: Words, layout: Layout, tokens: Tokens, end: int, order: int)
     for column in range(width):
         token, start = tokens[end - width + column], layout[order, REST_AT] + column
         low += _lower_bound(words, start + low * width, width, high - low, token)
-        if low == high or word_at(words, start + low * width) != token:
-            return 0, 0
+        if low == high or word_at(words, start + low * width) >> DIGIT_BITS != token:
+            return NO_KEY
         if column + 1 < width:
             high = low + _lower_bound(words, start + low * width, width, high - low, token + 1)
-    if low >= high:
-        return 0, 0
-    return followers_of_key(words, layout, order, low)
+    return low if low < high else NO_KEY
+
+
+@inline
+def expect_keys_from(words: Words, layout: Layout, order: int, first: int) -> None:
+    """Start loading the keys that begin with `first`, which the next token will search."""
+    if first + 1 < layout[order, NUM_FIRST]:
+        at = layout[order, FIRST_AT] + first
+        low, high = word_at(words, at), word_at(words, at + 1)
+        for eighth in range(0, 9, 2):
+            prefetch(
+                words, layout[order, REST_AT] + (low + (high - low) * eighth // 8) * (order - 1)
+            )
+
+
+@inline
+def reaches(words: Words, layout: Layout, order: int, key: int, total: int, percent: int) -> bool:
+    """Tell from a key of two or more tokens alone whether it may have this total and top share."""
+    hint = word_at(words, layout[order, REST_AT] + (key + 1) * (order - 1) - 1) & DIGIT_MASK
+    return (hint >> HINT_TOTAL_BITS >= percent) & (hint & HINT_TOTAL >= min(total, HINT_TOTAL))
 
 
 @inline
@@ -142,17 +177,19 @@ def leader(words: Words, start: int, rank: int) -> int:
 @inline
 def follower_count(words: Words, start: int, stop: int, token: int) -> int:
     start = first_follower(start, stop)
-    at = start + _lower_bound(words, start, 1, stop - start, np.int64(token) << DIGIT_BITS)
+    at = start + _lower_bound(words, start, 1, stop - start, token)
     if at == stop or word_at(words, at) >> DIGIT_BITS != token:
         return 0
     return read_follower(words, at, stop)[1]
 
 
 @kernel
-def _find_key(words: Words, layout: Layout, key: Tokens) -> tuple[int, int]:
+def _find_followers(words: Words, layout: Layout, key: Tokens) -> tuple[int, int]:
     if not 0 < len(key) <= MAX_ORDER:
         return 0, 0
-    return find_key(words, layout, key, len(key), len(key))
+    return followers_of_key(
+        words, layout, len(key), find_key(words, layout, key, len(key), len(key))
+    )
 
 
 @kernel

@@ -9,12 +9,14 @@ from numpy.typing import NDArray
 
 from cache_formats.container import Container, ContainerWriter
 from cache_formats.errors import InputError
-from cache_formats.jit import inline, kernel
+from cache_formats.jit import inline, kernel, wide
 from cache_formats.packed import (
     BEST_COUNT,
     DIGIT_BITS,
     DIGIT_MASK,
     FIRST_AT,
+    HINT_TOTAL,
+    HINT_TOTAL_BITS,
     LEADERS,
     MAX_PLAIN_WORDS,
     NUM_FIRST,
@@ -143,6 +145,14 @@ def read_counts(container: Container, packed: Packed) -> Iterator[Table]:
 
 
 @inline
+def _hint(counts: Counts, start: int, end: int) -> int:
+    total = best = 0
+    for row in range(start, end):
+        total, best = total + counts[row], max(best, counts[row])
+    return (100 * best // total) << HINT_TOTAL_BITS | min(total, HINT_TOTAL)
+
+
+@inline
 def _write_summary(
     rows: Rows, counts: Counts, order: int, start: int, end: int, words: Words, at: int
 ) -> None:
@@ -150,7 +160,7 @@ def _write_summary(
     first = second = third = 0  # Each ranks by count, and then by the lower id.
     for row in range(start, end):
         total += counts[row]
-        rank = np.int64(counts[row]) << 32 | (MAX_TOKEN - token_at(rows, row, order))
+        rank = wide(counts[row]) << 32 | (MAX_TOKEN - token_at(rows, row, order))
         third = max(third, min(second, rank))
         second = max(second, min(first, rank))
         first = max(first, rank)
@@ -175,7 +185,9 @@ def _pack(
         end = end_of_key(rows, start, order)
         keys_by_first[token_at(rows, start, 0) + 1] += 1
         for column in range(1, order):
-            rest[num_keys, column - 1] = token_at(rows, start, column)
+            rest[num_keys, column - 1] = token_at(rows, start, column) << DIGIT_BITS
+        if order > 1:
+            rest[num_keys, order - 2] |= _hint(counts, start, end)
         num_words = end - start
         for row in range(start, min(end, start + MAX_PLAIN_WORDS)):
             num_words += int(counts[row] >> DIGIT_BITS > 0) + int(counts[row] >> 2 * DIGIT_BITS > 0)
@@ -183,7 +195,7 @@ def _pack(
             _write_summary(rows, counts, order, start, end, words, size)
             size += SUMMARY_WORDS
         for row in range(start, end):
-            count = np.int64(counts[row])
+            count = wide(counts[row])
             while count:
                 words[size] = token_at(rows, row, order) << DIGIT_BITS | count & DIGIT_MASK
                 count >>= DIGIT_BITS
@@ -217,9 +229,7 @@ def _unpack(
             put_token(rows, size, 0, first)
             for column in range(1, order):
                 other = word_at(words, layout[order, REST_AT] + key * (order - 1) + column - 1)
-                if other > MAX_TOKEN:
-                    return 0
-                put_token(rows, size, column, other)
+                put_token(rows, size, column, other >> DIGIT_BITS)
             put_token(rows, size, order, token)
             counts[size] = count
             if size and compare_rows(rows, size - 1, rows, size) >= 0:

@@ -80,7 +80,7 @@ def words_for(num_tokens: int) -> int:
 def count_ngrams(tokens: Tokens, order: int) -> Table:
     """Count what follows each key. [1, 2, 1, 2] at order 1 gives (1, 2): 2 and (2, 1): 1."""
     table = Table.allocate(order, len(tokens))
-    rows = table.rows[: _pack_windows(np.require(tokens, np.int32, "CW"), order, table.rows)]
+    rows = table.rows[: _pack_windows(np.require(tokens, np.int32, ["C", "W"]), order, table.rows)]
     if rows.shape[1] == 1:
         rows.reshape(-1).sort()
     else:

@@ -98,9 +98,12 @@ class DraftingOptions:
     ] = None
 
     def speculation(self, default_type: str) -> Speculation:
-        given = {field.name: getattr(self, field.name, None) for field in fields(Speculation)}
+        given: dict[str, Any] = {
+            field.name: getattr(self, field.name, None) for field in fields(Speculation)
+        }
         given = {name: _parsed(name, value) for name, value in given.items() if value is not None}
-        return Speculation(**{"spec_type": default_type, **given})
+        given.setdefault("spec_type", default_type)
+        return Speculation(**given)
 
 
 def _parsed(name: str, value: Any) -> Any:

@@ -47,7 +47,7 @@ def stats(
     size = ctx_size or (tokenizer.model.trained_context if tokenizer else 0) or 4096
     requests = Requests(corpus, tokenizer, Chunking(round_context(size), drop_last))
     replayer = Replayer(
-        caches.sources(), tokenizer and tokenizer.vocabulary, linear_cost(verify_cost)
+        caches.sources(), tokenizer.vocabulary if tokenizer else None, linear_cost(verify_cost)
     )
     with showing_progress() as progress:
         progress.begin("Replaying", corpus.size)

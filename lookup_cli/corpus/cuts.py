@@ -36,7 +36,7 @@ def recut(passages: Iterable[Passage], encoder: Encoder | None) -> Iterator[Pass
             held, lead, opens = text[cut:], _lead(text, cut), False
         elif len(held := text) > MAX_UNCUT_BYTES:
             raise InputError(
-                f"{passage.where}: has an unbroken run longer than the limit of {MAX_UNCUT_BYTES:,} bytes"
+                f"{passage.where}: has an unbroken run past the limit of {MAX_UNCUT_BYTES:,} bytes"
             )
 
 

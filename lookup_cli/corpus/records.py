@@ -157,5 +157,5 @@ def _lines(source: Input, texts: Iterator[str]) -> Iterator[tuple[int, str]]:
         held_size += len(rest)
         if held_size > MAX_LINE_CHARACTERS:
             raise InputError(
-                f"{source}: line {number}: is longer than the limit of {MAX_LINE_CHARACTERS:,} characters"
+                f"{source}: line {number}: is past the limit of {MAX_LINE_CHARACTERS:,} characters"
             )

@@ -19,7 +19,7 @@ _ESCAPED = {b"n": b"\n", b"r": b"\r", b"t": b"\t"}
 
 def read_text(source: Input, reading: Reading, on_bytes: OnBytes = ignore_bytes) -> Iterator[bytes]:
     """Yield a document's bytes as `-f` or `-bf` gives them to the tokenizer."""
-    blocks = read_blocks(source, on_bytes)
+    blocks: Iterator[bytes] = read_blocks(source, on_bytes)
     if not source.binary:
         blocks = _without_last_newline(text.encode() for text in decode(source, blocks, reading))
     return _unescaped(blocks) if reading.escape else blocks

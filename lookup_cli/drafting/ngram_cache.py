@@ -11,28 +11,36 @@ from lookup_cli.drafting.ngram_kernels import MAX_KEY, MIN_PERCENT, MIN_SAMPLE, 
 from lookup_cli.drafting.settings import Speculation
 from lookup_cli.drafting.trie import Trie
 
+Threshold = int | tuple[int, ...]
+
 _NODES_PER_TOKEN = MAX_KEY + 1
 
 
 class NgramCacheDrafter:
     def __init__(self, speculation: Speculation, knowledge: Knowledge) -> None:
         self._max_length = speculation.max_length
-        self._words, self._layout = knowledge.static
+        self._static = knowledge.static
         self._carries_over = knowledge.has_dynamic
         self._context, self._dynamic = Trie(), Trie()
         for table in knowledge.dynamic_tables():
             if table.order <= MAX_KEY:
                 self._dynamic.add_table(table)
         self._state = _initial_state(speculation)
+        self._marks = np.zeros(kernels.MARK_WORDS, np.int64)
+        self._mark_users = np.zeros((kernels.MARK_WORDS, 64), np.int32)
+        self._mark(self._dynamic, +1)
         self._draft = Draft(self._max_length)
         self._tokens: Tokens = np.zeros(self._max_length, np.int32)
         self._length = 0
         self._room = 0  # The length that the context can reach before anything must grow.
+        self._locate()
 
     def sync(self, tokens: Tokens) -> None:
         if common_prefix(tokens, self._tokens[: self._length]) < self._length:
             if self._carries_over:
+                self._mark(self._context, -1)
                 self._dynamic.add_trie(self._context)
+                self._mark(self._context, +1)
             self._context.clear()
             self._length = 0
             self._locate()
@@ -41,10 +49,7 @@ class NgramCacheDrafter:
     def propose(self, limits: Limits) -> Draft:
         draft = self._draft
         draft.size = kernels.propose(
-            self._context.nodes,
-            self._dynamic.nodes,
-            self._words,
-            self._layout,
+            self._caches,
             self._state,
             self._tokens,
             self._length,
@@ -57,9 +62,8 @@ class NgramCacheDrafter:
     def commit(self, tokens: Tokens, rows: Rows | None) -> None:
         if self._length + len(tokens) > self._room:
             self._reserve(len(tokens))
-        context, dynamic = self._context, self._dynamic.nodes
         kernels.observe(
-            context.nodes, context.slots, dynamic, self._state, self._tokens, self._length, tokens
+            self._caches, self._context.slots, self._state, self._tokens, self._length, tokens
         )
         self._length += len(tokens)
 
@@ -74,11 +78,8 @@ class NgramCacheDrafter:
         """Do in one call what the general loop would, since a call costs more than a step."""
         self._reserve(len(truth))
         kernels.replay(
-            self._context.nodes,
+            self._caches,
             self._context.slots,
-            self._dynamic.nodes,
-            self._words,
-            self._layout,
             self._state,
             self._tokens,
             self._length,
@@ -92,21 +93,36 @@ class NgramCacheDrafter:
         self._length += len(truth)
 
     def _reserve(self, num_tokens: int) -> None:
-        self._room = self._length + num_tokens + 256
-        self._tokens = with_room(self._tokens, self._room + self._max_length)
-        if self._context.reserve(_NODES_PER_TOKEN * (self._room - self._length)):
+        num_tokens = max(num_tokens, 256)
+        self._tokens = with_room(self._tokens, self._length + num_tokens + self._max_length)
+        if self._context.reserve(_NODES_PER_TOKEN * num_tokens):
             self._locate()
+        self._room = self._length + num_tokens
+
+    def _mark(self, changed: Trie, change: int) -> None:
+        places = np.empty((len(changed.nodes), 3), np.int64)
+        kernels.mark_keys(
+            self._dynamic.nodes,
+            self._marks,
+            self._mark_users,
+            change,
+            self._state,
+            changed.nodes,
+            changed.slots,
+            places,
+        )
 
     def _locate(self) -> None:
         last = self._tokens[max(0, self._length - MAX_KEY) : self._length]
-        kernels.locate(self._context.nodes, self._dynamic.nodes, self._state, last)
+        kernels.locate(self._context.nodes, self._state, last)
+        self._caches = (self._context.nodes, self._dynamic.nodes, self._marks, *self._static)
         self._room = self._length
 
 
 def _initial_state(given: Speculation) -> Integers:
     """Set the thresholds. The defaults are the ones that llama.cpp fixes in code."""
     state = np.zeros((kernels.STATE_ROWS, MAX_KEY), np.int64)
-    thresholds = [
+    thresholds: list[tuple[int, Threshold | None, Threshold]] = [
         (MIN_SAMPLE + kernels.CONTEXT, given.context_min_sample, (2, 2, 1, 1)),
         (MIN_PERCENT + kernels.CONTEXT, given.context_min_percent, (66, 50, 50, 50)),
         (MIN_SAMPLE + kernels.DYNAMIC, given.dynamic_min_sample, (4, 3, 2, 2)),

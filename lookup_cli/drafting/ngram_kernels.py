@@ -1,26 +1,52 @@
 """llama.cpp's drafting rules, compiled. docs/drafters.md states them."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
-from cache_formats.jit import inline, kernel
-from cache_formats.packed import Layout, Words, find_key, follower_count, summarize
+from cache_formats.jit import inline, kernel, wide
+from cache_formats.packed import (
+    NO_KEY,
+    Layout,
+    Words,
+    expect_keys_from,
+    find_key,
+    follower_count,
+    followers_of_key,
+    reaches,
+    summarize,
+)
 from cache_formats.tables import Tokens
 from lookup_cli.drafting.interfaces import Source
-from lookup_cli.drafting.trie import ABSENT, TOP, Nodes, Slots, add, extend_hash, find, node_at
+from lookup_cli.drafting.trie import (
+    ABSENT,
+    TOP,
+    Nodes,
+    Slots,
+    add,
+    extend_hash,
+    find,
+    node_at,
+    place_of,
+)
 
 Integers = NDArray[np.int64]
 Suffixes = tuple[int, int, int, int]  # One value for each of the last 1, 2, 3 and 4 tokens.
+Caches = tuple[Nodes, Nodes, Integers, Words, Layout]  # Context, dynamic, its marks, static.
 
 MAX_KEY = 4
 NO_TOKEN = -1
 CONTEXT, DYNAMIC, STATIC = int(Source.CONTEXT), int(Source.DYNAMIC), int(Source.STATIC)
 
 # `state` has a row of Suffixes for each of these, then the thresholds of each cache.
-HASHES, IN_CONTEXT, IN_DYNAMIC, MIN_SAMPLE, MIN_PERCENT = 0, 1, 2, 3, 6
-STATE_ROWS = 9
+HASHES, IN_CONTEXT, MIN_SAMPLE, MIN_PERCENT = 0, 1, 2, 5
+STATE_ROWS = 8
 DRAFTED, ACCEPTED = 0, 1
-_UNKNOWN = -1
+
+# The dynamic cache is too large for the processor's caches, and few of its keys meet the
+# thresholds. Those are marked in a Bloom filter, and no other is looked up.
+MARK_WORDS = 1 << 14
 
 
 @inline
@@ -54,16 +80,47 @@ def _next_nodes(nodes: Nodes, suffixes: Suffixes, hashes: Suffixes, token: int) 
 
 
 @inline
-def _observe(context: Nodes, slots: Slots, dynamic: Nodes, state: Integers, token: int) -> None:
+def _observe(caches: Caches, slots: Slots, state: Integers, token: int) -> None:
+    context, _, _, words, layout = caches
+    expect_keys_from(words, layout, 2, token)
     before, old = _load(state, HASHES), _load(state, IN_CONTEXT)
     hashes = _next_hashes(before, token)
     _store(state, HASHES, hashes)
-    _store(state, IN_DYNAMIC, _next_nodes(dynamic, _load(state, IN_DYNAMIC), hashes, token))
     state[IN_CONTEXT, 0] = add(context, slots, hashes[0], TOP, token, 1)
     state[IN_CONTEXT, 1] = add(context, slots, hashes[1], old[0], token, 1)
     state[IN_CONTEXT, 2] = add(context, slots, hashes[2], old[1], token, 1)
     state[IN_CONTEXT, 3] = add(context, slots, hashes[3], old[2], token, 1)
     add(context, slots, extend_hash(before[3], token), old[3], token, 1)
+
+
+@inline
+def _misses(key: Any, state: Integers, cache: int, index: int) -> bool:
+    """Whether even the key's commonest follower misses the thresholds."""
+    needed = state[MIN_PERCENT + cache, index] * key.total
+    return bool((key.total < state[MIN_SAMPLE + cache, index]) | (100 * key.best_count < needed))
+
+
+@inline
+def _mark_of(gram_hash: int) -> tuple[int, tuple[int, int, int]]:
+    """Return a key's word of marks, and its three bits there."""
+    bits = ((gram_hash >> 32) & 63, (gram_hash >> 38) & 63, (gram_hash >> 44) & 63)
+    return place_of(gram_hash, MARK_WORDS), bits
+
+
+@inline
+def _is_marked(marks: Integers, gram_hash: int) -> bool:
+    word, bits = _mark_of(gram_hash)
+    found = marks[np.uint64(word)]
+    return bool(found >> bits[0] & found >> bits[1] & found >> bits[2] & 1)
+
+
+@inline
+def _find_suffix(nodes: Nodes, tokens: Tokens, end: int, size: int) -> int:
+    slot, gram_hash = TOP if size <= end else ABSENT, 0
+    for position in range(max(0, end - size), end):
+        gram_hash = extend_hash(gram_hash, tokens[position])
+        slot = find(nodes, gram_hash, slot, tokens[position])
+    return slot
 
 
 @inline
@@ -81,7 +138,7 @@ def _best_scorer(nodes: Nodes, first: int, words: Words, start: int, stop: int) 
     best, best_score, slot = first, 0, first
     while True:
         node = node_at(nodes, slot)
-        score = _score(np.int64(node.count), follower_count(words, start, stop, node.token))
+        score = _score(wide(node.count), follower_count(words, start, stop, node.token))
         if score > best_score or (score == best_score and node.token < node_at(nodes, best).token):
             best, best_score = slot, score
         slot = node.sibling
@@ -90,109 +147,124 @@ def _best_scorer(nodes: Nodes, first: int, words: Words, start: int, stop: int) 
 
 
 @inline
-def _choose(
-    nodes: Nodes,
-    suffixes: Suffixes,
-    state: Integers,
-    cache: int,
-    words: Words,
-    layout: Layout,
-    tokens: Tokens,
-    end: int,
-    span: tuple[int, int],
-) -> tuple[int, tuple[int, int]]:
-    """Try one cache's keys, longest first. `span` is the static key's, looked up on first need."""
+def _follower(
+    nodes: Nodes, slot: int, percent: int, words: Words, layout: Layout, tokens: Tokens, end: int
+) -> int:
+    """Return a key's best scorer, if its own count reaches the share."""
+    key = node_at(nodes, slot)
+    best = key.best
+    if key.best_count < key.total:  # A lone follower wins whatever the static cache says.
+        start, stop = followers_of_key(words, layout, 2, find_key(words, layout, tokens, end, 2))
+        if start < stop:
+            best = _best_scorer(nodes, best, words, start, stop)
+    node = node_at(nodes, best)
+    return wide(node.token) if 100 * node.count >= percent * key.total else NO_TOKEN
+
+
+@inline
+def _from_static(words: Words, layout: Layout, state: Integers, tokens: Tokens, end: int) -> int:
+    sample, percent = state[MIN_SAMPLE + STATIC, 0], state[MIN_PERCENT + STATIC, 0]
+    key = find_key(words, layout, tokens, end, 2)
+    if key == NO_KEY or not reaches(words, layout, 2, key, sample, percent):
+        return NO_TOKEN
+    start, stop = followers_of_key(words, layout, 2, key)
+    total, token, _ = summarize(words, start, stop)
+    return token if total >= sample else NO_TOKEN
+
+
+@inline
+def _next_token(
+    caches: Caches, state: Integers, hashes: Suffixes, suffixes: Suffixes, tokens: Tokens, end: int
+) -> tuple[int, int]:
+    context, dynamic, marks, words, layout = caches
     for index in range(MAX_KEY - 1, -1, -1):
-        key = node_at(nodes, suffixes[index])
-        needed = state[MIN_PERCENT + cache, index] * key.total
-        if (key.total < state[MIN_SAMPLE + cache, index]) | (100 * key.best_count < needed):
-            continue
-        best = key.best
-        if key.best_count < key.total:
-            if span[0] == _UNKNOWN:
-                span = find_key(words, layout, tokens, end, 2)
-            if span[0] < span[1]:
-                best = _best_scorer(nodes, best, words, span[0], span[1])
-        if 100 * node_at(nodes, best).count >= needed:
-            return node_at(nodes, best).token, span
-    return NO_TOKEN, span
+        if not _misses(node_at(context, suffixes[index]), state, CONTEXT, index):
+            percent = state[MIN_PERCENT + CONTEXT, index]
+            token = _follower(context, suffixes[index], percent, words, layout, tokens, end)
+            if token != NO_TOKEN:
+                return token, CONTEXT
+    for index in range(MAX_KEY - 1, -1, -1):
+        if _is_marked(marks, hashes[index]):
+            slot = _find_suffix(dynamic, tokens, end, index + 1)
+            if not _misses(node_at(dynamic, slot), state, DYNAMIC, index):
+                percent = state[MIN_PERCENT + DYNAMIC, index]
+                token = _follower(dynamic, slot, percent, words, layout, tokens, end)
+                if token != NO_TOKEN:
+                    return token, DYNAMIC
+    return _from_static(words, layout, state, tokens, end), STATIC
 
 
 @inline
 def _draft(
-    context: Nodes,
-    dynamic: Nodes,
-    words: Words,
-    layout: Layout,
-    state: Integers,
-    tokens: Tokens,
-    length: int,
-    sources: Tokens,
-    max_size: int,
+    caches: Caches, state: Integers, tokens: Tokens, length: int, sources: Tokens, max_size: int
 ) -> int:
     """Write a draft after tokens[:length], and return its size."""
     if length < 2:
         return 0
-    hashes = _load(state, HASHES)
-    in_context, in_dynamic = _load(state, IN_CONTEXT), _load(state, IN_DYNAMIC)
+    hashes, suffixes = _load(state, HASHES), _load(state, IN_CONTEXT)
     for size in range(max_size):
-        end, source, span = length + size, CONTEXT, (_UNKNOWN, 0)
-        token, span = _choose(context, in_context, state, CONTEXT, words, layout, tokens, end, span)
+        token, source = _next_token(caches, state, hashes, suffixes, tokens, length + size)
         if token == NO_TOKEN:
-            source = DYNAMIC
-            token, span = _choose(
-                dynamic, in_dynamic, state, DYNAMIC, words, layout, tokens, end, span
-            )
-        if token == NO_TOKEN:
-            source = STATIC
-            if span[0] == _UNKNOWN:
-                span = find_key(words, layout, tokens, end, 2)
-            total, token, count = summarize(words, span[0], span[1])
-            needed = state[MIN_PERCENT + STATIC, 0] * total
-            if total < state[MIN_SAMPLE + STATIC, 0] or 100 * count < needed:
-                return size
-        tokens[end], sources[size] = token, source
-        if size + 1 < max_size:
-            hashes = _next_hashes(hashes, token)
-            in_context = _next_nodes(context, in_context, hashes, token)
-            in_dynamic = _next_nodes(dynamic, in_dynamic, hashes, token)
+            return size
+        tokens[length + size], sources[size] = token, source
+        hashes = _next_hashes(hashes, token)
+        suffixes = _next_nodes(caches[0], suffixes, hashes, token)
     return max_size
 
 
 @kernel
 def observe(
-    context: Nodes,
-    slots: Slots,
-    dynamic: Nodes,
-    state: Integers,
-    tokens: Tokens,
-    length: int,
-    new: Tokens,
+    caches: Caches, slots: Slots, state: Integers, tokens: Tokens, length: int, new: Tokens
 ) -> None:
     for index in range(len(new)):
         tokens[length + index] = new[index]
-        _observe(context, slots, dynamic, state, new[index])
+        _observe(caches, slots, state, new[index])
 
 
 @kernel
-def locate(context: Nodes, dynamic: Nodes, state: Integers, last: Tokens) -> None:
+def locate(context: Nodes, state: Integers, last: Tokens) -> None:
     """Find the nodes of the current suffixes afresh, from the last few tokens."""
-    hashes = in_context = in_dynamic = (ABSENT, ABSENT, ABSENT, ABSENT)
+    hashes = suffixes = (ABSENT, ABSENT, ABSENT, ABSENT)
     for token in last:
         hashes = _next_hashes(hashes, token)
-        in_context = _next_nodes(context, in_context, hashes, token)
-        in_dynamic = _next_nodes(dynamic, in_dynamic, hashes, token)
+        suffixes = _next_nodes(context, suffixes, hashes, token)
     _store(state, HASHES, hashes)
-    _store(state, IN_CONTEXT, in_context)
-    _store(state, IN_DYNAMIC, in_dynamic)
+    _store(state, IN_CONTEXT, suffixes)
+
+
+@kernel
+def mark_keys(
+    dynamic: Nodes,
+    marks: Integers,
+    users: Tokens,
+    change: int,
+    state: Integers,
+    changed: Nodes,
+    slots: Slots,
+    places: Integers,
+) -> None:
+    """Mark (+1) or unmark (-1) the keys of `changed` that meet the dynamic cache's thresholds.
+
+    `users` counts the keys that need each bit.
+    """
+    places[TOP, 0], places[TOP, 1], places[TOP, 2] = TOP, 0, 0  # Dynamic slot, hash, length.
+    for slot in slots[1 : slots[0] + 1]:
+        node = changed[slot]
+        gram_hash = extend_hash(places[node.parent, 1], node.token)
+        size = places[node.parent, 2] + 1
+        if size <= MAX_KEY:
+            found = find(dynamic, gram_hash, places[node.parent, 0], node.token)
+            places[slot, 0], places[slot, 1], places[slot, 2] = found, gram_hash, size
+            if not _misses(node_at(dynamic, found), state, DYNAMIC, size - 1):
+                word, bits = _mark_of(gram_hash)
+                for bit in bits:
+                    users[word, bit] += change
+                    marks[word] = marks[word] & ~(1 << bit) | int(users[word, bit] > 0) << bit
 
 
 @kernel
 def propose(
-    context: Nodes,
-    dynamic: Nodes,
-    words: Words,
-    layout: Layout,
+    caches: Caches,
     state: Integers,
     tokens: Tokens,
     length: int,
@@ -200,7 +272,7 @@ def propose(
     max_size: int,
     drafted: Tokens,
 ) -> int:
-    size = _draft(context, dynamic, words, layout, state, tokens, length, sources, max_size)
+    size = _draft(caches, state, tokens, length, sources, max_size)
     for index in range(size):
         drafted[index] = tokens[length + index]
     return size
@@ -208,11 +280,8 @@ def propose(
 
 @kernel
 def replay(
-    context: Nodes,
+    caches: Caches,
     slots: Slots,
-    dynamic: Nodes,
-    words: Words,
-    layout: Layout,
     state: Integers,
     tokens: Tokens,
     length: int,
@@ -227,7 +296,7 @@ def replay(
     min_size, max_size = sizes
     done = 0
     while done < len(truth):
-        size = _draft(context, dynamic, words, layout, state, tokens, length, sources, max_size)
+        size = _draft(caches, state, tokens, length, sources, max_size)
         size = size if size >= min_size else 0
         for index in range(size):
             by_source[DRAFTED, sources[index]] += 1
@@ -236,7 +305,7 @@ def replay(
             token = truth[done]
             accepted = num_accepted < size and tokens[length] == token
             tokens[length] = token
-            _observe(context, slots, dynamic, state, token)
+            _observe(caches, slots, state, token)
             length += 1
             done += 1
             if not accepted:

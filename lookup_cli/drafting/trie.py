@@ -81,6 +81,11 @@ def extend_hash(prefix_hash: int, token: int) -> int:
 
 
 @inline
+def place_of(gram_hash: int, size: int) -> int:
+    return (((gram_hash >> 32) & 0xFFFFFFFF) * size) >> 32
+
+
+@inline
 def node_at(nodes: Nodes, slot: int) -> Any:
     return nodes[np.uint64(slot)]
 
@@ -88,7 +93,7 @@ def node_at(nodes: Nodes, slot: int) -> Any:
 @inline
 def _probe(nodes: Nodes, gram_hash: int, parent: int, token: int) -> int:
     """Return the slot that holds this child, or else the free one where it belongs."""
-    slot = (((gram_hash >> 32) & 0xFFFFFFFF) * len(nodes)) >> 32
+    slot = place_of(gram_hash, len(nodes))
     while True:
         node = node_at(nodes, slot)
         if ((node.parent == parent) & (node.token == token)) | (node.parent == FREE):

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError
 from pathlib import Path
+from typing import Any
 
 from cache_formats.errors import InputError
 from cache_formats.identity import Vocabulary
@@ -39,7 +40,7 @@ def count_on_cluster(
     def num_ahead() -> int:
         return 2 * max(1, sum(client.nthreads().values()))
 
-    def submit(shard: Shard) -> "distributed.Future[ShardCounts]":
+    def submit(shard: Shard) -> Any:
         task = functools.partial(
             _count, _Opaque(shard), model and model.absolute(), vocabulary, orders
         )

@@ -63,7 +63,9 @@ def create_cache(
     with Tally(budget.memory // 2, budget.scratch or output.resolve().parent) as tally:
         progress.begin("Counting", corpus.size)
         tokenizer = open_tokenizer(model) if model else None
-        passages = recut(corpus.passages(tokenizer and tokenizer.size, progress.advance), tokenizer)
+        passages = recut(
+            corpus.passages(tokenizer.size if tokenizer else None, progress.advance), tokenizer
+        )
         shards = into_shards(passages, shard_bytes)
         if counting.scheduler:
             from lookup_cli.jobs.cluster import count_on_cluster

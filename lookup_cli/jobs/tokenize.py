@@ -29,7 +29,9 @@ def tokenize_corpus(
     check_output(output, [model, *(file.source.path for file in corpus.files)])
     progress.begin("Tokenizing", corpus.size)
     tokenizer = open_tokenizer(model) if model else None
-    passages = recut(corpus.passages(tokenizer and tokenizer.size, progress.advance), tokenizer)
+    passages = recut(
+        corpus.passages(tokenizer.size if tokenizer else None, progress.advance), tokenizer
+    )
     arrays = on_threads(PassageTokenizer(tokenizer, MEMO_BYTES), passages, threads)
     num_tokens = write_tokens(output, _refusing_nothing(arrays, corpus))
     corpus.report_skipped()

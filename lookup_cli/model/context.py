@@ -3,6 +3,7 @@
 import ctypes
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,8 @@ from cache_formats.errors import InputError
 from lookup_cli.model.gguf_model import GgufModel
 from lookup_cli.model.native import first_error, forget_errors, in_thread, llama
 from lookup_cli.model.settings import CACHE_TYPES, Engine
+
+State = ctypes.Array[ctypes.c_uint8]
 
 _FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
 _STATE_ONLY = llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
@@ -83,9 +86,8 @@ class Context:
             return np.empty((0, self.vocabulary_size), np.float32)
         address = ctypes.addressof(llama.llama_get_logits(self._handle).contents)
         # One fixed array type: ctypes would keep a new class for each size, for ever.
-        flat = np.frombuffer(
-            _AnyLogits.from_address(address), np.float32, num_outputs * self.vocabulary_size
-        )
+        buffer: Any = _AnyLogits.from_address(address)
+        flat = np.frombuffer(buffer, np.float32, num_outputs * self.vocabulary_size)
         return flat.reshape(num_outputs, -1)
 
     @property
@@ -105,7 +107,7 @@ class Context:
     def drop_forks(self) -> None:
         llama.llama_memory_seq_keep(self._memory, 0)
 
-    def save_state(self) -> ctypes.Array[ctypes.c_uint8]:
+    def save_state(self) -> State:
         """Copy the running state of sequence 0, without its KV cache."""
         size = llama.llama_state_seq_get_size_ext(self._handle, 0, _STATE_ONLY)
         state = (ctypes.c_uint8 * size)()
@@ -113,7 +115,7 @@ class Context:
             raise InputError(f"{self.model.path}: cannot save its state: {first_error()}")
         return state
 
-    def restore_state(self, state: ctypes.Array[ctypes.c_uint8]) -> None:
+    def restore_state(self, state: State) -> None:
         if not llama.llama_state_seq_set_data_ext(self._handle, state, len(state), 0, _STATE_ONLY):
             raise InputError(f"{self.model.path}: cannot restore its state: {first_error()}")
 

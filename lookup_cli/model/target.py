@@ -7,7 +7,7 @@ import numpy as np
 from cache_formats.errors import InputError
 from cache_formats.tables import Tokens
 from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, common_prefix, num_in_place
-from lookup_cli.model.context import Context
+from lookup_cli.model.context import Context, State
 from lookup_cli.model.rows import LogitRows
 from lookup_cli.model.sampling import Sampler
 
@@ -28,7 +28,7 @@ class LiveTarget:
         self._cached: list[int] = []
         self._pending: list[int] = []
         self._num_accepted_pending = 0
-        self._checkpoint = None
+        self._checkpoint: State | None = None
         self._rows: LogitRows
         self._branches: _Branches | None = None
 

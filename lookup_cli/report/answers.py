@@ -63,9 +63,8 @@ class AnswerPrinter:
 def summary_of(result: Mapping[str, Any]) -> str:
     parts = [f"{result['n_predict']} tokens", f"{result['tokens_per_second']:.1f} tokens/s"]
     if num_drafted := result["n_drafted"]:
-        parts.append(
-            f"accepted {result['n_accept']} of {num_drafted} ({result['n_accept'] / num_drafted:.0%})"
-        )
+        num_accepted = result["n_accept"]
+        parts.append(f"accepted {num_accepted} of {num_drafted} ({num_accepted / num_drafted:.0%})")
     if reason := _STOPS.get(result["stop_reason"]):
         parts.append(reason)
     return ", ".join(parts)

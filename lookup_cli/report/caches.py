@@ -12,7 +12,8 @@ _FORMAT_NAMES = {"llama": "llama.cpp's format", "mapped": "mapped (.lkc)"}
 
 def print_written(path: Path, facts: Mapping[str, Any]) -> None:
     print(
-        f"{printable(str(path))}: {facts['n_ngrams']:,} n-grams with {facts['n_entries']:,} followers, "
+        f"{printable(str(path))}: {facts['n_ngrams']:,} n-grams "
+        f"with {facts['n_entries']:,} followers, "
         f"{in_units(facts['bytes'])}, {_FORMAT_NAMES[facts['format']]}"
     )
 
