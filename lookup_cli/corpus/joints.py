@@ -5,7 +5,7 @@ import string
 import numpy as np
 
 from lookup_cli.corpus.encoder import Encoder, encode_after
-from lookup_cli.corpus.piece_memo import LEAD, Joints, PieceMemo
+from lookup_cli.corpus.piece_memo import LEAD, SEPARATOR, Joints, PieceMemo
 
 _WORD = list((string.ascii_letters + string.digits).encode())
 _MARKS = list(string.punctuation.replace("'", "").encode())  # An apostrophe can start "'s".
@@ -15,7 +15,7 @@ _SAMPLES = [
     "def f(a, b):\n    return a[0]+b['k']->c  # note\n\n\n\tif (x<=y) {\r\n  z++;\r\n}\n",
     "two  spaces   three \n trailing \n\n  \t \n x\u00a0y \u3000z.\n \n/usr/bin/env https://a.b/c?d=1",
     "naïve café, Ünï 你好，世界。\n日本語のtext、한국어 12月3日 мир. 😀 a😀 (é) e\u0301, ▁x a▁",
-    "of the in the to be as well as <a> <b> </p> \"quoted\" 'single' a--b ... $5 50% @x #1 \\n 7 8",
+    "of the in the to be as well as <a> <b> </p> \"quoted\" 'single' a--b ... $5 50% @x #1 \\n J Q",
 ]
 
 
@@ -39,7 +39,7 @@ def find_joints(encoder: Encoder) -> Joints | None:
         allowed[list(encoder.pieces[token][-1:])] = False
     # A piece is tokenized between two separators, so those places must be joints too.
     allowed &= allowed[:, [ord(" ")]] & allowed[[LEAD[0]], :]
-    if not allowed[ord("7"), ord(" ")]:
+    if not allowed[SEPARATOR[1], ord(" ")]:
         return None
     choices = (after_words & allowed, at_spaces & allowed)
     return next((joints for joints in choices if _holds(encoder, joints)), None)

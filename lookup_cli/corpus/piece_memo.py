@@ -13,7 +13,7 @@ Integers = NDArray[np.int64]
 
 # New pieces go to the tokenizer in one text, with this between them. No piece can hold it,
 # since it has a joint inside.
-SEPARATOR = b" 7 8"
+SEPARATOR = b" J Q"
 LEAD = SEPARATOR[-1:]
 _BYTES_PER_PIECE = 96  # Its slot, text, tokens and offsets, with room to spare.
 _TEXT, _TOKENS = 0, 1

@@ -62,12 +62,14 @@ class Replayer:
         # As in llama.cpp, each chunk's counts join the dynamic cache even without -lcd.
         self._knowledge = replace(open_knowledge(sources, vocabulary), has_dynamic=True)
         self._open_seconds = clock() - started
+        self._has_dynamic = sources.dynamic is not None
         self._cost = cost
 
     def run(self, speculation: Speculation, requests: Iterable[Request]) -> ReplayResult:
         started = clock()
         drafter = make_drafter(speculation, self._knowledge)
-        open_seconds = self._open_seconds + clock() - started
+        # A drafter may copy or index the dynamic cache, which is part of opening it.
+        open_seconds = self._open_seconds + (clock() - started if self._has_dynamic else 0)
         limits = replay_limits(self._cost)
         figures = replay(drafter, requests, limits, min_draft=speculation.draft_n_min or 0)
         return ReplayResult(speculation, figures, self._cost, open_seconds)
