@@ -21,7 +21,8 @@ def step_from_python(tokens: Path, static: Path | None) -> float:
     """Return the microseconds that a step's two calls take in the loop that `generate` runs."""
     import numpy as np
 
-    from lookup_cli.decoding.replay import Request, linear_cost, replay, replay_limits
+    from lookup_cli.decoding.cost_curve import linear_cost
+    from lookup_cli.decoding.replay import Request, replay, replay_limits
     from lookup_cli.drafting.catalog import make_drafter
     from lookup_cli.drafting.settings import Speculation
     from lookup_cli.jobs.sources import Sources, open_knowledge

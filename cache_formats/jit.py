@@ -36,9 +36,10 @@ def allocating_kernel(function: Function) -> Function:
     return _cached(function)
 
 
-def float_kernel(function: Function) -> Function:
-    """A kernel whose sums may be reordered, so that they vectorize."""
-    return _cached(function, _nrt=False, fastmath={"reassoc", "contract", "nsz", "arcp"})
+def subroutine(function: Function) -> Function:
+    """Compile a function that only kernels call. Its sums may be reordered, so they vectorize."""
+    options = {"no_cpython_wrapper": True, "fastmath": {"reassoc", "contract", "nsz", "arcp"}}
+    return cast(Function, numba.njit(_nrt=False, **options, **_OPTIONS)(function))
 
 
 def inline(function: Function) -> Function:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from cache_formats.hashing import extend_hash, place_of
 from cache_formats.jit import inline, kernel, prefetch, wide
 from cache_formats.tables import MAX_COUNT, MAX_ORDER, TOKEN_BITS, Tokens
 
@@ -17,15 +18,19 @@ Layout = NDArray[np.int64]
 
 # Columns of a layout, which has a row for each order. Positions count words.
 FIRST_AT, NUM_FIRST, REST_AT, STARTS_AT, NUM_KEYS, FOLLOWERS_AT, NUM_WORDS = range(7)
+FENCES_AT, SURE_AT, NUM_SURE = range(7, 10)  # For keys of two tokens only.
+
+# The second token of every 16th key is listed again, densely. A search runs over that list,
+# which stays in the processor's caches, and then reads one cache line of keys.
+FENCE_STEP = 16
 
 # A follower's word holds its token above one digit of its count. Large counts take more words.
 DIGIT_BITS = 32 - TOKEN_BITS
 DIGIT_MASK = (1 << DIGIT_BITS) - 1
 
-# A key's last word holds, below its token, its top follower's share in per cent and its total,
-# capped. Most keys miss a drafter's thresholds, and this shows it without a further load.
-HINT_TOTAL_BITS = 4
-HINT_TOTAL = (1 << HINT_TOTAL_BITS) - 1
+# Few keys of two tokens have a sure follower, and looking one up takes several cache misses.
+# The sure ones are marked in a Bloom filter, which rules the others out in one.
+SURE_TOTAL, SURE_PERCENT = 2, 50
 NO_KEY = -1
 
 # Longer lists of followers start with a summary, so that no reader has to scan them.
@@ -41,7 +46,7 @@ class Packed(NamedTuple):
 
     @classmethod
     def empty(cls) -> "Packed":
-        layout = np.zeros((MAX_ORDER + 1, NUM_WORDS + 1), np.int64)
+        layout = np.zeros((MAX_ORDER + 1, NUM_SURE + 1), np.int64)
         return cls(np.frombuffer(bytes(4), np.uint32), layout)
 
     @property
@@ -92,14 +97,54 @@ def followers_of_key(words: Words, layout: Layout, order: int, key: int) -> tupl
 
 
 @inline
-def find_key(words: Words, layout: Layout, tokens: Tokens, end: int, order: int) -> int:
-    """Return the number of the key tokens[end - order : end], or NO_KEY."""
-    first = tokens[end - order]
+def _keys_near(
+    words: Words, layout: Layout, order: int, first: int, second: int
+) -> tuple[int, int]:
+    """Return a range of keys that start with `first`, with all that go on with `second` in it."""
     if first < 0 or first + 1 >= layout[order, NUM_FIRST]:
-        return NO_KEY
+        return 0, 0
     at = layout[order, FIRST_AT] + first
     high = min(word_at(words, at + 1), layout[order, NUM_KEYS])
     low = min(word_at(words, at), high)
+    if order == 2 and high - low > FENCE_STEP:
+        start, stop = (low + FENCE_STEP - 1) // FENCE_STEP, (high + FENCE_STEP - 1) // FENCE_STEP
+        fence = start + _lower_bound(
+            words, layout[order, FENCES_AT] + start, 1, stop - start, second + 1
+        )
+        return max(low, (fence - 1) * FENCE_STEP), min(high, fence * FENCE_STEP)
+    return low, high
+
+
+@inline
+def pair_hash(first: int, second: int) -> int:
+    return extend_hash(extend_hash(0, first), second)
+
+
+@inline
+def filter_place(key_hash: int, num_words: int) -> tuple[int, int]:
+    """Return a key's word in the filter, and its three bits there."""
+    bits = 1 << (key_hash >> 17 & 31) | 1 << (key_hash >> 22 & 31) | 1 << (key_hash >> 27 & 31)
+    return place_of(key_hash, num_words), bits
+
+
+@inline
+def expect_pair(words: Words, layout: Layout, first: int, second: int) -> None:
+    """Start loading what `may_be_sure` and `find_key` will read first."""
+    word, _ = filter_place(pair_hash(first, second), layout[2, NUM_SURE])
+    prefetch(words, layout[2, SURE_AT] + word)
+    prefetch(words, layout[2, FIRST_AT] + second)
+
+
+@inline
+def may_be_sure(words: Words, layout: Layout, first: int, second: int) -> bool:
+    word, bits = filter_place(pair_hash(first, second), layout[2, NUM_SURE])
+    return layout[2, NUM_SURE] > 0 and word_at(words, layout[2, SURE_AT] + word) & bits == bits
+
+
+@inline
+def find_key(words: Words, layout: Layout, tokens: Tokens, end: int, order: int) -> int:
+    """Return the number of the key tokens[end - order : end], or NO_KEY."""
+    low, high = _keys_near(words, layout, order, tokens[end - order], tokens[end - 1])
     width = order - 1
     for column in range(width):
         token, start = tokens[end - width + column], layout[order, REST_AT] + column
@@ -109,25 +154,6 @@ def find_key(words: Words, layout: Layout, tokens: Tokens, end: int, order: int)
         if column + 1 < width:
             high = low + _lower_bound(words, start + low * width, width, high - low, token + 1)
     return low if low < high else NO_KEY
-
-
-@inline
-def expect_keys_from(words: Words, layout: Layout, order: int, first: int) -> None:
-    """Start loading the keys that begin with `first`, which the next token will search."""
-    if first + 1 < layout[order, NUM_FIRST]:
-        at = layout[order, FIRST_AT] + first
-        low, high = word_at(words, at), word_at(words, at + 1)
-        for eighth in range(0, 9, 2):
-            prefetch(
-                words, layout[order, REST_AT] + (low + (high - low) * eighth // 8) * (order - 1)
-            )
-
-
-@inline
-def reaches(words: Words, layout: Layout, order: int, key: int, total: int, percent: int) -> bool:
-    """Tell from a key of two or more tokens alone whether it may have this total and top share."""
-    hint = word_at(words, layout[order, REST_AT] + (key + 1) * (order - 1) - 1) & DIGIT_MASK
-    return (hint >> HINT_TOTAL_BITS >= percent) & (hint & HINT_TOTAL >= min(total, HINT_TOTAL))
 
 
 @inline

@@ -7,29 +7,32 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
-from cache_formats.container import Container, ContainerWriter
+from cache_formats.container import Container, ContainerWriter, Section
 from cache_formats.errors import InputError
 from cache_formats.jit import inline, kernel, wide
 from cache_formats.packed import (
     BEST_COUNT,
     DIGIT_BITS,
     DIGIT_MASK,
+    FENCE_STEP,
     FIRST_AT,
-    HINT_TOTAL,
-    HINT_TOTAL_BITS,
     LEADERS,
     MAX_PLAIN_WORDS,
     NUM_FIRST,
     NUM_KEYS,
     REST_AT,
     SUMMARY_WORDS,
+    SURE_PERCENT,
+    SURE_TOTAL,
     TOTAL_HIGH,
     TOTAL_LOW,
     Layout,
     Packed,
     Words,
+    filter_place,
     first_follower,
     followers_of_key,
+    pair_hash,
     read_follower,
     word_at,
 )
@@ -48,6 +51,7 @@ from cache_formats.tables import (
 )
 
 MAX_WORDS = 2**32 - 1
+_SURE_KEYS_PER_WORD = 3
 _PARTS = ("first", "rest", "starts", "followers")
 
 
@@ -57,16 +61,42 @@ def write_counts(
     """Add the sections for a sorted stream with whole keys."""
     totals = Totals()
     for order, same_order in itertools.groupby(blocks, lambda block: block.order):
-        with open_scratch() as rest, open_scratch() as starts:
+        with open_scratch() as rest, open_scratch() as starts, open_scratch() as sure:
+            if order == 2:
+                same_order = _noting_sure_keys(same_order, sure)
             keys_by_first = np.zeros(MAX_TOKEN + 2, np.uint32)
             followers = _pack_blocks(same_order, keys_by_first, rest, starts, totals)
             writer.add(f"{order}.followers", followers)
             for name, file in (("rest", rest), ("starts", starts)):
-                file.seek(0)
-                writer.add(f"{order}.{name}", iter(lambda file=file: file.read(1 << 22), b""))  # type: ignore[misc]
+                writer.add(f"{order}.{name}", _parts(file))
+            if order == 2:
+                writer.add(
+                    "2.fences",
+                    (np.frombuffer(part, "<u4")[::FENCE_STEP].tobytes() for part in _parts(rest)),
+                )
+                writer.add("2.sure", [_sure_filter(sure).data])
             used = np.trim_zeros(keys_by_first[: totals.max_token + 2], "b")
             writer.add(f"{order}.first", [np.cumsum(used, dtype="<u4").data])
     return totals
+
+
+def _noting_sure_keys(blocks: Iterable[Table], file: IO[bytes]) -> Iterator[Table]:
+    for block in blocks:
+        hashes = np.empty(len(block), np.int64)
+        file.write(hashes[: _sure_hashes(block.rows, block.counts, hashes)].tobytes())
+        yield block
+
+
+def _sure_filter(hashes: IO[bytes]) -> Words:
+    words = np.zeros(hashes.tell() // (8 * _SURE_KEYS_PER_WORD) + 1, "<u4")
+    for part in _parts(hashes):
+        _mark(np.frombuffer(part, np.int64), words)
+    return words
+
+
+def _parts(file: IO[bytes]) -> Iterator[bytes]:
+    file.seek(0)
+    return iter(lambda: file.read(1 << 20), b"")
 
 
 def _pack_blocks(
@@ -113,8 +143,16 @@ def view_counts(container: Container) -> Packed:
             or first.size > 4 * MAX_TOKEN + 8
         ):
             raise container.damaged(f"the sections for keys of {order} disagree in size")
-        in_bytes = (first.offset, first.size, rest.offset, starts.offset, 4 * num_keys)
-        layout[order] = np.array([*in_bytes, followers.offset, followers.size]) // 4
+        fences, sure = (
+            container.sections.get(f"{order}.{part}", Section(0)) for part in ("fences", "sure")
+        )
+        if order == 2 and (
+            fences.size != 4 * -(-num_keys // FENCE_STEP) or not 4 <= sure.size < 2**33
+        ):
+            raise container.damaged("the indexes of keys of 2 disagree with them in size")
+        in_bytes = [first.offset, first.size, rest.offset, starts.offset, 4 * num_keys]
+        in_bytes += [followers.offset, followers.size, fences.offset, sure.offset, sure.size]
+        layout[order] = np.array(in_bytes) // 4
     words = np.frombuffer(container.buffer, np.uint32, len(container.buffer) // 4)
     words.flags.writeable = False
     return Packed(words, layout)
@@ -144,12 +182,24 @@ def read_counts(container: Container, packed: Packed) -> Iterator[Table]:
             key += size
 
 
-@inline
-def _hint(counts: Counts, start: int, end: int) -> int:
-    total = best = 0
-    for row in range(start, end):
-        total, best = total + counts[row], max(best, counts[row])
-    return (100 * best // total) << HINT_TOTAL_BITS | min(total, HINT_TOTAL)
+@kernel
+def _sure_hashes(rows: Rows, counts: Counts, hashes: NDArray[np.int64]) -> int:
+    size = start = 0
+    while start < len(rows):
+        end, total, best = end_of_key(rows, start, 2), 0, 0
+        for row in range(start, end):
+            total, best = total + counts[row], max(best, counts[row])
+        hashes[size] = pair_hash(token_at(rows, start, 0), token_at(rows, start, 1))
+        size += total >= SURE_TOTAL and 100 * best >= SURE_PERCENT * total
+        start = end
+    return size
+
+
+@kernel
+def _mark(hashes: NDArray[np.int64], words: Words) -> None:
+    for key_hash in hashes:
+        word, bits = filter_place(key_hash, len(words))
+        words[word] |= bits
 
 
 @inline
@@ -186,8 +236,6 @@ def _pack(
         keys_by_first[token_at(rows, start, 0) + 1] += 1
         for column in range(1, order):
             rest[num_keys, column - 1] = token_at(rows, start, column) << DIGIT_BITS
-        if order > 1:
-            rest[num_keys, order - 2] |= _hint(counts, start, end)
         num_words = end - start
         for row in range(start, min(end, start + MAX_PLAIN_WORDS)):
             num_words += int(counts[row] >> DIGIT_BITS > 0) + int(counts[row] >> 2 * DIGIT_BITS > 0)

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from cache_formats.errors import UsageError
-from lookup_cli.drafting.catalog import METHODS
+from lookup_cli.corpus.settings import Reading
+from lookup_cli.drafting.catalog import METHODS, NGRAM_METHODS
 from lookup_cli.drafting.settings import Speculation, flag_of
 
 if TYPE_CHECKING:
@@ -41,10 +42,19 @@ class SourceOptions:
         ),
     ] = None
 
-    def sources(self) -> "Sources":
+    references: Annotated[
+        list[Path] | None,
+        _drafting(
+            "--reference",
+            metavar="FILE",
+            help="Text to draft from that is not in the prompt. Repeatable.",
+        ),
+    ] = None
+
+    def sources(self, reading: Reading) -> "Sources":
         from lookup_cli.jobs.sources import Sources
 
-        return Sources(self.static, self.dynamic)
+        return Sources(self.static, self.dynamic, tuple(self.references or ()), reading)
 
 
 @dataclass(frozen=True)
@@ -66,6 +76,22 @@ class DraftingOptions:
         int | None,
         _drafting(
             "--spec-draft-n-min", "--draft-min", metavar="N", help="A shorter draft is not sent."
+        ),
+    ] = None
+    prompt_lookup_min: Annotated[
+        int | None,
+        _drafting(
+            "--prompt-lookup-min",
+            metavar="N",
+            help="prompt-lookup's shortest match. [default: the longest, or 5]",
+        ),
+    ] = None
+    prompt_lookup_max: Annotated[
+        int | None,
+        _drafting(
+            "--prompt-lookup-max",
+            metavar="N",
+            help="Its longest match. [default: the shortest, or 5]",
         ),
     ] = None
     context_min_sample: Annotated[
@@ -97,12 +123,21 @@ class DraftingOptions:
         int | None, _rules("--static-min-percent", metavar="N", help="[default: 50]")
     ] = None
 
-    def speculation(self, default_type: str) -> Speculation:
+    def one(self, default_type: str) -> dict[str, Speculation]:
+        speculation = self._speculation(self.spec_type or default_type)
+        return {speculation.spec_type: speculation}
+
+    def several(self) -> dict[str, Speculation]:
+        """Return each spec type in a list with commas, or else all the n-gram drafters."""
+        names = self.spec_type.split(",") if self.spec_type else NGRAM_METHODS
+        return {name.strip(): self._speculation(name.strip()) for name in names}
+
+    def _speculation(self, spec_type: str) -> Speculation:
         given: dict[str, Any] = {
-            field.name: getattr(self, field.name, None) for field in fields(Speculation)
+            field.name: getattr(self, field.name) for field in fields(Speculation)
         }
         given = {name: _parsed(name, value) for name, value in given.items() if value is not None}
-        given.setdefault("spec_type", default_type)
+        given["spec_type"] = spec_type
         return Speculation(**given)
 
 

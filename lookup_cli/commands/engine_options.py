@@ -10,6 +10,9 @@ from lookup_cli.model.settings import Engine, Sampling
 
 _engine = partial(Option, rich_help_panel="Engine")
 _sampling = partial(Option, rich_help_panel="Sampling")
+_Temperature = Annotated[
+    float, _sampling("--temp", "--temperature", metavar="X", help="Temperature. 0 is greedy.")
+]
 
 
 @dataclass(frozen=True)
@@ -63,9 +66,7 @@ class EngineOptions:
 
 @dataclass(frozen=True)
 class SamplingOptions:
-    temperature: Annotated[
-        float, _sampling("--temp", "--temperature", metavar="X", help="Temperature. 0 is greedy.")
-    ] = Sampling.temperature
+    temperature: _Temperature = Sampling.temperature
     seed: Annotated[int, _sampling("-s", "--seed", metavar="N", help="-1 is random.")] = (
         Sampling.seed
     )
@@ -93,3 +94,8 @@ class SamplingOptions:
 
     def sampling(self) -> Sampling:
         return Sampling(**asdict(self))
+
+
+@dataclass(frozen=True)
+class GreedySamplingOptions(SamplingOptions):
+    temperature: _Temperature = 0.0

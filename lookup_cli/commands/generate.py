@@ -59,13 +59,13 @@ def generate(
     check_choice("-co", colour, ("on", "off", "auto"))
     if source.prompt is not None and source.inputs:
         raise UsageError("-p and -f both give the prompt; give one")
-    speculation, settings = drafting.speculation("ngram-cache"), engine.engine()
+    (speculation,), settings = drafting.one("auto").values(), engine.engine()
     ask = Ask(max_tokens=max_tokens, sampling=sampling.sampling())
     texts = [read_small_text(file, MAX_PROMPT_BYTES, source.reading()) for file in source.inputs]
     text = b"\n".join(texts) if texts else source.typed(source.prompt or "")
-    warn_of_unused(speculation, caches.sources())
+    warn_of_unused([speculation], caches.sources(source.reading()))
     loaded = LoadedModel(model.find_or_default(), settings)
-    session = Session(loaded, speculation, caches.sources())
+    session = Session(loaded, speculation, caches.sources(source.reading()))
     if chat or system is not None:
         messages = [{"role": "user", "content": text.decode(errors="replace")}]
         if system is not None:

@@ -1,14 +1,18 @@
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
+from cache_formats.errors import UsageError
 from lookup_cli.commands.drafting_options import DraftingOptions, SourceOptions
-from lookup_cli.commands.options import CorpusOptions, ModelOptions, OutputOptions
+from lookup_cli.commands.options import CorpusOptions, ModelOptions, OutputOptions, Threads
 from lookup_cli.jobs.models import open_tokenizer
-from lookup_cli.model.settings import MAX_CONTEXT, check_range, round_context
+from lookup_cli.model.settings import MAX_CONTEXT, Engine, check_range, round_context
 from lookup_cli.report.progress import showing_progress
-from lookup_cli.report.replays import print_replay
-from lookup_cli.report.terminal import print_json
+from lookup_cli.report.replays import print_comparison, print_replay
+from lookup_cli.report.terminal import note, print_json
+
+MEASURED = "measured"
 
 
 def stats(
@@ -20,8 +24,22 @@ def stats(
         bool, Option("--drop-last", help="Leave out the last, partial chunk, as llama.cpp does.")
     ] = False,
     verify_cost: Annotated[
-        float, Option("--verify-cost", metavar="C", help="A drafted token's cost, in plain steps.")
-    ] = 0.25,
+        str,
+        Option(
+            "--verify-cost",
+            metavar="C",
+            help="A drafted token's cost in plain steps (a GPU's is about 0.02), or `measured`.",
+        ),
+    ] = "0.25",
+    threads: Threads = None,
+    compare: Annotated[
+        bool,
+        Option("--compare", help="Set the n-gram drafters side by side, each at its best length."),
+    ] = False,
+    plot: Annotated[
+        Path | None,
+        Option("--plot", metavar="FILE", help="Draw acceptance and speed-up against draft length."),
+    ] = None,
     output: OutputOptions,
     model: ModelOptions,
     source: CorpusOptions,
@@ -32,27 +50,52 @@ def stats(
 
     \b
     Example:
-      lookup stats -hf HuggingFaceTB/SmolLM2-360M-Instruct -f data/replay.txt -lcs corpus.lkc
+      lookup stats -hf HuggingFaceTB/SmolLM2-360M-Instruct -f data/log.jsonl --compare
     """
-    from lookup_cli.decoding.replay import linear_cost
     from lookup_cli.jobs.requests import Chunking, Requests
     from lookup_cli.jobs.sources import warn_of_unused
-    from lookup_cli.jobs.stats import Replayer
+    from lookup_cli.jobs.stats import Replayer, advise, step_costs
+    from lookup_cli.report.plots import check_plot_path, plot_lengths
 
     check_range("-c", ctx_size, 0, MAX_CONTEXT)
-    check_range("--verify-cost", verify_cost, 0, 100)
-    speculation, corpus = drafting.speculation("ngram-cache"), source.corpus()
-    warn_of_unused(speculation, caches.sources())
+    cost = _parse_cost(verify_cost)
+    if plot:
+        check_plot_path(plot)
+    if threads is not None and cost is not None:
+        note(f"-t: no effect on `lookup stats` without --verify-cost {MEASURED}.")
+    speculations = drafting.several() if compare else drafting.one("ngram-cache")
+    corpus, sources = source.corpus(), caches.sources(source.reading())
+    warn_of_unused(speculations.values(), sources)
     tokenizer = open_tokenizer(model_path) if (model_path := model.find()) else None
     size = ctx_size or (tokenizer.model.trained_context if tokenizer else 0) or 4096
     requests = Requests(corpus, tokenizer, Chunking(round_context(size), drop_last))
-    replayer = Replayer(
-        caches.sources(), tokenizer.vocabulary if tokenizer else None, linear_cost(verify_cost)
-    )
+    replayer = Replayer(sources, tokenizer, step_costs(cost, model_path, Engine(threads=threads)))
+
+    cost_name = f"--verify-cost {verify_cost}"
     with showing_progress() as progress:
         progress.begin("Replaying", corpus.size)
-        result = replayer.run(speculation, requests.read(progress)).as_json()
+        stream = requests.read(progress)
+        held = list(stream) if compare or plot else None
+        if compare and held:
+            rows = replayer.compare(speculations, held, progress)
+            result = {**rows[0], "compare": rows, "advice": advise(rows)}
+        else:
+            (speculation,) = speculations.values()
+            result = replayer.run(speculation, held or stream)
+        if plot and held:
+            plot_lengths(plot, replayer.sweep(speculations, held, progress), cost_name)
     if output.as_json:
         print_json(result)
     else:
-        print_replay(result, f"--verify-cost {verify_cost:g}")
+        (print_comparison if compare else print_replay)(result, cost_name)
+
+
+def _parse_cost(text: str) -> float | None:
+    if text == MEASURED:
+        return None
+    try:
+        cost = float(text)
+    except ValueError:
+        raise UsageError(f"--verify-cost: {text!r} is neither a number nor {MEASURED!r}") from None
+    check_range("--verify-cost", cost, 0, 100)
+    return cost

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from cache_formats.hashing import extend_hash
 from cache_formats.jit import inline, kernel
 from cache_formats.tables import Tokens
 from lookup_cli.corpus.encoder import Encoder, encode_after
@@ -125,13 +126,13 @@ def _look_up(
     count, mask = 0, len(slots) - 1
     while start < len(codes):
         previous = codes[start]
-        digest, end = np.int64(previous) + 1, start + 1
+        digest, end = extend_hash(0, previous), start + 1
         while end < len(codes):
             code = codes[np.uint64(end)]
             if joints[previous, code]:
                 break
-            digest, previous, end = digest * 257 + code, code, end + 1
-        digest = ((digest * 0x1E3779B97F4A7C15) >> 32) & 0x7FFFFFFF
+            digest, previous, end = extend_hash(digest, code), code, end + 1
+        digest = digest >> 33 & 0x7FFFFFFF
         slot = digest & mask
         while slots[slot]:
             number = slots[slot] & 0xFFFFFFFF

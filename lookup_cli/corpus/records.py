@@ -99,14 +99,19 @@ class Record:
 
 
 def read_records(
-    source: Input, reading: Reading, on_bytes: OnBytes = ignore_bytes
+    source: Input,
+    reading: Reading,
+    on_bytes: OnBytes = ignore_bytes,
+    *,
+    bare_field: str | None = None,
 ) -> Iterator[Record]:
+    """With `bare_field`, a line is not JSON, but the text of that one field."""
     for number, line in _lines(source, decode(source, read_blocks(source, on_bytes), reading)):
         # Joining files with `cat` leaves a byte order mark in the middle.
         if not (line := line.strip().lstrip("\ufeff")):
             continue
         where = f"{source}: line {number}"
-        fields = parse_json(line, where)
+        fields = {bare_field: line} if bare_field else parse_json(line, where)
         if not isinstance(fields, dict):
             raise InputError(f"{where}: is not a JSON object; a .jsonl has one on each line")
         yield Record(fields, where)

@@ -17,6 +17,7 @@ class Step:
     num_refed: int
     draft_seconds: float
     is_last: bool
+    cost: float = 1.0  # By the target's curve, in plain steps.
 
 
 def decode(
@@ -46,7 +47,15 @@ def decode(
         drafter.commit(np.array(tokens, np.int32), rows)
         draft_seconds += clock() - started
         accepted_sources = [sources[node] for node in path]
-        yield Step(tokens, accepted_sources, sources, num_refed, draft_seconds, is_last)
+        yield Step(
+            tokens,
+            accepted_sources,
+            sources,
+            num_refed,
+            draft_seconds,
+            is_last,
+            limits.cost[len(sources)],
+        )
 
 
 def _verify(

@@ -51,12 +51,8 @@ class ReplayTarget:
 
 
 def replay_limits(cost: NDArray[np.float64]) -> Limits:
-    most = len(cost) - 1
-    return Limits(most, most, most, cost, refeed_cost=float(cost[most] - cost[0]) / most)
-
-
-def linear_cost(per_token: float) -> NDArray[np.float64]:
-    return 1 + per_token * np.arange(MAX_DRAFT + 1, dtype=np.float64)
+    most = MAX_DRAFT
+    return Limits(most, most, most, cost, refeed_cost=float(cost[8] - cost[0]) / 8)
 
 
 def replay(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -97,6 +97,13 @@ class Drafter(Protocol):
 
     def commit(self, tokens: Tokens, rows: Rows | None) -> None:
         """Append the tokens that really came. `rows` is None in a replay."""
+
+
+@runtime_checkable
+class Learner(Protocol):
+    """A drafter with weights, which a dynamic .lkc keeps."""
+
+    def learned_weights(self) -> dict[str, NDArray[np.float32]]: ...
 
 
 class Target(Protocol):

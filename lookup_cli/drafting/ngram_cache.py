@@ -4,6 +4,7 @@ import numpy as np
 
 from cache_formats.tables import Tokens
 from lookup_cli.drafting import ngram_kernels as kernels
+from lookup_cli.drafting import trie
 from lookup_cli.drafting.growing import with_room
 from lookup_cli.drafting.interfaces import Draft, Limits, Rows, common_prefix
 from lookup_cli.drafting.knowledge import Knowledge
@@ -21,10 +22,10 @@ class NgramCacheDrafter:
         self._max_length = speculation.max_length
         self._static = knowledge.static
         self._carries_over = knowledge.has_dynamic
-        self._context, self._dynamic = Trie(), Trie()
+        self._context, self._dynamic = trie.new_trie(), trie.new_trie()
         for table in knowledge.dynamic_tables():
             if table.order <= MAX_KEY:
-                self._dynamic.add_table(table)
+                self._dynamic = trie.plus_table(self._dynamic, table)
         self._state = _initial_state(speculation)
         self._marks = np.zeros(kernels.MARK_WORDS, np.int64)
         self._mark_users = np.zeros((kernels.MARK_WORDS, 64), np.int32)
@@ -33,17 +34,18 @@ class NgramCacheDrafter:
         self._tokens: Tokens = np.zeros(self._max_length, np.int32)
         self._length = 0
         self._room = 0  # The length that the context can reach before anything must grow.
-        self._locate()
+        self._reserve(0)
 
     def sync(self, tokens: Tokens) -> None:
         if common_prefix(tokens, self._tokens[: self._length]) < self._length:
             if self._carries_over:
                 self._mark(self._context, -1)
-                self._dynamic.add_trie(self._context)
+                self._dynamic = trie.plus_trie(self._dynamic, self._context)
                 self._mark(self._context, +1)
-            self._context.clear()
+            trie.clear(self._context)
             self._length = 0
-            self._locate()
+            self._state[:MIN_SAMPLE] = 0  # The suffixes' rows come first.
+            self._reserve(0)
         self.commit(tokens[self._length :], None)
 
     def propose(self, limits: Limits) -> Draft:
@@ -63,7 +65,11 @@ class NgramCacheDrafter:
         if self._length + len(tokens) > self._room:
             self._reserve(len(tokens))
         kernels.observe(
-            self._caches, self._context.slots, self._state, self._tokens, self._length, tokens
+            self._context,
+            self._state,
+            self._tokens,
+            self._length,
+            tokens,
         )
         self._length += len(tokens)
 
@@ -79,7 +85,6 @@ class NgramCacheDrafter:
         self._reserve(len(truth))
         kernels.replay(
             self._caches,
-            self._context.slots,
             self._state,
             self._tokens,
             self._length,
@@ -95,28 +100,21 @@ class NgramCacheDrafter:
     def _reserve(self, num_tokens: int) -> None:
         num_tokens = max(num_tokens, 256)
         self._tokens = with_room(self._tokens, self._length + num_tokens + self._max_length)
-        if self._context.reserve(_NODES_PER_TOKEN * num_tokens):
-            self._locate()
+        self._context = trie.with_space(self._context, _NODES_PER_TOKEN * num_tokens)
+        self._caches = (self._context, self._dynamic, self._marks, *self._static)
         self._room = self._length + num_tokens
 
     def _mark(self, changed: Trie, change: int) -> None:
-        places = np.empty((len(changed.nodes), 3), np.int64)
+        places = np.empty((changed.slots[-1] + 1, 3), np.int64)
         kernels.mark_keys(
-            self._dynamic.nodes,
+            self._dynamic,
             self._marks,
             self._mark_users,
             change,
             self._state,
-            changed.nodes,
-            changed.slots,
+            changed,
             places,
         )
-
-    def _locate(self) -> None:
-        last = self._tokens[max(0, self._length - MAX_KEY) : self._length]
-        kernels.locate(self._context.nodes, self._state, last)
-        self._caches = (self._context.nodes, self._dynamic.nodes, self._marks, *self._static)
-        self._room = self._length
 
 
 def _initial_state(given: Speculation) -> Integers:

@@ -5,35 +5,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cache_formats.hashing import extend_hash, place_of
 from cache_formats.jit import inline, kernel, wide
 from cache_formats.packed import (
-    NO_KEY,
+    SURE_PERCENT,
+    SURE_TOTAL,
     Layout,
     Words,
-    expect_keys_from,
+    expect_pair,
     find_key,
     follower_count,
     followers_of_key,
-    reaches,
+    may_be_sure,
     summarize,
 )
 from cache_formats.tables import Tokens
 from lookup_cli.drafting.interfaces import Source
-from lookup_cli.drafting.trie import (
-    ABSENT,
-    TOP,
-    Nodes,
-    Slots,
-    add,
-    extend_hash,
-    find,
-    node_at,
-    place_of,
-)
+from lookup_cli.drafting.trie import ABSENT, TOP, Trie, add, find, node_at
 
 Integers = NDArray[np.int64]
 Suffixes = tuple[int, int, int, int]  # One value for each of the last 1, 2, 3 and 4 tokens.
-Caches = tuple[Nodes, Nodes, Integers, Words, Layout]  # Context, dynamic, its marks, static.
+Caches = tuple[Trie, Trie, Integers, Words, Layout]  # Context, dynamic, its marks, static.
 
 MAX_KEY = 4
 NO_TOKEN = -1
@@ -70,27 +62,25 @@ def _next_hashes(hashes: Suffixes, token: int) -> Suffixes:
 
 
 @inline
-def _next_nodes(nodes: Nodes, suffixes: Suffixes, hashes: Suffixes, token: int) -> Suffixes:
+def _next_nodes(trie: Trie, suffixes: Suffixes, hashes: Suffixes, token: int) -> Suffixes:
     return (
-        find(nodes, hashes[0], TOP, token),
-        find(nodes, hashes[1], suffixes[0], token),
-        find(nodes, hashes[2], suffixes[1], token),
-        find(nodes, hashes[3], suffixes[2], token),
+        find(trie, hashes[0], TOP, token),
+        find(trie, hashes[1], suffixes[0], token),
+        find(trie, hashes[2], suffixes[1], token),
+        find(trie, hashes[3], suffixes[2], token),
     )
 
 
 @inline
-def _observe(caches: Caches, slots: Slots, state: Integers, token: int) -> None:
-    context, _, _, words, layout = caches
-    expect_keys_from(words, layout, 2, token)
+def _observe(context: Trie, state: Integers, token: int) -> None:
     before, old = _load(state, HASHES), _load(state, IN_CONTEXT)
     hashes = _next_hashes(before, token)
     _store(state, HASHES, hashes)
-    state[IN_CONTEXT, 0] = add(context, slots, hashes[0], TOP, token, 1)
-    state[IN_CONTEXT, 1] = add(context, slots, hashes[1], old[0], token, 1)
-    state[IN_CONTEXT, 2] = add(context, slots, hashes[2], old[1], token, 1)
-    state[IN_CONTEXT, 3] = add(context, slots, hashes[3], old[2], token, 1)
-    add(context, slots, extend_hash(before[3], token), old[3], token, 1)
+    state[IN_CONTEXT, 0] = add(context, hashes[0], TOP, token, 1)
+    state[IN_CONTEXT, 1] = add(context, hashes[1], old[0], token, 1)
+    state[IN_CONTEXT, 2] = add(context, hashes[2], old[1], token, 1)
+    state[IN_CONTEXT, 3] = add(context, hashes[3], old[2], token, 1)
+    add(context, extend_hash(before[3], token), old[3], token, 1)
 
 
 @inline
@@ -115,12 +105,12 @@ def _is_marked(marks: Integers, gram_hash: int) -> bool:
 
 
 @inline
-def _find_suffix(nodes: Nodes, tokens: Tokens, end: int, size: int) -> int:
-    slot, gram_hash = TOP if size <= end else ABSENT, 0
+def _find_suffix(trie: Trie, tokens: Tokens, end: int, size: int) -> int:
+    number, gram_hash = TOP if size <= end else ABSENT, 0
     for position in range(max(0, end - size), end):
         gram_hash = extend_hash(gram_hash, tokens[position])
-        slot = find(nodes, gram_hash, slot, tokens[position])
-    return slot
+        number = find(trie, gram_hash, number, tokens[position])
+    return number
 
 
 @inline
@@ -134,42 +124,42 @@ def _score(count: int, static_count: int) -> int:
 
 
 @inline
-def _best_scorer(nodes: Nodes, first: int, words: Words, start: int, stop: int) -> int:
-    best, best_score, slot = first, 0, first
+def _best_scorer(trie: Trie, first: int, words: Words, start: int, stop: int) -> int:
+    best, best_score, number = first, 0, first
     while True:
-        node = node_at(nodes, slot)
+        node = node_at(trie, number)
         score = _score(wide(node.count), follower_count(words, start, stop, node.token))
-        if score > best_score or (score == best_score and node.token < node_at(nodes, best).token):
-            best, best_score = slot, score
-        slot = node.sibling
-        if slot == first:
+        if score > best_score or (score == best_score and node.token < node_at(trie, best).token):
+            best, best_score = number, score
+        number = node.sibling
+        if number == first:
             return best
 
 
 @inline
 def _follower(
-    nodes: Nodes, slot: int, percent: int, words: Words, layout: Layout, tokens: Tokens, end: int
+    trie: Trie, number: int, percent: int, words: Words, layout: Layout, tokens: Tokens, end: int
 ) -> int:
     """Return a key's best scorer, if its own count reaches the share."""
-    key = node_at(nodes, slot)
+    key = node_at(trie, number)
     best = key.best
     if key.best_count < key.total:  # A lone follower wins whatever the static cache says.
         start, stop = followers_of_key(words, layout, 2, find_key(words, layout, tokens, end, 2))
         if start < stop:
-            best = _best_scorer(nodes, best, words, start, stop)
-    node = node_at(nodes, best)
+            best = _best_scorer(trie, best, words, start, stop)
+    node = node_at(trie, best)
     return wide(node.token) if 100 * node.count >= percent * key.total else NO_TOKEN
 
 
 @inline
 def _from_static(words: Words, layout: Layout, state: Integers, tokens: Tokens, end: int) -> int:
     sample, percent = state[MIN_SAMPLE + STATIC, 0], state[MIN_PERCENT + STATIC, 0]
-    key = find_key(words, layout, tokens, end, 2)
-    if key == NO_KEY or not reaches(words, layout, 2, key, sample, percent):
+    is_strict = sample >= SURE_TOTAL and percent >= SURE_PERCENT
+    if is_strict and not may_be_sure(words, layout, tokens[end - 2], tokens[end - 1]):
         return NO_TOKEN
-    start, stop = followers_of_key(words, layout, 2, key)
-    total, token, _ = summarize(words, start, stop)
-    return token if total >= sample else NO_TOKEN
+    start, stop = followers_of_key(words, layout, 2, find_key(words, layout, tokens, end, 2))
+    total, token, count = summarize(words, start, stop)
+    return token if total >= sample and 100 * count >= percent * total else NO_TOKEN
 
 
 @inline
@@ -185,10 +175,10 @@ def _next_token(
                 return token, CONTEXT
     for index in range(MAX_KEY - 1, -1, -1):
         if _is_marked(marks, hashes[index]):
-            slot = _find_suffix(dynamic, tokens, end, index + 1)
-            if not _misses(node_at(dynamic, slot), state, DYNAMIC, index):
+            number = _find_suffix(dynamic, tokens, end, index + 1)
+            if not _misses(node_at(dynamic, number), state, DYNAMIC, index):
                 percent = state[MIN_PERCENT + DYNAMIC, index]
-                token = _follower(dynamic, slot, percent, words, layout, tokens, end)
+                token = _follower(dynamic, number, percent, words, layout, tokens, end)
                 if token != NO_TOKEN:
                     return token, DYNAMIC
     return _from_static(words, layout, state, tokens, end), STATIC
@@ -207,54 +197,41 @@ def _draft(
         if token == NO_TOKEN:
             return size
         tokens[length + size], sources[size] = token, source
+        expect_pair(caches[3], caches[4], tokens[length + size - 1], token)
         hashes = _next_hashes(hashes, token)
         suffixes = _next_nodes(caches[0], suffixes, hashes, token)
     return max_size
 
 
 @kernel
-def observe(
-    caches: Caches, slots: Slots, state: Integers, tokens: Tokens, length: int, new: Tokens
-) -> None:
+def observe(context: Trie, state: Integers, tokens: Tokens, length: int, new: Tokens) -> None:
     for index in range(len(new)):
         tokens[length + index] = new[index]
-        _observe(caches, slots, state, new[index])
-
-
-@kernel
-def locate(context: Nodes, state: Integers, last: Tokens) -> None:
-    """Find the nodes of the current suffixes afresh, from the last few tokens."""
-    hashes = suffixes = (ABSENT, ABSENT, ABSENT, ABSENT)
-    for token in last:
-        hashes = _next_hashes(hashes, token)
-        suffixes = _next_nodes(context, suffixes, hashes, token)
-    _store(state, HASHES, hashes)
-    _store(state, IN_CONTEXT, suffixes)
+        _observe(context, state, new[index])
 
 
 @kernel
 def mark_keys(
-    dynamic: Nodes,
+    dynamic: Trie,
     marks: Integers,
     users: Tokens,
     change: int,
     state: Integers,
-    changed: Nodes,
-    slots: Slots,
+    changed: Trie,
     places: Integers,
 ) -> None:
     """Mark (+1) or unmark (-1) the keys of `changed` that meet the dynamic cache's thresholds.
 
     `users` counts the keys that need each bit.
     """
-    places[TOP, 0], places[TOP, 1], places[TOP, 2] = TOP, 0, 0  # Dynamic slot, hash, length.
-    for slot in slots[1 : slots[0] + 1]:
-        node = changed[slot]
+    places[TOP, 0], places[TOP, 1], places[TOP, 2] = TOP, 0, 0  # Number in `dynamic`, hash, length.
+    for number in range(TOP + 1, len(places)):
+        node = changed.nodes[number]
         gram_hash = extend_hash(places[node.parent, 1], node.token)
         size = places[node.parent, 2] + 1
         if size <= MAX_KEY:
             found = find(dynamic, gram_hash, places[node.parent, 0], node.token)
-            places[slot, 0], places[slot, 1], places[slot, 2] = found, gram_hash, size
+            places[number, 0], places[number, 1], places[number, 2] = found, gram_hash, size
             if not _misses(node_at(dynamic, found), state, DYNAMIC, size - 1):
                 word, bits = _mark_of(gram_hash)
                 for bit in bits:
@@ -281,7 +258,6 @@ def propose(
 @kernel
 def replay(
     caches: Caches,
-    slots: Slots,
     state: Integers,
     tokens: Tokens,
     length: int,
@@ -305,7 +281,9 @@ def replay(
             token = truth[done]
             accepted = num_accepted < size and tokens[length] == token
             tokens[length] = token
-            _observe(caches, slots, state, token)
+            if not accepted:
+                expect_pair(caches[3], caches[4], tokens[max(length - 1, 0)], token)
+            _observe(caches[0], state, token)
             length += 1
             done += 1
             if not accepted:

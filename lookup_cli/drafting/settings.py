@@ -1,9 +1,10 @@
 """How to draft. Flags, config files and the Python API all end up here."""
 
+import shlex
 from dataclasses import dataclass, fields
 
 from cache_formats.errors import UsageError
-from lookup_cli.drafting.catalog import ALIASES, METHODS, Method
+from lookup_cli.drafting.catalog import ALIASES, EXACT_DRAFT, METHODS, Method
 
 MAX_DRAFT = 2048
 
@@ -12,9 +13,11 @@ MAX_DRAFT = 2048
 class Speculation:
     """A drafting method and its settings. None leaves a setting to the method."""
 
-    spec_type: str = "ngram-cache"
+    spec_type: str = "auto"
     draft_n_max: int | None = None
     draft_n_min: int | None = None
+    prompt_lookup_min: int | None = None
+    prompt_lookup_max: int | None = None
     context_min_sample: tuple[int, ...] | None = None
     context_min_percent: tuple[int, ...] | None = None
     dynamic_min_sample: tuple[int, ...] | None = None
@@ -28,9 +31,8 @@ class Speculation:
             raise UsageError(f"--spec-type: {self.spec_type!r} is not one of {', '.join(METHODS)}")
         for name, value in self.given().items():
             check_setting(name, value, flag_of(name))
-        self._check_ordered("draft_n_min", "draft_n_max")
-        if self.draft_n_max is None:
-            self._check_ordered("draft_n_min", "max_length")
+        self._check_ordered("draft_n_min", "max_length")
+        self._check_ordered("prompt_lookup_min", "prompt_lookup_max")
 
     @property
     def method(self) -> Method:
@@ -40,6 +42,21 @@ class Speculation:
     def max_length(self) -> int:
         """The most tokens along one branch of a draft."""
         return self.method.default_length if self.draft_n_max is None else self.draft_n_max
+
+    @property
+    def max_nodes(self) -> int:
+        """The most tokens in a draft, all branches together."""
+        return max(self.max_length, EXACT_DRAFT) if self.method.reads_cost else self.max_length
+
+    def as_flags(self) -> str:
+        words = ["--spec-type", self.spec_type]
+        for name, value in self.given().items():
+            if name.startswith(self.method.uses):
+                words += [
+                    flag_of(name),
+                    ",".join(map(str, value)) if isinstance(value, tuple) else str(value),
+                ]
+        return shlex.join(words)
 
     def given(self) -> dict[str, object]:
         values = {field.name: getattr(self, field.name) for field in fields(Speculation)[1:]}
@@ -54,6 +71,8 @@ class Speculation:
 _RANGES = {
     "draft_n_max": (0, MAX_DRAFT),
     "draft_n_min": (0, MAX_DRAFT),
+    "prompt_lookup_min": (1, MAX_DRAFT),
+    "prompt_lookup_max": (1, MAX_DRAFT),
     "min_sample": (1, 2**31 - 1),
     "min_percent": (0, 100),
 }

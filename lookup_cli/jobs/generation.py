@@ -31,6 +31,7 @@ class Answer:
     decode_seconds: float = 0.0
     figures: Figures = field(default_factory=Figures)
     texts: list[str] = field(default_factory=list)
+    cost: float | None = None  # Of its steps, in plain steps, if the cost curve is known.
 
     @property
     def text(self) -> str:
@@ -39,6 +40,17 @@ class Answer:
     @property
     def tokens_per_second(self) -> float:
         return ratio(len(self.tokens), self.decode_seconds)
+
+    @property
+    def estimated_speedup(self) -> float | None:
+        """Over plain decoding: by the steps taken and the cost curve, less our own time."""
+        if not self.cost:
+            return None
+        return (
+            len(self.tokens)
+            / self.cost
+            * (1 - ratio(self.figures.draft_seconds, self.decode_seconds))
+        )
 
     def as_json(self) -> dict[str, object]:
         return {
@@ -54,6 +66,7 @@ class Answer:
             "t_decode_ms": 1e3 * self.decode_seconds,
             "t_draft_ms": 1e3 * self.figures.draft_seconds,
             "tokens_per_second": self.tokens_per_second,
+            "estimated_speedup": self.estimated_speedup,
             "sources": self.figures.by_source(),
         }
 
@@ -91,6 +104,8 @@ def stream_answer(answer: Answer, steps: Iterator[Step], stopper: Stopper) -> It
         texts, stopper.texts = stopper.texts, []
         answer.figures.add(step)
         answer.tokens += step.tokens
+        if answer.cost is not None:
+            answer.cost += float(step.cost)
         answer.texts += texts
         answer.decode_seconds = clock() - started
         answer.stop_reason = stopper.reason

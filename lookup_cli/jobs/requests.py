@@ -112,5 +112,4 @@ class Requests:
         from lookup_cli.model.chat_template import ChatTemplate
 
         tokenizer = self._tokenizer
-        has_template = tokenizer and tokenizer.model.metadata("tokenizer.chat_template")
-        return ChatTemplate(tokenizer) if tokenizer and has_template else None
+        return ChatTemplate(tokenizer) if tokenizer and tokenizer.model.has_chat_template else None

@@ -1,7 +1,7 @@
 """Generation: a model, a drafter, and what they learn from one request to the next."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,12 +12,12 @@ from cache_formats.jit import clock
 from cache_formats.memory import History, Memory, Run
 from cache_formats.tables import Tokens
 from lookup_cli.decoding.loop import decode
-from lookup_cli.drafting.catalog import make_drafter
-from lookup_cli.drafting.interfaces import common_prefix
+from lookup_cli.drafting.catalog import EXACT_DRAFT, make_drafter
+from lookup_cli.drafting.interfaces import Learner, common_prefix
 from lookup_cli.drafting.settings import Speculation
 from lookup_cli.jobs.generation import Answer, Chunk, Stopper, stream_answer
 from lookup_cli.jobs.loaded_model import LoadedModel
-from lookup_cli.jobs.sources import Sources, open_knowledge
+from lookup_cli.jobs.sources import Sources, open_knowledge, read_references
 from lookup_cli.model.sampling import Sampler
 from lookup_cli.model.settings import Sampling
 
@@ -54,10 +54,9 @@ class Session:
         self._dynamic = sources.dynamic
         if sources.dynamic:
             check_writable(sources.dynamic)
-        has_caches = sources.static or sources.dynamic
-        self._knowledge = open_knowledge(
-            sources, model.tokenizer.vocabulary if has_caches else None
-        )
+        vocabulary = model.tokenizer.vocabulary if sources.has_caches else None
+        references = read_references(sources.references, sources.reading, model.tokenizer)
+        self._knowledge = replace(open_knowledge(sources, vocabulary), references=references)
         self._drafter = make_drafter(speculation, self._knowledge)
         self._unsaved: list[tuple[Tokens, Answer]] = []
         self._last: tuple[Tokens, Answer] = (np.empty(0, np.int32), Answer(0))
@@ -71,14 +70,21 @@ class Session:
 
     def save(self) -> None:
         """Add the requests since the last save to the dynamic cache, if there is one."""
+        self.model.save_curve()
         if self._dynamic and self._unsaved:
             runs = [Run(new, np.array(answer.tokens, np.int32)) for new, answer in self._unsaved]
-            add_to_dynamic(self._dynamic, Memory(History.of(runs)), self.model.tokenizer.vocabulary)
+            weights = self._drafter.learned_weights() if isinstance(self._drafter, Learner) else {}
+            learned = Memory(History.of(runs), weights)
+            add_to_dynamic(self._dynamic, learned, self.model.tokenizer.vocabulary)
             self._unsaved = []
 
     def _stream(self, prompt: Tokens, ask: Ask, answer: Answer) -> Iterator[Chunk]:
         tokenizer = self.model.tokenizer
-        target = self.model.target_for(len(prompt), ask.max_tokens)
+        target = self.model.target_for(
+            len(prompt), ask.max_tokens, measure=self.speculation.method.reads_cost
+        )
+        target.max_batch = 1 + max(self.speculation.max_nodes, EXACT_DRAFT)
+        answer.cost = 0.0 if target.curve else None
         size = target.context.size
         max_tokens = ask.max_tokens if ask.max_tokens >= 0 else size
         target.end = min(size, len(prompt) + max_tokens)

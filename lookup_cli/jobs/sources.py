@@ -1,20 +1,34 @@
 """Opening the caches and references that a drafter draws on."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cache_formats.cache import Cache
+from cache_formats.errors import InputError
 from cache_formats.identity import Vocabulary
+from cache_formats.tables import Tokens
+from lookup_cli.corpus.documents import Corpus
+from lookup_cli.corpus.encoder import Encoder
+from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation, flag_of
+from lookup_cli.jobs.tokenize import Reader
+
+MAX_REFERENCE_TOKENS = 1 << 23
 
 
 @dataclass(frozen=True)
 class Sources:
     static: Path | None = None
     dynamic: Path | None = None
+    references: tuple[Path, ...] = ()
+    reading: Reading = Reading()  # Of the references.
+
+    @property
+    def has_caches(self) -> bool:
+        return bool(self.static or self.dynamic)
 
 
 def open_knowledge(sources: Sources, vocabulary: Vocabulary | None) -> Knowledge:
@@ -39,19 +53,36 @@ def _open(path: Path, vocabulary: Vocabulary | None) -> Cache:
     return cache
 
 
-def warn_of_unused(
-    speculation: Speculation, sources: Sources, spec_types: Iterable[str] = ()
-) -> None:
-    """Name the options that the chosen methods do not read.
+def read_references(
+    paths: Iterable[Path], reading: Reading, encoder: Encoder | None
+) -> tuple[Tokens, ...]:
+    reader, references, total = Reader(encoder), [], 0
+    for path in paths:
+        for tokens in reader.documents(
+            Corpus([Input(path)], reading).passages(reader.vocabulary_size),
+            MAX_REFERENCE_TOKENS - total,
+        ):
+            references.append(tokens)
+            total += len(tokens)
+            if total > MAX_REFERENCE_TOKENS:
+                raise InputError(
+                    f"--reference {path}: passes the limit of {MAX_REFERENCE_TOKENS:,} tokens; "
+                    "make a static cache of it with `lookup create`"
+                )
+    return tuple(references)
 
-    They are no error, since "the same run with --spec-type none" is how users compare.
+
+def warn_of_unused(speculations: Collection[Speculation], sources: Sources) -> None:
+    """Name the options that none of the chosen methods reads.
+
+    They are no error, since users compare by "the same run with --spec-type none".
     """
-    chosen = [replace(Speculation(), spec_type=name) for name in spec_types] or [speculation]
-    uses = tuple(prefix for choice in chosen for prefix in choice.method.uses)
-    given = {name: flag_of(name) for name in speculation.given()}
-    given |= {"static": "-lcs"} if sources.static else {}
+    uses = tuple(prefix for choice in speculations for prefix in choice.method.uses)
+    given = {name: flag_of(name) for choice in speculations for name in choice.given()}
+    given |= {"static_cache": "-lcs"} if sources.static else {}
+    given |= {"reference": "--reference"} if sources.references else {}
     if unused := [flag for name, flag in given.items() if not name.startswith(uses)]:
-        names = ", ".join(choice.spec_type for choice in chosen)
+        names = ",".join(dict.fromkeys(choice.spec_type for choice in speculations))
         logging.getLogger("lookup").warning(
             f"--spec-type {names} does not use {', '.join(unused)}."
         )

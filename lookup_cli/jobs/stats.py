@@ -1,75 +1,141 @@
 """Replaying a corpus or a log, to see what drafting would gain."""
 
 import logging
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from cache_formats.identity import Vocabulary
+from cache_formats.errors import UsageError
 from cache_formats.jit import clock
-from lookup_cli.decoding.figures import Figures, ratio
+from lookup_cli.decoding.cost_curve import Doubles, linear_cost
+from lookup_cli.decoding.figures import ratio
 from lookup_cli.decoding.replay import Request, replay, replay_limits
 from lookup_cli.drafting.catalog import make_drafter
 from lookup_cli.drafting.settings import Speculation
-from lookup_cli.jobs.sources import Sources, open_knowledge
+from lookup_cli.jobs.progress import Progress
+from lookup_cli.jobs.sources import Sources, open_knowledge, read_references
+from lookup_cli.model.settings import Engine
+
+if TYPE_CHECKING:
+    from lookup_cli.model.tokenizer import Tokenizer
+
+Result = dict[str, Any]  # The JSON of `stats`.
+
+SWEPT_LENGTHS = (1, 2, 3, 4, 8, 16, 32)
+_TYPICAL_CONTEXT = 512
+_WORTHWHILE = 1.02
 
 
-@dataclass(frozen=True)
-class ReplayResult:
-    speculation: Speculation
-    figures: Figures
-    cost: NDArray[np.float64]
-    open_seconds: float
+def step_costs(per_token: float | None, model: Path | None, engine: Engine) -> Doubles:
+    """Return the cost of a step by its draft's size. Without `per_token` it is this machine's."""
+    if per_token is not None:
+        return linear_cost(per_token)
+    if model is None:
+        raise UsageError(
+            "--verify-cost measured: needs the model to time; give -m FILE or -hf REPO"
+        )
+    from lookup_cli.jobs.loaded_model import LoadedModel
 
-    @property
-    def modelled_speedup(self) -> float:
-        spent = sum(self.cost[sent] * steps for sent, steps in self.figures.steps_by_sent.items())
-        return ratio(self.figures.num_predicted, float(spent))
-
-    def as_json(self) -> dict[str, object]:
-        figures = self.figures
-        return {
-            "spec_type": self.speculation.spec_type,
-            "n_draft": self.speculation.max_length,
-            "n_predict": figures.num_predicted,
-            "n_drafted": figures.num_drafted,
-            "n_accept": figures.num_accepted,
-            "accept": figures.accept_percent,
-            "n_steps": figures.num_steps,
-            "tokens_per_step": figures.tokens_per_step,
-            "modelled_speedup": self.modelled_speedup,
-            "t_draft_flat_ms": 1e3 * self.open_seconds,
-            "t_draft_ms": 1e3 * figures.draft_seconds,
-            "t_draft_us_per_token": ratio(1e6 * figures.draft_seconds, figures.num_drafted),
-            "sources": figures.by_source(),
-            "accepted_lengths": figures.accepted_lengths(),
-        }
+    return LoadedModel(model, engine).cost_curve().relative(_TYPICAL_CONTEXT)
 
 
 class Replayer:
     """Opens the caches once, and replays with a fresh drafter each time. No file is changed."""
 
-    def __init__(
-        self, sources: Sources, vocabulary: Vocabulary | None, cost: NDArray[np.float64]
-    ) -> None:
+    def __init__(self, sources: Sources, tokenizer: "Tokenizer | None", cost: Doubles) -> None:
+        self._has_dynamic = sources.dynamic is not None
         if sources.dynamic and not sources.dynamic.exists():
             logging.getLogger("lookup").warning(
                 f"-lcd {sources.dynamic}: does not exist, so it counts as empty."
             )
+        vocabulary = tokenizer.vocabulary if tokenizer and sources.has_caches else None
+        references = read_references(sources.references, sources.reading, tokenizer)
         started = clock()
-        # As in llama.cpp, each chunk's counts join the dynamic cache even without -lcd.
-        self._knowledge = replace(open_knowledge(sources, vocabulary), has_dynamic=True)
+        knowledge = open_knowledge(sources, vocabulary)
         self._open_seconds = clock() - started
-        self._has_dynamic = sources.dynamic is not None
+        # As in llama.cpp, each chunk's counts join the dynamic cache even without -lcd.
+        self._knowledge = replace(knowledge, has_dynamic=True, references=references)
         self._cost = cost
 
-    def run(self, speculation: Speculation, requests: Iterable[Request]) -> ReplayResult:
+    def run(self, speculation: Speculation, requests: Iterable[Request]) -> Result:
         started = clock()
         drafter = make_drafter(speculation, self._knowledge)
         # A drafter may copy or index the dynamic cache, which is part of opening it.
         open_seconds = self._open_seconds + (clock() - started if self._has_dynamic else 0)
         limits = replay_limits(self._cost)
         figures = replay(drafter, requests, limits, min_draft=speculation.draft_n_min or 0)
-        return ReplayResult(speculation, figures, self._cost, open_seconds)
+        spent = sum(self._cost[sent] * steps for sent, steps in figures.steps_by_sent.items())
+        return {
+            "spec_type": speculation.spec_type,
+            "n_draft": speculation.max_length,
+            "n_predict": figures.num_predicted,
+            "n_drafted": figures.num_drafted,
+            "n_accept": figures.num_accepted,
+            "accept": figures.accept_percent,
+            "n_steps": figures.num_steps,
+            "tokens_per_step": figures.tokens_per_step,
+            "modelled_speedup": ratio(figures.num_predicted, float(spent)),
+            "t_draft_flat_ms": 1e3 * open_seconds,
+            "t_draft_ms": 1e3 * figures.draft_seconds,
+            "t_draft_us_per_token": ratio(1e6 * figures.draft_seconds, figures.num_drafted),
+            "sources": figures.by_source(),
+            "accepted_lengths": figures.accepted_lengths(),
+        }
+
+    def compare(
+        self, speculations: dict[str, Speculation], requests: Sequence[Request], progress: Progress
+    ) -> list[Result]:
+        """Return a row for each, the fastest first. A length that was left open is tuned."""
+        progress.begin("Comparing", len(speculations), in_bytes=False)
+        rows = []
+        for name, speculation in speculations.items():
+            is_open = speculation.draft_n_max is None and not speculation.method.reads_cost
+            tried = [
+                self.run(choice, requests)
+                for choice in (_at_lengths(speculation) if is_open else [speculation])
+            ]
+            best = max(tried, key=lambda result: result["modelled_speedup"])
+            rows.append(
+                {
+                    "name": name,
+                    "flags": replace(
+                        speculation,
+                        draft_n_max=best["n_draft"] if is_open else speculation.draft_n_max,
+                    ).as_flags(),
+                    **best,
+                }
+            )
+            progress.advance(1)
+        return sorted(rows, key=lambda row: -row["modelled_speedup"])
+
+    def sweep(
+        self, speculations: dict[str, Speculation], requests: Sequence[Request], progress: Progress
+    ) -> dict[str, list[Result]]:
+        progress.begin(
+            "Trying draft lengths", len(speculations) * len(SWEPT_LENGTHS), in_bytes=False
+        )
+        series: dict[str, list[Result]] = {name: [] for name in speculations}
+        for name, speculation in speculations.items():
+            for choice in _at_lengths(speculation):
+                series[name].append(self.run(choice, requests))
+                progress.advance(1)
+        return series
+
+
+def _at_lengths(speculation: Speculation) -> list[Speculation]:
+    lengths = {max(length, speculation.draft_n_min or 0) for length in SWEPT_LENGTHS}
+    return [replace(speculation, draft_n_max=length) for length in sorted(lengths)]
+
+
+def advise(rows: Sequence[Result]) -> str:
+    best = rows[0]
+    if best["modelled_speedup"] < _WORTHWHILE:
+        return (
+            "Drafting gains next to nothing on this text at this cost, "
+            "so try a static cache of similar text."
+        )
+    return (
+        f"Use {best['flags']}, which should run about {best['modelled_speedup']:.2f}x "
+        "as fast as plain decoding on text like this."
+    )

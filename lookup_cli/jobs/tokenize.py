@@ -60,10 +60,15 @@ class Reader:
         for passage in recut(passages, self.encoder):
             yield self._tokenize(passage), passage.closes
 
-    def joined(self, passages: Iterable[Passage]) -> Tokens:
-        return np.concatenate(
-            [np.empty(0, np.int32), *(tokens for tokens, _ in self.stream(passages))]
-        )
+    def documents(self, passages: Iterable[Passage], max_tokens: int) -> Iterator[Tokens]:
+        """Yield each document whole. One that passes `max_tokens` is yielded at once, cut short."""
+        parts, size = [], 0
+        for tokens, closes in self.stream(passages):
+            parts.append(tokens)
+            size += len(tokens)
+            if closes or size > max_tokens:
+                yield np.concatenate(parts)
+                parts = []
 
     def part(self, content: Content, where: str, *, opens: bool) -> Tokens:
         """Tokenize a prompt (with BOS) or a completion (without)."""

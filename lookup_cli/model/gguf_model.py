@@ -46,6 +46,10 @@ class GgufModel:
         return int(self.metadata(f"{self.metadata('general.architecture')}.context_length") or 0)
 
     @property
+    def has_chat_template(self) -> bool:
+        return bool(self.metadata("tokenizer.chat_template"))
+
+    @property
     def is_recurrent(self) -> bool:
         """Whether some layers keep a running state, which cannot be cut short."""
         handle = self.handle

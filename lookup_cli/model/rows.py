@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from cache_formats.jit import float_kernel
+from cache_formats.jit import kernel
 from cache_formats.tables import Tokens
 
 Floats = NDArray[np.float32]
@@ -32,7 +32,7 @@ class LogitRows:
         return tokens, probabilities
 
 
-@float_kernel
+@kernel
 def _top(logits: Floats, floor: float, tokens: Tokens, probabilities: Floats) -> None:
     """Softmax over the logits above `floor`. Places that none fills keep probability 0."""
     total = 0.0

@@ -1,16 +1,20 @@
 """The live target: a GGUF model that verifies a draft in one batch."""
 
+import time
 from collections.abc import Sequence
 
 import numpy as np
 
 from cache_formats.errors import InputError
 from cache_formats.tables import Tokens
+from lookup_cli.decoding.cost_curve import CostCurve, linear_cost
 from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, common_prefix, num_in_place
+from lookup_cli.drafting.settings import MAX_DRAFT
 from lookup_cli.model.context import Context, State
 from lookup_cli.model.rows import LogitRows
 from lookup_cli.model.sampling import Sampler
 
+_FREE = linear_cost(0)  # Until there is a curve.
 _MAX_CARRIED = 8  # So few tokens ride along with the next step more cheaply than alone.
 
 
@@ -24,6 +28,8 @@ class LiveTarget:
         self.context = context
         self.sampler: Sampler
         self.end = context.size  # No draft reaches past this length.
+        self.max_batch = context.max_batch
+        self.curve: CostCurve | None = None  # Every step corrects it.
         self._rewinds = context.model.is_recurrent
         self._cached: list[int] = []
         self._pending: list[int] = []
@@ -35,11 +41,23 @@ class LiveTarget:
     @property
     def limits(self) -> Limits:
         length = len(self._cached) + len(self._pending)
-        max_nodes = min(self.context.max_batch - len(self._pending), self.context.size - length)
+        max_nodes = min(
+            min(self.max_batch, self.context.max_batch) - len(self._pending),
+            self.context.size - length,
+        )
         if self._rewinds and len(self._pending) > _MAX_CARRIED:
             max_nodes = 0  # A step without a draft cannot fail, so it clears the backlog.
-        max_depth = min(max_nodes, self.end - length - 1)
-        return Limits(max_nodes, max_depth, self.context.num_sequences, np.ones(max_nodes + 1))
+        max_nodes = max(0, min(max_nodes, MAX_DRAFT))
+        max_depth = max(0, min(max_nodes, self.end - length - 1))
+        limits = Limits(
+            max_nodes, max_depth, self.context.num_sequences, _FREE, rewinds=self._rewinds
+        )
+        if self.curve:
+            seconds = self.curve.seconds(len(self._cached), len(self._pending) + max(max_nodes, 8))
+            limits.plain_seconds = float(seconds[0])
+            limits.cost = seconds[len(self._pending) - 1 :] / limits.plain_seconds
+            limits.refeed_cost = float(seconds[8] / seconds[0] - 1) / 8
+        return limits
 
     @property
     def num_refed(self) -> int:
@@ -56,7 +74,7 @@ class LiveTarget:
             context.clear()
         self._pending = tokens[len(self._cached) :].tolist()
         self._num_accepted_pending = 0
-        if len(self._pending) > min(_MAX_CARRIED, context.max_batch // 2 + 1):
+        if len(self._pending) > min(_MAX_CARRIED, (context.max_batch + 1) // 2):
             while len(self._pending) > 1:
                 batch = self._pending[: min(context.prompt_batch, len(self._pending) - 1)]
                 context.decode(batch, range(len(self._cached), len(self._cached) + len(batch)), 0)
@@ -74,6 +92,7 @@ class LiveTarget:
             )
 
     def evaluate(self, draft: Draft) -> LogitRows:
+        started = time.perf_counter()
         tokens: list[int] = []
         positions: list[int] = []
         if self._branches is None:
@@ -89,6 +108,8 @@ class LiveTarget:
         logits = self.context.decode(
             tokens, positions + new_positions, draft.size - first_node, sequences
         )
+        if self.curve:
+            self.curve.observe(len(tokens), len(self._cached), time.perf_counter() - started)
         self._rows = LogitRows(logits, first_node)
         return self._rows
 

@@ -65,6 +65,8 @@ def summary_of(result: Mapping[str, Any]) -> str:
     if num_drafted := result["n_drafted"]:
         num_accepted = result["n_accept"]
         parts.append(f"accepted {num_accepted} of {num_drafted} ({num_accepted / num_drafted:.0%})")
+    if num_drafted and result["estimated_speedup"]:
+        parts.append(f"about {result['estimated_speedup']:.2f}x plain")
     if reason := _STOPS.get(result["stop_reason"]):
         parts.append(reason)
     return ", ".join(parts)

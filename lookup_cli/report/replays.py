@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lookup_cli.report.terminal import print_table
+from lookup_cli.report.terminal import print_table, printable
 
 _BAR_WIDTH = 30
 _LONGEST_ROW = 16
@@ -38,6 +38,24 @@ def print_replay(result: Mapping[str, Any], cost_name: str) -> None:
         print_table([("source", "drafted", "accepted", "rate"), *rows], "<>>>")
         print()
         _print_histogram(result["accepted_lengths"])
+
+
+def print_comparison(result: Mapping[str, Any], cost_name: str) -> None:
+    print(f"{result['n_predict']:,} tokens, modelled at {cost_name}.\n")
+    header = ("", "longest draft", "drafted", "accepted", "tokens a step", "speed-up")
+    rows = [
+        (
+            row["name"],
+            row["n_draft"],
+            f"{row['n_drafted']:,}",
+            f"{row['accept']:.1f}%",
+            f"{row['tokens_per_step']:.3f}",
+            f"{row['modelled_speedup']:.3f}x",
+        )
+        for row in result["compare"]
+    ]
+    print_table([header, *rows], "<>>>>>")
+    print(f"\n{printable(result['advice'])}")
 
 
 def _print_histogram(steps: list[int]) -> None:

@@ -1,0 +1,119 @@
+"""`auto` beside the tuned n-gram drafters on recorded workloads, and its calibration.
+
+Each workload is replayed with weights that were trained without it, by training/train.py.
+"""
+
+import itertools
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from harness import arguments, print_markdown
+
+from cache_formats.memory import Memory
+from lookup_cli.corpus.documents import Corpus
+from lookup_cli.corpus.settings import Input, Reading
+from lookup_cli.decoding.cost_curve import linear_cost
+from lookup_cli.decoding.replay import Request, replay, replay_limits
+from lookup_cli.drafting.auto.drafter import AutoDrafter
+from lookup_cli.drafting.auto.network import NUM_ROWS, SHAPE_NAME
+from lookup_cli.drafting.catalog import make_drafter
+from lookup_cli.drafting.knowledge import Knowledge
+from lookup_cli.drafting.settings import Speculation
+from lookup_cli.jobs.progress import SILENT
+from lookup_cli.jobs.requests import Chunking, Requests
+from lookup_cli.model.tokenizer import Tokenizer
+
+COSTS = (0.25, 0.02)
+LENGTHS = (1, 2, 3, 4, 8, 16, 32)
+PEERS = {
+    "`ngram-cache`, tuned": [Speculation(spec_type="ngram-cache", draft_n_max=n) for n in LENGTHS],
+    "`prompt-lookup`, tuned": [
+        Speculation(
+            spec_type="prompt-lookup", draft_n_max=n, prompt_lookup_min=low, prompt_lookup_max=8
+        )
+        for n, low in itertools.product(LENGTHS[1:], (1, 2, 3))
+    ],
+}
+MIN_SAMPLES = 500
+
+
+def held_out(folder: Path, workload: Path) -> Knowledge:
+    trained = np.load(folder / f"without-{workload.stem}.npy")
+    weights = np.pad(trained, [(0, NUM_ROWS - len(trained)), (0, 0)])
+    return Knowledge(has_dynamic=True, memory=Memory(weights={SHAPE_NAME: weights.ravel()}))
+
+
+def speedups(
+    speculation: Speculation, knowledge: Knowledge, requests: list[Request], branches: int = 64
+) -> list[float]:
+    results, figures = [], None
+    for cost in COSTS:
+        if figures is None or speculation.method.reads_cost:
+            limits = replace(replay_limits(linear_cost(cost)), max_branches=branches)
+            figures = replay(make_drafter(speculation, knowledge), requests, limits)
+        results.append(figures.num_predicted / (figures.num_steps + cost * figures.num_drafted))
+    return results
+
+
+def calibration_gap(knowledge: Knowledge, requests: list[Request]) -> float:
+    """Return the largest gap, in points, between a tenth's predicted and real hit rates."""
+    drafter = AutoDrafter(Speculation(), knowledge)
+    chances, hits = [], []
+    for prompt, completion in requests:
+        drafter.sync(prompt)
+        for index, token in enumerate(completion):
+            drafter.commit(completion[index : index + 1], None)
+            chances += drafter.position.chances[: drafter.num_candidates].tolist()
+            hits += (drafter.position.tokens[: drafter.num_candidates] == token).tolist()
+    tenths = np.minimum(np.multiply(chances, 10).astype(int), 9)
+    sizes, gaps = np.bincount(tenths), np.bincount(tenths, np.subtract(chances, hits))
+    return 100 * max(
+        abs(gap / size) for gap, size in zip(gaps, sizes, strict=True) if size >= MIN_SAMPLES
+    )
+
+
+def measure(
+    model: Path, weights: Path, with_peers: bool, workload: Path
+) -> tuple[dict[str, list[float]], float]:
+    corpus = Corpus([Input(workload)], Reading())
+    requests = list(Requests(corpus, Tokenizer.open(model), Chunking()).read(SILENT))
+    knowledge = held_out(weights, workload)
+    rows = {
+        name: np.max([speedups(choice, knowledge, requests) for choice in choices], axis=0).tolist()
+        for name, choices in PEERS.items()
+        if with_peers
+    }
+    rows["`auto`, chains only"] = speedups(Speculation(), knowledge, requests, branches=1)
+    rows["**`auto`**"] = speedups(Speculation(), knowledge, requests)
+    return rows, calibration_gap(knowledge, requests)
+
+
+def main() -> None:
+    parser = arguments(__doc__)
+    parser.add_argument("workloads", type=Path, nargs="+")
+    parser.add_argument("--weights", type=Path, default=Path("build/training"))
+    parser.add_argument("--no-peers", dest="peers", action="store_false")
+    options = parser.parse_args()
+    with ProcessPoolExecutor() as pool:  # Nothing here is timed.
+        results = list(
+            pool.map(
+                partial(measure, options.model, options.weights, options.peers), options.workloads
+            )
+        )
+    names = [path.stem for path in options.workloads]
+    for index, cost in enumerate(COSTS):
+        rows = (
+            [name, *(f"{rows[name][index]:.3f}" for rows, _ in results)] for name in results[0][0]
+        )
+        print_markdown([f"`--verify-cost {cost}`", *names], rows)
+    print_markdown(
+        ["calibration", *names],
+        [["worst tenth, points off", *(f"{gap:.1f}" for _, gap in results)]],
+    )
+
+
+if __name__ == "__main__":
+    main()

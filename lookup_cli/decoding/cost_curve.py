@@ -1,0 +1,88 @@
+"""What a step costs by its size, estimated from real steps.
+
+    seconds(n, length) = noise * (base[n] + length * (per_step + n * per_token))
+
+for a batch of n tokens after `length` others. A Kalman filter tracks the logarithms of all of
+these. Neighbouring sizes are taken to be alike, so one step corrects many; `noise` soaks up
+whatever else the machine is doing, which slows all sizes alike.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lookup_cli.drafting.settings import MAX_DRAFT
+
+Doubles = NDArray[np.float64]
+
+NUM_SIZES = 64  # Past these, the cost is taken to grow in proportion.
+PER_STEP, PER_TOKEN, NOISE = range(NUM_SIZES, NUM_SIZES + 3)
+NUM_PARAMETERS = NOISE + 1
+
+_MAX_SENT = 2 * MAX_DRAFT  # A draft, and the tokens fed again from the one before.
+_SIZES = np.arange(1, _MAX_SENT + 2)
+_TIMING_VARIANCE = 0.07**2
+_NOISE_VARIANCE, _NOISE_MEMORY = 0.15**2, 0.95
+_DRIFT_VARIANCE = 1e-6  # Keeps the filter listening after many steps.
+_MAX_SURPRISE = 2.0  # In standard deviations. A stall must not bend the curve.
+
+
+def linear_cost(per_token: float) -> Doubles:
+    """The cost of a step by the tokens sent with it, where each adds `per_token` plain steps."""
+    return 1 + per_token * np.arange(_MAX_SENT + 1, dtype=np.float64)
+
+
+class CostCurve:
+    def __init__(self, logs: Sequence[float], *, doubt: float) -> None:
+        """`doubt` is how far off the logarithms may be."""
+        self.logs = np.array(logs, np.float64)
+        distance = np.subtract.outer(*[np.log(_SIZES[:NUM_SIZES])] * 2)
+        alike = np.exp(-(distance**2)) + 0.2 * np.eye(NUM_SIZES)
+        self._covariance = np.diag([*[0.0] * NUM_SIZES, 0.5, 0.5, _NOISE_VARIANCE])
+        self._covariance[:NUM_SIZES, :NUM_SIZES] = doubt**2 * alike
+
+    @classmethod
+    def guess(cls, one_token: float, eight_tokens: float) -> "CostCurve":
+        """Start from a straight line through two timings."""
+        per_token = max(eight_tokens - one_token, 0.02 * one_token) / 7
+        base = one_token + per_token * np.arange(NUM_SIZES)
+        # On a CPU, attending to a few thousand tokens costs as much as the rest of a token.
+        attention = [0.2 * per_token / 2000, per_token / 2000]
+        return cls([*np.log([*base, *attention]), 0.0], doubt=0.3)
+
+    def seconds(self, length: int, max_size: int = NUM_SIZES) -> Doubles:
+        """Return the time of batches of 1 to `max_size` tokens, after `length` others."""
+        values, sizes = np.exp(self.logs), _SIZES[:max_size]
+        base = values[: min(max_size, NUM_SIZES)]
+        if max_size > NUM_SIZES:
+            base = np.concatenate([base, base[-1] * sizes[NUM_SIZES:] / NUM_SIZES])
+        return base + length * values[PER_STEP] + length * values[PER_TOKEN] * sizes
+
+    def relative(self, length: int) -> Doubles:
+        """Return the cost of a step by the tokens sent with it, in plain steps."""
+        seconds = self.seconds(length, _MAX_SENT + 1)
+        return seconds / seconds[0]
+
+    def observe(self, size: int, length: int, seconds: float) -> None:
+        if size > NUM_SIZES or seconds <= 0:
+            return
+        logs, covariance = self.logs, self._covariance
+        logs[NOISE] *= _NOISE_MEMORY
+        covariance[NOISE] *= _NOISE_MEMORY
+        covariance[:, NOISE] *= _NOISE_MEMORY
+        covariance[NOISE, NOISE] += (1 - _NOISE_MEMORY**2) * _NOISE_VARIANCE
+        covariance[size - 1, size - 1] += _DRIFT_VARIANCE
+
+        involved = [size - 1, PER_STEP, PER_TOKEN, NOISE]
+        terms = np.exp(logs[involved]) * (1, length, length * size, 0)
+        expected = terms.sum()
+        slopes = terms / expected
+        slopes[-1] = 1
+        spread = covariance[:, involved] @ slopes
+        variance = spread[involved] @ slopes + _TIMING_VARIANCE
+        bound = _MAX_SURPRISE * math.sqrt(variance)
+        surprise = min(max(math.log(seconds / expected) - logs[NOISE], -bound), bound)
+        logs += spread * (surprise / variance)
+        covariance -= spread[:, None] * (spread / variance)

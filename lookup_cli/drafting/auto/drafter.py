@@ -1,0 +1,166 @@
+"""The `auto` drafter: its logs and weights, and the calls into its kernels."""
+
+from importlib import resources
+
+import numpy as np
+
+from cache_formats.memory import MAX_HISTORY_TOKENS, History
+from cache_formats.tables import BREAK, Tokens
+from lookup_cli.drafting.auto import planner, recycling
+from lookup_cli.drafting.auto.layout import (
+    ANSWER_LOG,
+    CONTEXT_LOG,
+    MAX_CANDIDATES,
+    PROMPT_LOG,
+    TRAIL_SIZE,
+    WIDTH,
+    Floats,
+    Memories,
+    new_position,
+)
+from lookup_cli.drafting.auto.network import NUM_ROWS, SHAPE_NAME, TRAINED_ROWS
+from lookup_cli.drafting.auto.token_log import START, Log, extended, new_log, truncate, with_space
+from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, Rows, common_prefix
+from lookup_cli.drafting.knowledge import Knowledge
+from lookup_cli.drafting.settings import Speculation
+
+LEARNING_RATES = (0.003, 0.1)  # Of the network, and of the tokens' biases.
+_LEAD_IN = 8  # An answer is kept with the end of its prompt, so that its start can be guessed.
+_MAX_RECYCLED_ROWS = (
+    4  # Of accepted tokens, and again of rejected ones. Each takes a pass over the vocabulary.
+)
+_MAX_WEIGHT = 1e3
+_BREAK = np.array([BREAK], np.int32)
+
+
+class AutoDrafter:
+    def __init__(self, speculation: Speculation, knowledge: Knowledge) -> None:
+        self._max_depth = speculation.max_length
+        self._min_nodes = speculation.draft_n_min or 0
+        self._max_nodes = speculation.max_nodes
+        self._max_children = MAX_CANDIDATES
+        self.weights = _initial_weights(knowledge)
+        self.rates = LEARNING_RATES
+        self.position = new_position()
+        self.num_candidates = 0
+        self._tree = planner.new_tree(self._max_nodes)
+        self._draft = Draft(self._max_nodes)
+        self._trail = np.zeros(TRAIL_SIZE, np.int64)
+
+        context = new_log()
+        for reference in knowledge.references:
+            context = extended(extended(context, reference), _BREAK)
+        self._memories = Memories(
+            (context, new_log(), new_log()),
+            (knowledge.dynamic, knowledge.static),
+            recycling.new_expectations(),
+            int(context.size[0]),
+        )
+        self._remember(knowledge.memory.history)
+        self._last_request = np.empty(0, np.int32)
+        self._answer_start = 0
+        self._make_room(0)
+
+    def learned_weights(self) -> dict[str, Floats]:
+        return {SHAPE_NAME: self.weights.ravel().copy()}
+
+    def sync(self, tokens: Tokens) -> None:
+        context, start = self._memories.logs[CONTEXT_LOG], self._memories.context_start
+        current = context.tokens[start : context.size[0]]
+        if len(current) > self._answer_start:
+            known = min(common_prefix(current, self._last_request), self._answer_start)
+            lengths = [[self._answer_start - known, len(current) - self._answer_start]]
+            self._last_request = current.copy()
+            self._remember(History(self._last_request[known:], np.array(lengths, np.int32)))
+        kept = common_prefix(current, tokens)
+        truncate(context, start + kept)
+        self._set_log(CONTEXT_LOG, extended(context, tokens[kept:]))
+        self._answer_start = len(tokens)
+        self._trail[:] = 0
+        self._make_room(0)
+
+    def propose(self, limits: Limits) -> Draft:
+        shape = planner.Shape(
+            self._min_nodes,
+            min(self._max_nodes, limits.max_nodes),
+            min(self._max_depth, limits.max_depth),
+            limits.max_branches,
+            self._max_children,
+            limits.refeed_cost,
+            limits.rewinds,
+        )
+        draft = self._draft
+        draft.size, self.rate = planner.plan(
+            self._memories, self.weights, self.position, self._tree, self._trail, shape, limits.cost
+        )
+        if draft.size:
+            planner.write_draft(self._tree, draft.size, draft.tokens, draft.parents, draft.source)
+        return draft
+
+    def commit(self, tokens: Tokens, rows: Rows | None) -> None:
+        self._make_room(len(tokens))
+        context = self._memories.logs[CONTEXT_LOG]
+        ending = context.tokens[context.size[0] - recycling.KEY_TOKENS : context.size[0]]
+        self.learn(tokens)
+        if rows is not None:
+            self._recycle(ending.tolist(), tokens.tolist(), rows)
+
+    def learn(self, tokens: Tokens) -> None:
+        self.num_candidates = planner.learn(
+            self._memories, self.weights, self.position, self._trail, tokens, self.rates
+        )
+
+    def _recycle(self, ending: list[int], tokens: list[int], rows: Rows) -> None:
+        """Keep the logits after the last accepted nodes, and after the first rejected ones."""
+        draft, endings, accepted, rejected = self._draft, {ROOT: ending}, [ROOT], []
+        for (parent, token), node in draft.edges().items():
+            endings[node] = [*endings[parent][1:], token]
+            depth = len(accepted) - 1
+            if parent == accepted[-1] and depth < len(tokens) and token == tokens[depth]:
+                accepted.append(node)
+            else:
+                rejected.append(node)
+        nodes = rejected[:_MAX_RECYCLED_ROWS] + accepted[-_MAX_RECYCLED_ROWS:]
+        keys = np.array([endings[node] for node in nodes], np.int32)
+        recycling.remember(
+            self._memories.expectations, keys, *rows.top(nodes, recycling.NUM_EXPECTED)
+        )
+
+    def _remember(self, history: History) -> None:
+        prompts, answers, start = [], [], 0
+        for num_prompt, num_answer in history.lengths.tolist():
+            middle = start + num_prompt
+            prompts += [history.tokens[start:middle], _BREAK]
+            answers += [history.tokens[max(start, middle - _LEAD_IN) : middle + num_answer], _BREAK]
+            start = middle + num_answer
+        for index, parts in ((PROMPT_LOG, prompts), (ANSWER_LOG, answers)):
+            if parts:
+                log = extended(self._memories.logs[index], np.concatenate(parts))
+                if log.size[0] > START + 2 * MAX_HISTORY_TOKENS:
+                    log = extended(
+                        new_log(), log.tokens[log.size[0] - MAX_HISTORY_TOKENS : log.size[0]]
+                    )
+                self._set_log(index, log)
+
+    def _make_room(self, num_tokens: int) -> None:
+        """A draft's path is written after the context, so that needs room too."""
+        context = self._memories.logs[CONTEXT_LOG]
+        larger = with_space(context, num_tokens + self._max_nodes + 1)
+        if larger is not context:
+            self._set_log(CONTEXT_LOG, larger)
+
+    def _set_log(self, index: int, log: Log) -> None:
+        logs = self._memories.logs
+        self._memories = self._memories._replace(logs=(*logs[:index], log, *logs[index + 1 :]))
+
+
+def _initial_weights(knowledge: Knowledge) -> Floats:
+    """Take the dynamic cache's weights if they fit, and else the shipped ones."""
+    weights = np.zeros((NUM_ROWS, WIDTH), np.float32)
+    stored = knowledge.memory.weights.get(SHAPE_NAME)
+    if stored is not None and stored.size == weights.size and np.abs(stored).max() < _MAX_WEIGHT:
+        weights[:] = stored.reshape(weights.shape)
+    else:
+        with resources.files(__package__).joinpath("weights.npy").open("rb") as file:
+            weights[:TRAINED_ROWS] = np.load(file)
+    return weights

@@ -1,0 +1,242 @@
+"""Every token that some source suggests for one position, and what speaks for it."""
+
+from cache_formats.jit import inline, subroutine
+from cache_formats.packed import (
+    NO_KEY,
+    NUM_KEYS,
+    NUM_LEADERS,
+    find_key,
+    follower_count,
+    followers_of_key,
+    has_summary,
+    leader,
+    read_follower,
+    summarize,
+)
+from cache_formats.tables import BREAK, MAX_ORDER, Tokens
+from lookup_cli.drafting.auto.layout import (
+    ALIGNED,
+    CONTEXT_LOG,
+    CURSOR_AT,
+    CURSOR_FIELDS,
+    CURSOR_IDLE,
+    CURSOR_LOG,
+    CURSOR_RUN,
+    CURSOR_SIZE,
+    CURSORS,
+    DISTANCE,
+    EXPECTED,
+    HITS,
+    LEVELS,
+    LOG_FIELDS,
+    LONGEST,
+    MAX_SEEN,
+    NEAR_LENGTH,
+    NEAR_OFFSET,
+    NUM_BANDS,
+    NUM_CURSORS,
+    NUM_FIELDS,
+    NUM_GENERATED,
+    NUM_LOGS,
+    RECENT,
+    RESUMES,
+    SIMILAR,
+    SKIP_SIMILAR,
+    SKIPS,
+    STORED,
+    TRAIL_SIZE,
+    Integers,
+    Memories,
+    Position,
+)
+from lookup_cli.drafting.auto.recycling import NUM_EXPECTED, NUM_KEY_KINDS, find_entry
+from lookup_cli.drafting.auto.token_log import CHAIN_ORDERS, START, Log, bucket_of, compare
+
+# Only the latest matches on each chain are read, which bounds the time and favours recent text.
+_MAX_VISITS = (64, 48, 24, 12)
+_MAX_SKIP_VISITS = 16
+_CHAIN_LEVELS = (0, 1, 3, 5, len(LEVELS))  # Each chain counts the levels up to the next one's.
+_NEAR_BEFORE, _NEAR_AFTER = 4, 48
+_JUMP_LENGTHS = (4, 12)  # The match that takes each cursor elsewhere: one is eager, one loyal.
+
+
+@subroutine
+def gather(memories: Memories, position: Position, trail: Integers, end: int) -> None:
+    """Collect the evidence for what follows the context log's first `end` tokens."""
+    context = memories.logs[CONTEXT_LOG].tokens
+    for slot in range(len(position.slots)):
+        position.slots[slot] = 0
+    position.seen[0] = 0
+    for field in range(NUM_FIELDS):
+        position.evidence[0, field] = 0
+    for cursor in range(NUM_CURSORS):
+        if trail[cursor * CURSOR_SIZE + CURSOR_RUN]:
+            _near_cursor(memories, position, trail, cursor, end)
+    for kind in range(NUM_KEY_KINDS):
+        slot, key = find_entry(memories.expectations, context, end, kind)
+        entry = memories.expectations[slot]
+        for place in range(NUM_EXPECTED if entry.key == key else 0):
+            if entry.chances[place] > 0:
+                position.evidence[_row_for(position, entry.tokens[place]), EXPECTED + kind] = (
+                    entry.chances[place]
+                )
+                position.evidence[0, EXPECTED + kind] += entry.chances[place]
+    for cache in range(2):
+        _from_stored(memories, position, cache, end)
+    for index in range(NUM_LOGS):
+        _from_log(memories.logs[index], index * LOG_FIELDS, position, context, end)
+
+
+@inline
+def find_slot(position: Position, token: int) -> int:
+    slot = (token * 40503 >> 4) & (2 * MAX_SEEN - 1)
+    while position.slots[slot] and position.seen[position.slots[slot]] != token:
+        slot = (slot + 1) & (2 * MAX_SEEN - 1)
+    return slot
+
+
+@inline
+def _row_for(position: Position, token: int) -> int:
+    """Return the token's row, new if need be. The last row takes what there is no room for."""
+    slot = find_slot(position, token)
+    if not position.slots[slot]:
+        if token == BREAK or position.seen[0] == MAX_SEEN - 1:
+            return MAX_SEEN
+        position.seen[0] += 1
+        row = position.slots[slot] = position.seen[0]
+        position.seen[row] = token
+        for field in range(NUM_FIELDS):
+            position.evidence[row, field] = 0
+    return position.slots[slot]
+
+
+@subroutine
+def _from_log(log: Log, base: int, position: Position, context: Tokens, end: int) -> None:
+    evidence = position.evidence
+    for chain in range(len(CHAIN_ORDERS) - 1, -1, -1):
+        at, num_matches = log.latest[chain, bucket_of(context, end, CHAIN_ORDERS[chain])], 0
+        for _ in range(_MAX_VISITS[chain]):
+            if not at:
+                break
+            length, similar = compare(context, end, log.tokens, at)
+            if length >= CHAIN_ORDERS[chain]:
+                row = _row_for(position, log.tokens[at])
+                for level in range(_CHAIN_LEVELS[chain], _CHAIN_LEVELS[chain + 1]):
+                    evidence[row, base + level] += length >= LEVELS[level]
+                    evidence[0, base + level] += length >= LEVELS[level]
+                num_matches += 1
+                if chain < 3:
+                    evidence[row, base + RECENT + chain] += 1 / num_matches
+                if length > evidence[row, base + LONGEST]:
+                    evidence[row, base + LONGEST] = length
+                    evidence[row, base + DISTANCE] = log.size[0] - at
+                evidence[row, base + SIMILAR] = max(evidence[row, base + SIMILAR], similar)
+                evidence[0, base + LONGEST] = max(evidence[0, base + LONGEST], length)
+                evidence[0, base + SIMILAR] = max(evidence[0, base + SIMILAR], similar)
+            at = log.earlier[at, chain]
+
+    # Matches but for the last token, as in lines that differ in one name or number.
+    at = log.latest[1, bucket_of(context, end - 1, 2)]
+    for _ in range(_MAX_SKIP_VISITS):
+        if not at:
+            break
+        length, similar = compare(context, end - 1, log.tokens, at)
+        if length >= 2 and at + 1 < log.size[0] and log.tokens[at] != context[end - 1]:
+            row = _row_for(position, log.tokens[at + 1])
+            evidence[row, base + SKIPS] += 1
+            evidence[0, base + SKIPS] += 1
+            evidence[row, base + SKIP_SIMILAR] = max(evidence[row, base + SKIP_SIMILAR], similar)
+        at = log.earlier[at, 1]
+
+
+@subroutine
+def _near_cursor(
+    memories: Memories, position: Position, trail: Integers, cursor: int, end: int
+) -> None:
+    """After an edit, a copy tends to resume at or just past the place where it broke off."""
+    own, base = cursor * CURSOR_SIZE, CURSORS + cursor * CURSOR_FIELDS
+    log, at = memories.logs[trail[own + CURSOR_LOG]], trail[own + CURSOR_AT]
+    context, evidence = memories.logs[CONTEXT_LOG].tokens, position.evidence
+    size = end if trail[own + CURSOR_LOG] == CONTEXT_LOG else log.size[0]
+    aligned = at + trail[own + CURSOR_IDLE]
+    if at < size:
+        evidence[_row_for(position, log.tokens[at]), base + RESUMES] = 1
+    if aligned < size:
+        evidence[_row_for(position, log.tokens[aligned]), base + ALIGNED] = 1
+    for near in range(max(START, at - _NEAR_BEFORE), min(size, at + _NEAR_AFTER)):
+        if log.tokens[near - 1] == context[end - 1]:
+            row, (length, _) = (
+                _row_for(position, log.tokens[near]),
+                compare(context, end, log.tokens, near),
+            )
+            if length > evidence[row, base + NEAR_LENGTH]:
+                evidence[row, base + NEAR_LENGTH], evidence[row, base + NEAR_OFFSET] = (
+                    length,
+                    near - at,
+                )
+
+
+@subroutine
+def _from_stored(memories: Memories, position: Position, cache: int, end: int) -> None:
+    words, layout = memories.stored[cache]
+    context, spans = memories.logs[CONTEXT_LOG].tokens, position.spans[cache]
+    for band in range(NUM_BANDS):
+        spans[band, 0] = spans[band, 1] = spans[band, 2] = 0
+    for order in range(1, MAX_ORDER + 1):
+        key = find_key(words, layout, context, end, order) if layout[order, NUM_KEYS] else NO_KEY
+        if key != NO_KEY:
+            band = min(order, NUM_BANDS) - 1
+            spans[band, 0], spans[band, 1] = followers_of_key(words, layout, order, key)
+    for band in range(NUM_BANDS):
+        start, stop = spans[band, 0], spans[band, 1]
+        total = spans[band, 2] = max(0, summarize(words, start, stop)[0])
+        at = rank = 0
+        while rank < NUM_LEADERS if has_summary(start, stop) else start + at < stop:
+            if has_summary(start, stop):
+                token = leader(words, start, rank)
+                count, rank = follower_count(words, start, stop, token), rank + 1
+            else:
+                token, count, after = read_follower(words, start + at, stop)
+                at = after - start
+            row = _row_for(position, token)
+            share = (band + 1) * count / (total + 1)
+            position.evidence[row, STORED + cache] = max(
+                position.evidence[row, STORED + cache], share
+            )
+
+
+@subroutine
+def follow(
+    memories: Memories,
+    position: Position,
+    trail: Integers,
+    token: int,
+    is_best_guess: bool,
+    after: Integers,
+) -> None:
+    """Work out the trail after `token` from the evidence. `after` may be `trail` itself."""
+    row = position.slots[find_slot(position, token)]
+    evidence = position.evidence[row]
+    for field in range(TRAIL_SIZE):
+        after[field] = trail[field]
+    after[HITS] = (trail[HITS] << 1 | is_best_guess) & 0xFFFFFFFF
+    after[NUM_GENERATED] += 1
+    longest = best_log = 0
+    for index in range(NUM_LOGS if row else 0):
+        if evidence[index * LOG_FIELDS + LONGEST] > longest:
+            longest, best_log = int(evidence[index * LOG_FIELDS + LONGEST]), index
+    for cursor in range(NUM_CURSORS):
+        own, base = cursor * CURSOR_SIZE, CURSORS + cursor * CURSOR_FIELDS
+        if row and not after[own + CURSOR_IDLE] and evidence[base + RESUMES]:
+            after[own + CURSOR_AT] += 1
+        elif row and evidence[base + NEAR_LENGTH] >= min(max(longest, 2), 4):
+            after[own + CURSOR_AT] += int(evidence[base + NEAR_OFFSET]) + 1
+        elif longest + 1 >= _JUMP_LENGTHS[cursor]:
+            distance = int(evidence[best_log * LOG_FIELDS + DISTANCE])
+            after[own + CURSOR_LOG], after[own + CURSOR_RUN] = best_log, longest
+            after[own + CURSOR_AT] = max(START, memories.logs[best_log].size[0] - distance + 1)
+        else:
+            after[own + CURSOR_IDLE] += 1
+            continue
+        after[own + CURSOR_RUN] += 1
+        after[own + CURSOR_IDLE] = 0

@@ -1,0 +1,91 @@
+"""The arrays that auto's kernels share, and what their columns mean."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cache_formats.packed import Packed
+from cache_formats.tables import Tokens
+from lookup_cli.drafting.auto.recycling import NUM_KEY_KINDS, Expectations
+from lookup_cli.drafting.auto.token_log import Log
+
+Floats = NDArray[np.float32]
+Integers = NDArray[np.int64]
+
+# The logs: references and then the context, earlier answers, and earlier prompts.
+CONTEXT_LOG, ANSWER_LOG, PROMPT_LOG = range(3)
+NUM_LOGS = 3
+LEVELS = (1, 2, 3, 4, 6, 8, 16)  # Matches are counted at each of these lengths that they reach.
+NUM_BANDS = 4  # Stored keys of 1, 2 and 3 tokens, and the longest one past that.
+NUM_CURSORS = 2
+
+# A trail is what a position inherits from the tokens before it. Each cursor marks where a copy
+# left off: which log, where, how long the copy was, and how many tokens have come since.
+CURSOR_LOG, CURSOR_AT, CURSOR_RUN, CURSOR_IDLE = range(4)
+CURSOR_SIZE = 4
+HITS = NUM_CURSORS * CURSOR_SIZE  # A bit for each recent token: was it the plain best guess?
+NUM_GENERATED = HITS + 1
+TRAIL_SIZE = HITS + 2
+
+# Evidence for one token. Each log has its counts by level first, then these.
+LONGEST, SIMILAR, DISTANCE, RECENT, SKIPS, SKIP_SIMILAR = (
+    len(LEVELS) + n for n in (0, 1, 2, 3, 6, 7)
+)
+LOG_FIELDS = SKIP_SIMILAR + 1
+# Each cursor has these.
+RESUMES, ALIGNED, NEAR_LENGTH, NEAR_OFFSET = range(4)
+CURSOR_FIELDS = 4
+CURSORS = NUM_LOGS * LOG_FIELDS
+EXPECTED = CURSORS + NUM_CURSORS * CURSOR_FIELDS
+STORED = EXPECTED + NUM_KEY_KINDS  # The largest share in the dynamic and in the static cache.
+NUM_FIELDS = STORED + 2
+
+MAX_SEEN = 512
+MAX_CANDIDATES = 10
+CANDIDATE_FEATURES = (
+    NUM_LOGS * (2 * len(LEVELS) + 10) + NUM_CURSORS * 4 + 2 * NUM_KEY_KINDS + 4 * NUM_BANDS + 3
+)
+SHARED_FEATURES = NUM_LOGS * (len(LEVELS) + 3) + NUM_CURSORS * 3 + NUM_KEY_KINDS + 2 * NUM_BANDS + 6
+WIDTH = 64
+
+
+class Memories(NamedTuple):
+    """All that a guess can draw on."""
+
+    logs: tuple[Log, ...]
+    stored: tuple[Packed, Packed]  # Dynamic, static.
+    expectations: Expectations
+    context_start: int  # In the context log, after the references.
+
+
+class Position(NamedTuple):
+    """Scratch space for one position: from evidence, by way of features, to probabilities."""
+
+    slots: Tokens  # A hash table from a token to its row, counted from 1.
+    seen: Tokens  # [row]: token. Row 0 holds their number.
+    evidence: Floats  # [row, field]. Row 0 holds the totals.
+    spans: Integers  # [cache, band]: the followers' start and stop, and their total.
+    ranks: Floats
+    rows: Tokens  # The candidates, plain best guess first.
+    tokens: Tokens
+    features: Floats
+    shared: Floats
+    hidden: Floats
+    chances: Floats
+
+
+def new_position() -> Position:
+    return Position(
+        np.zeros(2 * MAX_SEEN, np.int32),
+        np.zeros(MAX_SEEN + 1, np.int32),
+        np.zeros((MAX_SEEN + 1, NUM_FIELDS), np.float32),
+        np.zeros((2, NUM_BANDS, 3), np.int64),
+        np.zeros(MAX_CANDIDATES, np.float32),
+        np.zeros(MAX_CANDIDATES, np.int32),
+        np.zeros(MAX_CANDIDATES, np.int32),
+        np.zeros((MAX_CANDIDATES, CANDIDATE_FEATURES), np.float32),
+        np.zeros(SHARED_FEATURES, np.float32),
+        np.zeros((2 * MAX_CANDIDATES + 4, WIDTH), np.float32),
+        np.zeros(MAX_CANDIDATES, np.float32),
+    )

@@ -1,0 +1,214 @@
+"""Growing the draft that gains the most tokens for its cost, and learning from real tokens."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cache_formats.jit import inline, kernel, subroutine
+from cache_formats.tables import Tokens
+from lookup_cli.drafting.auto.evidence import follow
+from lookup_cli.drafting.auto.features import describe, source_of
+from lookup_cli.drafting.auto.layout import (
+    CONTEXT_LOG,
+    MAX_CANDIDATES,
+    TRAIL_SIZE,
+    Floats,
+    Integers,
+    Memories,
+    Position,
+)
+from lookup_cli.drafting.auto.network import correct, predict
+from lookup_cli.drafting.auto.token_log import append
+from lookup_cli.drafting.interfaces import ROOT
+
+Doubles = NDArray[np.float64]
+
+# Columns of Tree.guesses. PLACE is the order in which a guess joined the draft, from 1.
+TOKEN, PARENT, SOURCE, DEPTH, ON_TRUNK, HAS_CHILD, PLACE = range(7)
+_MIN_CHANCE = 0.01
+# A hit on a short side branch is worth less than a token, since a plain step would have gained
+# that token too, and then drafted on from it.
+_SIDE_WORTH = 0.75
+
+
+class Tree(NamedTuple):
+    """Every guess that was considered. Row 0 is the root."""
+
+    guesses: Integers
+    trails: Integers
+    chances: Doubles  # That the whole path to a guess is right.
+    chosen: Integers
+
+
+class Shape(NamedTuple):
+    """What a draft may be, and how it is paid for. See Limits."""
+
+    min_nodes: int
+    max_nodes: int
+    max_depth: int
+    max_branches: int
+    max_children: int
+    refeed_cost: float
+    rewinds: bool
+
+
+def new_tree(max_nodes: int) -> Tree:
+    size = (max_nodes + 1) * MAX_CANDIDATES + 1
+    return Tree(
+        np.zeros((size, PLACE + 1), np.int64),
+        np.zeros((size, TRAIL_SIZE), np.int64),
+        np.zeros(size),
+        np.zeros(max_nodes, np.int64),
+    )
+
+
+@kernel
+def plan(
+    memories: Memories,
+    weights: Floats,
+    position: Position,
+    tree: Tree,
+    trail: Integers,
+    shape: Shape,
+    cost: Doubles,
+) -> tuple[int, float]:
+    """Add the likeliest guess again and again. Return the best size, and its tokens per cost.
+
+    The first n guesses are the best draft of n tokens. Every n that could win is tried,
+    since real cost curves have an entry fee, and dips.
+    """
+    guesses, chances = tree.guesses, tree.chances
+    for field in range(TRAIL_SIZE):
+        tree.trails[0, field] = trail[field]
+    guesses[0, DEPTH], guesses[0, ON_TRUNK], guesses[0, HAS_CHILD], chances[0] = 0, True, False, 1.0
+    newest, num_guesses, num_branches, best_size = 0, 1, 1, 0
+    gain, side_gain, best_rate = 1.0, 0.0, 1.0 / cost[0]
+    for size in range(shape.max_nodes):
+        if not _could_win(gain, chances[newest], size, shape.max_nodes, cost, best_rate):
+            break
+        if guesses[newest, DEPTH] < shape.max_depth:
+            num_guesses = _expand(
+                memories, weights, position, tree, newest, num_guesses, shape.max_children
+            )
+        newest = _likeliest(tree, num_guesses, num_branches < shape.max_branches)
+        if not newest:
+            break
+        parent = guesses[newest, PARENT]
+        num_branches += guesses[parent, HAS_CHILD]
+        guesses[newest, ON_TRUNK] = guesses[parent, ON_TRUNK] and not guesses[parent, HAS_CHILD]
+        guesses[parent, HAS_CHILD], guesses[newest, PLACE], tree.chosen[size] = (
+            True,
+            size + 1,
+            newest,
+        )
+
+        gain += chances[newest] * (1 if guesses[newest, ON_TRUNK] else _SIDE_WORTH)
+        side_gain += 0 if guesses[newest, ON_TRUNK] else chances[newest]
+        refed = gain - (size + 2) * chances[newest] if shape.rewinds else side_gain
+        rate = gain / (cost[size + 1] + shape.refeed_cost * refed)
+        if rate > best_rate and size + 1 >= shape.min_nodes:
+            best_size, best_rate = size + 1, rate
+    return best_size, best_rate
+
+
+@inline
+def _could_win(
+    gain: float, chance: float, size: int, max_nodes: int, cost: Doubles, rate: float
+) -> bool:
+    """No later guess is likelier than the newest, which bounds what more of them can gain."""
+    could = False
+    for larger in range(size + 1, max_nodes + 1):
+        could |= gain + chance * (larger - size) > rate * cost[larger]
+    return could
+
+
+@inline
+def _likeliest(tree: Tree, num_guesses: int, may_branch: bool) -> int:
+    best, best_chance = 0, 0.0
+    for guess in range(1, num_guesses):
+        is_open = not tree.guesses[guess, PLACE] and tree.chances[guess] > best_chance
+        if is_open and (may_branch or not tree.guesses[tree.guesses[guess, PARENT], HAS_CHILD]):
+            best, best_chance = guess, tree.chances[guess]
+    return best
+
+
+@subroutine
+def _expand(
+    memories: Memories,
+    weights: Floats,
+    position: Position,
+    tree: Tree,
+    parent: int,
+    num_guesses: int,
+    max_children: int,
+) -> int:
+    guesses, context = tree.guesses, memories.logs[CONTEXT_LOG]
+    above = parent
+    while above:  # The path goes after the context's end, where no chain leads.
+        context.tokens[context.size[0] + guesses[above, DEPTH] - 1] = guesses[above, TOKEN]
+        above = guesses[above, PARENT]
+    end = context.size[0] + guesses[parent, DEPTH]
+    size = describe(memories, position, tree.trails[parent], end)
+    predict(weights, position, size, context.tokens[end - 1])
+    for candidate in range(size):
+        num_likelier = 0
+        for other in range(size):
+            num_likelier += position.chances[other] > position.chances[candidate]
+        chance = tree.chances[parent] * position.chances[candidate]
+        if chance >= _MIN_CHANCE and num_likelier < max_children:
+            guess, token = guesses[num_guesses], position.tokens[candidate]
+            guess[TOKEN], guess[PARENT], guess[DEPTH] = token, parent, guesses[parent, DEPTH] + 1
+            guess[SOURCE], guess[HAS_CHILD], guess[PLACE] = (
+                source_of(memories, position, candidate),
+                False,
+                0,
+            )
+            tree.chances[num_guesses] = chance
+            follow(
+                memories,
+                position,
+                tree.trails[parent],
+                token,
+                candidate == 0,
+                tree.trails[num_guesses],
+            )
+            num_guesses += 1
+    return num_guesses
+
+
+@kernel
+def write_draft(tree: Tree, size: int, tokens: Tokens, parents: Tokens, sources: Tokens) -> None:
+    """Write the first `size` guesses out, the trunk before the side branches."""
+    guesses, node = tree.guesses, 0
+    guesses[0, PLACE] = ROOT
+    for on_trunk in (1, 0):
+        for guess in tree.chosen[:size]:
+            if guesses[guess, ON_TRUNK] == on_trunk:
+                tokens[node], sources[node] = guesses[guess, TOKEN], guesses[guess, SOURCE]
+                parents[node], guesses[guess, PLACE] = guesses[guesses[guess, PARENT], PLACE], node
+                node += 1
+
+
+@kernel
+def learn(
+    memories: Memories,
+    weights: Floats,
+    position: Position,
+    trail: Integers,
+    tokens: Tokens,
+    rates: tuple[float, float],
+) -> int:
+    """Predict each real token, correct the weights, and only then append it.
+
+    Return the last one's number of candidates, which are left in `position`.
+    """
+    context, size = memories.logs[CONTEXT_LOG], 0
+    for token in tokens:
+        end = context.size[0]
+        size = describe(memories, position, trail, end)
+        predict(weights, position, size, context.tokens[end - 1])
+        correct(weights, position, size, context.tokens[end - 1], token, weights, rates)
+        follow(memories, position, trail, token, size > 0 and position.tokens[0] == token, trail)
+        append(context, token)
+    return size

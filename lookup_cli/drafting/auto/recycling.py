@@ -1,0 +1,62 @@
+"""What the model itself expected after recent tokens, kept from logits that it computed anyway."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cache_formats.hashing import extend_hash, place_of
+from cache_formats.jit import inline, kernel
+from cache_formats.tables import Tokens
+
+Expectations = NDArray[Any]
+Floats = NDArray[np.float32]
+
+NUM_EXPECTED = 4
+# A key is the last token, the last two, or the two before the last. The third kind carries
+# what the model expected after a rejected token over to the token that replaced it.
+NUM_KEY_KINDS = 3
+KEY_TOKENS = 3
+_ENTRY = np.dtype(
+    [("key", np.int32), ("tokens", np.int32, NUM_EXPECTED), ("chances", np.float32, NUM_EXPECTED)]
+)
+
+
+def new_expectations() -> Expectations:
+    return np.zeros(1 << 16, _ENTRY)
+
+
+@inline
+def find_entry(table: Expectations, tokens: Tokens, end: int, kind: int) -> tuple[int, int]:
+    """Return the key's slot, and the check that the slot holds if it is really this key's."""
+    key_hash = extend_hash(kind, tokens[end - 2] if kind else 0)
+    key_hash = extend_hash(key_hash, tokens[end - 3] if kind == 2 else tokens[end - 1])
+    return place_of(key_hash, len(table)), (key_hash >> 16) & 0x3FFFFFFF | 1
+
+
+@kernel
+def remember(table: Expectations, endings: Tokens, tokens: Tokens, chances: Floats) -> None:
+    """Blend each row's likeliest tokens into the entries for the KEY_TOKENS that it followed."""
+    for row in range(len(endings)):
+        for kind in range(NUM_KEY_KINDS):
+            slot, key = find_entry(table, endings[row], KEY_TOKENS, kind)
+            entry = table[slot]
+            kept = 0.5 if entry.key == key else 0.0
+            entry.key = key
+            for place in range(NUM_EXPECTED):
+                entry.chances[place] *= kept
+            for rank in range(NUM_EXPECTED):
+                _blend(entry, tokens[row, rank], (1 - kept) * chances[row, rank])
+
+
+@inline
+def _blend(entry: Any, token: int, chance: float) -> None:
+    weakest = 0
+    for place in range(NUM_EXPECTED):
+        if entry.tokens[place] == token:
+            entry.chances[place] += chance
+            return
+        if entry.chances[place] < entry.chances[weakest]:
+            weakest = place
+    if chance > entry.chances[weakest]:
+        entry.tokens[weakest], entry.chances[weakest] = token, chance

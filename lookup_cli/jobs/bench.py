@@ -1,0 +1,177 @@
+"""Live timing: each way to draft beside plain decoding, prompt by prompt."""
+
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from cache_formats.errors import InputError
+from cache_formats.tables import Tokens
+from lookup_cli.corpus.documents import Corpus
+from lookup_cli.corpus.records import Record, read_records
+from lookup_cli.decoding.figures import ratio
+from lookup_cli.drafting.settings import Speculation
+from lookup_cli.jobs.loaded_model import LoadedModel
+from lookup_cli.jobs.progress import Progress
+from lookup_cli.jobs.session import Ask, Session
+from lookup_cli.jobs.sources import Sources
+from lookup_cli.model.binding_peer import BindingPeer
+
+PLAIN = Speculation(spec_type="none")
+CONTROL, PEER = "plain (control)", "llama-cpp-python"
+_PEER_DRAFT = 16  # It drafts past the last token, and fails if that passes the context.
+
+
+class Timing(NamedTuple):
+    tokens: list[int]
+    num_steps: int
+    seconds: float
+    modelled_speedup: float | None = None
+    own_share: float | None = None  # Of the time, how much drafting and learning took.
+
+
+Contender = Callable[[Tokens], Timing]
+
+
+def read_prompts(corpus: Corpus, model: LoadedModel, *, chat: bool) -> Iterator[Tokens]:
+    """A .jsonl has a prompt on each line. In any other file, each line is a prompt itself."""
+    for record in _records(corpus):
+        field = corpus.reading.field
+        name = record.first_of(*([field] if field else ["prompt", "messages", "turns.0", "text"]))
+        if record.holds_messages(name):
+            messages = record.messages(name)
+            while messages[-1]["role"] == "assistant" and len(messages) > 1:
+                messages.pop()
+            prompt = model.template.encode(messages)
+        elif not isinstance(
+            content := corpus.unescaped(record.content(name, model.tokenizer.size)), bytes
+        ):
+            prompt = content
+        elif chat:
+            prompt = model.template.encode(
+                [{"role": "user", "content": content.decode(errors="replace")}]
+            )
+        else:
+            prompt = model.tokenizer.encode_whole(content)
+        if not len(prompt):
+            raise record.error("the prompt is empty")
+        yield prompt
+
+
+def _records(corpus: Corpus) -> Iterator[Record]:
+    field = corpus.reading.field or "prompt"
+    for passage in corpus.inline_passages():
+        yield Record({field: bytes(passage.content).decode(errors="replace")}, "-p")
+    for file in corpus.files:
+        yield from read_records(
+            file.source, corpus.reading, bare_field=None if corpus.holds_records(file) else field
+        )
+
+
+@dataclass(frozen=True)
+class Bench:
+    model: LoadedModel
+    sources: Sources
+    ask: Ask
+
+    def run(
+        self,
+        prompts: Sequence[Tokens],
+        speculations: dict[str, Speculation],
+        with_peer: bool,
+        progress: Progress,
+    ) -> dict[str, Any]:
+        if not prompts:
+            raise InputError("-f: holds no prompts")
+        longest = max(map(len, prompts))
+        self.model.target_for(longest, self.ask.max_tokens, measure=True)
+        contenders = {
+            name: self._ours(choice) for name, choice in {CONTROL: PLAIN, **speculations}.items()
+        }
+        if with_peer:
+            contenders[PEER] = self._peer(longest)
+        plain = self._ours(PLAIN)
+        pairs: dict[str, list[tuple[Timing, Timing]]] = {name: [] for name in contenders}
+        progress.begin("Timing prompts", len(prompts), in_bytes=False)
+        for number, prompt in enumerate(prompts):
+            # A plain run stands between each two contenders, so each has one right beside it.
+            names = list(contenders)[:: -1 if number % 2 else 1]
+            for index, name in enumerate(names):
+                if index % 2 == 0:
+                    timing, baseline = contenders[name](prompt), plain(prompt)
+                else:
+                    timing = contenders[name](prompt)
+                pairs[name].append((baseline, timing))
+            progress.advance(1)
+        self.model.save_curve()
+        baselines = [baseline for baseline, _ in pairs[CONTROL]]
+        return {
+            "n_prompts": len(prompts),
+            "plain_tokens_per_second": statistics.median(
+                ratio(len(b.tokens), b.seconds) for b in baselines
+            ),
+            "looping": [number for number, b in enumerate(baselines, 1) if loops(b.tokens)],
+            "results": [_summary(name, timings) for name, timings in pairs.items()],
+        }
+
+    def _ours(self, speculation: Speculation) -> Contender:
+        def run(prompt: Tokens) -> Timing:
+            # A new session has no history, and one that is not saved changes no file.
+            answer = (
+                Session(self.model, speculation, self.sources).generate(prompt, self.ask).finish()
+            )
+            share = ratio(answer.figures.draft_seconds, answer.decode_seconds)
+            return Timing(
+                answer.tokens,
+                answer.figures.num_steps,
+                answer.decode_seconds,
+                answer.estimated_speedup,
+                share,
+            )
+
+        return run
+
+    def _peer(self, longest: int) -> Contender:
+        size = longest + self.ask.max_tokens + _PEER_DRAFT
+        peer = BindingPeer(self.model.gguf.path, self.model.engine, size, prompt_lookup=True)
+        return lambda prompt: Timing(*peer.generate(prompt, self.ask.max_tokens, self.ask.sampling))
+
+
+def with_fixed_seed(ask: Ask) -> Ask:
+    """Runs can be compared only if they sample alike."""
+    return replace(ask, sampling=replace(ask.sampling, seed=max(ask.sampling.seed, 0)))
+
+
+def loops(tokens: Sequence[int]) -> bool:
+    """Whether an answer ends by going round: a stretch at least twice, over 32 tokens or more."""
+    for period in range(1, len(tokens) // 2 + 1):
+        span = max(32, 2 * period)
+        if span <= len(tokens) and tokens[period - span :] == tokens[-span:-period]:
+            return True
+    return False
+
+
+def _summary(name: str, pairs: list[tuple[Timing, Timing]]) -> dict[str, Any]:
+    # By tokens a second, since a run that is not identical can have another length.
+    speedups = [
+        ratio(len(t.tokens) * plain.seconds, len(plain.tokens) * t.seconds) for plain, t in pairs
+    ]
+    timings = [timing for _, timing in pairs]
+    modelled = [t.modelled_speedup for t in timings if t.modelled_speedup is not None]
+    shares = [t.own_share for t in timings if t.own_share is not None]
+    straight = [s for s, (plain, _) in zip(speedups, pairs, strict=True) if not loops(plain.tokens)]
+    return {
+        "name": name,
+        "speedup": statistics.median(speedups),
+        "speedup_min": min(speedups),
+        "speedup_max": max(speedups),
+        "speedup_without_loops": statistics.median(straight) if straight else None,
+        "modelled_speedup": statistics.median(modelled) if modelled else None,
+        "tokens_per_step": ratio(
+            sum(len(t.tokens) for t in timings), sum(t.num_steps for t in timings)
+        ),
+        "draft_share": statistics.mean(shares) if shares else None,
+        "n_identical": sum(plain.tokens == timing.tokens for plain, timing in pairs),
+        "speedups": speedups,
+        "modelled_speedups": modelled,
+    }

@@ -1,0 +1,37 @@
+"""What `bench` prints."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lookup_cli.report.terminal import print_table
+
+
+def print_bench(result: Mapping[str, Any]) -> None:
+    total = result["n_prompts"]
+    print(f"{total} prompts. Plain ran at {result['plain_tokens_per_second']:.1f} tokens/s.\n")
+    header = ("", "speed-up", "range", "by the cost curve", "tokens a step", "identical")
+    rows = [
+        (
+            row["name"],
+            _times(row["speedup"]),
+            f"{row['speedup_min']:.2f}-{row['speedup_max']:.2f}",
+            _times(row["modelled_speedup"]),
+            f"{row['tokens_per_step']:.2f}",
+            f"{row['n_identical']} of {total}",
+        )
+        for row in result["results"]
+    ]
+    print_table([header, *rows], "<>>>>>")
+    print("\nSpeed-ups are medians. The control's range is this machine's noise.")
+    if result["looping"]:
+        numbers = ", ".join(map(str, result["looping"]))
+        print(f"These answers loop, which flatters any drafter: {numbers}.")
+        if len(result["looping"]) < total:
+            rest = (
+                f"{row['name']} {_times(row['speedup_without_loops'])}" for row in result["results"]
+            )
+            print(f"Without them: {', '.join(rest)}.")
+
+
+def _times(speedup: float | None) -> str:
+    return "" if speedup is None else f"{speedup:.2f}x"

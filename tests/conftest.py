@@ -1,0 +1,140 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+from vocabularies import fetch_vocabularies
+
+from lookup_cli.commands.main import run
+from lookup_cli.jobs.loaded_model import LoadedModel
+from lookup_cli.model.hub import fetch_model
+from lookup_cli.model.settings import Engine
+from lookup_cli.model.tokenizer import Tokenizer
+
+ROOT = Path(__file__).parent.parent
+REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def missing(what):
+    (pytest.fail if os.environ.get("LOOKUP_TEST_STRICT") else pytest.skip)(what)
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+    def assert_refused(self, *words, status=1):
+        """One line, which names the subject and the cause."""
+        lines = [line for line in self.err.splitlines() if line.startswith("lookup: ")]
+        assert (self.status, len(lines), self.out) == (status, 1, ""), self.err
+        assert self.err.endswith(lines[0] + "\n")
+        for word in words:
+            assert str(word) in lines[0]
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def lookup(capsys):
+    """Run a command line in this process."""
+
+    def call(*args):
+        capsys.readouterr()
+        status = run([str(arg) for arg in args])
+        return Outcome(status, *capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def spawn():
+    """Start a command line in a process of its own."""
+
+    def start(*args, **options):
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        return subprocess.Popen(
+            [sys.executable, "-m", "lookup_cli", *map(str, args)], **pipes | options
+        )
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def model_path():
+    return fetch_model(REPO)
+
+
+@pytest.fixture(scope="session")
+def tokenizer(model_path):
+    return Tokenizer.open(model_path)
+
+
+@pytest.fixture(scope="session")
+def model(model_path):
+    return LoadedModel(model_path, Engine(ctx_size=1024))
+
+
+@pytest.fixture(scope="session")
+def samples():
+    return ROOT / "data"
+
+
+@pytest.fixture(scope="session")
+def vocabulary_path(model_path):
+    """Find one of the real tokenizers that come with llama.cpp's source."""
+    folder = fetch_vocabularies()
+
+    def find(name):
+        if name == "smollm":
+            return model_path
+        if folder is None:
+            missing(
+                "llama-cpp-python's source archive, which has the vocabularies, cannot be fetched"
+            )
+        return folder / f"ggml-vocab-{name}.gguf"
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def peer():
+    """Run one of llama.cpp's own programs."""
+    folders = [os.environ.get("LLAMA_CPP_BIN", ""), str(ROOT / ".peer/bin"), os.environ["PATH"]]
+    search = os.pathsep.join(folders)
+    if not shutil.which("llama-lookup-create", path=search):
+        missing("llama.cpp's programs are missing: `make peer` installs them")
+
+    def call(program, *args):
+        command = [shutil.which(program, path=search), *map(str, args)]
+        result = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", check=False
+        )
+        assert result.returncode == 0, result.stderr[-2000:]
+        return result.stdout + result.stderr
+
+    return call

@@ -1,0 +1,69 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from lookup_cli.commands.main import make_app
+
+COMMANDS = [command.callback.__name__ for command in make_app().registered_commands]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_shows_a_command_to_paste(lookup, command):
+    assert f"\n    lookup {command} " in lookup(command, "--help").out
+
+
+def test_help_imports_nothing_heavy():
+    probe = (
+        "import sys; from lookup_cli.commands.main import run; run(['--help']); print(*sys.modules)"
+    )
+    modules = subprocess.check_output([sys.executable, "-c", probe], text=True).split()
+    assert not {"numpy", "numba", "llama_cpp", "rich", "huggingface_hub", "dask"} & set(modules)
+
+
+@pytest.mark.parametrize("command", ["create", "merge", "stats"])
+def test_entry_points(command):
+    program = Path(sys.executable).with_name(f"lookup-{command}")
+    assert f"lookup {command} " in subprocess.check_output([program, "--help"], text=True)
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("generate -mli", ["-mli", "no such option"]),
+        ("generate --spec-typ none", ["did you mean --spec-type"]),
+        ("generate -p", ["-p", "needs a value"]),
+        ("generate -p a -n many", ["-n", "many"]),
+        ("generate -p a -m a -hf b/c", ["-m", "-hf"]),
+        ("generate -p a -f b", ["-p", "-f"]),
+        ("generate -p a --spec-type eagle", ["--spec-type", "eagle"]),
+        ("generate -p a --temp nan", ["--temp"]),
+        ("generate -p a -ngl some", ["-ngl", "some"]),
+        ("generate -p a -fa off -ctv q8_0", ["-fa", "-ctv"]),
+        (
+            "generate -p a --draft 2 --spec-draft-n-min 3",
+            ["--spec-draft-n-min", "--spec-draft-n-max"],
+        ),
+        ("generate -p a -hf nothing", ["-hf", "USER/MODEL"]),
+        ("stats -f a --context-min-percent 1,2", ["--context-min-percent", "four"]),
+        ("stats", ["-f"]),
+        ("create -f a", ["-lcs"]),
+        ("merge a", ["only file"]),
+        ("frobnicate", ["frobnicate"]),
+    ],
+)
+def test_bad_usage(lookup, line, words):
+    lookup(*line.split()).assert_refused(*words, status=2)
+
+
+def test_idle_llama_flags_are_named(lookup):
+    np.save("a.npy", np.arange(9))
+    outcome = lookup("create", "-ngl", 99, "-fa", "-f", "a.npy", "-lcs", "out", "--ctx_size=512")
+    assert outcome.status == 0
+    assert "-ngl, -fa, --ctx-size: no effect" in outcome.err
+
+
+def test_a_file_name_is_neither_markup_nor_control_codes(lookup):
+    lookup("inspect", "[red]\x1b[2J\n").assert_refused(r"[red]\x1b[2J\n")

@@ -1,0 +1,158 @@
+"""`generate` from the command line."""
+
+import json
+import os
+from pathlib import Path
+
+import oracle
+import pytest
+from prompts import REPETITIVE
+from tiny_models import write_model
+
+KEYS = "text tokens stop_reason n_prompt n_predict n_steps n_drafted n_accept t_prompt_ms t_decode_ms tokens_per_second"
+
+
+@pytest.fixture
+def generate(lookup, model_path):
+    return lambda *args: lookup("generate", "-m", model_path, "--temp", 0, "-c", 256, *args)
+
+
+def test_a_chat_answer(generate):
+    result = generate("--chat", "-p", "What is the capital of France?", "-n", 40, "--json").json
+    assert set(KEYS.split()) <= set(result)
+    assert ("Paris" in result["text"], result["stop_reason"]) == (True, "eos")
+    flags = ("-p", "What is the capital of France?", "-n", 20, "--json")
+    longer = generate(*flags, "-sys", "Be brief.", "--ignore-eos").json
+    assert (longer["n_predict"], longer["n_prompt"] < result["n_prompt"]) == (20, True)
+
+
+def test_a_llama_lookup_line_runs_without_a_command(lookup, model_path):
+    engine = "-ngl all --no-mmap -fa on -ctk q8_0 -ctv q8_0 -c 0 -b 16 -ub 8 -t 2 -tb 2 -co off"
+    outcome = lookup(
+        "-m",
+        model_path,
+        "-p",
+        REPETITIVE,
+        "-n",
+        9,
+        "-n",
+        4,
+        "--draft-max",
+        16,
+        "-s",
+        1,
+        *engine.split(),
+    )
+    assert outcome.out == " three four five six"
+    assert "4 tokens" in outcome.err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("num_prompt", [240, 250, 255])
+def test_a_full_context_is_a_clean_stop(generate, num_prompt):
+    result = generate("-p", " a" * num_prompt, "-n", -1, "--draft", 16, "--json").json
+    assert (result["n_prompt"] + result["n_predict"], result["stop_reason"]) == (256, "context")
+
+
+def test_prompts_that_cannot_work(generate):
+    generate("-p", " a" * 256).assert_refused("256 tokens", "context of 256", "-c")
+    generate("-p", "").assert_refused("prompt is empty", status=2)
+
+
+@pytest.mark.parametrize("batch", [1, 2, 3, 5])
+def test_a_tiny_batch_works(generate, batch):
+    assert (
+        generate("-p", REPETITIVE, "-n", 4, "-b", batch, "--draft", 16).out
+        == " three four five six"
+    )
+
+
+def test_the_context_grows_to_what_the_prompt_needs(lookup):
+    model = write_model("long.gguf", "llama", context=20_000)
+    assert lookup("-m", model, "-p", "ab" * 4500, "-n", 3, "--json").json["n_predict"] == 3
+
+
+@pytest.mark.parametrize("max_tokens", [4, 5, 6])
+def test_a_cut_character_is_left_out(generate, max_tokens):
+    flags = ("-p", "🚲你🎉" * 6, "-n", max_tokens)
+    text = generate(*flags).out
+    assert text == generate(*flags, "--spec-type", "none").out
+    assert text
+    assert "🚲你🎉🚲".startswith(text)
+
+
+@pytest.mark.parametrize("name", ["new.bin", "new.lkc"])
+def test_a_dynamic_cache_is_created_and_grows(generate, tokenizer, name):
+    flags = (
+        "-p",
+        "The capital of France",
+        "-n",
+        12,
+        "-lcd",
+        name,
+        "--spec-type",
+        "ngram-cache",
+        "--json",
+    )
+    first = generate(*flags).json
+    counts = oracle.count(
+        [[*tokenizer.encode(b"The capital of France"), *first["tokens"]]], (1, 2, 3, 4)
+    )
+    assert oracle.read_any(name) == counts
+    generate(*flags)
+    assert oracle.read_any(name) == oracle.add(counts, counts)
+    assert generate(*flags).json["sources"]["dynamic"]["n_accept"] > 6
+    assert os.stat(name).st_mode & 0o777 == 0o600
+
+
+def test_a_damaged_dynamic_cache_is_left_alone(generate):
+    Path("bad").write_bytes(b"these are someone's notes")
+    generate("-p", "a", "-lcd", "bad").assert_refused("bad", "damaged")
+    assert Path("bad").read_bytes() == b"these are someone's notes"
+    generate("-p", "a", "-lcd", "no/folder").assert_refused("no/folder", "cannot write")
+    generate("-p", "a", "-lcd", ".").assert_refused("folder")
+    generate("-p", "a", "-lcs", oracle.write_llama("big", {(1, 2): {60_000: 9}})).assert_refused(
+        "big", "60000"
+    )
+
+
+def test_bad_models(lookup, model_path):
+    Path("text.gguf").write_text("not a model")
+    with model_path.open("rb") as model:
+        start = model.read(3_000_000)
+    Path("cut.gguf").write_bytes(start)
+    Path("stub.gguf").write_bytes(start[:2000])
+    for name, cause in (
+        ("gone.gguf", "No such file"),
+        ("text.gguf", "not a GGUF"),
+        ("cut.gguf", "cannot load"),
+        ("stub.gguf", "cannot load"),
+    ):
+        lookup("generate", "-m", name, "-p", "a").assert_refused(name, cause)
+    # Commands that only tokenize never reach the weights.
+    assert (
+        lookup("tokenize", "-m", "cut.gguf", "-p", "a b", "-o", "a.npy", "--json").json["n_tokens"]
+        == 2
+    )
+    bare = write_model("bare.gguf", "llama", template=None)
+    lookup("generate", "-m", bare, "-p", "a", "--chat").assert_refused(
+        "bare.gguf", "no chat template"
+    )
+
+
+def test_a_closed_pipe_ends_quietly(spawn, model_path):
+    process = spawn("generate", "-m", model_path, "-p", REPETITIVE, "--temp", 0, "-c", 2048)
+    assert process.stdout.read(6) == b" three"
+    process.stdout.close()
+    assert process.wait() == 0
+    assert b"rror" not in process.stderr.read()
+
+
+def test_without_a_model_the_default_is_named(lookup, model_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        "lookup_cli.model.hub.fetch_model", lambda repo, *_, **__: asked.append(repo) or model_path
+    )
+    outcome = lookup("generate", "-p", "a", "-n", 1, "--json")
+    assert json.loads(outcome.out)["n_predict"] == 1
+    assert asked == ["HuggingFaceTB/SmolLM2-360M-Instruct"]
+    assert asked[0] in outcome.err

@@ -1,0 +1,50 @@
+"""`-hf` on a Hub cache that the test lays out, and the conversion on the real model."""
+
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants
+
+from cache_formats.errors import InputError
+from lookup_cli.model.hub import fetch_model
+
+FILES = ["m-F16.gguf", "m-IQ4_K_M.gguf", "m-Q4_K_M.gguf", "mmproj-Q8_0.gguf"]
+FILES += ["q8/m-Q8_0-00001-of-00002.gguf", "q8/m-Q8_0-00002-of-00002.gguf"]
+
+
+@pytest.fixture
+def snapshot(monkeypatch, tmp_path):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    folder = tmp_path / "models--a--b/snapshots/0123"
+    (folder / "q8").mkdir(parents=True)
+    Path("models--a--b/refs").mkdir()
+    Path("models--a--b/refs/main").write_text("0123")
+    return folder
+
+
+def test_a_quant_or_a_file_is_chosen(snapshot):
+    for name in FILES:
+        (snapshot / name).touch()
+    assert fetch_model("a/b", offline=True) == snapshot / "m-Q4_K_M.gguf"
+    assert fetch_model("a/b:q8_0", offline=True) == snapshot / FILES[4]
+    assert fetch_model("a/b", "m-F16.gguf", offline=True) == snapshot / "m-F16.gguf"
+    with pytest.raises(InputError, match=r"has no Q2_K; it has m-F16\.gguf"):
+        fetch_model("a/b:Q2_K", offline=True)
+    with pytest.raises(InputError, match="--offline"):
+        fetch_model("a/other", offline=True)
+
+
+def test_another_architecture_is_not_converted(snapshot):
+    (snapshot / "config.json").write_text('{"model_type": "gpt2"}')
+    (snapshot / "tokenizer.json").write_text("{}")
+    (snapshot / "model.safetensors").touch()
+    with pytest.raises(InputError, match="gpt2, not llama"):
+        fetch_model("a/b", offline=True)
+
+
+def test_a_converted_model_is_kept(model_path):
+    modified = model_path.stat().st_mtime_ns
+    assert (
+        fetch_model("HuggingFaceTB/SmolLM2-135M-Instruct", offline=True).stat().st_mtime_ns
+        == modified
+    )

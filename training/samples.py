@@ -1,0 +1,142 @@
+"""Positions for training: the features that `auto` saw, and the token that came."""
+
+import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from cache_formats.cache import Cache, write_cache
+from cache_formats.identity import Format
+from cache_formats.packed import Packed
+from cache_formats.tables import BREAK, Tokens, count_ngrams
+from lookup_cli.corpus.documents import Corpus
+from lookup_cli.corpus.settings import Input, Reading
+from lookup_cli.decoding.loop import decode
+from lookup_cli.decoding.replay import Request
+from lookup_cli.drafting.auto.drafter import AutoDrafter
+from lookup_cli.drafting.auto.layout import CANDIDATE_FEATURES, MAX_CANDIDATES, SHARED_FEATURES
+from lookup_cli.drafting.knowledge import Knowledge
+from lookup_cli.drafting.settings import Speculation
+from lookup_cli.jobs.generation import Stopper
+from lookup_cli.jobs.loaded_model import LoadedModel
+from lookup_cli.jobs.progress import SILENT
+from lookup_cli.jobs.requests import Chunking, Requests
+from lookup_cli.model.chat_template import ChatTemplate
+from lookup_cli.model.sampling import Sampler
+from lookup_cli.model.settings import Sampling
+from lookup_cli.model.tokenizer import Tokenizer
+
+SCALE = 64  # Features are stored as bytes, in steps of 1/64.
+SAMPLE = np.dtype(
+    [
+        ("size", np.int8),
+        ("truth", np.int8),  # Which candidate came, or -1.
+        ("shared", np.uint8, SHARED_FEATURES),
+        ("features", np.uint8, (MAX_CANDIDATES, CANDIDATE_FEATURES)),
+    ]
+)
+
+
+class Recording(NamedTuple):
+    samples: list[np.ndarray]
+    share: float  # Of the positions, how many to keep.
+    rng: np.random.Generator
+
+
+class Recorder(AutoDrafter):
+    def __init__(self, knowledge: Knowledge, recording: Recording) -> None:
+        super().__init__(Speculation(), knowledge)
+        self._recording = recording
+
+    def learn(self, tokens: Tokens) -> None:
+        samples, share, rng = self._recording
+        for index, token in enumerate(tokens.tolist()):
+            super().learn(tokens[index : index + 1])
+            if self.num_candidates and rng.random() < share:
+                candidates = self.position.tokens[: self.num_candidates].tolist()
+                truth = candidates.index(token) if token in candidates else -1
+                scaled = (
+                    (x * SCALE + 0.5).clip(0, 255)
+                    for x in (self.position.shared, self.position.features)
+                )
+                samples.append(np.array((len(candidates), truth, *scaled), SAMPLE))
+
+
+def read_requests(path: Path, tokenizer: Tokenizer) -> list[Request]:
+    return list(Requests(Corpus([Input(path)], Reading()), tokenizer, Chunking()).read(SILENT))
+
+
+def _replay(requests: Iterable[Request], knowledge: Knowledge, recording: Recording) -> None:
+    drafter = Recorder(knowledge, recording)
+    for prompt, completion in requests:
+        drafter.sync(prompt)
+        drafter.commit(completion, None)
+
+
+def _counts(requests: Sequence[Request], orders: Iterable[int], *, with_prompts: bool) -> Packed:
+    parts = [
+        p
+        for request in requests
+        for p in (request.prompt[: len(request.prompt) * with_prompts], request.completion, [BREAK])
+    ]
+    tokens = np.concatenate(parts).astype(np.int32)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "counts.lkc")
+        write_cache(path, Format.MAPPED, (count_ngrams(tokens, order) for order in orders))
+        return Cache(path).packed
+
+
+def replayed_samples(requests: list[Request], foreign: list[Request], wanted: int) -> np.ndarray:
+    """Replay one workload in each way that users run: with history, without, and with caches."""
+    num_tokens = sum(len(request.completion) for request in requests)
+    recording = Recording([], min(1, 0.5 * wanted / num_tokens), np.random.default_rng(0))
+    _replay(requests, Knowledge(), recording)
+    thirds = [requests[len(requests) * n // 3 : len(requests) * (n + 1) // 3] for n in range(3)]
+    unrelated = (
+        _counts(foreign, [2], with_prompts=False),
+        _counts(foreign, [2, 3, 4], with_prompts=False),
+    )
+    for index, third in enumerate(thirds):
+        others = [request for other in thirds if other is not third for request in other]
+        statics = [*unrelated, *(_counts(others, range(2, n), with_prompts=False) for n in (3, 6))]
+        dynamic = _counts(others[: len(others) // (index + 1)], range(1, 5), with_prompts=True)
+        choices = [Knowledge(static=static) for static in statics] + [Knowledge(dynamic=dynamic)]
+        choices += [replace(choices[-1], static=statics[index])]
+        for request in third:
+            _replay([request], Knowledge(), recording._replace(share=recording.share * 0.4))
+            _replay(
+                [request],
+                choices[recording.rng.integers(len(choices))],
+                recording._replace(share=recording.share * 0.4),
+            )
+        _replay(third, choices[2 * index], recording._replace(share=recording.share * 0.2))
+    return np.stack(recording.samples)
+
+
+def random_samples() -> np.ndarray:
+    """Text with no pattern, so that chance matches are seen for what they are."""
+    recording = Recording([], 0.5, np.random.default_rng(0))
+    for size in (10, 100, 1000, 50_000):
+        ids = recording.rng.integers(0, size, (4, 3000), np.int32)
+        _replay((Request(row[:1], row[1:]) for row in ids), Knowledge(), recording)
+    return np.stack(recording.samples)
+
+
+def live_samples(model: LoadedModel, prompts: Iterable[str], max_tokens: int) -> np.ndarray:
+    """Let a real model answer, so that the weights learn what its logits are worth."""
+    recording = Recording([], 1, np.random.default_rng(0))
+    template = ChatTemplate(model.tokenizer)
+    for number, text in enumerate(prompts):
+        prompt = template.encode([{"role": "user", "content": text}])
+        target = model.target_for(len(prompt), max_tokens, measure=True)
+        sampling = Sampling(temperature=0.8 if number % 3 == 2 else 0, seed=number)
+        target.sampler = Sampler(sampling, model.tokenizer, target.context.size)
+        drafter = Recorder(Knowledge(), recording)
+        drafter.sync(prompt)
+        target.sync(prompt)
+        for _ in decode(drafter, target, Stopper(model.tokenizer, (), max_tokens, max_tokens)):
+            pass
+    return np.stack(recording.samples)
