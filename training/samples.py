@@ -18,6 +18,7 @@ from lookup_cli.decoding.loop import decode
 from lookup_cli.decoding.replay import Request
 from lookup_cli.drafting.auto.drafter import AutoDrafter
 from lookup_cli.drafting.auto.layout import CANDIDATE_FEATURES, MAX_CANDIDATES, SHARED_FEATURES
+from lookup_cli.drafting.interfaces import Limits
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation
 from lookup_cli.jobs.generation import Stopper
@@ -50,6 +51,9 @@ class Recorder(AutoDrafter):
     def __init__(self, knowledge: Knowledge, recording: Recording) -> None:
         super().__init__(Speculation(), knowledge)
         self._recording = recording
+
+    def _naps(self, limits: Limits) -> bool:
+        return False
 
     def learn(self, tokens: Tokens) -> None:
         samples, share, rng = self._recording

@@ -7,6 +7,7 @@ these. Neighbouring sizes are taken to be alike, so one step corrects many; `noi
 whatever else the machine is doing, which slows all sizes alike.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -26,6 +27,7 @@ _SIZES = np.arange(1, _MAX_SENT + 2)
 _TIMING_VARIANCE = 0.07**2
 _NOISE_VARIANCE, _NOISE_MEMORY = 0.15**2, 0.95
 _DRIFT_VARIANCE = 1e-6  # Keeps the filter listening after many steps.
+_BATCH_TOKENS = 24
 _MAX_SURPRISE = 2.0  # In standard deviations. A stall must not bend the curve.
 
 
@@ -38,6 +40,9 @@ class CostCurve:
     def __init__(self, logs: Sequence[float], *, doubt: float) -> None:
         """`doubt` is how far off the logarithms may be."""
         self.logs = np.array(logs, np.float64)
+        self.version = 0  # Goes up with each correction.
+        self._waiting: list[tuple[int, int, float]] = []
+        self._num_waiting_tokens = 0
         distance = np.subtract.outer(*[np.log(_SIZES[:NUM_SIZES])] * 2)
         alike = np.exp(-(distance**2)) + 0.2 * np.eye(NUM_SIZES)
         self._covariance = np.diag([*[0.0] * NUM_SIZES, 0.5, 0.5, _NOISE_VARIANCE])
@@ -66,8 +71,21 @@ class CostCurve:
         return seconds / seconds[0]
 
     def observe(self, size: int, length: int, seconds: float) -> None:
-        if size > NUM_SIZES or seconds <= 0:
-            return
+        """Note a real step. They are taken in several at a time, which is far cheaper."""
+        if size <= NUM_SIZES and seconds > 0:
+            self._waiting.append((size, length, seconds))
+            self._num_waiting_tokens += size
+        if self._num_waiting_tokens >= _BATCH_TOKENS:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        for size, same_size in itertools.groupby(self._waiting, lambda step: step[0]):
+            _, lengths, times = zip(*same_size, strict=True)
+            self._correct(size, lengths[len(lengths) // 2], sorted(times)[len(times) // 2])
+        self._waiting, self._num_waiting_tokens = [], 0
+        self.version += 1
+
+    def _correct(self, size: int, length: int, seconds: float) -> None:
         logs, covariance = self.logs, self._covariance
         logs[NOISE] *= _NOISE_MEMORY
         covariance[NOISE] *= _NOISE_MEMORY

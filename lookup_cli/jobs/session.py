@@ -84,6 +84,8 @@ class Session:
             len(prompt), ask.max_tokens, measure=self.speculation.method.reads_cost
         )
         target.max_batch = 1 + max(self.speculation.max_nodes, EXACT_DRAFT)
+        if self.speculation.spec_type == "none":
+            target.curve = None  # Plain decoding pays for nothing that only drafting needs.
         answer.cost = 0.0 if target.curve else None
         size = target.context.size
         max_tokens = ask.max_tokens if ask.max_tokens >= 0 else size

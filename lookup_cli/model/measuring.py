@@ -77,6 +77,7 @@ def measure_curve(target: LiveTarget) -> CostCurve:
         _time_step(target, size)
         if time.perf_counter() > deadline:
             break
+    curve.catch_up()
     return curve
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from cache_formats.errors import InputError
 from cache_formats.tables import Tokens
-from lookup_cli.decoding.cost_curve import CostCurve, linear_cost
+from lookup_cli.decoding.cost_curve import CostCurve, Doubles, linear_cost
 from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, common_prefix, num_in_place
 from lookup_cli.drafting.settings import MAX_DRAFT
 from lookup_cli.model.context import Context, State
@@ -30,6 +30,7 @@ class LiveTarget:
         self.end = context.size  # No draft reaches past this length.
         self.max_batch = context.max_batch
         self.curve: CostCurve | None = None  # Every step corrects it.
+        self._priced: object = None
         self._rewinds = context.model.is_recurrent
         self._cached: list[int] = []
         self._pending: list[int] = []
@@ -49,15 +50,39 @@ class LiveTarget:
             max_nodes = 0  # A step without a draft cannot fail, so it clears the backlog.
         max_nodes = max(0, min(max_nodes, MAX_DRAFT))
         max_depth = max(0, min(max_nodes, self.end - length - 1))
-        limits = Limits(
-            max_nodes, max_depth, self.context.num_sequences, _FREE, rewinds=self._rewinds
+        cost, refeed_cost, plain_seconds = self._prices()
+        return Limits(
+            max_nodes,
+            max_depth,
+            self.context.num_sequences,
+            cost,
+            refeed_cost,
+            self._rewinds,
+            plain_seconds,
         )
-        if self.curve:
-            seconds = self.curve.seconds(len(self._cached), len(self._pending) + max(max_nodes, 8))
-            limits.plain_seconds = float(seconds[0])
-            limits.cost = seconds[len(self._pending) - 1 :] / limits.plain_seconds
-            limits.refeed_cost = float(seconds[8] / seconds[0] - 1) / 8
-        return limits
+
+    def _prices(self) -> tuple[Doubles, float, float]:
+        if self.curve is None:
+            return _FREE, 0.0, 0.0
+        key = (
+            self.curve,
+            self.curve.version,
+            len(self._cached) // 64,
+            len(self._pending),
+            self.max_batch,
+        )
+        if key != self._priced:
+            seconds = self.curve.seconds(
+                len(self._cached), len(self._pending) + max(self.max_batch, 8)
+            )
+            cost = seconds / seconds[0]
+            self._priced = key
+            self._last_prices = (
+                cost[len(self._pending) - 1 :],
+                float(cost[8] - 1) / 8,
+                float(seconds[0]),
+            )
+        return self._last_prices
 
     @property
     def num_refed(self) -> int:

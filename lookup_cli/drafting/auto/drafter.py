@@ -6,7 +6,7 @@ import numpy as np
 
 from cache_formats.memory import MAX_HISTORY_TOKENS, History
 from cache_formats.tables import BREAK, Tokens
-from lookup_cli.drafting.auto import planner, recycling
+from lookup_cli.drafting.auto import napping, planner, recycling
 from lookup_cli.drafting.auto.layout import (
     ANSWER_LOG,
     CONTEXT_LOG,
@@ -43,6 +43,10 @@ class AutoDrafter:
         self.rates = LEARNING_RATES
         self.position = new_position()
         self.num_candidates = 0
+        self.rate = 1.0  # The last draft's expected tokens per plain step.
+        self._num_unlearned = 0
+        self._may_nap = False
+        self._cost: object = None
         self._tree = planner.new_tree(self._max_nodes)
         self._draft = Draft(self._max_nodes)
         self._trail = np.zeros(TRAIL_SIZE, np.int64)
@@ -62,9 +66,11 @@ class AutoDrafter:
         self._make_room(0)
 
     def learned_weights(self) -> dict[str, Floats]:
+        self._catch_up()
         return {SHAPE_NAME: self.weights.ravel().copy()}
 
     def sync(self, tokens: Tokens) -> None:
+        self._catch_up()
         context, start = self._memories.logs[CONTEXT_LOG], self._memories.context_start
         current = context.tokens[start : context.size[0]]
         if len(current) > self._answer_start:
@@ -80,6 +86,11 @@ class AutoDrafter:
         self._make_room(0)
 
     def propose(self, limits: Limits) -> Draft:
+        draft = self._draft
+        if self._naps(limits):
+            draft.size, self.rate = 0, 1.0
+            return draft
+        self._catch_up()
         shape = planner.Shape(
             self._min_nodes,
             min(self._max_nodes, limits.max_nodes),
@@ -89,7 +100,6 @@ class AutoDrafter:
             limits.refeed_cost,
             limits.rewinds,
         )
-        draft = self._draft
         draft.size, self.rate = planner.plan(
             self._memories, self.weights, self.position, self._tree, self._trail, shape, limits.cost
         )
@@ -100,10 +110,37 @@ class AutoDrafter:
     def commit(self, tokens: Tokens, rows: Rows | None) -> None:
         self._make_room(len(tokens))
         context = self._memories.logs[CONTEXT_LOG]
-        ending = context.tokens[context.size[0] - recycling.KEY_TOKENS : context.size[0]]
-        self.learn(tokens)
+        end = int(context.size[0]) + self._num_unlearned
+        context.tokens[end : end + len(tokens)] = tokens
+        self._num_unlearned += len(tokens)
+        if self._may_nap and not self._draft.size:
+            return
+        self._catch_up()
         if rows is not None:
-            self._recycle(ending.tolist(), tokens.tolist(), rows)
+            self._recycle(
+                context.tokens[end - recycling.KEY_TOKENS : end].tolist(), tokens.tolist(), rows
+            )
+
+    def _catch_up(self) -> None:
+        """Learn from the real tokens that wait after the context's end."""
+        context, size, self._num_unlearned = (
+            self._memories.logs[CONTEXT_LOG],
+            self._num_unlearned,
+            0,
+        )
+        if size:
+            self.learn(context.tokens[context.size[0] : context.size[0] + size].copy())
+
+    def _naps(self, limits: Limits) -> bool:
+        if limits.cost is not self._cost:
+            self._cost, self._may_nap = limits.cost, napping.may_nap(limits)
+        return (
+            self._may_nap
+            and self._num_unlearned < napping.MAX_NAP
+            and not napping.glance(
+                self._memories.logs, self._memories.stored, self._trail, self._num_unlearned
+            )
+        )
 
     def learn(self, tokens: Tokens) -> None:
         self.num_candidates = planner.learn(
@@ -145,7 +182,7 @@ class AutoDrafter:
     def _make_room(self, num_tokens: int) -> None:
         """A draft's path is written after the context, so that needs room too."""
         context = self._memories.logs[CONTEXT_LOG]
-        larger = with_space(context, num_tokens + self._max_nodes + 1)
+        larger = with_space(context, self._num_unlearned + num_tokens + self._max_nodes + 1)
         if larger is not context:
             self._set_log(CONTEXT_LOG, larger)
 

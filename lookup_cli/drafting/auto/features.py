@@ -81,6 +81,8 @@ def _support(evidence: Floats, row: int, log: int) -> float:
     if evidence[row, base + LONGEST]:
         support += evidence[row, base + SIMILAR] / (2 * WINDOW)
         for level in range(len(LEVELS)):
+            if LEVELS[level] > evidence[row, base + LONGEST]:
+                break
             support += (
                 min(level + 1, 3) * evidence[row, base + level] / (evidence[0, base + level] + 1)
             )

@@ -1,0 +1,93 @@
+"""What lookup itself costs: its start, its loop beside llama-cpp-python's, and `auto`'s indexes."""
+
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from harness import arguments, print_markdown, run
+
+from cache_formats.dynamic import add_to_dynamic
+from cache_formats.jit import clock
+from cache_formats.memory import MAX_HISTORY_TOKENS, History, Memory, Run
+from lookup_cli.corpus.settings import Reading
+from lookup_cli.drafting.catalog import make_drafter
+from lookup_cli.drafting.knowledge import Knowledge
+from lookup_cli.drafting.settings import Speculation
+from lookup_cli.jobs.loaded_model import LoadedModel
+from lookup_cli.jobs.session import Ask, Session
+from lookup_cli.jobs.sources import Sources, read_references
+from lookup_cli.model.binding_peer import BindingPeer
+from lookup_cli.model.settings import Engine, Sampling
+
+
+def seconds(call: Callable[[], object]) -> str:
+    times = []
+    for _ in range(5):
+        started = clock()
+        call()
+        times.append(clock() - started)
+    return f"{statistics.median(times):.3f} s"
+
+
+def plain_beside_the_binding(model: LoadedModel) -> str:
+    peer = BindingPeer(model.gguf.path, model.engine, model.context_size(), prompt_lookup=False)
+    prompt, ratios = model.tokenizer.encode_whole(b"The history of the bicycle begins"), []
+    for _ in range(5):
+        session = Session(model, Speculation(spec_type="none"), Sources())
+        mine = session.generate(
+            prompt, Ask(max_tokens=100, sampling=Sampling(temperature=0))
+        ).finish()
+        theirs = peer.generate(prompt, 100, Sampling(temperature=0))
+        ratios.append(mine.tokens_per_second * theirs.decode_seconds / len(theirs.tokens))
+    return f"{statistics.median(ratios):.2f}×"
+
+
+def main() -> None:
+    parser = arguments(__doc__)
+    parser.add_argument("text", type=Path, help="a megabyte of text")
+    options = parser.parse_args()
+    model = LoadedModel(options.model, Engine())
+    (tokens,) = read_references([options.text], Reading(), model.tokenizer)
+    with tempfile.TemporaryDirectory() as folder:
+        dynamic, reference = Path(folder, "full.lkc"), Path(folder, "reference.txt")
+        runs = [
+            Run(run[:200], run[200:])
+            for run in np.resize(tokens, MAX_HISTORY_TOKENS).reshape(-1, 512)
+        ]
+        add_to_dynamic(dynamic, Memory(History.of(runs)), model.tokenizer.vocabulary)
+        reference.write_text(model.tokenizer.decode(tokens[:100_000]))
+        rows = [
+            (
+                "`lookup --help`",
+                seconds(lambda: run(sys.executable, "-m", "lookup_cli", "--help")),
+                "0.3 s",
+            ),
+            (
+                "plain decoding's speed, beside llama-cpp-python's",
+                plain_beside_the_binding(model),
+                "0.9×",
+            ),
+            (
+                "starting `auto` with a full dynamic `.lkc`",
+                seconds(lambda: Session(model, Speculation(), Sources(dynamic=dynamic))),
+                "0.3 s",
+            ),
+            (
+                "starting it with a reference of 100,000 tokens",
+                seconds(lambda: Session(model, Speculation(), Sources(references=(reference,)))),
+                "0.3 s",
+            ),
+            (
+                "indexing a context of 100,000 tokens",
+                seconds(lambda: make_drafter(Speculation(), Knowledge()).sync(tokens[:100_000])),
+                "0.3 s",
+            ),
+        ]
+    print_markdown(["", "measured", "target"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""When a full look at a position is not worth its own time.
+
+After a model's step the processor's caches are cold, and a look takes a few tenths of a
+millisecond. That is several per cent of a small model's step. Where only a sure draft can pay,
+`auto` therefore glances first, and learns from the tokens that it slept through in one batch.
+"""
+
+import numpy as np
+
+from cache_formats.jit import kernel
+from cache_formats.packed import Packed, may_be_sure
+from lookup_cli.drafting.auto.layout import (
+    CONTEXT_LOG,
+    CURSOR_IDLE,
+    CURSOR_RUN,
+    CURSOR_SIZE,
+    HITS,
+    Integers,
+)
+from lookup_cli.drafting.auto.token_log import Log, bucket_of
+from lookup_cli.drafting.interfaces import Limits
+
+MAX_NAP = 16
+_SLOW_STEP_SECONDS = 0.05
+_EVEN_ODDS_GAIN = 2 - 0.5 ** np.arange(1, 9)  # Of 1 to 8 tokens that are each right half the time.
+_MAX_VISITS = 8
+_LONG_COPY, _SHORT_PAUSE = 8, 4
+
+
+def may_nap(limits: Limits) -> bool:
+    cost = limits.cost[1 : len(_EVEN_ODDS_GAIN) + 1]
+    return 0 < limits.plain_seconds < _SLOW_STEP_SECONDS and bool(
+        np.all(_EVEN_ODDS_GAIN[: len(cost)] < cost)
+    )
+
+
+@kernel
+def glance(
+    logs: tuple[Log, ...], stored: tuple[Packed, Packed], trail: Integers, num_unlearned: int
+) -> bool:
+    """Whether a sure draft may follow: a long copy has only paused, or three tokens recur."""
+    for own in range(0, HITS, CURSOR_SIZE):
+        pause = trail[own + CURSOR_IDLE] + num_unlearned
+        if trail[own + CURSOR_RUN] >= _LONG_COPY and pause <= _SHORT_PAUSE:
+            return True
+    context, end = logs[CONTEXT_LOG].tokens, logs[CONTEXT_LOG].size[0] + num_unlearned
+    for log in logs:
+        at = log.latest[1, bucket_of(context, end, 2)]
+        for _ in range(_MAX_VISITS):
+            length = 0
+            while at and length < 3 and log.tokens[at - 1 - length] == context[end - 1 - length]:
+                length += 1
+            if length == 3:
+                return True
+            at = log.earlier[at, 1]
+    is_sure = False
+    for words, layout in stored:
+        is_sure |= may_be_sure(words, layout, context[end - 2], context[end - 1])
+    return is_sure
