@@ -16,8 +16,8 @@ from lookup_cli.corpus.settings import Reading
 from lookup_cli.drafting.catalog import make_drafter
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation
-from lookup_cli.jobs.loaded_model import LoadedModel
-from lookup_cli.jobs.session import Ask, Session
+from lookup_cli.jobs.loaded_model import Ask, LoadedModel
+from lookup_cli.jobs.session import Session
 from lookup_cli.jobs.sources import Sources, read_references
 from lookup_cli.model.binding_peer import BindingPeer
 from lookup_cli.model.settings import Engine, Sampling

@@ -10,9 +10,11 @@ import pytest
 from hypothesis import HealthCheck, settings
 from vocabularies import fetch_vocabularies
 
+from lookup_cli.api import Model
 from lookup_cli.commands.main import run
 from lookup_cli.jobs.loaded_model import LoadedModel
 from lookup_cli.model.hub import fetch_model
+from lookup_cli.model.native import llama
 from lookup_cli.model.settings import Engine
 from lookup_cli.model.tokenizer import Tokenizer
 
@@ -97,6 +99,22 @@ def tokenizer(model_path):
 @pytest.fixture(scope="session")
 def model(model_path):
     return LoadedModel(model_path, Engine(ctx_size=1024))
+
+
+@pytest.fixture(scope="session")
+def api_model(model_path):
+    return Model(model_path, engine=Engine(ctx_size=1024))
+
+
+@pytest.fixture(scope="session")
+def k_quant_path(model_path, tmp_path_factory):
+    path, params = (
+        tmp_path_factory.mktemp("models") / "q4_k_m.gguf",
+        llama.llama_model_quantize_default_params(),
+    )
+    params.ftype, params.allow_requantize = llama.LLAMA_FTYPE_MOSTLY_Q4_K_M, True
+    assert llama.llama_model_quantize(bytes(model_path), bytes(path), params) == 0
+    return path
 
 
 @pytest.fixture(scope="session")

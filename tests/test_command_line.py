@@ -35,7 +35,7 @@ def test_entry_points(command):
         ("generate -mli", ["-mli", "no such option"]),
         ("generate --spec-typ none", ["did you mean --spec-type"]),
         ("generate -p", ["-p", "needs a value"]),
-        ("generate -p a -n many", ["-n", "many"]),
+        ("generate -p a -n many", ["-n", "integer"]),
         ("generate -p a -m a -hf b/c", ["-m", "-hf"]),
         ("generate -p a -f b", ["-p", "-f"]),
         ("generate -p a --spec-type eagle", ["--spec-type", "eagle"]),

@@ -1,5 +1,3 @@
-import logging
-
 import numpy as np
 import pytest
 from tiny_models import write_model
@@ -7,6 +5,7 @@ from tiny_models import write_model
 from lookup_cli.decoding.cost_curve import CostCurve
 from lookup_cli.jobs.loaded_model import LoadedModel
 from lookup_cli.model.settings import Engine
+from lookup_cli.report.terminal import show_log
 
 
 def true_seconds(size, length):
@@ -26,15 +25,16 @@ def test_noisy_steps_reveal_the_curve_and_its_growth():
             assert curve.relative(length)[size - 1] == pytest.approx(expected, rel=0.12)
 
 
-def test_a_curve_is_measured_once_for_each_setting(monkeypatch, tmp_path, caplog):
+def test_a_curve_is_measured_once_for_each_setting(monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("LOOKUP_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(logging.getLogger("lookup"), "propagate", True)
-    caplog.set_level("INFO", "lookup")
+    show_log()
+    said = ""
     path = write_model("tiny.gguf", "llama")
     for threads, num_measured in ((1, 1), (1, 1), (2, 2)):
         LoadedModel(path, Engine(threads=threads)).cost_curve()
-        assert caplog.text.count("Measuring") == len(list(tmp_path.glob("costs/*"))) == num_measured
+        said += capsys.readouterr().err
+        assert said.count("Measuring") == len(list(tmp_path.glob("costs/*"))) == num_measured
     for file in tmp_path.glob("costs/*"):
         file.write_text("[1, 2")
     assert LoadedModel(path, Engine(threads=1)).cost_curve().relative(0)[0] == 1
-    assert caplog.text.count("Measuring") == 3
+    assert "Measuring" in capsys.readouterr().err

@@ -5,6 +5,7 @@ import gzip
 import json
 import lzma
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -144,7 +145,9 @@ def test_token_files_round_trip_without_a_model(lookup, model_path, counts_of, n
 def test_a_long_job_shows_its_rate_and_time_left(lookup, monkeypatch):
     monkeypatch.setattr("lookup_cli.report.progress._FIRST_LINE_SECONDS", 0)
     np.save("a.npy", np.arange(1000))
-    assert "/s, 0 s left" in lookup("create", "-f", "a.npy", "-lcs", "out").err
+    assert re.search(
+        r"of 8.1 kB, .*B/s, \d+ s left", lookup("create", "-f", "a.npy", "-lcs", "out").err
+    )
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,8 @@ from prompts import CODE, PROMPTS, REPETITIVE
 
 from lookup_cli.drafting.catalog import METHODS
 from lookup_cli.drafting.settings import Speculation
-from lookup_cli.jobs.session import Ask, Session
+from lookup_cli.jobs.loaded_model import Ask
+from lookup_cli.jobs.session import Session
 from lookup_cli.jobs.sources import Sources
 from lookup_cli.model.settings import Sampling
 

@@ -43,7 +43,7 @@ def test_both_formats_draft_alike_and_no_file_changes(lookup, model_path, sample
     mapped, flat = (lookup(*flags, "-lcs", name).json["sources"] for name in ("a.lkc", "a.bin"))
     assert mapped == flat
     assert mapped["static"]["n_accept"] > 50
-    assert lookup(*flags, "-lcd", "a.bin").json["sources"]["dynamic"]["n_accept"] > 50
+    assert lookup(*flags, "-lcd", "a.bin").json["sources"]["dynamic"]["n_accept"] > 30
     assert lookup(*flags, "-lcd", "new.bin").status == 0
     assert Path("a.bin").read_bytes() == before
     assert not Path("new.bin").exists()

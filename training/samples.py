@@ -22,11 +22,10 @@ from lookup_cli.drafting.interfaces import Limits
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation
 from lookup_cli.jobs.generation import Stopper
-from lookup_cli.jobs.loaded_model import LoadedModel
+from lookup_cli.jobs.loaded_model import Ask, LoadedModel
 from lookup_cli.jobs.progress import SILENT
 from lookup_cli.jobs.requests import Chunking, Requests
 from lookup_cli.model.chat_template import ChatTemplate
-from lookup_cli.model.sampling import Sampler
 from lookup_cli.model.settings import Sampling
 from lookup_cli.model.tokenizer import Tokenizer
 
@@ -135,9 +134,10 @@ def live_samples(model: LoadedModel, prompts: Iterable[str], max_tokens: int) ->
     template = ChatTemplate(model.tokenizer)
     for number, text in enumerate(prompts):
         prompt = template.encode([{"role": "user", "content": text}])
-        target = model.target_for(len(prompt), max_tokens, measure=True)
         sampling = Sampling(temperature=0.8 if number % 3 == 2 else 0, seed=number)
-        target.sampler = Sampler(sampling, model.tokenizer, target.context.size)
+        target = model.start(
+            len(prompt), Ask(max_tokens=max_tokens, sampling=sampling), Speculation()
+        )
         drafter = Recorder(Knowledge(), recording)
         drafter.sync(prompt)
         target.sync(prompt)

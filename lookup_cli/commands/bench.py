@@ -44,9 +44,8 @@ def bench(
     Example:
       lookup bench -f data/log.jsonl --limit 4 -n 64
     """
-    from lookup_cli.jobs.bench import Bench, read_prompts, with_fixed_seed
-    from lookup_cli.jobs.loaded_model import LoadedModel
-    from lookup_cli.jobs.session import Ask
+    from lookup_cli.jobs.bench import Bench, read_prompts
+    from lookup_cli.jobs.loaded_model import Ask, LoadedModel
     from lookup_cli.jobs.sources import warn_of_unused
 
     check_range("-n", max_tokens, 1, MAX_CONTEXT)
@@ -56,7 +55,7 @@ def bench(
         source.corpus(),
         caches.sources(source.reading()),
     )
-    ask = with_fixed_seed(Ask(max_tokens=max_tokens, sampling=sampling.sampling()))
+    ask = Ask(max_tokens=max_tokens, sampling=sampling.sampling()).seeded(0)
     warn_of_unused(speculations.values(), sources)
     settings = engine.engine()
     loaded = LoadedModel(model.find_or_default(), settings)

@@ -59,6 +59,13 @@ class EngineOptions:
     cache_type_v: Annotated[
         str, _engine("-ctv", "--cache-type-v", metavar="TYPE", help="Type of its values.")
     ] = Engine.cache_type_v
+    exact: Annotated[
+        bool,
+        _engine(
+            "--exact",
+            help="Make K-quants give plain decoding's very tokens, at some cost in speed.",
+        ),
+    ] = False
 
     def engine(self) -> Engine:
         return Engine(**asdict(self))

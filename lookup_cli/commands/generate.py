@@ -1,31 +1,31 @@
-from typing import Annotated
+import itertools
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from cache_formats.errors import UsageError
+from lookup_cli.commands.answer_options import AnswerOptions
 from lookup_cli.commands.drafting_options import DraftingOptions, SourceOptions
 from lookup_cli.commands.engine_options import EngineOptions, SamplingOptions
 from lookup_cli.commands.options import InputOptions, ModelOptions, OutputOptions
+from lookup_cli.corpus.settings import STDIN
 from lookup_cli.model.settings import check_choice
-from lookup_cli.report.answers import AnswerPrinter, summary_of, wants_colour
-from lookup_cli.report.terminal import note, print_json
+from lookup_cli.model.structure import Tools
+from lookup_cli.report.answers import wants_colour
+from lookup_cli.report.terminal import note, print_json, quiet_note
 
-MAX_PROMPT_BYTES = 1 << 24
+if TYPE_CHECKING:
+    from lookup_cli.commands.answering import Presenter
+    from lookup_cli.jobs.loaded_model import Ask
 
 
 def generate(
     *,
-    max_tokens: Annotated[
-        int,
-        Option(
-            "-n",
-            "--predict",
-            "--n-predict",
-            metavar="N",
-            help="Most tokens to generate. -1 is no limit.",
-        ),
-    ] = -1,
     chat: Annotated[bool, Option("--chat", help="Apply the model's chat template.")] = False,
+    interactive: Annotated[
+        bool, Option("-i", "--interactive", help="Chat. This is the default without a prompt.")
+    ] = False,
     system: Annotated[
         str | None,
         Option("-sys", "--system-prompt", metavar="TEXT", help="A system message. Implies --chat."),
@@ -36,54 +36,98 @@ def generate(
             "-co", "--color", metavar="on|off|auto", help="Colour drafted tokens by their source."
         ),
     ] = "auto",
+    check: Annotated[bool, Option("--check", help="Run plain decoding too, and compare.")] = False,
     output: OutputOptions,
     model: ModelOptions,
     source: InputOptions,
+    answer: AnswerOptions,
     caches: SourceOptions,
     drafting: DraftingOptions,
     sampling: SamplingOptions,
     engine: EngineOptions,
 ) -> None:
-    """Generate text: the same as plain decoding, in fewer steps.
+    """Generate text, or chat: the same as plain decoding, in fewer steps.
+
+    -p or -f alone continues raw text. With piped input and no prompt, each line is a turn.
 
     \b
     Example:
       lookup generate --chat -f data/edit-prompt.txt --temp 0
     """
-    from lookup_cli.corpus.text import read_small_text
-    from lookup_cli.jobs.loaded_model import LoadedModel
-    from lookup_cli.jobs.session import Ask, Session
-    from lookup_cli.jobs.sources import warn_of_unused
-    from lookup_cli.model.chat_template import ChatTemplate
-
     check_choice("-co", colour, ("on", "off", "auto"))
+    (speculation,), settings = drafting.one("auto").values(), engine.engine()
+    stop = [source.typed(text).decode(errors="replace") for text in answer.stop or ()]
+    ask = answer.ask(sampling.sampling(), stop, source.reading())
+    text = _read_prompt(source, interactive)
+    system = None if system is None else source.typed(system).decode(errors="replace")
+
+    from lookup_cli.commands.answering import Presenter
+    from lookup_cli.jobs.loaded_model import LoadedModel
+    from lookup_cli.jobs.session import Session
+    from lookup_cli.jobs.sources import warn_of_unused
+
+    sources = caches.sources(source.reading())
+    warn_of_unused([speculation], sources)
+    loaded = LoadedModel(model.find_or_default(), settings)
+    loaded.constraint(ask.structure)  # A bad one is refused before anything is typed.
+    session = Session(loaded, speculation, sources)
+    presenter = Presenter(
+        session, wants_colour(colour), output.as_json, check, interactive or text is None
+    )
+    if interactive or text is None:
+        result = _converse(presenter, ask, system, text, source)
+    else:
+        tools = ask.structure.offered() if isinstance(ask.structure, Tools) else None
+        if chat or system is not None or tools is not None:
+            contents = {"system": system, "user": text.decode(errors="replace")}
+            messages = [
+                {"role": role, "content": said}
+                for role, said in contents.items()
+                if said is not None
+            ]
+            prompt = loaded.template.encode(messages, tools)
+        else:
+            prompt = loaded.tokenizer.encode_whole(text)
+        result = presenter.show(session.generate(prompt, ask))
+    if output.as_json:
+        print_json(result)
+
+
+def _read_prompt(source: InputOptions, interactive: bool) -> bytes | None:
+    from lookup_cli.corpus.text import MAX_PROMPT_BYTES, read_small_text
+
     if source.prompt is not None and source.inputs:
         raise UsageError("-p and -f both give the prompt; give one")
-    (speculation,), settings = drafting.one("auto").values(), engine.engine()
-    ask = Ask(max_tokens=max_tokens, sampling=sampling.sampling())
+    if interactive and any(file.path == STDIN for file in source.inputs):
+        raise UsageError("-f - and -i both read standard input; give one")
+    if source.prompt is not None:
+        return source.typed(source.prompt)
     texts = [read_small_text(file, MAX_PROMPT_BYTES, source.reading()) for file in source.inputs]
-    text = b"\n".join(texts) if texts else source.typed(source.prompt or "")
-    warn_of_unused([speculation], caches.sources(source.reading()))
-    loaded = LoadedModel(model.find_or_default(), settings)
-    session = Session(loaded, speculation, caches.sources(source.reading()))
-    if chat or system is not None:
-        messages = [{"role": "user", "content": text.decode(errors="replace")}]
-        if system is not None:
-            messages.insert(
-                0, {"role": "system", "content": source.typed(system).decode(errors="replace")}
-            )
-        prompt = ChatTemplate(loaded.tokenizer).encode(messages)
-    else:
-        prompt = loaded.tokenizer.encode_whole(text)
+    return b"\n".join(texts) if texts else None
 
-    generation, printer = session.generate(prompt, ask), AnswerPrinter(wants_colour(colour))
-    try:
-        for chunk in generation:
-            if not output.as_json:
-                printer.write(chunk.text, chunk.source)
-    finally:
-        session.save()
-    if output.as_json:
-        print_json(generation.answer.as_json())
-    printer.end_line()
-    note(summary_of(generation.answer.as_json()))
+
+def _converse(
+    presenter: "Presenter",
+    ask: "Ask",
+    system: str | None,
+    first: bytes | None,
+    source: InputOptions,
+) -> dict[str, Any]:
+    from lookup_cli.commands.chat import KEYS, Chat
+    from lookup_cli.commands.typing_in import piped_lines, typed_lines
+
+    session, on_terminal = presenter.session, sys.stdin.isatty()
+    session.model.template.render(
+        [{"role": "user", "content": "?"}]
+    )  # It must have one that works.
+    chat = Chat(presenter, ask, system, source.reading())
+    if on_terminal:
+        session.warm_up()
+        quiet_note(f"{session.model.gguf.name}. /help lists the commands. {KEYS}")
+        note("")
+    opening = [chat.as_message(first.decode(errors="replace"))] if first else []
+    lines = typed_lines() if on_terminal else piped_lines(source.reading())
+    chat.run(itertools.chain(opening, lines), on_terminal=on_terminal)
+    if not on_terminal and not chat.has_input:
+        raise UsageError("there is no prompt: give -p or -f, or pipe lines in")
+    return {**(chat.results[-1] if chat.results else {}), "turns": chat.results}

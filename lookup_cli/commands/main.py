@@ -2,7 +2,6 @@
 
 import io
 import os
-import signal
 import sys
 from collections.abc import Sequence
 from typing import Annotated, NoReturn
@@ -18,6 +17,7 @@ from lookup_cli.commands.merge import merge
 from lookup_cli.commands.parsing import LlamaStyleCommand, StandInCommand, with_groups
 from lookup_cli.commands.stats import stats
 from lookup_cli.commands.tokenize import tokenize
+from lookup_cli.jobs.signals import unwind_on_termination
 from lookup_cli.report.terminal import note
 
 _COMMANDS = (generate, create, merge, stats, tokenize, inspect, bench)
@@ -91,9 +91,7 @@ def run(args: Sequence[str]) -> int:
 def main(*command: str) -> NoReturn:
     # We never multiply matrices with numpy, and its idle threads would compete with the model's.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    for name in ("SIGTERM", "SIGHUP"):  # They unwind like Ctrl-C, so that caches are saved.
-        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
-            signal.signal(getattr(signal, name), signal.default_int_handler)
+    unwind_on_termination()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     status = run([*command, *sys.argv[1:]])

@@ -72,8 +72,6 @@ class Record:
             for message in messages
         ):
             raise self.error(f"{name!r} is not a list of objects with a 'role'")
-        if nesting(messages) > MAX_NESTING:
-            raise self.error(f"{name!r} is nested deeper than the limit of {MAX_NESTING} levels")
         return [{**message, "content": self._text(message.get("content"))} for message in messages]
 
     def spoken(self, message: Message) -> bytes:
@@ -106,7 +104,9 @@ def read_records(
     bare_field: str | None = None,
 ) -> Iterator[Record]:
     """With `bare_field`, a line is not JSON, but the text of that one field."""
-    for number, line in _lines(source, decode(source, read_blocks(source, on_bytes), reading)):
+    for number, line in numbered_lines(
+        source, decode(source, read_blocks(source, on_bytes), reading)
+    ):
         # Joining files with `cat` leaves a byte order mark in the middle.
         if not (line := line.strip().lstrip("\ufeff")):
             continue
@@ -119,7 +119,9 @@ def read_records(
 
 def parse_json(text: str, where: str) -> Any:
     try:
-        return json.loads(text, strict=False)
+        value = json.loads(text, strict=False)
+        if text.count("{") + text.count("[") > MAX_NESTING and nesting(value) > MAX_NESTING:
+            raise RecursionError
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column" if "\n" in text else "column"
         raise InputError(
@@ -131,6 +133,7 @@ def parse_json(text: str, where: str) -> Any:
         ) from None
     except ValueError:
         raise InputError(f"{where}: holds a number with too many digits") from None
+    return value
 
 
 def nesting(value: object) -> int:
@@ -149,7 +152,7 @@ def _call_text(call: object) -> str:
     return json.dumps(function, ensure_ascii=False)
 
 
-def _lines(source: Input, texts: Iterator[str]) -> Iterator[tuple[int, str]]:
+def numbered_lines(source: Input, texts: Iterator[str]) -> Iterator[tuple[int, str]]:
     """Split at "\\n" alone: JSON strings may hold the other Unicode line separators."""
     held: list[str] = []
     number, held_size = 1, 0

@@ -5,10 +5,11 @@ import contextlib
 import gzip
 import io
 import lzma
+import os
 import re
 import sys
 import zlib
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from typing import IO, Any
 
 from cache_formats.errors import InputError, blaming
@@ -63,6 +64,12 @@ def read_blocks(source: Input, on_bytes: OnBytes = ignore_bytes) -> Generator[by
                 yield block
         except (EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
             raise InputError(f"{source}: cannot decompress: {error}") from error
+
+
+def read_arriving() -> Iterator[bytes]:
+    """Yield standard input as it comes, for a writer that waits for each answer."""
+    with blaming("standard input", "read"):
+        yield from iter(lambda: os.read(sys.stdin.fileno(), BLOCK_BYTES), b"")
 
 
 class _Counted(io.RawIOBase):

@@ -13,6 +13,7 @@ from lookup_cli.corpus.streams import OnBytes, ignore_bytes, read_blocks
 # UTF-32's little-endian mark starts with UTF-16's, so it goes first.
 _MARKED = ("utf-32-le", "utf-32-be", "utf-8", "utf-16-le", "utf-16-be")
 _SNIFFED_BYTES = 8000
+MAX_PROMPT_BYTES = 1 << 24
 _ESCAPE = re.compile(rb"""\\(?:([nrt'"\\])|x([0-9a-fA-F]{2}))""")
 _ESCAPED = {b"n": b"\n", b"r": b"\r", b"t": b"\t"}
 

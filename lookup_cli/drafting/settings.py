@@ -95,3 +95,6 @@ def check_setting(name: str, value: object, subject: str) -> None:
         if type(number) not in kinds or not low <= number <= high:
             kind = "a number" if float in kinds else "a whole number"
             raise UsageError(f"{subject}: {number!r} is not {kind} from {low} to {high}")
+
+
+PLAIN = Speculation(spec_type="none")

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cache_formats.errors import InputError
@@ -10,14 +10,13 @@ from cache_formats.tables import Tokens
 from lookup_cli.corpus.documents import Corpus
 from lookup_cli.corpus.records import Record, read_records
 from lookup_cli.decoding.figures import ratio
-from lookup_cli.drafting.settings import Speculation
-from lookup_cli.jobs.loaded_model import LoadedModel
+from lookup_cli.drafting.settings import PLAIN, Speculation
+from lookup_cli.jobs.loaded_model import Ask, LoadedModel
 from lookup_cli.jobs.progress import Progress
-from lookup_cli.jobs.session import Ask, Session
+from lookup_cli.jobs.session import Session
 from lookup_cli.jobs.sources import Sources
 from lookup_cli.model.binding_peer import BindingPeer
 
-PLAIN = Speculation(spec_type="none")
 CONTROL, PEER = "plain (control)", "llama-cpp-python"
 _PEER_DRAFT = 16  # It drafts past the last token, and fails if that passes the context.
 
@@ -84,7 +83,8 @@ class Bench:
         if not prompts:
             raise InputError("-f: holds no prompts")
         longest = max(map(len, prompts))
-        self.model.target_for(longest, self.ask.max_tokens, measure=True)
+        self.model.target_for(longest, self.ask.max_tokens)
+        self.model.cost_curve()
         contenders = {
             name: self._ours(choice) for name, choice in {CONTROL: PLAIN, **speculations}.items()
         }
@@ -135,11 +135,6 @@ class Bench:
         size = longest + self.ask.max_tokens + _PEER_DRAFT
         peer = BindingPeer(self.model.gguf.path, self.model.engine, size, prompt_lookup=True)
         return lambda prompt: Timing(*peer.generate(prompt, self.ask.max_tokens, self.ask.sampling))
-
-
-def with_fixed_seed(ask: Ask) -> Ask:
-    """Runs can be compared only if they sample alike."""
-    return replace(ask, sampling=replace(ask.sampling, seed=max(ask.sampling.seed, 0)))
 
 
 def loops(tokens: Sequence[int]) -> bool:

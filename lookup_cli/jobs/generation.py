@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cache_formats.jit import clock
 from lookup_cli.decoding.figures import Figures, ratio
 from lookup_cli.decoding.loop import Step
 from lookup_cli.drafting.interfaces import Source
+from lookup_cli.model.structure import Tools, find_tool_calls
 from lookup_cli.model.text_stream import TextStream
 from lookup_cli.model.tokenizer import Tokenizer
 
@@ -31,6 +32,9 @@ class Answer:
     decode_seconds: float = 0.0
     figures: Figures = field(default_factory=Figures)
     texts: list[str] = field(default_factory=list)
+    n_evaluated: int = 0  # Of the prompt's tokens, those that the KV cache did not have.
+    tools: Tools | None = None
+    inexact: str | None = None  # Why it may differ from plain decoding.
     cost: float | None = None  # Of its steps, in plain steps, if the cost curve is known.
 
     @property
@@ -52,7 +56,12 @@ class Answer:
             * (1 - ratio(self.figures.draft_seconds, self.decode_seconds))
         )
 
-    def as_json(self) -> dict[str, object]:
+    def as_json(self) -> dict[str, Any]:
+        calls = (
+            {"tool_calls": find_tool_calls(self.text) if self.tools.may_call else []}
+            if self.tools
+            else {}
+        )
         return {
             "text": self.text,
             "tokens": self.tokens,
@@ -68,6 +77,9 @@ class Answer:
             "tokens_per_second": self.tokens_per_second,
             "estimated_speedup": self.estimated_speedup,
             "sources": self.figures.by_source(),
+            "n_prompt_evaluated": self.n_evaluated,
+            "inexact": self.inexact if self.figures.num_drafted else None,
+            **calls,
         }
 
 
@@ -79,8 +91,9 @@ class Stopper:
     ) -> None:
         self._tokenizer = tokenizer
         self._stream = TextStream(tokenizer, stop_strings)
-        self._remaining = min(max_tokens, room)
-        self._reason_at_end = "length" if max_tokens <= room else "context"
+        is_limited = 0 <= max_tokens <= room
+        self._remaining = max_tokens if is_limited else room
+        self._reason_at_end = "length" if is_limited else "context"
         self.reason: str | None = None if self._remaining else self._reason_at_end
         self.texts: list[str] = []
 

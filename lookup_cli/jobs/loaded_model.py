@@ -1,21 +1,59 @@
 """A model that is ready to generate."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from cache_formats.errors import InputError
+from cache_formats.errors import InputError, UsageError
 from lookup_cli.decoding.cost_curve import CostCurve
+from lookup_cli.drafting.catalog import EXACT_DRAFT
+from lookup_cli.drafting.settings import PLAIN, Speculation
 from lookup_cli.model.chat_template import ChatTemplate
+from lookup_cli.model.constraint import Constraint
 from lookup_cli.model.context import Context
+from lookup_cli.model.gbnf import GbnfConstraint
 from lookup_cli.model.gguf_model import GgufModel
 from lookup_cli.model.measuring import curve_path, load_curve, measure_curve, save_curve
-from lookup_cli.model.settings import Engine, round_context
+from lookup_cli.model.sampling import Sampler
+from lookup_cli.model.settings import Engine, Sampling, round_context
+from lookup_cli.model.structure import Grammar, Structure, Tools
 from lookup_cli.model.target import LiveTarget
 from lookup_cli.model.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from lookup_cli.model.schemas import SchemaCompiler
 
 USUAL_CONTEXT = 8192
 _USUAL_ANSWER = 1024
 _MAX_BRANCHES = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ask:
+    """What is asked of one answer, besides its prompt."""
+
+    max_tokens: int = -1  # Any negative number: until the end token or a full context.
+    sampling: Sampling = Sampling()
+    stop: Sequence[str] = ()
+    structure: Structure | None = None
+
+    def __post_init__(self) -> None:
+        if "" in self.stop:
+            raise UsageError("--stop: is empty, so it would match before any text")
+        if self.structure and self.sampling.ignore_eos:
+            raise UsageError(
+                f"--ignore-eos leaves no way to end an answer that follows {self.structure.where}"
+            )
+
+    def seeded(self, seed: int) -> "Ask":
+        """Use `seed` unless there is one already."""
+        return (
+            self
+            if self.sampling.seed >= 0
+            else replace(self, sampling=replace(self.sampling, seed=seed))
+        )
 
 
 class LoadedModel:
@@ -32,6 +70,32 @@ class LoadedModel:
     @cached_property
     def template(self) -> ChatTemplate:
         return ChatTemplate(self.tokenizer)
+
+    @cached_property
+    def _schemas(self) -> "SchemaCompiler":
+        from lookup_cli.model.schemas import SchemaCompiler
+
+        return SchemaCompiler(self.tokenizer)
+
+    def constraint(self, structure: Structure | None) -> Constraint | None:
+        if isinstance(structure, Grammar):
+            return GbnfConstraint(structure, self.tokenizer)
+        if structure is None or (isinstance(structure, Tools) and not structure.may_call):
+            return None
+        return self._schemas.constraint(structure)
+
+    def start(self, num_prompt: int, ask: Ask, speculation: Speculation = PLAIN) -> LiveTarget:
+        """Set the target up for a request. That ends any request before it."""
+        target = self.target_for(num_prompt, ask.max_tokens)
+        size = target.context.size
+        sampler = Sampler(ask.sampling, self.tokenizer, size, self.constraint(ask.structure))
+        curve = self.cost_curve() if speculation.method.reads_cost else self._curve
+        # Plain decoding pays for nothing that only drafting needs.
+        target.curve = None if speculation.spec_type == PLAIN.spec_type else curve
+        target.sampler = sampler
+        target.end = size if ask.max_tokens < 0 else min(size, num_prompt + ask.max_tokens)
+        target.max_batch = 1 + max(speculation.max_nodes, EXACT_DRAFT)
+        return target
 
     def cost_curve(self) -> CostCurve:
         if self._curve is None:
@@ -52,8 +116,7 @@ class LoadedModel:
         wanted = max(wanted, USUAL_CONTEXT, self._target.context.size if self._target else 0)
         return round_context(min(wanted, self.gguf.trained_context or USUAL_CONTEXT))
 
-    def target_for(self, num_prompt: int, max_tokens: int, *, measure: bool = False) -> LiveTarget:
-        """With `measure`, the target is sure to have a cost curve."""
+    def target_for(self, num_prompt: int, max_tokens: int) -> LiveTarget:
         size = self.context_size(num_prompt, max_tokens)
         if num_prompt >= size:
             raise InputError(
@@ -64,5 +127,4 @@ class LoadedModel:
             self._target = None  # Free the old cache before making a larger one.
             num_sequences = 1 if self.gguf.is_recurrent else _MAX_BRANCHES
             self._target = LiveTarget(Context(self.gguf, self.engine, size, num_sequences))
-        self._target.curve = self.cost_curve() if measure else self._curve
         return self._target

@@ -1,6 +1,7 @@
 """Generation: a model, a drafter, and what they learn from one request to the next."""
 
-from collections.abc import Iterator, Sequence
+import secrets
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,37 +13,31 @@ from cache_formats.jit import clock
 from cache_formats.memory import History, Memory, Run
 from cache_formats.tables import Tokens
 from lookup_cli.decoding.loop import decode
-from lookup_cli.drafting.catalog import EXACT_DRAFT, make_drafter
+from lookup_cli.drafting.catalog import make_drafter
 from lookup_cli.drafting.interfaces import Learner, common_prefix
 from lookup_cli.drafting.settings import Speculation
 from lookup_cli.jobs.generation import Answer, Chunk, Stopper, stream_answer
-from lookup_cli.jobs.loaded_model import LoadedModel
+from lookup_cli.jobs.loaded_model import Ask, LoadedModel
+from lookup_cli.jobs.signals import uninterrupted
 from lookup_cli.jobs.sources import Sources, open_knowledge, read_references
-from lookup_cli.model.sampling import Sampler
-from lookup_cli.model.settings import Sampling
+from lookup_cli.model.exactness import why_inexact
+from lookup_cli.model.structure import Tools
 
 
-@dataclass(frozen=True, kw_only=True)
-class Ask:
-    """What is asked of one answer, besides its prompt."""
-
-    max_tokens: int = -1  # Any negative number: until the end token or a full context.
-    sampling: Sampling = Sampling()
-    stop: Sequence[str] = ()
-
-
+@dataclass(frozen=True)
 class Generation:
     """An answer under way. Iterate to stream it; `answer` holds what has come so far."""
 
-    def __init__(self, answer: Answer, chunks: Iterator[Chunk]) -> None:
-        self.answer = answer
-        self._chunks = chunks
+    prompt: Tokens
+    ask: Ask  # With the seed that is really used.
+    answer: Answer
+    chunks: Iterator[Chunk]
 
     def __iter__(self) -> Iterator[Chunk]:
-        return self._chunks
+        return self.chunks
 
     def finish(self) -> Answer:
-        for _ in self._chunks:
+        for _ in self.chunks:
             pass
         return self.answer
 
@@ -50,62 +45,77 @@ class Generation:
 class Session:
     def __init__(self, model: LoadedModel, speculation: Speculation, sources: Sources) -> None:
         self.model = model
-        self.speculation = speculation
-        self._dynamic = sources.dynamic
-        if sources.dynamic:
-            check_writable(sources.dynamic)
-        vocabulary = model.tokenizer.vocabulary if sources.has_caches else None
-        references = read_references(sources.references, sources.reading, model.tokenizer)
-        self._knowledge = replace(open_knowledge(sources, vocabulary), references=references)
-        self._drafter = make_drafter(speculation, self._knowledge)
         self._unsaved: list[tuple[Tokens, Answer]] = []
         self._last: tuple[Tokens, Answer] = (np.empty(0, np.int32), Answer(0))
+        self.reconfigure(speculation, sources)
 
-    def generate(self, prompt: Tokens, ask: Ask) -> Generation:
+    def reconfigure(self, speculation: Speculation, sources: Sources) -> None:
+        """Start a new drafter. If that fails, the old one stays."""
+        if sources.dynamic:
+            check_writable(sources.dynamic)
+        tokenizer = self.model.tokenizer
+        knowledge = open_knowledge(sources, tokenizer.vocabulary if sources.has_caches else None)
+        references = read_references(sources.references, sources.reading, tokenizer)
+        self._drafter = make_drafter(speculation, replace(knowledge, references=references))
+        self.speculation, self.sources = speculation, sources
+
+    def generate(self, prompt: Tokens, ask: Ask, *, num_known: int = 0) -> Generation:
+        """`num_known` leading tokens of the prompt are in the dynamic cache already."""
         if not len(prompt):
             raise UsageError("the prompt is empty, and this model adds no BOS token; give -p or -f")
         self.model.target_for(len(prompt), ask.max_tokens)
-        answer = Answer(len(prompt))
-        return Generation(answer, self._stream(prompt, ask, answer))
+        ask = ask.seeded(secrets.randbelow(2**32 - 1))
+        answer = Answer(
+            len(prompt), tools=ask.structure if isinstance(ask.structure, Tools) else None
+        )
+        return Generation(prompt, ask, answer, self._stream(prompt, ask, answer, num_known))
+
+    def warm_up(self) -> None:
+        """Do what happens only once now, and not in the middle of the first answer."""
+        scratch = Session(self.model, self.speculation, Sources())
+        scratch.generate(np.zeros(32, np.int32), Ask(max_tokens=4)).finish()
 
     def save(self) -> None:
         """Add the requests since the last save to the dynamic cache, if there is one."""
-        self.model.save_curve()
-        if self._dynamic and self._unsaved:
-            runs = [Run(new, np.array(answer.tokens, np.int32)) for new, answer in self._unsaved]
-            weights = self._drafter.learned_weights() if isinstance(self._drafter, Learner) else {}
-            learned = Memory(History.of(runs), weights)
-            add_to_dynamic(self._dynamic, learned, self.model.tokenizer.vocabulary)
-            self._unsaved = []
+        with uninterrupted():
+            self.model.save_curve()
+            if self.sources.dynamic and self._unsaved:
+                runs = [
+                    Run(new, np.array(answer.tokens, np.int32)) for new, answer in self._unsaved
+                ]
+                weights = (
+                    self._drafter.learned_weights() if isinstance(self._drafter, Learner) else {}
+                )
+                learned = Memory(History.of(runs), weights)
+                add_to_dynamic(self.sources.dynamic, learned, self.model.tokenizer.vocabulary)
+                self._unsaved = []
 
-    def _stream(self, prompt: Tokens, ask: Ask, answer: Answer) -> Iterator[Chunk]:
-        tokenizer = self.model.tokenizer
-        target = self.model.target_for(
-            len(prompt), ask.max_tokens, measure=self.speculation.method.reads_cost
-        )
-        target.max_batch = 1 + max(self.speculation.max_nodes, EXACT_DRAFT)
-        if self.speculation.spec_type == "none":
-            target.curve = None  # Plain decoding pays for nothing that only drafting needs.
+    def _stream(self, prompt: Tokens, ask: Ask, answer: Answer, num_known: int) -> Iterator[Chunk]:
+        target = self.model.start(len(prompt), ask, self.speculation)
         answer.cost = 0.0 if target.curve else None
-        size = target.context.size
-        max_tokens = ask.max_tokens if ask.max_tokens >= 0 else size
-        target.end = min(size, len(prompt) + max_tokens)
-        target.sampler = Sampler(ask.sampling, tokenizer, size)
-        self._record(prompt, answer)
+        answer.inexact = why_inexact(self.model.gguf, self.model.engine)
+        self._record(prompt, answer, num_known)
 
         started = clock()
         target.sync(prompt)
         self._drafter.sync(prompt)
-        answer.prompt_seconds = clock() - started
+        answer.prompt_seconds, answer.n_evaluated = (
+            clock() - started,
+            len(prompt) - target.num_reused,
+        )
 
-        stopper = Stopper(tokenizer, ask.stop, max_tokens, size - len(prompt))
+        room, sampler = target.context.size - len(prompt), target.sampler
+        stopper = Stopper(self.model.tokenizer, ask.stop, ask.max_tokens, room)
         steps = decode(self._drafter, target, stopper, min_draft=self.speculation.draft_n_min or 0)
-        yield from stream_answer(answer, steps, stopper)
+        for chunk in stream_answer(answer, steps, stopper):
+            yield chunk
+            if target.sampler is not sampler and stopper.reason is None:
+                raise UsageError("this generation cannot go on: its model has started another")
 
-    def _record(self, prompt: Tokens, answer: Answer) -> None:
+    def _record(self, prompt: Tokens, answer: Answer, num_known: int) -> None:
         """Note the request for `save`. What it shares with the one before is counted once."""
         last_prompt, last_answer = self._last
-        known = common_prefix(prompt, np.concatenate([last_prompt, last_answer.tokens]))
+        shared = common_prefix(prompt, np.concatenate([last_prompt, last_answer.tokens]))
         self._last = (prompt, answer)
-        if self._dynamic:
-            self._unsaved.append((prompt[known:], answer))
+        if self.sources.dynamic:
+            self._unsaved.append((prompt[max(shared, num_known) :], answer))

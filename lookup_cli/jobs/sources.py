@@ -1,6 +1,7 @@
 """Opening the caches and references that a drafter draws on."""
 
 import logging
+import os
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +17,8 @@ from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation, flag_of
 from lookup_cli.jobs.tokenize import Reader
 
+PathLike = str | os.PathLike[str]
+
 MAX_REFERENCE_TOKENS = 1 << 23
 
 
@@ -25,6 +28,16 @@ class Sources:
     dynamic: Path | None = None
     references: tuple[Path, ...] = ()
     reading: Reading = Reading()  # Of the references.
+
+    @classmethod
+    def of(
+        cls, static: PathLike | None, dynamic: PathLike | None, references: Iterable[PathLike]
+    ) -> "Sources":
+        return cls(
+            Path(static) if static else None,
+            Path(dynamic) if dynamic else None,
+            tuple(map(Path, references)),
+        )
 
     @property
     def has_caches(self) -> bool:

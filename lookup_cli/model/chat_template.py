@@ -14,6 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from cache_formats.errors import InputError
 from cache_formats.tables import Tokens
+from lookup_cli.model.structure import CALL_START, tool_instructions
 from lookup_cli.model.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
@@ -28,7 +29,7 @@ class ChatTemplate:
         source = tokenizer.model.metadata("tokenizer.chat_template")
         if not source:
             raise InputError(f"{self._path}: has no chat template; give -p or -f without --chat")
-        self.knows_tools = bool(re.search(r"\btools\b", source))
+        self._knows_tools = CALL_START in source and '"arguments"' in source.replace("\\", "")
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
@@ -49,11 +50,28 @@ class ChatTemplate:
         self._mark = secrets.token_hex(8)
 
     def encode(self, messages: Sequence[Message], tools: Sequence[Message] | None = None) -> Tokens:
-        """Tokenize a conversation up to where the assistant answers.
+        """Tokenize a conversation up to where the assistant answers."""
+        return self.tokenize(self.render(messages, tools))
 
-        Only the template can write a control token: its spelling in a message stays text.
-        """
-        text = self._render(self._defused(messages), self._defused(tools))
+    def render(self, messages: Sequence[Message], tools: Sequence[Message] | None = None) -> str:
+        """Only the template can write a control token: its spelling in a message stays text."""
+        if tools and not self._knows_tools:
+            has_system = bool(messages) and messages[0]["role"] == "system"
+            parts = [
+                *(message["content"] for message in messages[:has_system]),
+                tool_instructions(tools),
+            ]
+            messages, tools = (
+                [{"role": "system", "content": "\n\n".join(parts)}, *messages[has_system:]],
+                None,
+            )
+        return self._render(self._defused(messages), self._defused(tools or None))
+
+    def can_resume(self, text: str) -> bool:
+        """Whether `text` is tokenized the same way whatever comes before it."""
+        return bool(self._control_pattern.match(text))
+
+    def tokenize(self, text: str, *, opens: bool = True) -> Tokens:
         parts = []
         for index, part in enumerate(self._control_pattern.split(text)):
             if index % 2:
@@ -63,10 +81,10 @@ class ChatTemplate:
                     part = part.lstrip()
                 plain = part.replace(self._mark, "").encode(errors="replace")
                 parts.append(self._tokenizer.encode(plain, parse_special=False))
-        tokens = np.concatenate(parts)
-        opening = self._tokenizer.opening
-        has_opening = np.array_equal(tokens[: len(opening)], opening)
-        return tokens if has_opening else np.concatenate([opening, tokens])
+        tokens, opening = np.concatenate(parts), self._tokenizer.opening
+        if opens and not np.array_equal(tokens[: len(opening)], opening):
+            return np.concatenate([opening, tokens])
+        return tokens
 
     def _defused(self, value: Any) -> Any:
         """Put a mark inside each control token's spelling, so that it is not found again."""

@@ -30,7 +30,7 @@ class Context:
         params.n_threads, params.n_threads_batch = engine.num_threads, engine.num_batch_threads
         params.type_k = CACHE_TYPES[engine.cache_type_k]
         params.type_v = CACHE_TYPES[engine.cache_type_v]
-        params.flash_attn_type = _FLASH_ATTENTION[engine.flash_attn]
+        params.flash_attn_type = _FLASH_ATTENTION["on" if engine.exact else engine.flash_attn]
         params.kv_unified = True  # Trees need it, and so do logits that equal plain decoding's.
         params.swa_full = True  # Without it, a deep rollback succeeds and gives wrong logits.
         params.no_perf = True

@@ -21,6 +21,10 @@ class GgufModel:
         params.vocab_only = engine is None
         if engine:
             params.n_gpu_layers = layers_of("-ngl", engine.gpu_layers)
+            if engine.exact:
+                # Both switch to other kernels for batches. ggml reads the variable only once.
+                params.use_extra_bufts = False
+                os.environ["GGML_CPU_TILED_MM"] = "0"
             if not engine.mmap:
                 params.load_mode = llama.LLAMA_LOAD_MODE_NONE
         forget_errors()

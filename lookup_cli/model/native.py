@@ -1,10 +1,13 @@
 """llama.cpp's C API, checked to be the one we were written for, with its log captured."""
 
+import contextlib
 import logging
+import os
 import re
+import tempfile
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -51,6 +54,23 @@ def first_error() -> str:
     line = _errors[0] if _errors else "llama.cpp gave no reason"
     _errors.clear()
     return re.sub(r"^\w+: ", "", " ".join(line.split()))[:300]
+
+
+@contextlib.contextmanager
+def native_stderr() -> Iterator[None]:
+    """Take what C code prints on stderr during the block as an error that it logged."""
+    forget_errors()
+    with tempfile.TemporaryFile() as capture:
+        saved = os.dup(2)
+        os.dup2(capture.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(saved, 2)
+            os.close(saved)
+        capture.seek(0)
+        if printed := capture.readline(400).decode(errors="replace").strip():
+            _errors.appendleft(printed)
 
 
 def forget_errors() -> None:

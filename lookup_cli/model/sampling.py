@@ -6,6 +6,8 @@ import weakref
 import numpy as np
 from numpy.typing import NDArray
 
+from cache_formats.errors import InputError
+from lookup_cli.model.constraint import Constraint
 from lookup_cli.model.native import llama
 from lookup_cli.model.settings import Sampling
 from lookup_cli.model.tokenizer import Tokenizer
@@ -34,7 +36,14 @@ class Candidates:
 class Sampler:
     """Its state depends only on the tokens picked, so drafting cannot change its choices."""
 
-    def __init__(self, settings: Sampling, tokenizer: Tokenizer, context_size: int) -> None:
+    def __init__(
+        self,
+        settings: Sampling,
+        tokenizer: Tokenizer,
+        context_size: int,
+        constraint: Constraint | None = None,
+    ) -> None:
+        self.constraint = constraint
         self._banned = tokenizer.end_tokens if settings.ignore_eos else []
         self._candidates = Candidates(tokenizer.size)
         penalties = (settings.repeat_penalty, settings.frequency_penalty, settings.presence_penalty)
@@ -65,6 +74,18 @@ class Sampler:
             logits = logits.copy()
             logits[self._banned] = -np.inf
         token = self._choose(logits)
+        if constraint := self.constraint:
+            # Testing one token is far cheaper than testing all, and it usually passes.
+            if not constraint.num_allowed([token]):
+                allowed = constraint.allowed(logits)
+                if not allowed.any():
+                    raise InputError(
+                        f"{constraint.where}: allows no token of this model to come next"
+                    )
+                token = self._choose(
+                    np.where(allowed, np.nan_to_num(logits, neginf=-1e30), -np.inf)
+                )
+            constraint.accept(token)
         llama.llama_sampler_accept(self._chain, token)
         return token
 

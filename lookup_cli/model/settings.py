@@ -37,6 +37,7 @@ class Engine:
     flash_attn: str = "auto"
     cache_type_k: str = "f16"
     cache_type_v: str = "f16"
+    exact: bool = False
 
     def __post_init__(self) -> None:
         check_range("-c", self.ctx_size, 0, MAX_CONTEXT)
@@ -48,6 +49,8 @@ class Engine:
         check_choice("-ctk", self.cache_type_k, tuple(CACHE_TYPES))
         check_choice("-ctv", self.cache_type_v, tuple(CACHE_TYPES))
         layers_of("-ngl", self.gpu_layers)
+        if self.flash_attn == "off" and self.exact:
+            raise UsageError("--exact needs flash attention, which -fa off forbids")
         if self.flash_attn == "off" and self.cache_type_v not in ("f32", "f16", "bf16"):
             raise UsageError(
                 f"-ctv {self.cache_type_v} needs flash attention, which -fa off forbids"

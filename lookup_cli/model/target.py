@@ -10,9 +10,10 @@ from cache_formats.tables import Tokens
 from lookup_cli.decoding.cost_curve import CostCurve, Doubles, linear_cost
 from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, common_prefix, num_in_place
 from lookup_cli.drafting.settings import MAX_DRAFT
+from lookup_cli.model.constraint import prune
 from lookup_cli.model.context import Context, State
 from lookup_cli.model.rows import LogitRows
-from lookup_cli.model.sampling import Sampler
+from lookup_cli.model.sampling import Logits, Sampler
 
 _FREE = linear_cost(0)  # Until there is a curve.
 _MAX_CARRIED = 8  # So few tokens ride along with the next step more cheaply than alone.
@@ -31,6 +32,7 @@ class LiveTarget:
         self.max_batch = context.max_batch
         self.curve: CostCurve | None = None  # Every step corrects it.
         self._priced: object = None
+        self.num_reused = 0  # By the last `sync`.
         self._rewinds = context.model.is_recurrent
         self._cached: list[int] = []
         self._pending: list[int] = []
@@ -97,6 +99,7 @@ class LiveTarget:
         if not context.truncate(kept) or context.length != kept:
             self._cached = []
             context.clear()
+        self.num_reused = len(self._cached)
         self._pending = tokens[len(self._cached) :].tolist()
         self._num_accepted_pending = 0
         if len(self._pending) > min(_MAX_CARRIED, (context.max_batch + 1) // 2):
@@ -115,6 +118,8 @@ class LiveTarget:
                 f"a cache gave token id {token}, which the model lacks; "
                 "test it with `lookup inspect --check`"
             )
+        if draft.size and self.sampler.constraint:
+            prune(draft, self.sampler.constraint)
 
     def evaluate(self, draft: Draft) -> LogitRows:
         started = time.perf_counter()
@@ -140,6 +145,9 @@ class LiveTarget:
 
     def pick(self, node: int) -> int:
         return self.sampler.pick(self._rows.logits(node))
+
+    def root_logits(self) -> Logits:
+        return self._rows.logits(ROOT)
 
     def keep(self, path: Sequence[int], tokens: Sequence[int]) -> None:
         num_nodes = self._branches.size if self._branches else 0

@@ -1,11 +1,11 @@
 """A generated answer on its way to a terminal or a pipe."""
 
-import os
 import sys
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from lookup_cli.report.terminal import note, printable
+from lookup_cli.report.terminal import colour_is_welcome, note, printable
 
 SOURCE_COLOURS = {
     "context": 36,
@@ -25,15 +25,17 @@ _STOPS = {
 
 
 def wants_colour(choice: str) -> bool:
-    if choice != "auto":
-        return choice == "on"
-    return (
-        sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    )
+    return colour_is_welcome(sys.stdout) if choice == "auto" else choice == "on"
 
 
 def coloured(text: str, source: str | None) -> str:
     return f"\x1b[{SOURCE_COLOURS[source]}m{text}\x1b[0m" if source and text else text
+
+
+def legend() -> str:
+    return "Drafted from: " + ", ".join(
+        coloured(name.replace("_", " "), name) for name in SOURCE_COLOURS
+    )
 
 
 class AnswerPrinter:
@@ -70,3 +72,46 @@ def summary_of(result: Mapping[str, Any]) -> str:
     if reason := _STOPS.get(result["stop_reason"]):
         parts.append(reason)
     return ", ".join(parts)
+
+
+def check_line(check: Mapping[str, Any]) -> str:
+    if check["identical"]:
+        return "check: identical to plain decoding"
+    return (
+        f"check: differs at token {check['position']}: {check['text']!r} where plain decoding has "
+        f"{check['plain_text']!r}, with a logit gap of {check['logit_gap']:.4f}"
+    )
+
+
+class ChatTotals:
+    def __init__(self) -> None:
+        self._sums: Counter[str] = Counter()
+        self._accepted: Counter[str] = Counter()
+        self._context = self._evaluated = 0
+
+    def add(self, result: Mapping[str, Any]) -> None:
+        self._sums.update(
+            {key: result[key] for key in ("n_predict", "n_steps", "n_drafted", "t_decode_ms")},
+            turns=1,
+        )
+        self._accepted.update(
+            {name: counts["n_accept"] for name, counts in result["sources"].items()}
+        )
+        self._context = result["n_prompt"] + result["n_predict"]
+        self._evaluated = result["n_prompt_evaluated"]
+
+    def lines(self, spec_type: str, context_size: int) -> list[str]:
+        sums = self._sums
+        if not sums["n_steps"]:
+            return [f"No answers yet. Drafting with {spec_type}."]
+        speed = 1e3 * sums["n_predict"] / sums["t_decode_ms"]
+        sources = "".join(
+            f", {count} from {name}" for name, count in (+self._accepted).most_common()
+        )
+        return [
+            f"answers   {sums['turns']}, with {sums['n_predict']} tokens at {speed:.1f} tokens/s",
+            f"drafting  {spec_type}, {sums['n_predict'] / sums['n_steps']:.2f} tokens a step",
+            f"accepted  {self._accepted.total()} of {sums['n_drafted']}{sources}",
+            f"context   {self._context} of {context_size} tokens",
+            f"last turn {self._evaluated} new prompt tokens evaluated",
+        ]

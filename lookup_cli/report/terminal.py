@@ -2,9 +2,11 @@
 
 import json
 import logging
+import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from typing import TextIO
 
 # C0 and C1 controls, DEL, and lone surrogates from file names that are not valid Unicode.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -19,6 +21,19 @@ def printable(text: str, keep: str = "") -> str:
 
 def note(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
+
+
+def colour_is_welcome(stream: TextIO) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def quiet_note(message: str) -> None:
+    text = printable(message)
+    print(
+        f"\x1b[2m{text}\x1b[0m" if colour_is_welcome(sys.stderr) else text,
+        file=sys.stderr,
+        flush=True,
+    )
 
 
 def print_json(result: Mapping[str, object]) -> None:

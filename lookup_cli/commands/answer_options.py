@@ -1,0 +1,100 @@
+"""Options that say what an answer must be like, and how it is shown."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from cache_formats.errors import UsageError
+from lookup_cli.corpus.settings import Input, Reading
+from lookup_cli.model.settings import Sampling
+from lookup_cli.model.structure import MAX_STRUCTURE_BYTES, Grammar, Schema, Structure, Tools
+
+if TYPE_CHECKING:
+    from lookup_cli.jobs.loaded_model import Ask
+
+_answer = partial(Option, rich_help_panel="Answer")
+
+
+@dataclass(frozen=True)
+class AnswerOptions:
+    max_tokens: Annotated[
+        int,
+        _answer(
+            "-n",
+            "--predict",
+            "--n-predict",
+            metavar="N",
+            help="Most tokens to generate. -1 is no limit.",
+        ),
+    ] = -1
+    stop: Annotated[
+        list[str] | None,
+        _answer("--stop", metavar="TEXT", help="End before this text. Repeatable."),
+    ] = None
+    grammar: Annotated[
+        str | None, _answer("--grammar", metavar="GBNF", help="A grammar to follow.")
+    ] = None
+    grammar_file: Annotated[Path | None, _answer("--grammar-file", metavar="FILE")] = None
+    json_schema: Annotated[
+        str | None, _answer("-j", "--json-schema", metavar="JSON", help="A JSON schema to follow.")
+    ] = None
+    json_schema_file: Annotated[
+        Path | None, _answer("-jf", "--json-schema-file", metavar="FILE")
+    ] = None
+    tools: Annotated[
+        Path | None,
+        _answer(
+            "--tools",
+            metavar="FILE",
+            help="Tools that the model can call, in OpenAI's form. They are never run.",
+        ),
+    ] = None
+    tool_choice: Annotated[
+        str | None,
+        _answer(
+            "--tool-choice",
+            metavar="CHOICE",
+            help="auto, none, required or a tool's name. [default: auto]",
+        ),
+    ] = None
+
+    def ask(self, sampling: Sampling, stop: list[str], reading: Reading) -> "Ask":
+        structure = self._structure(Reading(encoding=reading.encoding))
+        from lookup_cli.jobs.loaded_model import Ask
+
+        return Ask(max_tokens=self.max_tokens, sampling=sampling, stop=stop, structure=structure)
+
+    def _structure(self, reading: Reading) -> Structure | None:
+        from lookup_cli.corpus.records import parse_json
+        from lookup_cli.corpus.text import read_small_text
+
+        def text_of(path: Path) -> str:
+            return read_small_text(Input(path), MAX_STRUCTURE_BYTES, reading).decode()
+
+        flags = ("--grammar", "--grammar-file", "-j", "-jf", "--tools")
+        values = (
+            self.grammar,
+            self.grammar_file,
+            self.json_schema,
+            self.json_schema_file,
+            self.tools,
+        )
+        given: dict[str, Any] = {
+            flag: value for flag, value in zip(flags, values, strict=True) if value is not None
+        }
+        if len(given) > 1:
+            raise UsageError(f"{' and '.join(given)} each give the answer's form; give one")
+        if self.tool_choice is not None and not self.tools:
+            raise UsageError("--tool-choice chooses among tools, so it needs --tools")
+        if not given:
+            return None
+        ((flag, value),) = given.items()
+        text, where = (text_of(value), str(value)) if isinstance(value, Path) else (value, flag)
+        if flag.startswith("--grammar"):
+            return Grammar(text, where)
+        if self.tools:
+            return Tools.parse(parse_json(text, where), self.tool_choice or "auto", where)
+        return Schema(parse_json(text, where), where)

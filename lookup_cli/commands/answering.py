@@ -1,0 +1,49 @@
+"""Showing one answer: its text as it comes, then one line of figures."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from lookup_cli.jobs.checking import check_against_plain
+from lookup_cli.jobs.session import Generation, Session
+from lookup_cli.report.answers import AnswerPrinter, check_line, summary_of
+from lookup_cli.report.terminal import note, quiet_note
+
+
+@dataclass
+class Presenter:
+    session: Session
+    colour: bool
+    as_json: bool
+    check: bool
+    in_chat: bool
+    _said_caveat: str | None = None
+
+    def show(self, generation: Generation) -> dict[str, Any]:
+        """Stream the answer, and save what it taught, however it ends. Return its JSON."""
+        printer = AnswerPrinter(self.colour)
+        try:
+            for chunk in generation:
+                if not self.as_json:
+                    printer.write(chunk.text, chunk.source)
+        except KeyboardInterrupt:
+            printer.end_line(even_in_a_pipe=self.in_chat)
+            self._summarize(generation.answer.as_json())
+            raise
+        finally:
+            self.session.save()
+        printer.end_line(even_in_a_pipe=self.in_chat and not self.as_json)
+        result = generation.answer.as_json()
+        self._summarize(result)
+        if self.check:
+            model, tokens = self.session.model, generation.answer.tokens
+            result["check"] = check_against_plain(model, generation.prompt, generation.ask, tokens)
+            note(check_line(result["check"]))
+        return result
+
+    def _summarize(self, result: dict[str, Any]) -> None:
+        caveat = result["inexact"]
+        is_news, self._said_caveat = caveat != self._said_caveat, caveat or self._said_caveat
+        quiet_note(
+            summary_of(result)
+            + (f"; may differ from plain: {caveat}" if caveat and is_news else "")
+        )

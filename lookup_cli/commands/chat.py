@@ -1,0 +1,165 @@
+"""The chat: turns and slash commands, from a terminal or a pipe."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from cache_formats.errors import InputError, UsageError
+from lookup_cli.commands.answering import Presenter
+from lookup_cli.corpus.settings import Input, Reading
+from lookup_cli.corpus.text import MAX_PROMPT_BYTES, read_small_text
+from lookup_cli.jobs.conversation import Conversation
+from lookup_cli.jobs.loaded_model import Ask
+from lookup_cli.jobs.saved_chats import load_chat, save_chat
+from lookup_cli.jobs.signals import Terminated
+from lookup_cli.report.answers import ChatTotals, legend
+from lookup_cli.report.terminal import note, quiet_note
+
+COMMANDS = {
+    "/help": "list these commands",
+    "/stats": "figures for the chat so far",
+    "/reset": "start a new chat",
+    "/retry": "answer the last message again",
+    "/file PATH": "put a file into your next message",
+    "/reference PATH": "draft from a file, without showing it to the model",
+    "/spec TYPE": "draft in another way",
+    "/save PATH": "write the chat to a file",
+    "/load PATH": "go on with a saved chat",
+}
+KEYS = "Alt-Enter starts a new line, Ctrl-C stops an answer, Ctrl-D leaves."
+
+
+class Chat:
+    def __init__(
+        self, presenter: Presenter, ask: Ask, system: str | None, reading: Reading
+    ) -> None:
+        self._presenter, self._session = presenter, presenter.session
+        self._ask, self._reading = ask, reading
+        self._conversation = Conversation(self._session.model, ask, system)
+        self._attached: list[str] = []
+        self.has_input = False
+        self._num_retries = 0
+        self._totals = ChatTotals()
+        self.results: list[dict[str, Any]] = []  # Kept only for --json.
+
+    def run(self, lines: Iterable[str], *, on_terminal: bool) -> None:
+        """On a terminal, a mistake or Ctrl-C ends the turn. In a pipe it ends the run."""
+        for line in lines:
+            try:
+                self.take(line)
+            except Terminated:
+                raise
+            except (KeyboardInterrupt, InputError) as error:
+                if not on_terminal:
+                    raise
+                if isinstance(error, InputError):
+                    note(str(error))
+            if on_terminal and line.strip():
+                note("")
+
+    @staticmethod
+    def as_message(text: str) -> str:
+        """Return the line that sends `text`, even if that looks like a command."""
+        return f"/{text}" if re.match("/[a-z/]", text) else text
+
+    def take(self, line: str) -> None:
+        self.has_input = self.has_input or bool(line.strip())
+        command = re.fullmatch(r"(/[a-z]+)(?: +(.*))?", line.rstrip())
+        if command is None:
+            if line.strip():
+                self.say(line[1:] if re.match("//[a-z/]", line) else line)
+            return
+        name, argument = command[1], command[2] or ""
+        usage = next((usage for usage in COMMANDS if usage.split()[0] == name), None)
+        if usage is None:
+            raise UsageError(
+                f"{name}: no such command; /help lists them, and /{name} sends it as text"
+            )
+        if bool(argument) != (" " in usage):
+            raise UsageError(f"{name}: write it as {usage}")
+        action: Callable[..., None] = getattr(self, f"_{name[1:]}")
+        if usage.endswith("PATH"):
+            action(_typed_path(argument))
+        else:
+            action(*filter(None, [argument]))
+
+    def say(self, text: str, *, is_retry: bool = False) -> None:
+        attached, self._attached = ([], self._attached) if is_retry else (self._attached, [])
+        turn = self._conversation.ask("\n\n".join([*attached, text]))
+        self._num_retries = self._num_retries + 1 if is_retry else 0
+        ask, seed = self._ask, self._ask.sampling.seed
+        if seed >= 0:  # A retry with the same seed would say the same.
+            ask = replace(
+                ask, sampling=replace(ask.sampling, seed=(seed + self._num_retries) % 2**32)
+            )
+        generation = self._session.generate(turn.prompt, ask, num_known=turn.num_known)
+        try:
+            result = self._presenter.show(generation)
+        finally:
+            self._conversation.add_answer(generation.answer)
+            self._totals.add(generation.answer.as_json())
+        if self._presenter.as_json:
+            self.results.append(result)
+
+    def _help(self) -> None:
+        for usage, meaning in COMMANDS.items():
+            note(f"{usage:17}{meaning}")
+        note(KEYS)
+        if self._presenter.colour:
+            print(legend(), file=sys.stderr)
+
+    def _stats(self) -> None:
+        for line in self._totals.lines(
+            self._session.speculation.spec_type, self._session.model.context_size()
+        ):
+            note(line)
+
+    def _reset(self) -> None:
+        self._conversation.reset()
+        self._attached = []
+        quiet_note("This is a new chat.")
+
+    def _retry(self) -> None:
+        if (question := self._conversation.take_back()) is None:
+            raise UsageError("/retry: there is no message to answer again")
+        self.say(question, is_retry=True)
+
+    def _file(self, path: Path) -> None:
+        text = read_small_text(Input(path), MAX_PROMPT_BYTES, self._reading).decode(
+            errors="replace"
+        )
+        self._attached.append(f"{path.name}:\n{text}")
+        quiet_note(f"{path} goes with your next message.")
+
+    def _reference(self, path: Path) -> None:
+        sources = self._session.sources
+        self._session.reconfigure(
+            self._session.speculation, replace(sources, references=(*sources.references, path))
+        )
+        quiet_note(f"{path} is a reference now.")
+
+    def _spec(self, spec_type: str) -> None:
+        self._session.reconfigure(
+            replace(self._session.speculation, spec_type=spec_type), self._session.sources
+        )
+        quiet_note(f"Drafting with {spec_type} now.")
+
+    def _save(self, path: Path) -> None:
+        save_chat(path, self._conversation.messages)
+        quiet_note(f"Saved to {path}.")
+
+    def _load(self, path: Path) -> None:
+        self._conversation.replace(load_chat(path))
+        quiet_note(f"Loaded {len(self._conversation.messages)} messages.")
+
+
+def _typed_path(text: str) -> Path:
+    """Dragging a file into a terminal adds quotes, or backslashes before spaces."""
+    if "\0" in text:
+        raise UsageError(f"{text!r}: is not a file name")
+    quoted = re.fullmatch(r"""(['"])(.*)\1""", text)
+    return Path(os.path.expanduser(quoted[2] if quoted else text.replace("\\ ", " ")))

@@ -1,0 +1,108 @@
+"""A chat's turns, as tokens that extend those of the turn before."""
+
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from cache_formats.tables import Tokens
+from lookup_cli.jobs.generation import Answer
+from lookup_cli.jobs.loaded_model import Ask, LoadedModel
+from lookup_cli.model.chat_template import Message
+from lookup_cli.model.structure import Tools
+
+_USUAL_ANSWER = 512
+
+
+class _Spelled(NamedTuple):
+    text: str
+    tokens: Tokens
+
+
+class Turn(NamedTuple):
+    prompt: Tokens
+    num_known: int  # Its leading tokens that earlier turns have had learned.
+
+
+class Conversation:
+    def __init__(self, model: LoadedModel, ask: Ask, system: str | None) -> None:
+        self._model, self._ask = model, ask
+        self._tools = ask.structure.offered() if isinstance(ask.structure, Tools) else None
+        self.messages: list[Message] = (
+            [{"role": "system", "content": system}] if system is not None else []
+        )
+        # A model's own tokens are not always those that its text would be given. So the
+        # last prompt and answer are kept as they were, or the KV cache would be lost.
+        self._spelled: list[_Spelled] = []
+
+    def replace(self, messages: Sequence[Message]) -> None:
+        self.messages, self._spelled = list(messages), []
+
+    def reset(self) -> None:
+        self.replace(self._system)
+
+    def take_back(self) -> str | None:
+        """Remove the last question and its answer, and return the question."""
+        for index in reversed(range(len(self.messages))):
+            if self.messages[index]["role"] == "user":
+                text: str = self.messages[index]["content"]
+                del self.messages[index:]
+                return text
+        return None
+
+    def ask(self, text: str) -> Turn:
+        """Add a question. Old turns make room for it; if it cannot fit, nothing changes."""
+        question = {"role": "user", "content": text}
+        messages = [*self.messages, question]
+        spelled, size = self._spell(messages), self._model.context_size()
+        room = min(self._ask.max_tokens if self._ask.max_tokens >= 0 else _USUAL_ANSWER, size // 4)
+        num_dropped = num_known = 0
+        if len(spelled.tokens) + room > size:
+            # Down to half, since each drop means evaluating all that is left again.
+            messages, num_dropped = self._latest(messages, size // 2)
+            spelled = self._spell(messages)
+            num_known = len(spelled.tokens) - len(self._model.template.encode([question]))
+        self._model.target_for(len(spelled.tokens), self._ask.max_tokens)
+        if num_dropped:
+            turns = "turn" if num_dropped == 1 else f"{num_dropped} turns"
+            logging.getLogger("lookup").warning(
+                f"The context of {size} is full: dropped the oldest {turns}."
+            )
+        self.messages, self._spelled = messages, [spelled]
+        return Turn(spelled.tokens, max(0, num_known) if num_dropped else 0)
+
+    def add_answer(self, answer: Answer) -> None:
+        self.messages.append({"role": "assistant", "content": answer.text})
+        tokens = answer.tokens[:-1] if answer.stop_reason == "eos" else answer.tokens
+        if self._model.tokenizer.decode(tokens) == answer.text:
+            prompt = self._spelled[0]
+            joined = np.concatenate([prompt.tokens, np.array(tokens, np.int32)])
+            self._spelled.append(_Spelled(prompt.text + answer.text, joined))
+
+    @property
+    def _system(self) -> list[Message]:
+        return [message for message in self.messages[:1] if message["role"] == "system"]
+
+    def _spell(self, messages: Sequence[Message]) -> _Spelled:
+        template = self._model.template
+        text = template.render(messages, self._tools)
+        for known in reversed(self._spelled):
+            rest = text[len(known.text) :]
+            if text.startswith(known.text) and template.can_resume(rest):
+                return _Spelled(
+                    text, np.concatenate([known.tokens, template.tokenize(rest, opens=False)])
+                )
+        return _Spelled(text, template.tokenize(text))
+
+    def _latest(self, messages: list[Message], max_tokens: int) -> tuple[list[Message], int]:
+        """Return the latest turns that fit, or the last alone, and how many are left out."""
+        starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
+        low, high = 0, len(starts) - 1
+        while low < high:
+            middle = (low + high) // 2
+            if len(self._spell(self._system + messages[starts[middle] :]).tokens) > max_tokens:
+                low = middle + 1
+            else:
+                high = middle
+        return self._system + messages[starts[low] :], low

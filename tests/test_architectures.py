@@ -1,0 +1,80 @@
+"""Rollback on attention, sliding-window, hybrid and recurrent models, with random weights."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tiny_models import BLOCKS, write_model
+
+from lookup_cli.decoding.loop import decode
+from lookup_cli.drafting.interfaces import Draft, Source
+from lookup_cli.drafting.settings import Speculation
+from lookup_cli.jobs.loaded_model import Ask, LoadedModel
+from lookup_cli.jobs.session import Session
+from lookup_cli.jobs.sources import Sources
+from lookup_cli.model.settings import Engine, Sampling
+
+ASK = Ask(max_tokens=60, sampling=Sampling(seed=1, temperature=0.3, ignore_eos=True))
+PROMPT = np.array([1, *(3 + byte for byte in b"abcabdfeabcabdfe" * 2)], np.int32)
+
+
+@pytest.fixture(scope="module", params=BLOCKS)
+def tiny(request, tmp_path_factory):
+    path = write_model(tmp_path_factory.mktemp("models") / "tiny.gguf", request.param)
+    model = LoadedModel(path, Engine(threads=1))
+    assert model.gguf.is_recurrent == (request.param in ("mamba", "lfm2"))
+    return model
+
+
+def generate(model, spec_type, prompt=PROMPT):
+    return (
+        Session(model, Speculation(spec_type=spec_type), Sources()).generate(prompt, ASK).finish()
+    )
+
+
+class Scripted:
+    """Drafts the right tokens and then wrong ones, as many of each as its script says."""
+
+    def __init__(self, truth, script):
+        self.truth, self.script, self.done = truth, script, 0
+
+    def propose(self, limits):
+        num_right, num_wrong = self.script[self.done % len(self.script)]
+        tokens, draft = [*self.truth[self.done :][:num_right], *[200] * num_wrong], Draft(32)
+        for token in tokens[: limits.max_depth]:
+            draft.add(token, draft.size - 1, Source.CONTEXT)
+        return draft
+
+    def commit(self, tokens, rows):
+        self.done += len(tokens)
+
+
+@settings(max_examples=15)
+@given(
+    script=st.lists(
+        st.tuples(st.integers(0, 6), st.sampled_from([0, 1, 20])), min_size=1, max_size=7
+    )
+)
+def test_any_mix_of_accepted_rejected_and_empty_drafts(tiny, script):
+    plain = generate(tiny, "none").tokens
+    assert len(set(plain)) > 2
+    target, drafter, tokens = tiny.start(len(PROMPT), ASK), Scripted(plain, script), []
+    target.sync(PROMPT)
+    for step in decode(
+        drafter, target, lambda token: tokens.append(token) or len(tokens) == len(plain)
+    ):
+        assert step.tokens
+    assert tokens == plain
+
+
+@pytest.mark.parametrize("spec_type", ["auto", "ngram-cache"])
+def test_real_drafters_and_a_changed_prompt(tiny, spec_type):
+    first = generate(tiny, "none")
+    longer = np.array([*PROMPT, *first.tokens, 100], np.int32)
+    prompts = (PROMPT, longer, PROMPT[:20], PROMPT[:1])
+    drafted = [generate(tiny, spec_type, prompt) for prompt in prompts]
+    assert drafted[1].n_evaluated < 20
+    assert sum(answer.figures.num_accepted for answer in drafted) > 0
+    for prompt, answer in zip(prompts, drafted, strict=True):
+        tiny.target_for(1, 1).context.clear()
+        assert generate(tiny, "none", prompt).tokens == answer.tokens
