@@ -12,6 +12,8 @@ from vocabularies import fetch_vocabularies
 
 from lookup_cli.api import Model
 from lookup_cli.commands.main import run
+from lookup_cli.decoding.cost_curve import CostCurve
+from lookup_cli.jobs import loaded_model
 from lookup_cli.jobs.loaded_model import LoadedModel
 from lookup_cli.model.hub import fetch_model
 from lookup_cli.model.native import llama
@@ -54,6 +56,20 @@ class Outcome:
         assert self.err.endswith(lines[0] + "\n")
         for word in words:
             assert str(word) in lines[0]
+
+
+class FixedCurve(CostCurve):
+    def observe(self, size, length, seconds):
+        """Real timings would make drafts differ from run to run."""
+
+
+@pytest.fixture(autouse=True, scope="session")
+def fixed_cost_curve():
+    """Tests in this process draft by one curve, whatever the machine."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loaded_model, "load_curve", lambda _: FixedCurve.guess(0.01, 0.02))
+        patch.setattr(loaded_model, "save_curve", lambda *_: None)
+        yield
 
 
 @pytest.fixture(autouse=True)

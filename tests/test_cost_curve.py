@@ -4,6 +4,8 @@ from tiny_models import write_model
 
 from lookup_cli.decoding.cost_curve import CostCurve
 from lookup_cli.jobs.loaded_model import LoadedModel
+from lookup_cli.jobs import loaded_model
+from lookup_cli.model import measuring
 from lookup_cli.model.settings import Engine
 from lookup_cli.report.terminal import show_log
 
@@ -27,6 +29,8 @@ def test_noisy_steps_reveal_the_curve_and_its_growth():
 
 def test_a_curve_is_measured_once_for_each_setting(monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("LOOKUP_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(loaded_model, "load_curve", measuring.load_curve)
+    monkeypatch.setattr(loaded_model, "save_curve", measuring.save_curve)
     show_log()
     said = ""
     path = write_model("tiny.gguf", "llama")

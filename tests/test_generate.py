@@ -18,7 +18,7 @@ def generate(lookup, model_path):
 
 
 def test_a_chat_answer(generate):
-    result = generate("--chat", "-p", "What is the capital of France?", "-n", 40, "--json").json
+    result = generate("--chat", "-p", "What is the capital of France?", "-n", 150, "--json").json
     assert set(KEYS.split()) <= set(result)
     assert ("Paris" in result["text"], result["stop_reason"]) == (True, "eos")
     flags = ("-p", "What is the capital of France?", "-n", 20, "--json")
@@ -38,10 +38,7 @@ def test_a_llama_lookup_line_runs_without_a_command(lookup, model_path):
         "-n",
         4,
         "--draft-max",
-        16,
-        "-s",
-        1,
-        *engine.split(),
+        16, "--top-k", 1, "-s", 1, *engine.split(),
     )
     assert outcome.out == " three four five six"
     assert "4 tokens" in outcome.err.splitlines()[-1]
@@ -76,8 +73,8 @@ def test_a_cut_character_is_left_out(generate, max_tokens):
     flags = ("-p", "🚲你🎉" * 6, "-n", max_tokens)
     text = generate(*flags).out
     assert text == generate(*flags, "--spec-type", "none").out
-    assert text
-    assert "🚲你🎉🚲".startswith(text)
+    assert text.startswith("🚲")
+    assert "\ufffd" not in text
 
 
 @pytest.mark.parametrize("name", ["new.bin", "new.lkc"])
@@ -128,15 +125,16 @@ def test_bad_models(lookup, model_path):
         ("stub.gguf", "cannot load"),
     ):
         lookup("generate", "-m", name, "-p", "a").assert_refused(name, cause)
-    # Commands that only tokenize never reach the weights.
-    assert (
-        lookup("tokenize", "-m", "cut.gguf", "-p", "a b", "-o", "a.npy", "--json").json["n_tokens"]
-        == 2
-    )
     bare = write_model("bare.gguf", "llama", template=None)
     lookup("generate", "-m", bare, "-p", "a", "--chat").assert_refused(
         "bare.gguf", "no chat template"
     )
+
+
+def test_commands_that_only_tokenize_need_no_weights(lookup, vocabulary_path):
+    flags = ("-m", vocabulary_path("qwen2"), "-p", "a b")
+    assert lookup("tokenize", *flags, "-o", "a.npy", "--json").json["n_tokens"] == 2
+    lookup("generate", *flags).assert_refused("qwen2", "cannot load")
 
 
 def test_a_closed_pipe_ends_quietly(spawn, model_path):

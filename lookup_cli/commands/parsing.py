@@ -1,5 +1,6 @@
 """Command lines as llama.cpp reads them, and options in reusable groups."""
 
+import contextlib
 import dataclasses
 import difflib
 import functools
@@ -127,7 +128,8 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     def spread(**values: Any) -> None:
         for name, group in groups.items():
             values[name] = group(**{f.name: values.pop(f.name) for f in dataclasses.fields(group)})
-        command(**values)
+        with contextlib.suppress(BrokenPipeError):  # The reader has all that it wants.
+            command(**values)
 
     spread.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     spread.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
