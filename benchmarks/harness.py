@@ -1,6 +1,7 @@
 """What the benchmarks share: running us and the peer, and printing Markdown tables."""
 
 import argparse
+import itertools
 import json
 import os
 import platform
@@ -118,8 +119,8 @@ def spread(values: Sequence[float], digits: int = 2) -> str:
 
 
 def print_markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
-        print("|", " | ".join(map(str, row)), "|")
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
+        print("|", " | ".join(map(str, row)), "|", flush=True)
     print(flush=True)
 
 

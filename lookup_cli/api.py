@@ -28,6 +28,7 @@ from lookup_cli.jobs import create as _create
 from lookup_cli.jobs import session as _session
 from lookup_cli.jobs.adapter import LlamaDrafter
 from lookup_cli.jobs.budget import DEFAULT_MEMORY, Budget
+from lookup_cli.jobs.configs import prepared
 from lookup_cli.jobs.generation import Chunk
 from lookup_cli.jobs.loaded_model import Ask, LoadedModel
 from lookup_cli.jobs.sources import PathLike as _PathLike
@@ -91,7 +92,8 @@ class Model:
         references: Sequence[_PathLike] = (),
     ) -> "Session":
         sources = Sources.of(static, dynamic, references)
-        return Session(_session.Session(self._loaded, speculation or Speculation(), sources))
+        speculation = prepared(speculation or Speculation(), self.path, self._loaded.engine)
+        return Session(_session.Session(self._loaded, speculation, sources))
 
 
 class Session:

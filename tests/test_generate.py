@@ -38,7 +38,12 @@ def test_a_llama_lookup_line_runs_without_a_command(lookup, model_path):
         "-n",
         4,
         "--draft-max",
-        16, "--top-k", 1, "-s", 1, *engine.split(),
+        16,
+        "--top-k",
+        1,
+        "-s",
+        1,
+        *engine.split(),
     )
     assert outcome.out == " three four five six"
     assert "4 tokens" in outcome.err.splitlines()[-1]

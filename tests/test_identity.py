@@ -41,7 +41,7 @@ def same_as_plain(answer, spec_type, *args, **options):
     return drafted
 
 
-@pytest.mark.parametrize("spec_type", DRAFTERS[:2])
+@pytest.mark.parametrize("spec_type", ["auto", "ngram-cache"])
 @pytest.mark.parametrize("sampling", [GREEDY, Sampling(seed=7)], ids=["greedy", "seeded"])
 def test_twenty_prompts(answer, spec_type, sampling):
     answers = [same_as_plain(answer, spec_type, prompt, 24, sampling) for prompt in PROMPTS]

@@ -16,7 +16,7 @@ class Presenter:
     as_json: bool
     check: bool
     in_chat: bool
-    _said_caveat: str | None = None
+    _said_caveat: bool = False
 
     def show(self, generation: Generation) -> dict[str, Any]:
         """Stream the answer, and save what it taught, however it ends. Return its JSON."""
@@ -41,9 +41,6 @@ class Presenter:
         return result
 
     def _summarize(self, result: dict[str, Any]) -> None:
-        caveat = result["inexact"]
-        is_news, self._said_caveat = caveat != self._said_caveat, caveat or self._said_caveat
-        quiet_note(
-            summary_of(result)
-            + (f"; may differ from plain: {caveat}" if caveat and is_news else "")
-        )
+        caveat = None if self._said_caveat else result["inexact"]
+        self._said_caveat = self._said_caveat or bool(caveat)
+        quiet_note(summary_of(result) + (f"; may differ from plain: {caveat}" if caveat else ""))

@@ -45,6 +45,7 @@ def bench(
       lookup bench -f data/log.jsonl --limit 4 -n 64
     """
     from lookup_cli.jobs.bench import Bench, read_prompts
+    from lookup_cli.jobs.configs import prepared
     from lookup_cli.jobs.loaded_model import Ask, LoadedModel
     from lookup_cli.jobs.sources import warn_of_unused
 
@@ -58,7 +59,12 @@ def bench(
     ask = Ask(max_tokens=max_tokens, sampling=sampling.sampling()).seeded(0)
     warn_of_unused(speculations.values(), sources)
     settings = engine.engine()
-    loaded = LoadedModel(model.find_or_default(), settings)
+    path = model.find_or_default()
+    speculations = {
+        name: prepared(choice, path, settings, offline=model.offline)
+        for name, choice in speculations.items()
+    }
+    loaded = LoadedModel(path, settings)
     chat = loaded.tokenizer.model.has_chat_template if chat is None else chat
     prompts = list(islice(read_prompts(corpus, loaded, chat=chat), limit))
     with showing_progress() as progress:

@@ -12,6 +12,7 @@ from cache_formats.errors import InputError, UsageError
 from lookup_cli.commands.answering import Presenter
 from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.corpus.text import MAX_PROMPT_BYTES, read_small_text
+from lookup_cli.jobs.configs import prepared
 from lookup_cli.jobs.conversation import Conversation
 from lookup_cli.jobs.loaded_model import Ask
 from lookup_cli.jobs.saved_chats import load_chat, save_chat
@@ -143,8 +144,9 @@ class Chat:
         quiet_note(f"{path} is a reference now.")
 
     def _spec(self, spec_type: str) -> None:
-        self._session.reconfigure(
-            replace(self._session.speculation, spec_type=spec_type), self._session.sources
+        session, wanted = self._session, replace(self._session.speculation, spec_type=spec_type)
+        session.reconfigure(
+            prepared(wanted, session.model.gguf.path, session.model.engine), session.sources
         )
         quiet_note(f"Drafting with {spec_type} now.")
 

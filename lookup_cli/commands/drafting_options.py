@@ -11,16 +11,20 @@ from cache_formats.errors import UsageError
 from lookup_cli.corpus.settings import Reading
 from lookup_cli.drafting.catalog import METHODS, NGRAM_METHODS
 from lookup_cli.drafting.settings import Speculation, flag_of
+from lookup_cli.report.terminal import note
 
 if TYPE_CHECKING:
+    from lookup_cli.config.dialects import Config
     from lookup_cli.jobs.sources import Sources
 
 _drafting = partial(Option, rich_help_panel="Drafting")
+_helper = partial(Option, rich_help_panel="Draft model")
+_trees = partial(Option, rich_help_panel="Trees and lookahead")
 _rules = partial(
     Option, rich_help_panel="Thresholds of ngram-cache (lists are for keys of 1 to 4 tokens)"
 )
 _LENGTHS = ", ".join(
-    f"{m.default_length} for {name}" for name, m in METHODS.items() if "draft_n_" in m.uses
+    f"{m.default_length} for {name}" for name, m in METHODS.items() if m.default_length
 )
 
 
@@ -58,7 +62,61 @@ class SourceOptions:
 
 
 @dataclass(frozen=True)
-class DraftingOptions:
+class DraftModelOptions:
+    draft_model: Annotated[
+        str | None,
+        _helper(
+            "-md",
+            "--model-draft",
+            "--spec-draft-model",
+            metavar="FILE",
+            help="A smaller GGUF with the same tokenizer.",
+        ),
+    ] = None
+    draft_repo: Annotated[
+        str | None,
+        _helper(
+            "-hfd", "-hfrd", "--hf-repo-draft", metavar="REPO[:QUANT]", help="One on Hugging Face."
+        ),
+    ] = None
+    draft_gpu_layers: Annotated[
+        str | None,
+        _helper(
+            "-ngld",
+            "--gpu-layers-draft",
+            "--n-gpu-layers-draft",
+            metavar="N",
+            help="Its layers on the GPU. [default: auto]",
+        ),
+    ] = None
+    draft_batch_size: Annotated[
+        int | None, _helper("--spec-draft-batch-size", metavar="N", help="Its batch. [default: -b]")
+    ] = None
+    draft_p_min: Annotated[
+        float | None,
+        _helper(
+            "--spec-draft-p-min",
+            "--draft-p-min",
+            metavar="P",
+            help="It stops below this probability. [default: 0.75; 0 in a tree; 0.3 in auto]",
+        ),
+    ] = None
+
+    def given(self) -> dict[str, Any]:
+        values = {field.name: getattr(self, field.name, None) for field in fields(Speculation)}
+        return {name: _parsed(name, value) for name, value in values.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class DraftingOptions(DraftModelOptions):
+    configs: Annotated[
+        list[str] | None,
+        _drafting(
+            "--speculative-config",
+            metavar="JSON|FILE",
+            help="vLLM, Baseten or Edge-LLM settings. Comparisons take several.",
+        ),
+    ] = None
     spec_type: Annotated[
         str | None, _drafting("--spec-type", metavar="TYPE", help=f"One of {', '.join(METHODS)}.")
     ] = None
@@ -94,6 +152,41 @@ class DraftingOptions:
             help="Its longest match. [default: the shortest, or 5]",
         ),
     ] = None
+    draft_top_k: Annotated[
+        int | None,
+        _trees(
+            "--spec-draft-top-k",
+            metavar="K",
+            help="Children of each node, for a draft model or auto.",
+        ),
+    ] = None
+    draft_steps: Annotated[
+        int | None, _trees("--spec-draft-steps", metavar="S", help="The tree's depth.")
+    ] = None
+    draft_verify_size: Annotated[
+        int | None,
+        _trees(
+            "--spec-draft-verify-size",
+            metavar="V",
+            help="How many of its likeliest tokens are verified.",
+        ),
+    ] = None
+    lookahead_window: Annotated[
+        int | None,
+        _trees(
+            "--lookahead-window", metavar="W", help="Guesses refined in each step. [default: 3]"
+        ),
+    ] = None
+    lookahead_ngram: Annotated[
+        int | None,
+        _trees("--lookahead-ngram", metavar="N", help="Tokens in an n-gram. [default: 5]"),
+    ] = None
+    lookahead_verify: Annotated[
+        int | None,
+        _trees(
+            "--lookahead-verify", metavar="G", help="N-grams verified in each step. [default: 3]"
+        ),
+    ] = None
     context_min_sample: Annotated[
         str | None,
         _rules(
@@ -124,21 +217,50 @@ class DraftingOptions:
     ] = None
 
     def one(self, default_type: str) -> dict[str, Speculation]:
-        speculation = self._speculation(self.spec_type or default_type)
+        from lookup_cli.jobs.configs import combine
+
+        speculation = combine(
+            self.given(), self._config(self.configs[-1]) if self.configs else None, default_type
+        )
+        if (
+            speculation.has_draft_model
+            and not speculation.uses_draft_model
+            and speculation.spec_type != "none"
+        ):
+            flag = "-md" if self.draft_model else "-hfd"
+            raise UsageError(
+                f"{flag} clashes with --spec-type "
+                f"{speculation.spec_type}, which uses no draft model"
+            )
         return {speculation.spec_type: speculation}
 
     def several(self) -> dict[str, Speculation]:
-        """Return each spec type in a list with commas, or else all the n-gram drafters."""
-        names = self.spec_type.split(",") if self.spec_type else NGRAM_METHODS
-        return {name.strip(): self._speculation(name.strip()) for name in names}
+        """Return each spec type in a list with commas, or else the usual ones, and each config."""
+        from lookup_cli.jobs.configs import combine
 
-    def _speculation(self, spec_type: str) -> Speculation:
-        given: dict[str, Any] = {
-            field.name: getattr(self, field.name) for field in fields(Speculation)
+        given = self.given()
+        helper = {
+            field.name: given[field.name]
+            for field in fields(DraftModelOptions)
+            if field.name in given
         }
-        given = {name: _parsed(name, value) for name, value in given.items() if value is not None}
-        given["spec_type"] = spec_type
-        return Speculation(**given)
+        usual = [*NGRAM_METHODS, *["draft-model"] * bool(self.draft_model or self.draft_repo)]
+        names = [name.strip() for name in self.spec_type.split(",")] if self.spec_type else usual
+        chosen = {name: Speculation(**{**given, "spec_type": name}) for name in names}
+        for number, argument in enumerate(self.configs or (), 1):
+            config = self._config(argument)
+            has_own = "draft_model" in config.settings or "draft_repo" in config.settings
+            name = argument if config.where == argument else f"config {number}"
+            chosen[name] = combine({} if has_own else helper, config, "auto")
+        return chosen
+
+    def _config(self, argument: str) -> "Config":
+        from lookup_cli.jobs.configs import load_config
+
+        config = load_config(argument)
+        for warning in config.warnings:
+            note(f"{config.where}: {warning}.")
+        return config
 
 
 def _parsed(name: str, value: Any) -> Any:

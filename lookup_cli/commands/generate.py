@@ -62,13 +62,17 @@ def generate(
     system = None if system is None else source.typed(system).decode(errors="replace")
 
     from lookup_cli.commands.answering import Presenter
+    from lookup_cli.jobs.configs import prepare, prepared
     from lookup_cli.jobs.loaded_model import LoadedModel
     from lookup_cli.jobs.session import Session
     from lookup_cli.jobs.sources import warn_of_unused
 
     sources = caches.sources(source.reading())
     warn_of_unused([speculation], sources)
-    loaded = LoadedModel(model.find_or_default(), settings)
+    prepare(speculation, None, settings)  # What needs no model is refused before a download.
+    path = model.find_or_default()
+    speculation = prepared(speculation, path, settings, offline=model.offline)
+    loaded = LoadedModel(path, settings)
     loaded.constraint(ask.structure)  # A bad one is refused before anything is typed.
     session = Session(loaded, speculation, sources)
     presenter = Presenter(

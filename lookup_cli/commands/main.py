@@ -10,6 +10,7 @@ import typer
 
 from cache_formats.errors import InputError, UsageError
 from lookup_cli.commands.bench import bench
+from lookup_cli.commands.config import config
 from lookup_cli.commands.create import create
 from lookup_cli.commands.generate import generate
 from lookup_cli.commands.inspect import inspect
@@ -20,7 +21,7 @@ from lookup_cli.commands.tokenize import tokenize
 from lookup_cli.jobs.signals import unwind_on_termination
 from lookup_cli.report.terminal import note
 
-_COMMANDS = (generate, create, merge, stats, tokenize, inspect, bench)
+_COMMANDS = (generate, create, merge, stats, tokenize, inspect, bench, config)
 _OWN_FLAGS = ("-h", "--help", "--version", "--install-completion", "--show-completion")
 INTERRUPTED = 130
 

@@ -64,6 +64,15 @@ def stats(
     if threads is not None and cost is not None:
         note(f"-t: no effect on `lookup stats` without --verify-cost {MEASURED}.")
     speculations = drafting.several() if compare else drafting.one("ngram-cache")
+    for name, choice in list(speculations.items()):
+        if choice.needs_live_model:
+            refusal = (
+                f"{name}: needs a model that runs, so it cannot replay; time it with `lookup bench`"
+            )
+            del speculations[name]
+            if not speculations:
+                raise UsageError(refusal)
+            note(f"{refusal}.")
     corpus, sources = source.corpus(), caches.sources(source.reading())
     warn_of_unused(speculations.values(), sources)
     tokenizer = open_tokenizer(model_path) if (model_path := model.find()) else None

@@ -16,27 +16,32 @@ EXACT_DRAFT = 62
 
 @dataclass(frozen=True)
 class Method:
-    drafter: str  # "file.Class", imported on use. It is called with a Speculation and a Knowledge.
+    drafter: str  # "file.Class", imported on use, and called with a Speculation and a Knowledge.
     default_length: int
     uses: tuple[str, ...]  # Prefixes of the settings and knowledge that it reads.
     reads_cost: bool = False
+    reads_logits: bool = False  # It cannot work without them, so it cannot replay.
 
 
 METHODS = {
     "none": Method("plain.PlainDrafter", 0, ()),
     "auto": Method(
-        "auto.drafter.AutoDrafter",
+        "auto.with_model.make_auto",
         EXACT_DRAFT,
-        ("draft_n_", "static_cache", "dynamic_cache", "reference"),
+        ("draft_", "static_cache", "reference"),
         reads_cost=True,
     ),
     "ngram-cache": Method(
-        "ngram_cache.NgramCacheDrafter", 3, ("draft_n_", "context", "dynamic", "static")
+        "ngram_cache.NgramCacheDrafter", 3, ("draft_n_", "context_", "dynamic_", "static_")
     ),
-    "prompt-lookup": Method("prompt_lookup.PromptLookupDrafter", 5, ("draft_n_", "prompt_lookup")),
+    "prompt-lookup": Method("prompt_lookup.PromptLookupDrafter", 5, ("draft_n_", "prompt_lookup_")),
+    "draft-model": Method("draft_model.DraftModelDrafter", 16, ("draft_",)),
+    "lookahead": Method(
+        "lookahead.LookaheadDrafter", 0, ("draft_n_min", "lookahead_"), reads_logits=True
+    ),
 }
 NGRAM_METHODS = ("auto", "ngram-cache", "prompt-lookup")  # What is compared by default.
-ALIASES: dict[str, str] = {}
+ALIASES = {"draft-simple": "draft-model"}
 
 
 def make_drafter(speculation: "Speculation", knowledge: "Knowledge") -> "Drafter":

@@ -6,6 +6,15 @@ from dataclasses import dataclass, field
 from cache_formats.memory import Memory
 from cache_formats.packed import Packed
 from cache_formats.tables import Table, Tokens
+from lookup_cli.drafting.interfaces import Target
+
+
+@dataclass(frozen=True)
+class DraftModel:
+    target: Target
+    context_size: int
+    vocabulary_size: int
+    shared_size: int  # Ids below this are in the main model too. The rest is padding.
 
 
 @dataclass(frozen=True)
@@ -16,4 +25,5 @@ class Knowledge:
     dynamic_tables: Callable[[], Iterable[Table]] = tuple
     memory: Memory = field(default_factory=Memory)
     references: tuple[Tokens, ...] = ()
+    draft_model: DraftModel | None = None
     has_dynamic: bool = False  # Whether a request's counts outlive it.

@@ -37,6 +37,8 @@ class LlamaDrafter:
     ) -> None:
         check_range("verify_cost", verify_cost, 0, 100)
         sources, speculation = Sources.of(static, dynamic, references), speculation or Speculation()
+        if speculation.needs_live_model:
+            raise UsageError("LlamaDrafter: takes only the n-gram drafters")
         if sources.has_caches and model is None:
             raise UsageError(
                 "LlamaDrafter: a cache needs model=, so that its tokenizer can be checked"

@@ -111,6 +111,7 @@ class Bench:
                 ratio(len(b.tokens), b.seconds) for b in baselines
             ),
             "looping": [number for number, b in enumerate(baselines, 1) if loops(b.tokens)],
+            "plain_tokens": [baseline.tokens for baseline in baselines],
             "results": [_summary(name, timings) for name, timings in pairs.items()],
         }
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from cache_formats.jit import clock
+from lookup_cli.config.capacity import inexact_step
 from lookup_cli.decoding.figures import Figures, ratio
 from lookup_cli.decoding.loop import Step
 from lookup_cli.drafting.interfaces import Source
@@ -78,7 +79,9 @@ class Answer:
             "estimated_speedup": self.estimated_speedup,
             "sources": self.figures.by_source(),
             "n_prompt_evaluated": self.n_evaluated,
-            "inexact": self.inexact if self.figures.num_drafted else None,
+            "inexact": self.inexact or inexact_step(max(self.figures.steps_by_sent))
+            if self.figures.num_drafted
+            else None,
             **calls,
         }
 

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from cache_formats.errors import InputError, UsageError
 from lookup_cli.decoding.cost_curve import CostCurve
 from lookup_cli.drafting.catalog import EXACT_DRAFT
-from lookup_cli.drafting.settings import PLAIN, Speculation
+from lookup_cli.drafting.knowledge import DraftModel
+from lookup_cli.drafting.settings import MAX_BRANCHES, MAX_DRAFT, PLAIN, Speculation
 from lookup_cli.model.chat_template import ChatTemplate
 from lookup_cli.model.constraint import Constraint
 from lookup_cli.model.context import Context
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 USUAL_CONTEXT = 8192
 _USUAL_ANSWER = 1024
-_MAX_BRANCHES = 64
+_USUAL_BRANCHES = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +65,8 @@ class LoadedModel:
         self.gguf = GgufModel(path, engine)
         self.tokenizer = Tokenizer(self.gguf)
         self._target: LiveTarget | None = None
+        self._num_branches = _USUAL_BRANCHES
+        self._helper: tuple[object, LoadedModel] | None = None
         self._curve_path = curve_path(self.gguf, engine)
         self._curve = load_curve(self._curve_path)
 
@@ -86,7 +89,7 @@ class LoadedModel:
 
     def start(self, num_prompt: int, ask: Ask, speculation: Speculation = PLAIN) -> LiveTarget:
         """Set the target up for a request. That ends any request before it."""
-        target = self.target_for(num_prompt, ask.max_tokens)
+        target = self.target_for(num_prompt, ask.max_tokens, speculation.max_branches)
         size = target.context.size
         sampler = Sampler(ask.sampling, self.tokenizer, size, self.constraint(ask.structure))
         curve = self.cost_curve() if speculation.method.reads_cost else self._curve
@@ -94,8 +97,39 @@ class LoadedModel:
         target.curve = None if speculation.spec_type == PLAIN.spec_type else curve
         target.sampler = sampler
         target.end = size if ask.max_tokens < 0 else min(size, num_prompt + ask.max_tokens)
-        target.max_batch = 1 + max(speculation.max_nodes, EXACT_DRAFT)
+        target.max_batch = (
+            EXACT_DRAFT + 1 if speculation.max_nodes <= EXACT_DRAFT else 2 * MAX_DRAFT
+        )
         return target
+
+    def draft_model(self, speculation: Speculation) -> DraftModel | None:
+        """Load the speculation's draft model, with a KV cache of its own. The last one is kept."""
+        if not speculation.uses_draft_model or speculation.draft_model is None:
+            return None
+        engine = replace(
+            self.engine,
+            ctx_size=0,
+            gpu_layers=speculation.draft_gpu_layers or "auto",
+            batch_size=min(
+                self.engine.batch_size, speculation.draft_batch_size or self.engine.batch_size
+            ),
+        )
+        if self._helper is None or self._helper[0] != (speculation.draft_model, engine):
+            self._helper = (
+                (speculation.draft_model, engine),
+                LoadedModel(Path(speculation.draft_model), engine),
+            )
+        helper = self._helper[1]
+        size = min(self.context_size(), helper.gguf.trained_context or USUAL_CONTEXT)
+        helper.engine = replace(engine, ctx_size=size)
+        num_branches = (
+            speculation.max_length * (speculation.draft_top_k or 1) if speculation.is_tree else 1
+        )
+        target = helper.target_for(0, 0, min(num_branches, MAX_BRANCHES))
+        target.curve = helper.cost_curve() if speculation.method.reads_cost else None
+        target.is_drafter = True
+        sizes = (helper.tokenizer.size, self.tokenizer.size)
+        return DraftModel(target, target.context.size, sizes[0], min(sizes))
 
     def cost_curve(self) -> CostCurve:
         if self._curve is None:
@@ -116,15 +150,20 @@ class LoadedModel:
         wanted = max(wanted, USUAL_CONTEXT, self._target.context.size if self._target else 0)
         return round_context(min(wanted, self.gguf.trained_context or USUAL_CONTEXT))
 
-    def target_for(self, num_prompt: int, max_tokens: int) -> LiveTarget:
+    def target_for(self, num_prompt: int, max_tokens: int, num_branches: int = 1) -> LiveTarget:
         size = self.context_size(num_prompt, max_tokens)
         if num_prompt >= size:
             raise InputError(
                 f"the prompt has {num_prompt} tokens, which leaves no room in a context of {size}; "
                 "raise -c, or shorten it"
             )
-        if self._target is None or self._target.context.size < size:
+        if (
+            self._target is None
+            or self._target.context.size < size
+            or num_branches > self._num_branches
+        ):
+            self._num_branches = max(self._num_branches, num_branches)
             self._target = None  # Free the old cache before making a larger one.
-            num_sequences = 1 if self.gguf.is_recurrent else _MAX_BRANCHES
+            num_sequences = 1 if self.gguf.is_recurrent else self._num_branches
             self._target = LiveTarget(Context(self.gguf, self.engine, size, num_sequences))
         return self._target

@@ -1,5 +1,6 @@
 """Generation: a model, a drafter, and what they learn from one request to the next."""
 
+import logging
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -56,7 +57,15 @@ class Session:
         tokenizer = self.model.tokenizer
         knowledge = open_knowledge(sources, tokenizer.vocabulary if sources.has_caches else None)
         references = read_references(sources.references, sources.reading, tokenizer)
-        self._drafter = make_drafter(speculation, replace(knowledge, references=references))
+        if speculation.is_tree and self.model.gguf.is_recurrent:
+            logging.getLogger("lookup").warning(
+                f"{self.model.gguf.name} has a running state, so it "
+                "verifies a chain and not a tree."
+            )
+        knowledge = replace(
+            knowledge, references=references, draft_model=self.model.draft_model(speculation)
+        )
+        self._drafter = make_drafter(speculation, knowledge)
         self.speculation, self.sources = speculation, sources
 
     def generate(self, prompt: Tokens, ask: Ask, *, num_known: int = 0) -> Generation:

@@ -90,11 +90,14 @@ def warn_of_unused(speculations: Collection[Speculation], sources: Sources) -> N
 
     They are no error, since users compare by "the same run with --spec-type none".
     """
-    uses = tuple(prefix for choice in speculations for prefix in choice.method.uses)
     given = {name: flag_of(name) for choice in speculations for name in choice.given()}
     given |= {"static_cache": "-lcs"} if sources.static else {}
     given |= {"reference": "--reference"} if sources.references else {}
-    if unused := [flag for name, flag in given.items() if not name.startswith(uses)]:
+    if unused := [
+        flag
+        for name, flag in given.items()
+        if not any(choice.uses(name) for choice in speculations)
+    ]:
         names = ",".join(dict.fromkeys(choice.spec_type for choice in speculations))
         logging.getLogger("lookup").warning(
             f"--spec-type {names} does not use {', '.join(unused)}."

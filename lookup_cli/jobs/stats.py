@@ -90,7 +90,11 @@ class Replayer:
         progress.begin("Comparing", len(speculations), in_bytes=False)
         rows = []
         for name, speculation in speculations.items():
-            is_open = speculation.draft_n_max is None and not speculation.method.reads_cost
+            is_open = (
+                speculation.draft_n_max is None
+                and speculation.uses("draft_n_max")
+                and not speculation.method.reads_cost
+            )
             tried = [
                 self.run(choice, requests)
                 for choice in (_at_lengths(speculation) if is_open else [speculation])
@@ -125,7 +129,9 @@ class Replayer:
 
 def _at_lengths(speculation: Speculation) -> list[Speculation]:
     lengths = {max(length, speculation.draft_n_min or 0) for length in SWEPT_LENGTHS}
-    return [replace(speculation, draft_n_max=length) for length in sorted(lengths)]
+    return [
+        replace(speculation, draft_n_max=length, draft_steps=None) for length in sorted(lengths)
+    ]
 
 
 def advise(rows: Sequence[Result]) -> str:

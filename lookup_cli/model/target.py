@@ -32,6 +32,7 @@ class LiveTarget:
         self.max_batch = context.max_batch
         self.curve: CostCurve | None = None  # Every step corrects it.
         self._priced: object = None
+        self.is_drafter = False  # A draft model's step starts empty, and grows.
         self.num_reused = 0  # By the last `sync`.
         self._rewinds = context.model.is_recurrent
         self._cached: list[int] = []
@@ -126,7 +127,7 @@ class LiveTarget:
         tokens: list[int] = []
         positions: list[int] = []
         if self._branches is None:
-            if self._rewinds and draft.size and self._cached:
+            if self._rewinds and (draft.size or self.is_drafter) and self._cached:
                 self._checkpoint = self.context.save_state()
             tokens += self._pending
             positions += range(len(self._cached), len(self._cached) + len(tokens))

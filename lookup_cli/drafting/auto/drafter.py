@@ -38,7 +38,7 @@ class AutoDrafter:
         self._max_depth = speculation.max_length
         self._min_nodes = speculation.draft_n_min or 0
         self._max_nodes = speculation.max_nodes
-        self._max_children = MAX_CANDIDATES
+        self._max_children = speculation.draft_top_k or MAX_CANDIDATES
         self.weights = _initial_weights(knowledge)
         self.rates = LEARNING_RATES
         self.position = new_position()

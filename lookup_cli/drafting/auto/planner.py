@@ -27,9 +27,6 @@ Doubles = NDArray[np.float64]
 # Columns of Tree.guesses. PLACE is the order in which a guess joined the draft, from 1.
 TOKEN, PARENT, SOURCE, DEPTH, ON_TRUNK, HAS_CHILD, PLACE = range(7)
 _MIN_CHANCE = 0.01
-# A hit on a short side branch is worth less than a token, since a plain step would have gained
-# that token too, and then drafted on from it.
-_SIDE_WORTH = 0.75
 
 
 class Tree(NamedTuple):
@@ -83,6 +80,9 @@ def plan(
         tree.trails[0, field] = trail[field]
     guesses[0, DEPTH], guesses[0, ON_TRUNK], guesses[0, HAS_CHILD], chances[0] = 0, True, False, 1.0
     newest, num_guesses, num_branches, best_size = 0, 1, 1, 0
+    # A hit on a short side branch is worth less than a token: a plain step would have gained that
+    # token too, and drafted on from it. The dearer drafted tokens are, the more that counts.
+    side_worth = max(0.0, 0.9 - 2 * shape.refeed_cost)
     gain, side_gain, best_rate = 1.0, 0.0, 1.0 / cost[0]
     for size in range(shape.max_nodes):
         if not _could_win(gain, chances[newest], size, shape.max_nodes, cost, best_rate):
@@ -103,7 +103,7 @@ def plan(
             newest,
         )
 
-        gain += chances[newest] * (1 if guesses[newest, ON_TRUNK] else _SIDE_WORTH)
+        gain += chances[newest] * (1 if guesses[newest, ON_TRUNK] else side_worth)
         side_gain += 0 if guesses[newest, ON_TRUNK] else chances[newest]
         refed = gain - (size + 2) * chances[newest] if shape.rewinds else side_gain
         rate = gain / (cost[size + 1] + shape.refeed_cost * refed)

@@ -1,0 +1,71 @@
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Argument, Option
+
+from lookup_cli.commands.drafting_options import DraftModelOptions
+from lookup_cli.commands.options import ModelOptions, OutputOptions
+from lookup_cli.jobs.models import open_tokenizer
+from lookup_cli.model.settings import Engine
+from lookup_cli.report.terminal import print_json, print_table
+
+
+def config(
+    *,
+    source: Annotated[
+        str, Argument(metavar="JSON|FILE", help="vLLM, Baseten or Edge-LLM settings.")
+    ],
+    ctx_size: Annotated[
+        int, Option("-c", "--ctx-size", metavar="N", help="As for `generate`.")
+    ] = Engine.ctx_size,
+    batch_size: Annotated[
+        int, Option("-b", "--batch-size", metavar="N", help="As for `generate`.")
+    ] = Engine.batch_size,
+    output: OutputOptions,
+    model: ModelOptions,
+    helper: DraftModelOptions,
+) -> None:
+    """Show what another engine's settings mean here. With a model, they are checked against it.
+
+    \b
+    Example:
+      lookup config '{"method": "ngram", "num_speculative_tokens": 5}'
+    """
+    from lookup_cli.config.capacity import inexact_step
+    from lookup_cli.jobs.configs import combine, load_config, prepare
+
+    read, engine = load_config(source), Engine(ctx_size=ctx_size, batch_size=batch_size)
+    speculation, path = combine(helper.given(), read, "auto"), model.find()
+    _, plan = prepare(speculation, path, engine, offline=model.offline)
+    warnings = [*read.warnings, *plan.warnings, *filter(None, [inexact_step(plan.largest_step)])]
+    if speculation.has_draft_model and not speculation.uses_draft_model:
+        warnings.append(f"{speculation.spec_type} does not use the draft model")
+    if speculation.uses_draft_model and not speculation.has_draft_model:
+        warnings.append("it needs a draft model, by -md or -hfd")
+    if path and open_tokenizer(path).model.is_recurrent and speculation.is_tree:
+        warnings.append("this model cannot verify a tree, so it gets a chain")
+    facts = {
+        "dialect": read.dialect,
+        "method": speculation.spec_type,
+        **asdict(plan),
+        "flags": speculation.as_flags(),
+        "warnings": warnings,
+    }
+    if output.as_json:
+        print_json(facts)
+        return
+    rows = [
+        ("dialect", read.dialect),
+        ("method", speculation.spec_type),
+        (
+            "largest step",
+            (
+                f"{plan.largest_step} drafted tokens, of "
+                f"{plan.largest_verification} that the engine can verify"
+            ),
+        ),
+        ("proposal size", plan.effective_proposal_size),
+        ("batch", plan.runtime_batch),
+        ("as flags", speculation.as_flags()),
+    ]
+    print_table([*rows, *(("warning", warning) for warning in warnings)])

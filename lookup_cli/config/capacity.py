@@ -1,0 +1,83 @@
+"""What a Speculation asks of the engines, checked before any weights are loaded."""
+
+from dataclasses import dataclass
+
+from cache_formats.errors import UsageError
+from lookup_cli.drafting.catalog import EXACT_DRAFT
+from lookup_cli.drafting.settings import MAX_BRANCHES, MAX_DRAFT, Speculation
+
+_LARGE_LOOKAHEAD = 512
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The field names are the JSON keys of `config`. Sizes are in drafted tokens."""
+
+    largest_step: int
+    largest_verification: int
+    largest_proposal: int
+    effective_proposal_size: int
+    runtime_batch: int
+    warnings: list[str]
+
+
+def plan_for(speculation: Speculation, batch_size: int, context_size: int | None) -> Plan:
+    step, warnings = speculation.max_nodes, []
+    # A step's batch also holds the last real token, and all of it must fit the context.
+    room = {"-b": batch_size - 1, "-c": context_size - 2 if context_size else MAX_DRAFT}
+    option = min(room, key=room.__getitem__)
+    verification = min(room[option], MAX_DRAFT)
+    runtime_batch = min(batch_size, speculation.draft_batch_size or batch_size)
+    # In a tree, each token that the draft engine reads may need a sequence of its own.
+    proposal = min(runtime_batch, MAX_BRANCHES) if speculation.is_tree else runtime_batch
+
+    if speculation.spec_type == "lookahead":
+        window, ngram, _ = shape = speculation.lookahead_shape
+        subject = f"lookahead with (W, N, G) = {shape} sends {step} tokens a step"
+        if step > MAX_DRAFT:
+            raise UsageError(
+                f"{subject}, and the limit is {MAX_DRAFT}; lower "
+                "--lookahead-window, --lookahead-ngram or --lookahead-verify"
+            )
+        if step > verification:
+            raise UsageError(f"{subject}, and the engine verifies {verification}; raise {option}")
+        if ngram > 2 and window >= MAX_BRANCHES:
+            raise UsageError(
+                f"--lookahead-window {window}: the engine's limit is "
+                f"{MAX_BRANCHES - 1}, one sequence each"
+            )
+        if step > _LARGE_LOOKAHEAD:
+            warnings.append(f"{subject}; past {_LARGE_LOOKAHEAD} it is unlikely to pay")
+        if ngram == 1:
+            warnings.append("lookahead with n-grams of 1 token drafts nothing; use auto")
+    elif speculation.has_tree_shape:
+        steps, top_k = speculation.max_length, speculation.draft_top_k or 1
+        if steps * top_k > proposal:
+            limiting = "--spec-draft-batch-size" if runtime_batch < batch_size else "-b"
+            remedy = f"raise {limiting}" if proposal == runtime_batch else "lower one of them"
+            raise UsageError(
+                f"--spec-draft-steps {steps} x --spec-draft-top-k {top_k} is {steps * top_k}, "
+                f"and the draft engine's largest proposal is {proposal}; {remedy}"
+            )
+        if (speculation.draft_verify_size or 0) > verification:
+            raise UsageError(
+                f"--spec-draft-verify-size {step}: the engine's largest "
+                f"verification is {verification}; raise {option}"
+            )
+    if speculation.draft_batch_size not in (None, batch_size):
+        warnings.append(
+            f"the engines' batches differ (-b {batch_size}, --spec-draft-batch-size "
+            f"{speculation.draft_batch_size}), so drafting runs with {runtime_batch}"
+        )
+    step = min(step, verification)
+    effective = max(proposal, step) if speculation.has_tree_shape else step
+    return Plan(step, verification, proposal, effective, runtime_batch, warnings)
+
+
+def inexact_step(num_sent: int) -> str | None:
+    if num_sent <= EXACT_DRAFT:
+        return None
+    return (
+        f"a step of {num_sent + 1} tokens passes the "
+        f"{EXACT_DRAFT + 1} up to which the engine is exact"
+    )

@@ -1,0 +1,79 @@
+"""JSON or YAML text to plain data, within limits."""
+
+import json
+from typing import Any
+
+import yaml
+
+from cache_formats.errors import InputError
+
+MAX_CONFIG_BYTES = 1_000_000
+MAX_DEPTH = 64
+MAX_VALUES = 1_000_000  # With every alias written out.
+
+_FastLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+def parse_document(text: str, where: str) -> Any:
+    """JSON goes first, since YAML refuses its tabs. YAML then forgives a trailing comma."""
+    if len(text.encode(errors="replace")) > MAX_CONFIG_BYTES:
+        raise InputError(f"{where}: is larger than the limit of {MAX_CONFIG_BYTES:,} bytes")
+    try:
+        try:
+            value = json.loads(text, object_pairs_hook=_unique)
+        except json.JSONDecodeError:
+            _check_size(text)
+            return yaml.load(text, _Loader)
+        _check_size(json.dumps(value))
+        return value
+    except RecursionError:
+        raise InputError(
+            f"{where}: is nested deeper than the limit of {MAX_DEPTH} levels"
+        ) from None
+    except yaml.MarkedYAMLError as error:
+        line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{where}: is not valid JSON or YAML{line}: {error.problem}") from None
+    except (
+        yaml.YAMLError,
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        OverflowError,
+    ) as error:
+        # PyYAML lets Python's own errors out, for a value such as the date 2024-13-45.
+        raise InputError(f"{where}: cannot be read: {' '.join(str(error).split())[:200]}") from None
+
+
+def _unique(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    fields: dict[Any, Any] = {}
+    for key, value in pairs:
+        if key in fields:
+            raise ValueError(f"{key!r} is given twice")
+        fields[key] = value
+    return fields
+
+
+class _Loader(_FastLoader):  # type: ignore[misc]
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        _unique([(key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
+        return super().construct_mapping(node, deep)
+
+
+def _check_size(text: str) -> None:
+    """Follow the parser's events, so that nothing is built before it is known to be small."""
+    sizes: dict[str | None, int] = {}
+    opened: list[tuple[str | None, int]] = []
+    total = 0
+    for event in yaml.parse(text, _FastLoader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, total))
+            sizes[event.anchor] = MAX_VALUES  # An alias to it from inside would never end.
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = opened.pop()
+            sizes[anchor] = total - start
+        total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if len(opened) > MAX_DEPTH:
+            raise RecursionError
+        if total > MAX_VALUES:
+            raise ValueError(f"its aliases expand past the limit of {MAX_VALUES:,} values")

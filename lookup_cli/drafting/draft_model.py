@@ -1,0 +1,125 @@
+"""`draft-model`: a smaller model guesses, as a chain or as a tree."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from cache_formats.tables import Tokens
+from lookup_cli.drafting.growing import with_room
+from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, Rows, Source
+from lookup_cli.drafting.knowledge import Knowledge
+from lookup_cli.drafting.settings import Speculation
+
+_DEFAULT_P_MIN = 0.75
+
+
+class Guess(NamedTuple):
+    chance: float  # Of the whole path, by the draft model.
+    token: int
+    parent: int  # Its number among the guesses, or ROOT.
+
+
+class DraftModelDrafter:
+    """Grows S levels. In each, the K likeliest guesses of the last get K children each."""
+
+    def __init__(self, speculation: Speculation, knowledge: Knowledge) -> None:
+        assert knowledge.draft_model is not None, "the session loads it"
+        self.model = knowledge.draft_model
+        self._max_depth, self._max_nodes = speculation.max_length, speculation.max_nodes
+        self._top_k = speculation.draft_top_k or 1
+        default = 0.0 if speculation.has_tree_shape else _DEFAULT_P_MIN
+        self._p_min = default if speculation.draft_p_min is None else speculation.draft_p_min
+        self._grown = Draft(self._max_depth * self._top_k)  # What the draft model has read.
+        self._draft = Draft(self._max_nodes)
+        self._tokens: Tokens = np.empty(0, np.int32)
+        self._length = self._start = 0  # It sees the tokens from `_start` on.
+        self.lag = 0  # Real tokens that it has not been given.
+        self._is_open = False
+
+    def sync(self, tokens: Tokens) -> None:
+        self._length = self._start = self.lag = 0
+        self._is_open = False
+        self.commit(tokens, None)
+
+    def propose(self, limits: Limits) -> Draft:
+        self._draft.size = 0
+        if limits.max_nodes and limits.max_depth and self._max_depth:
+            self._catch_up()
+            guesses = self._grow(
+                min(self._max_depth, limits.max_depth), min(self._top_k, limits.max_branches)
+            )
+            self._choose(guesses, min(self._max_nodes, limits.max_nodes), limits.max_branches)
+        return self._draft
+
+    def commit(self, tokens: Tokens, rows: Rows | None) -> None:
+        known = np.where(tokens < self.model.vocabulary_size, tokens, 0)  # It may lack our padding.
+        start, self._length = self._length, self._length + len(tokens)
+        self._tokens = with_room(self._tokens, self._length)
+        self._tokens[start : self._length] = known
+        if not self._is_open:
+            self.lag += len(tokens)
+            return
+        path, edges = [ROOT], self._grown.edges()
+        for token in known[:-1].tolist():
+            if (path[-1], token) not in edges:
+                break
+            path.append(edges[path[-1], token])
+        self.model.target.keep(path[1:], known.tolist())
+        self._is_open = False
+
+    def _catch_up(self) -> None:
+        size = self.model.context_size
+        if self._length - self._start + min(len(self._grown.tokens), size // 4) >= size:
+            self._start = self._length - size // 2  # A shorter context keeps the latest half.
+            self.lag = 1
+        if self.lag:
+            self.model.target.sync(self._tokens[self._start : self._length])
+            self.lag = 0
+
+    def _grow(self, depth: int, top_k: int) -> list[Guess]:
+        target, grown, room = self.model.target, self._grown, self.model.target.limits
+        top_k, grown.size, self._is_open = min(top_k, max(1, room.max_branches // depth)), 0, True
+        guesses: list[Guess] = []
+        node_of = {ROOT: ROOT}
+        frontier = [ROOT]
+        for level in range(1, depth + 1):
+            rows = target.evaluate(grown)
+            assert rows is not None, "a model has logits"
+            first = len(guesses)
+            tokens, chances = rows.top([node_of[parent] for parent in frontier], top_k)
+            for parent, children, own in zip(
+                frontier, tokens.tolist(), chances.tolist(), strict=True
+            ):
+                above = 1.0 if parent == ROOT else guesses[parent].chance
+                guesses += [
+                    Guess(above * chance, token, parent)
+                    for token, chance in zip(children, own, strict=True)
+                    if chance > 0 and chance >= self._p_min and token < self.model.shared_size
+                ]
+            frontier = sorted(range(first, len(guesses)), key=lambda n: -guesses[n].chance)[:top_k]
+            if not frontier or level == depth or grown.size + len(frontier) > room.max_nodes:
+                break
+            for number in frontier:
+                guess = guesses[number]
+                node_of[number] = grown.add(guess.token, node_of[guess.parent], Source.DRAFT_MODEL)
+        return guesses
+
+    def _choose(self, guesses: list[Guess], max_nodes: int, max_branches: int) -> None:
+        """Draft the likeliest guesses, the trunk first. No child is likelier than its parent."""
+        children: dict[int, list[int]] = {ROOT: []}
+        num_branches = 1
+        for number in sorted(range(len(guesses)), key=lambda n: -guesses[n].chance):
+            siblings = children.get(guesses[number].parent)
+            if (
+                siblings is not None
+                and len(children) <= max_nodes
+                and num_branches + bool(siblings) <= max_branches
+            ):
+                num_branches += bool(siblings)
+                siblings.append(number)
+                children[number] = []
+        waiting = [(number, ROOT) for number in reversed(children[ROOT])]
+        while waiting:
+            number, parent = waiting.pop()
+            node = self._draft.add(guesses[number].token, parent, Source.DRAFT_MODEL)
+            waiting += [(child, node) for child in reversed(children[number])]

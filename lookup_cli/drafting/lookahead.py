@@ -1,0 +1,101 @@
+"""`lookahead`: Jacobi guesses that ripen into n-grams (Fu et al., 2024).
+
+Beside the n-grams that it verifies, each step carries a window of W columns of N - 1 guesses.
+The first row follows the context as a chain, and each column hangs from its own first guess.
+The model's choice after a column completes an n-gram for the pool, and moves the column on.
+"""
+
+from collections import deque
+
+from cache_formats.tables import Tokens
+from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, Rows, Source
+from lookup_cli.drafting.knowledge import Knowledge
+from lookup_cli.drafting.settings import Speculation
+
+Gram = tuple[int, ...]
+
+
+class LookaheadDrafter:
+    def __init__(self, speculation: Speculation, knowledge: Knowledge) -> None:
+        self._width, self._gram_size, self._pool_size = speculation.lookahead_shape
+        self._draft = Draft(speculation.max_nodes)
+        self._pool: dict[int, deque[Gram]] = {}  # By first token, newest first.
+        self._columns: list[list[int]] = []
+        self._tips: list[int] | None = None  # Counted back from the draft's end; 0 is the root.
+        self._last = 0
+
+    def sync(self, tokens: Tokens) -> None:
+        context, self._pool = tokens.tolist() or [0], {}
+        self._last = context[-1]
+        if self._gram_size == 1:
+            return
+        for start in range(len(context) - self._gram_size + 1):
+            self._add_to_pool(context[start : start + self._gram_size])
+        # Any tokens will do as first guesses, and the prompt's are the likeliest.
+        self._columns = [
+            [context[(7 * column + row) % len(context)] for row in range(self._gram_size - 1)]
+            for column in range(self._width)
+        ]
+
+    def propose(self, limits: Limits) -> Draft:
+        draft, self._tips = self._draft, None
+        draft.size = 0
+        window_size = max(0, len(self._columns) * (self._gram_size - 1) - 1)
+        window_branches = self._width if self._gram_size > 2 else min(window_size, 1)
+        has_window = (
+            self._columns
+            and window_size <= limits.max_nodes
+            and window_branches < limits.max_branches
+        )
+        if not has_window:
+            window_size = window_branches = 0
+        self._add_grams(
+            limits.max_nodes - window_size, limits.max_depth, limits.max_branches - window_branches
+        )
+        if has_window:
+            self._add_window()
+        return draft
+
+    def commit(self, tokens: Tokens, rows: Rows | None) -> None:
+        self._last = int(tokens[-1])
+        size = self._draft.size
+        if rows is None or self._tips is None or max(self._tips) > size:
+            return
+        choices, _ = rows.top([size - back if back else ROOT for back in self._tips], 1)
+        for column, (choice,) in zip(self._columns, choices.tolist(), strict=True):
+            self._add_to_pool([*column, choice])
+            column[:] = [*column[1:], choice]
+        # The text moved on by more than one token, so the columns that it overtook go to the back.
+        overtaken = (len(tokens) - 1) % self._width
+        self._columns = self._columns[overtaken:] + self._columns[:overtaken]
+
+    def _add_grams(self, max_nodes: int, max_depth: int, max_branches: int) -> None:
+        draft, edges = self._draft, dict[tuple[int, int], int]()
+        for gram in list(self._pool.get(self._last, ()))[:max_branches]:
+            parent = ROOT
+            for token in gram[:max_depth]:
+                if (parent, token) not in edges:
+                    if draft.size == max_nodes:
+                        return
+                    edges[parent, token] = draft.add(token, parent, Source.LOOKAHEAD)
+                parent = edges[parent, token]
+
+    def _add_window(self) -> None:
+        draft, head, tips = self._draft, ROOT, []
+        self._columns[0][0] = self._last
+        for index, (first, *rest) in enumerate(self._columns):
+            node = head = draft.add(first, head, Source.PROBE) if index else ROOT
+            for token in rest:
+                node = draft.add(token, node, Source.PROBE)
+            tips.append(node)
+        # A grammar may prune the n-grams in front, but never a probe.
+        self._tips = [0 if node == ROOT else draft.size - node for node in tips]
+
+    def _add_to_pool(self, tokens: list[int]) -> None:
+        grams, gram = (
+            self._pool.setdefault(tokens[0], deque(maxlen=self._pool_size)),
+            tuple(tokens[1:]),
+        )
+        if gram in grams:
+            grams.remove(gram)
+        grams.appendleft(gram)

@@ -1,0 +1,111 @@
+"""Flags and a config file to one Speculation, checked against the models before they load."""
+
+import logging
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from cache_formats.errors import InputError, UsageError
+from lookup_cli.config.capacity import Plan, plan_for
+from lookup_cli.corpus.settings import Input
+from lookup_cli.corpus.text import read_small_text
+from lookup_cli.drafting.settings import Speculation, flag_of
+from lookup_cli.jobs.models import open_tokenizer
+from lookup_cli.model.settings import Engine, layers_of, round_context
+
+if TYPE_CHECKING:
+    from lookup_cli.config.dialects import Config
+
+
+def load_config(argument: str) -> "Config":
+    """Read inline JSON, or a JSON or YAML file."""
+    from lookup_cli.config.dialects import read_config
+    from lookup_cli.config.documents import MAX_CONFIG_BYTES
+
+    if argument.lstrip().startswith(("{", "[")):
+        config, folder = read_config(argument, "--speculative-config"), Path()
+    else:
+        text = read_small_text(Input(Path(argument)), MAX_CONFIG_BYTES).decode()
+        config, folder = read_config(text, argument), Path(argument).parent
+    # vLLM's `model` is a path or a repository.
+    if (model := config.settings.get("draft_model")) and not _exists(Path(model)):
+        if _exists(folder / model):
+            config.settings["draft_model"] = str(folder / model)
+        elif re.fullmatch(r"\w[\w.-]*/[\w.:-]+", model) and not model.endswith(".gguf"):
+            config.settings["draft_repo"] = config.settings.pop("draft_model")
+    return config
+
+
+def _exists(path: Path) -> bool:
+    try:
+        return path.exists()
+    except (OSError, ValueError):
+        return False
+
+
+def combine(flags: Mapping[str, Any], config: "Config | None", default_type: str) -> Speculation:
+    settings = dict(config.settings) if config else {}
+    for name, value in flags.items():
+        # Users compare by adding `--spec-type none`, and no dialect has a p-min of its own.
+        yields = name == "draft_p_min" or (name, value) == ("spec_type", "none")
+        if config and not yields and settings.get(name, value) != value:
+            raise UsageError(
+                f"{flag_of(name)} {value} clashes with {config.where}, "
+                f"which makes it {settings[name]}"
+            )
+        settings[name] = value
+    if "spec_type" not in settings:
+        tentative = Speculation(**settings)
+        is_shaped = tentative.has_tree_shape
+        settings["spec_type"] = (
+            "draft-model"
+            if is_shaped and tentative.has_draft_model
+            else "auto"
+            if is_shaped
+            else default_type
+        )
+    return Speculation(**settings)
+
+
+def prepare(
+    speculation: Speculation, model: Path | None, engine: Engine, *, offline: bool = False
+) -> tuple[Speculation, Plan]:
+    """Check all that can be checked without weights. A draft model comes back as a local file."""
+    layers_of("-ngld", speculation.draft_gpu_layers or 0)
+    plan = plan_for(speculation, engine.batch_size, round_context(engine.ctx_size))
+    if model is None or not (
+        speculation.uses_draft_model or speculation.is_tree or speculation.has_tree_shape
+    ):
+        return speculation, plan
+    main = open_tokenizer(model)
+    plan = plan_for(
+        speculation, engine.batch_size, round_context(engine.ctx_size or main.model.trained_context)
+    )
+    if not speculation.uses_draft_model:
+        return speculation, plan
+    if speculation.draft_repo:
+        from lookup_cli.model.hub import fetch_model
+
+        path = fetch_model(speculation.draft_repo, offline=offline)
+        speculation = replace(speculation, draft_repo=None, draft_model=str(path))
+    if speculation.draft_model is None:
+        raise UsageError("--spec-type draft-model needs a draft model; give -md FILE or -hfd REPO")
+    helper = open_tokenizer(Path(speculation.draft_model))
+    if helper.vocabulary.fingerprint != main.vocabulary.fingerprint:
+        raise InputError(
+            f"{speculation.draft_model}: cannot draft for {model}: "
+            f"its tokenizer is that of {helper.vocabulary}, not of {main.vocabulary}"
+        )
+    return speculation, plan
+
+
+def prepared(
+    speculation: Speculation, model: Path | None, engine: Engine, *, offline: bool = False
+) -> Speculation:
+    """Like `prepare`, for a run: its warnings are logged."""
+    speculation, plan = prepare(speculation, model, engine, offline=offline)
+    for warning in plan.warnings:
+        logging.getLogger("lookup").warning(f"Note: {warning}.")
+    return speculation

@@ -1,0 +1,157 @@
+"""vLLM's, Baseten's and Edge-LLM's settings, without a model."""
+
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+from tiny_models import write_model
+
+BASETEN = """\
+model_name: my-model
+resources: {accelerator: H100}
+trt_llm:
+  build:
+    base_model: decoder
+    speculator:
+      speculative_decoding_mode: LOOKAHEAD_DECODING
+      lookahead_windows_size: 3  # W
+      lookahead_ngram_size: 8
+      lookahead_verification_set_size: 3
+"""
+EDGE = '{"draftingTopK": 4, "draftingStep": 4, "verifySize": 16}'
+BOMB = "a: &a [x, x, x, x, x, x, x, x]\n" + "".join(
+    f"{b}: &{b} [{f'*{a}, ' * 8}]\n" for a, b in zip("abcdefghi", "bcdefghij", strict=True)
+)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_whole_baseten_file(lookup, encoding):
+    Path("config.yaml").write_bytes(BASETEN.replace("\n", "\r\n").encode(encoding))
+    facts = lookup("config", "config.yaml", "--json").json
+    assert (facts["dialect"], facts["method"], facts["largest_step"]) == (
+        "Baseten",
+        "lookahead",
+        6 + 5 * 7,
+    )
+    assert "model_name, resources, trt_llm.build.base_model" in facts["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    ("config", "flags"),
+    [
+        (
+            '{"method": "ngram", "num_speculative_tokens": "5", "prompt_lookup_max": 4.0, "model": null,}',
+            "prompt-lookup --spec-draft-n-max 5 --prompt-lookup-max 4",
+        ),
+        (
+            '{"model": "a/b", "num_speculative_tokens": 3}',
+            "draft-model --spec-draft-n-max 3 -hfd a/b --spec-draft-p-min 0.0",
+        ),
+        (EDGE, "auto --spec-draft-top-k 4 --spec-draft-steps 4 --spec-draft-verify-size 16"),
+        ('{"speculator": {"enable_b10_lookahead": true, "lookahead_ngram_size": 1}}', "auto"),
+    ],
+)
+def test_a_config_is_shown_as_flags(lookup, config, flags):
+    assert lookup("config", config, "--json").json["flags"] == f"--spec-type {flags}"
+    assert flags in lookup("config", config).out
+
+
+def test_those_flags_give_the_same_replay(lookup, model_path, samples):
+    config = '{"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 3}'
+    stats = ("stats", "-m", model_path, "-f", samples / "log.jsonl", "--json")
+    by_flags = lookup(*stats, *shlex.split(lookup("config", config, "--json").json["flags"])).json
+    Path("live.yaml").write_text(BASETEN)
+    outcome = lookup(
+        *stats, "--compare", "--speculative-config", config, "--speculative-config", "live.yaml"
+    )
+    rows = {row["name"]: row for row in outcome.json["compare"]}
+    assert rows["config 1"]["n_accept"] == by_flags["n_accept"] < rows["auto"]["n_accept"]
+    assert "live.yaml: needs a model that runs" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('{"method": "eagle", "num_speculative_tokens": 3}', ["lack", "eagle"]),
+        ('{"method": "n-gram", "num_speculative_tokens": 3}', ["did you mean ngram"]),
+        ('{"method": "ngram"}', ["num_speculative_tokens is missing"]),
+        (
+            '{"method": "ngram", "num_speculative_token": 3}',
+            ["did you mean num_speculative_tokens"],
+        ),
+        (
+            '{"method": "ngram", "num_speculative_tokens": true}',
+            ["num_speculative_tokens", "whole number"],
+        ),
+        (
+            '{"method": "ngram", "num_speculative_tokens": 3, "quantization": "fp8"}',
+            ["cannot honour quantization"],
+        ),
+        ('{"method": "ngram", "method": "ngram"}', ["twice"]),
+        ('{"method": "ngram", "verifySize": 3}', ["mixes", "verifySize"]),
+        (EDGE.replace("16", "0"), ["verifySize", "from 1"]),
+        (BASETEN.replace("LOOKAHEAD_DECODING", "EAGLE"), ["lack", "EAGLE"]),
+        (BASETEN.replace("speculator", "speculater"), ["speculater", "misspelt"]),
+        (BASETEN.replace("windows_size", "window_size"), ["did you mean lookahead_windows_size"]),
+        ("a: [1,\nb: 2", ["not valid JSON or YAML at line"]),
+        ("a: !!python/name:os.getcwd", ["not valid"]),
+        ("", ["empty"]),
+        (BOMB, ["aliases"]),
+        ("a: &a [*a]", ["aliases"]),
+        ("[" * 65 + "]" * 65, ["64 levels"]),
+        ("[" * 100_000, ["64 levels"]),
+        ("# " + "x" * 1_000_000, ["limit of 1,000,000 bytes"]),
+    ],
+    ids=lambda value: value[-1] if isinstance(value, list) else "",
+)
+def test_nothing_is_dropped_in_silence(lookup, text, words):
+    Path("my.yaml").write_text(text)
+    lookup("config", "my.yaml").assert_refused("my.yaml", *words)
+
+
+def test_capacities_are_checked_before_any_model_is_read(lookup):
+    generate = (
+        "generate",
+        "-m",
+        "gone.gguf",
+        "-md",
+        "gone.gguf",
+        "-p",
+        "a",
+        "--speculative-config",
+    )
+    lookup(*generate, EDGE, "--spec-draft-batch-size", 8).assert_refused(
+        "is 16", "is 8", "--spec-draft-batch-size", status=2
+    )
+    lookup(*generate, EDGE, "-b", 16).assert_refused("16", "is 15", "raise -b", status=2)
+    lookup(*generate, EDGE, "--spec-draft-top-k", 2).assert_refused(
+        "--spec-draft-top-k", "--speculative-config", status=2
+    )
+    facts = lookup("config", EDGE, "-md", "b.gguf", "--spec-draft-batch-size", 32, "--json").json
+    assert (facts["method"], facts["effective_proposal_size"], facts["runtime_batch"]) == (
+        "draft-model",
+        32,
+        32,
+    )
+    assert "batches differ" in facts["warnings"][0]
+
+
+def test_large_lookahead_steps(lookup):
+    def sized(size):
+        return json.dumps(
+            dict.fromkeys(
+                (
+                    "lookahead_windows_size",
+                    "lookahead_ngram_size",
+                    "lookahead_verification_set_size",
+                ),
+                size,
+            )
+        )
+
+    assert "past 512" in lookup("config", sized(20)).out
+    lookup("config", sized(40)).assert_refused("3119", "2048", status=2)
+    lookup("config", sized(20), "-m", write_model("a.gguf", "llama")).assert_refused(
+        "759", "raise -c", status=2
+    )

@@ -1,0 +1,220 @@
+"""Draft models, lookahead and other engines' settings, live."""
+
+import functools
+import json
+
+import numpy as np
+import pytest
+from prompts import CODE
+from tiny_models import write_model
+
+from lookup_cli.decoding.cost_curve import CostCurve
+from lookup_cli.drafting.interfaces import Source
+from lookup_cli.drafting.settings import Speculation
+from lookup_cli.jobs import loaded_model
+from lookup_cli.jobs.configs import combine, load_config, prepared
+from lookup_cli.jobs.loaded_model import Ask, LoadedModel
+from lookup_cli.jobs.session import Session
+from lookup_cli.jobs.sources import Sources
+from lookup_cli.model.settings import Engine, Sampling
+from lookup_cli.model.structure import Schema
+
+PEOPLE = '{"name": "Ada", "city": "London", "age": 36}\n' * 4
+SCHEMA = Schema({"type": "object", "required": ["name", "age"]}, "schema")
+TINY = (
+    "-p",
+    "abcabdfe" * 4,
+    "-n",
+    40,
+    "--ignore-eos",
+    "-s",
+    1,
+    "--temp",
+    0.3,
+    "-t",
+    1,
+    "--check",
+    "--json",
+)
+
+
+def lookahead(window, ngram, verify, **more):
+    sizes = {
+        "lookahead_windows_size": window,
+        "lookahead_ngram_size": ngram,
+        "lookahead_verification_set_size": verify,
+    }
+    return {"speculative_decoding_mode": "LOOKAHEAD_DECODING", **sizes, **more}
+
+
+CONFIGS = [
+    {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 5},
+    {"method": "draft_model", "num_speculative_tokens": 3},
+    {"draftingTopK": 4, "draftingStep": 4, "verifySize": 16},
+    lookahead(8, 1, 1, enable_b10_lookahead=True),
+    lookahead(3, 8, 3),
+    lookahead(7, 3, 7),
+]
+
+
+@pytest.fixture(scope="module")
+def answer(model):
+    @functools.cache
+    def generate(speculation, prompt, seed, constrained):
+        sampling = Sampling(temperature=0) if seed is None else Sampling(seed=seed)
+        ask = Ask(max_tokens=20, sampling=sampling, structure=SCHEMA if constrained else None)
+        return (
+            Session(model, speculation, Sources())
+            .generate(model.tokenizer.encode(prompt.encode()), ask)
+            .finish()
+        )
+
+    return generate
+
+
+@pytest.mark.parametrize("config", CONFIGS, ids=lambda config: "-".join(map(str, config.values())))
+def test_configs_accept_tokens_and_equal_plain(model, k_quant_path, answer, config):
+    speculation = combine(
+        {"draft_model": str(k_quant_path)}, load_config(json.dumps(config)), "auto"
+    )
+    speculation = prepared(speculation, model.gguf.path, model.engine)
+    for request in ((CODE, None, False), (PEOPLE, 3, True)):
+        drafted = answer(speculation, *request)
+        assert drafted.tokens == answer(Speculation(spec_type="none"), *request).tokens
+        assert drafted.figures.num_accepted > 0
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1), (1, 2, 1), (5, 2, 3), (1, 6, 1), (4, 3, 70), (15, 5, 15)]
+)
+def test_lookahead_takes_any_shape(lookup, shape):
+    config = json.dumps(lookahead(*shape))
+    outcome = lookup("-m", write_model("a.gguf", "llama"), *TINY, "--speculative-config", config)
+    result, (window, ngram, verify) = outcome.json, shape
+    assert result["check"]["identical"]
+    assert (result["n_accept"] > 0) == (ngram > 1)
+    most = max(ngram - 2, 0) + (window - 1 + verify) * (ngram - 1)
+    assert (
+        sum(source["n_drafted"] for source in result["sources"].values())
+        <= most * result["n_steps"]
+    )
+
+
+def test_lookahead_gains_with_nothing_to_copy_and_says_when_it_is_not_exact(lookup, model_path):
+    shape = ("--lookahead-window", 15, "--lookahead-ngram", 5, "--lookahead-verify", 15)
+    outcome = lookup(
+        "-m",
+        model_path,
+        "-p",
+        "The",
+        "-n",
+        40,
+        "--temp",
+        0,
+        "--spec-type",
+        "lookahead",
+        *shape,
+        "--json",
+    )
+    assert outcome.json["n_predict"] > outcome.json["n_steps"]
+    assert outcome.err.count("up to which the engine is exact") == 1
+
+
+@pytest.mark.parametrize(
+    ("main", "helper"),
+    [({}, {"padding": 9}), ({"padding": 9}, {}), ({}, {"context": 256})],
+    ids=["padded helper", "padded main", "shorter context"],
+)
+def test_a_draft_model_that_differs_a_little_works(lookup, main, helper):
+    flags = (
+        "-m",
+        write_model("a.gguf", "llama", **main),
+        "-md",
+        write_model("b.gguf", "llama", **helper),
+    )
+    result = lookup(
+        *flags,
+        *TINY,
+        "-n",
+        300,
+        "--spec-type",
+        "draft-simple",
+        "--spec-draft-p-min",
+        0,
+        "--draft",
+        3,
+    ).json
+    assert result["check"]["identical"]
+    assert result["sources"]["draft_model"]["n_accept"] > 100
+
+
+@pytest.mark.parametrize(
+    "architectures",
+    [("mamba", "mamba"), ("lfm2", "lfm2"), ("llama", "lfm2"), ("lfm2", "gemma3")],
+    ids="-".join,
+)
+def test_a_running_state_gets_a_chain(lookup, architectures):
+    main, helper = (write_model(f"{n}.gguf", kind) for n, kind in enumerate(architectures))
+    outcome = lookup(
+        "-m",
+        main,
+        "-md",
+        helper,
+        *TINY,
+        "--temp",
+        0,
+        "--spec-draft-top-k",
+        3,
+        "--spec-draft-steps",
+        3,
+    )
+    assert outcome.json["check"]["identical"]
+    assert ("chain" in outcome.err) == (architectures[0] != "llama")
+    assert outcome.json["n_accept"] >= (25 if len(set(architectures)) == 1 else 0)
+
+
+def test_an_unsure_draft_model_stops(lookup):
+    flags = (
+        "-m",
+        write_model("a.gguf", "llama"),
+        "-md",
+        "a.gguf",
+        *TINY,
+        "--spec-type",
+        "draft-model",
+    )
+    assert (
+        lookup(*flags, "--spec-draft-p-min", 1).json["n_drafted"]
+        == 0
+        < lookup(*flags, "--spec-draft-p-min", 0).json["n_drafted"]
+    )
+
+
+def test_another_tokenizer_and_clashes_are_refused(lookup, model_path):
+    flags = ("generate", "-m", model_path, "-p", "a")
+    lookup(*flags, "-md", write_model("b.gguf", "llama")).assert_refused(
+        "b.gguf", model_path.name, "tokenizer"
+    )
+    lookup(*flags, "-md", "b.gguf", "--spec-type", "lookahead").assert_refused(
+        "-md", "--spec-type", status=2
+    )
+    lookup(*flags, "--spec-type", "draft-model").assert_refused("-md", status=2)
+
+
+@pytest.mark.parametrize(("helper_seconds", "pays"), [(0.001, True), (0.2, False)])
+def test_auto_uses_a_draft_model_only_where_it_pays(monkeypatch, helper_seconds, pays):
+    class Fixed(CostCurve):
+        def observe(self, *_):
+            pass
+
+    curves = iter([Fixed.guess(0.1, 0.15), Fixed.guess(helper_seconds, 2 * helper_seconds)])
+    monkeypatch.setattr(loaded_model, "load_curve", lambda _: next(curves))
+    path = write_model("a.gguf", "llama")
+    session = Session(
+        LoadedModel(path, Engine(threads=1)),
+        Speculation(draft_model=str(path), draft_p_min=0),
+        Sources(),
+    )
+    ask = Ask(max_tokens=12, sampling=Sampling(temperature=0, ignore_eos=True))
+    figures = session.generate(np.arange(100, 110, dtype=np.int32), ask).finish().figures
+    assert (figures.accepted_by_source[Source.DRAFT_MODEL] > 0) == pays
