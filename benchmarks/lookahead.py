@@ -20,7 +20,8 @@ def main() -> None:
         mine = ours("generate", *flags, "--spec-type", "lookahead", *SHAPE).json
         try:
             found = dict(re.findall(r"(n_\w+) += (\d+)", peer("llama-lookahead", *flags).stderr))
-            theirs = f"{int(found['n_predict']) / (int(found['n_predict']) - int(found['n_accept'])):.2f}"
+            num_tokens, num_accepted = int(found["n_predict"]), int(found["n_accept"])
+            theirs = f"{num_tokens / (num_tokens - num_accepted):.2f}"
         except Failed as error:
             theirs = f"fails: {str(error).splitlines()[-1]}"
         rows.append([name, theirs, f"{mine['n_predict'] / mine['n_steps']:.2f}"])

@@ -18,7 +18,7 @@ from lookup_cli.jobs.loaded_model import Ask
 from lookup_cli.jobs.saved_chats import load_chat, save_chat
 from lookup_cli.jobs.signals import Terminated
 from lookup_cli.report.answers import ChatTotals, legend
-from lookup_cli.report.terminal import note, quiet_note
+from lookup_cli.report.terminal import note, quiet_note, wrapped_note
 
 COMMANDS = {
     "/help": "list these commands",
@@ -58,7 +58,7 @@ class Chat:
                 if not on_terminal:
                     raise
                 if isinstance(error, InputError):
-                    note(str(error))
+                    wrapped_note(str(error))
             if on_terminal and line.strip():
                 note("")
 
@@ -108,8 +108,8 @@ class Chat:
 
     def _help(self) -> None:
         for usage, meaning in COMMANDS.items():
-            note(f"{usage:17}{meaning}")
-        note(KEYS)
+            wrapped_note(f"{usage:17}{meaning}", indent=17)
+        wrapped_note(KEYS)
         if self._presenter.colour:
             print(legend(), file=sys.stderr)
 
@@ -117,7 +117,7 @@ class Chat:
         for line in self._totals.lines(
             self._session.speculation.spec_type, self._session.model.context_size()
         ):
-            note(line)
+            wrapped_note(line, indent=10)
 
     def _reset(self) -> None:
         self._conversation.reset()

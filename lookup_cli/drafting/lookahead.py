@@ -22,15 +22,14 @@ class LookaheadDrafter:
         self._pool: dict[int, deque[Gram]] = {}  # By first token, newest first.
         self._columns: list[list[int]] = []
         self._tips: list[int] | None = None  # Counted back from the draft's end; 0 is the root.
-        self._last = 0
+        self._recent: deque[int] = deque(maxlen=self._gram_size)
 
     def sync(self, tokens: Tokens) -> None:
         context, self._pool = tokens.tolist() or [0], {}
-        self._last = context[-1]
+        self._recent.clear()
+        self._read(context)
         if self._gram_size == 1:
             return
-        for start in range(len(context) - self._gram_size + 1):
-            self._add_to_pool(context[start : start + self._gram_size])
         # Any tokens will do as first guesses, and the prompt's are the likeliest.
         self._columns = [
             [context[(7 * column + row) % len(context)] for row in range(self._gram_size - 1)]
@@ -57,7 +56,7 @@ class LookaheadDrafter:
         return draft
 
     def commit(self, tokens: Tokens, rows: Rows | None) -> None:
-        self._last = int(tokens[-1])
+        self._read(tokens.tolist())
         size = self._draft.size
         if rows is None or self._tips is None or max(self._tips) > size:
             return
@@ -69,9 +68,16 @@ class LookaheadDrafter:
         overtaken = (len(tokens) - 1) % self._width
         self._columns = self._columns[overtaken:] + self._columns[:overtaken]
 
+    def _read(self, tokens: list[int]) -> None:
+        """Real text feeds the pool too: the prompt, and then the answer."""
+        for token in tokens:
+            self._recent.append(token)
+            if len(self._recent) == self._gram_size > 1:
+                self._add_to_pool(list(self._recent))
+
     def _add_grams(self, max_nodes: int, max_depth: int, max_branches: int) -> None:
         draft, edges = self._draft, dict[tuple[int, int], int]()
-        for gram in list(self._pool.get(self._last, ()))[:max_branches]:
+        for gram in list(self._pool.get(self._recent[-1], ()))[:max_branches]:
             parent = ROOT
             for token in gram[:max_depth]:
                 if (parent, token) not in edges:
@@ -82,7 +88,7 @@ class LookaheadDrafter:
 
     def _add_window(self) -> None:
         draft, head, tips = self._draft, ROOT, []
-        self._columns[0][0] = self._last
+        self._columns[0][0] = self._recent[-1]
         for index, (first, *rest) in enumerate(self._columns):
             node = head = draft.add(first, head, Source.PROBE) if index else ROOT
             for token in rest:

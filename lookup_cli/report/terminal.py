@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import sys
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import TextIO
 
@@ -27,8 +28,20 @@ def colour_is_welcome(stream: TextIO) -> bool:
     return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
+def _wrapped(text: str, indent: int = 0) -> str:
+    """On a terminal, break lines between words."""
+    if not sys.stderr.isatty():
+        return text
+    width = max(os.get_terminal_size(sys.stderr.fileno()).columns or 80, indent + 10)
+    return textwrap.fill(text, width, subsequent_indent=" " * indent, break_on_hyphens=False)
+
+
+def wrapped_note(message: str, indent: int = 0) -> None:
+    print(_wrapped(printable(message), indent), file=sys.stderr, flush=True)
+
+
 def quiet_note(message: str) -> None:
-    text = printable(message)
+    text = _wrapped(printable(message))
     print(
         f"\x1b[2m{text}\x1b[0m" if colour_is_welcome(sys.stderr) else text,
         file=sys.stderr,
@@ -60,7 +73,7 @@ def in_units(num_bytes: float) -> str:
 
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        note(record.getMessage())
+        wrapped_note(record.getMessage())
 
 
 def show_log(*, verbose: bool = False) -> None:

@@ -30,6 +30,8 @@ _MAX_RECYCLED_ROWS = (
     4  # Of accepted tokens, and again of rejected ones. Each takes a pass over the vocabulary.
 )
 _MAX_WEIGHT = 1e3
+# Where one miss costs several steps, a bet at even odds gains nothing and can lose a short answer.
+_STEEP_MARGIN = 1.15
 _BREAK = np.array([BREAK], np.int32)
 
 
@@ -99,6 +101,7 @@ class AutoDrafter:
             self._max_children,
             limits.refeed_cost,
             limits.rewinds,
+            _STEEP_MARGIN if self._may_nap else 1.0,
         )
         draft.size, self.rate = planner.plan(
             self._memories, self.weights, self.position, self._tree, self._trail, shape, limits.cost

@@ -48,6 +48,7 @@ class Shape(NamedTuple):
     max_children: int
     refeed_cost: float
     rewinds: bool
+    min_rate: float  # A draft must beat no draft by this factor.
 
 
 def new_tree(max_nodes: int) -> Tree:
@@ -83,7 +84,7 @@ def plan(
     # A hit on a short side branch is worth less than a token: a plain step would have gained that
     # token too, and drafted on from it. The dearer drafted tokens are, the more that counts.
     side_worth = max(0.0, 0.9 - 2 * shape.refeed_cost)
-    gain, side_gain, best_rate = 1.0, 0.0, 1.0 / cost[0]
+    gain, side_gain, best_rate = 1.0, 0.0, shape.min_rate / cost[0]
     for size in range(shape.max_nodes):
         if not _could_win(gain, chances[newest], size, shape.max_nodes, cost, best_rate):
             break
