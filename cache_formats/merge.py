@@ -35,7 +35,7 @@ def merge_caches(
     check_writable(output)
     vocabulary = _common_vocabulary(inputs, cache_format, vocabulary)
     memory = Memory()
-    private = False
+    private, num_remembered = False, 0
     with Tally(memory_bytes // 2, scratch or output.resolve().parent) as tally:
         for path in inputs:
             tables: Iterable[Table]
@@ -46,6 +46,7 @@ def merge_caches(
                 tables, private = cache.tables(), private or bool(cache.memory)
             else:
                 cache = Cache(path)
+                num_remembered += len(cache.memory.history)
                 tables, memory = cache.stored_tables(), memory.followed_by(cache.memory)
             seen = Totals()
             for table in tables:
@@ -54,6 +55,11 @@ def merge_caches(
             if vocabulary:
                 check_ids_fit(path, seen.max_token, vocabulary)
             on_input_done()
+        if num_dropped := num_remembered - len(memory.history):
+            logging.getLogger("lookup").warning(
+                f"{output} leaves out the oldest {num_dropped:,} "
+                "tokens of history, which is bounded."
+            )
         if private:
             logging.getLogger("lookup").warning(
                 f"{output} gets counts alone: llama.cpp's format holds no history or weights."

@@ -32,7 +32,7 @@ from lookup_cli.jobs.configs import prepared
 from lookup_cli.jobs.generation import Chunk
 from lookup_cli.jobs.loaded_model import Ask, LoadedModel
 from lookup_cli.jobs.sources import PathLike as _PathLike
-from lookup_cli.jobs.sources import Sources
+from lookup_cli.jobs.sources import Sources, warn_of_unused
 from lookup_cli.model.hub import fetch_model
 from lookup_cli.model.settings import Engine, Sampling
 from lookup_cli.model.structure import Grammar, Schema, Structure, Tools
@@ -93,6 +93,7 @@ class Model:
     ) -> "Session":
         sources = Sources.of(static, dynamic, references)
         speculation = prepared(speculation or Speculation(), self.path, self._loaded.engine)
+        warn_of_unused([speculation], sources)
         return Session(_session.Session(self._loaded, speculation, sources))
 
 

@@ -173,6 +173,20 @@ def test_a_running_state_gets_a_chain(lookup, architectures):
     assert outcome.json["n_accept"] >= (25 if len(set(architectures)) == 1 else 0)
 
 
+def test_a_draft_batch_of_one(lookup):
+    flags = (
+        "-m",
+        write_model("a.gguf", "llama"),
+        "-md",
+        "a.gguf",
+        *TINY,
+        "--spec-type",
+        "draft-model",
+    )
+    result = lookup(*flags, "--spec-draft-p-min", 0, "--spec-draft-batch-size", 1).json
+    assert result["check"]["identical"] and result["n_accept"]
+
+
 def test_an_unsure_draft_model_stops(lookup):
     flags = (
         "-m",

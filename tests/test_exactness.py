@@ -3,6 +3,7 @@ import pytest
 from prompts import CODE, REPETITIVE
 
 from lookup_cli.drafting.catalog import EXACT_DRAFT
+from lookup_cli.drafting.interfaces import ROOT, Draft
 from lookup_cli.jobs.checking import check_against_plain
 from lookup_cli.jobs.loaded_model import Ask
 from lookup_cli.model.context import Context
@@ -66,3 +67,20 @@ def test_a_k_quant(spawn, k_quant_path, exact):
     errors = spawn(*flags, "--check", *["--exact"] * exact).communicate()[1].decode()
     assert ("only with --exact" in errors) != exact
     assert "check: identical" in errors if exact else "check: " in errors
+
+
+def test_a_later_turn_is_cut_into_the_same_batches(model):
+    """Plain decoding leaves one token pending, and an accepted last draft none."""
+    first, new = (model.tokenizer.encode(text.encode()) for text in (REPETITIVE, CODE * 3))
+    rows = []
+    for num_accepted in (0, 1):
+        target = model.start(len(first), Ask())
+        target.context.clear()
+        target.sync(first)
+        draft = Draft(1)
+        draft.size, draft.tokens[0] = num_accepted, 77
+        target.evaluate(draft)
+        target.keep([0] * num_accepted, [77])
+        target.sync(np.concatenate([first, [77], new]))
+        rows.append(target.evaluate(Draft(0)).logits(ROOT).copy())
+    assert np.array_equal(*rows)

@@ -41,3 +41,10 @@ def test_ctrl_c_ends_create_with_130(spawn):
     errors = process.communicate()[1]
     assert (process.returncode, os.listdir()) == (130, [])
     assert b"Traceback" not in errors
+
+
+def test_a_closed_stderr_does_not_stop_the_work(spawn):
+    Path("a.tokens").write_text("1 2 3")
+    process = spawn("create", "-f", "a.tokens", "-lcs", "out", "-ngl", 1)
+    process.stderr.close()
+    assert (process.wait(), Path("out").exists()) == (0, True)

@@ -54,7 +54,15 @@ BLOCKS = {
 
 
 def write_model(
-    path, architecture, *, vocabulary=None, padding=0, context=512, seed=0, template=TEMPLATE
+    path,
+    architecture,
+    *,
+    vocabulary=None,
+    padding=0,
+    context=512,
+    seed=0,
+    template=TEMPLATE,
+    tags=(),
 ):
     """`vocabulary` is a GGUF to take the tokenizer from. By default a token is a byte."""
     writer = gguf.GGUFWriter(path, architecture)
@@ -63,7 +71,7 @@ def write_model(
     size = (
         _copy_vocabulary(writer, vocabulary)
         if vocabulary
-        else _add_bytes(writer, padding, template)
+        else _add_bytes(writer, padding, template, tags)
     )
     last_norm = "token_embd_norm" if architecture == "lfm2" else "output_norm"
     shapes = {"token_embd": [size, WIDTH], last_norm: [WIDTH], "output": [size, WIDTH]}
@@ -102,10 +110,10 @@ def _add_shape(writer, architecture, context):
         writer.add_sliding_window(8)
 
 
-def _add_bytes(writer, padding, template):
+def _add_bytes(writer, padding, template, tags):
     kinds = gguf.TokenType
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
-    tokens += [f"[PAD{number}]" for number in range(padding)]
+    tokens += [f"[PAD{number}]" for number in range(padding)] + list(tags)
     writer.add_tokenizer_model("llama")
     writer.add_token_list(tokens)
     writer.add_token_scores([0.0] * len(tokens))
@@ -116,6 +124,7 @@ def _add_bytes(writer, padding, template):
             kinds.CONTROL,
             *[kinds.BYTE] * 256,
             *[kinds.UNUSED] * padding,
+            *[kinds.USER_DEFINED] * len(tags),
         ]
     )
     writer.add_add_space_prefix(False)

@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -17,8 +16,9 @@ from lookup_cli.jobs.conversation import Conversation
 from lookup_cli.jobs.loaded_model import Ask
 from lookup_cli.jobs.saved_chats import load_chat, save_chat
 from lookup_cli.jobs.signals import Terminated
+from lookup_cli.jobs.sources import warn_of_unused
 from lookup_cli.report.answers import ChatTotals, legend
-from lookup_cli.report.terminal import note, quiet_note, wrapped_note
+from lookup_cli.report.terminal import note, quiet_note, to_stderr, wrapped_note
 
 COMMANDS = {
     "/help": "list these commands",
@@ -93,9 +93,9 @@ class Chat:
         turn = self._conversation.ask("\n\n".join([*attached, text]))
         self._num_retries = self._num_retries + 1 if is_retry else 0
         ask, seed = self._ask, self._ask.sampling.seed
-        if seed >= 0:  # A retry with the same seed would say the same.
+        if ask.sampling.has_seed:  # A retry with the same seed would say the same.
             ask = replace(
-                ask, sampling=replace(ask.sampling, seed=(seed + self._num_retries) % 2**32)
+                ask, sampling=replace(ask.sampling, seed=(seed + self._num_retries) % (2**32 - 1))
             )
         generation = self._session.generate(turn.prompt, ask, num_known=turn.num_known)
         try:
@@ -111,7 +111,7 @@ class Chat:
             wrapped_note(f"{usage:17}{meaning}", indent=17)
         wrapped_note(KEYS)
         if self._presenter.colour:
-            print(legend(), file=sys.stderr)
+            to_stderr(legend())
 
     def _stats(self) -> None:
         for line in self._totals.lines(
@@ -142,6 +142,7 @@ class Chat:
             self._session.speculation, replace(sources, references=(*sources.references, path))
         )
         quiet_note(f"{path} is a reference now.")
+        warn_of_unused([self._session.speculation], self._session.sources)
 
     def _spec(self, spec_type: str) -> None:
         session, wanted = self._session, replace(self._session.speculation, spec_type=spec_type)
@@ -149,6 +150,7 @@ class Chat:
             prepared(wanted, session.model.gguf.path, session.model.engine), session.sources
         )
         quiet_note(f"Drafting with {spec_type} now.")
+        warn_of_unused([session.speculation], session.sources)
 
     def _save(self, path: Path) -> None:
         save_chat(path, self._conversation.messages)

@@ -60,6 +60,7 @@ def create(
     )
     corpus, limits = source.corpus(), budget.budget()
     check_writable(cache)  # Before a download, too.
+    counting.format_for(cache)
     model_path = model.find()
     with showing_progress() as progress:
         summary, num_tokens = create_cache(corpus, cache, model_path, counting, limits, progress)

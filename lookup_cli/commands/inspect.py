@@ -55,7 +55,9 @@ def inspect(
     facts = {**describe(cache, tokenizer, top if after is None else 0), "checked": check}
     if after is not None:
         found = [followers(cache, phrase, tokenizer, top) for phrase in _readings(after, tokenizer)]
-        facts["after"] = max(found, key=lambda entry: entry["count"])
+        facts["after"] = max(
+            found, key=lambda key: (key["count"] > 0, len(key["tokens"]), key["count"])
+        )
     if output.as_json:
         print_json(facts)
     else:

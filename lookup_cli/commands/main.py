@@ -19,7 +19,7 @@ from lookup_cli.commands.parsing import LlamaStyleCommand, StandInCommand, with_
 from lookup_cli.commands.stats import stats
 from lookup_cli.commands.tokenize import tokenize
 from lookup_cli.jobs.signals import unwind_on_termination
-from lookup_cli.report.terminal import note
+from lookup_cli.report.terminal import note, silence
 
 _COMMANDS = (generate, create, merge, stats, tokenize, inspect, bench, config)
 _OWN_FLAGS = ("-h", "--help", "--version", "--install-completion", "--show-completion")
@@ -99,7 +99,7 @@ def main(*command: str) -> NoReturn:
     try:
         sys.stdout.flush()
     except OSError:  # It has been reported. Python would report it again on its way out.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        silence(sys.stdout)
     if status == INTERRUPTED:
         os._exit(status)  # A thread may still be inside llama.cpp, whose teardown would crash it.
     sys.exit(status)

@@ -31,11 +31,13 @@ def merge(
     Example:
       lookup merge notes.bin code.lkc all.lkc
     """
+    from cache_formats.atomic import check_writable
     from cache_formats.merge import merge_caches
 
     *inputs, result = paths
     if not inputs:
         raise UsageError(f"{result}: is the only file given; name the inputs, and then the output")
+    check_writable(result)  # Before a download, too.
     limits, model_path = budget.budget(), model.find()
     with showing_progress() as progress:
         progress.begin("Merging", len(inputs), in_bytes=False)

@@ -23,9 +23,11 @@ def tokenize(
     Example:
       lookup tokenize -hf HuggingFaceTB/SmolLM2-360M-Instruct -f data/replay.txt -o replay.npy
     """
-    from lookup_cli.jobs.tokenize import tokenize_corpus
+    from lookup_cli.jobs.tokenize import check_token_output, tokenize_corpus
 
-    corpus, model_path = source.corpus(), model.find()
+    corpus = source.corpus()
+    check_token_output(path, corpus)
+    model_path = model.find()
     with showing_progress() as progress:
         num_tokens = tokenize_corpus(corpus, path, model_path, threads_or_cores(threads), progress)
     if output.as_json:

@@ -52,7 +52,7 @@ def plan_for(speculation: Speculation, batch_size: int, context_size: int | None
             warnings.append("lookahead with n-grams of 1 token drafts nothing; use auto")
     elif speculation.has_tree_shape:
         steps, top_k = speculation.max_length, speculation.draft_top_k or 1
-        if steps * top_k > proposal:
+        if steps * top_k > proposal and (speculation.draft_steps or speculation.uses_draft_model):
             limiting = "--spec-draft-batch-size" if runtime_batch < batch_size else "-b"
             remedy = f"raise {limiting}" if proposal == runtime_batch else "lower one of them"
             raise UsageError(

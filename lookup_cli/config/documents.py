@@ -24,7 +24,7 @@ def parse_document(text: str, where: str) -> Any:
         except json.JSONDecodeError:
             _check_size(text)
             return yaml.load(text, _Loader)
-        _check_size(json.dumps(value))
+        _check_depth(value, MAX_DEPTH)
         return value
     except RecursionError:
         raise InputError(
@@ -43,6 +43,14 @@ def parse_document(text: str, where: str) -> Any:
     ) as error:
         # PyYAML lets Python's own errors out, for a value such as the date 2024-13-45.
         raise InputError(f"{where}: cannot be read: {' '.join(str(error).split())[:200]}") from None
+
+
+def _check_depth(value: Any, levels: int) -> None:
+    if isinstance(value, dict | list):
+        if not levels:
+            raise RecursionError
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_depth(item, levels - 1)
 
 
 def _unique(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:

@@ -16,6 +16,7 @@ from lookup_cli.corpus.token_files import TOKEN_SUFFIXES, read_tokens
 
 _MAX_HELD_BYTES = 1 << 20
 _MAX_WARNINGS = 5
+_NOTABLE_BYTES = 1 << 25
 _log = logging.getLogger("lookup")
 
 
@@ -77,14 +78,17 @@ class Corpus:
         try:
             held = self._try_reading(file, vocabulary_size)
         except InputError as error:
-            self.skipped["unreadable"] += 1
-            if self.skipped["unreadable"] <= _MAX_WARNINGS:
-                _log.warning(f"Skipped {error}")
+            self.skip(error)
             held = []
         if held is None:
             return self._read(file, vocabulary_size, on_bytes)
         on_bytes(file.size or 0)
         return held
+
+    def skip(self, error: InputError) -> None:
+        self.skipped["unreadable"] += 1
+        if self.skipped["unreadable"] <= _MAX_WARNINGS:
+            _log.warning(f"Skipped {error}")
 
     def report_skipped(self) -> None:
         if self.skipped:
@@ -109,6 +113,8 @@ class Corpus:
         for path in walk(folder):
             if path is None:
                 self.skipped["ignored"] += 1
+            elif isinstance(path, InputError):
+                self.skip(path)
             else:
                 yield File(Input(path, binary), path.stat().st_size, in_folder=True)
 
@@ -119,6 +125,8 @@ class Corpus:
                 if looks_binary(next(blocks, b""), self.reading):
                     self.skipped["binary"] += 1
                     return []
+        if (file.size or 0) > _NOTABLE_BYTES:
+            _log.info(f"Checking {file.source} before it is counted.")
         held, size = [], 0
         for passage in self._read(file, vocabulary_size, ignore_bytes):
             size += len(passage.content) + 100

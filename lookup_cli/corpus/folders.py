@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from cache_formats.errors import blaming
+from cache_formats.errors import InputError, blaming
 from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.corpus.streams import read_blocks
 from lookup_cli.corpus.text import decode
@@ -16,9 +16,10 @@ _VERSION_CONTROL = {".git", ".hg", ".svn"}
 Rules = list[tuple[str, GitIgnoreSpec]]  # Each .gitignore, outermost first, by its folder.
 
 
-def walk(folder: Path) -> Iterator[Path | None]:
+def walk(folder: Path) -> Iterator[Path | InputError | None]:
     """Yield each regular file in order of name, and None for each ignored file or folder.
 
+    A folder below that cannot be read gives its error.
     Links are not followed: they could loop, or count a file twice.
     """
     real = folder.resolve()
@@ -35,9 +36,15 @@ def walk(folder: Path) -> Iterator[Path | None]:
     waiting = [(Path(), inherited)]
     while waiting:
         relative, rules = waiting.pop()
-        with blaming(folder / relative, "read"):
-            entries = sorted(os.scandir(real / relative), key=lambda entry: entry.name)
-        rules = rules + _rules(real / relative)
+        try:
+            with blaming(folder / relative, "read"):
+                entries = sorted(os.scandir(real / relative), key=lambda entry: entry.name)
+            rules = rules + _rules(real / relative)
+        except InputError as error:
+            if relative == Path():
+                raise
+            yield error
+            continue
         below = []
         for entry in entries:
             is_folder = entry.is_dir(follow_symlinks=False)

@@ -65,6 +65,7 @@ class DraftModelDrafter:
                 break
             path.append(edges[path[-1], token])
         self.model.target.keep(path[1:], known.tolist())
+        self.lag = len(known) - len(path)  # What it did not guess may be more than a batch.
         self._is_open = False
 
     def _catch_up(self) -> None:

@@ -1,5 +1,6 @@
 """Live timing: each way to draft beside plain decoding, prompt by prompt."""
 
+import logging
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from lookup_cli.jobs.progress import Progress
 from lookup_cli.jobs.session import Session
 from lookup_cli.jobs.sources import Sources
 from lookup_cli.model.binding_peer import BindingPeer
+from lookup_cli.model.settings import Sampling
 
 CONTROL, PEER = "plain (control)", "llama-cpp-python"
 _PEER_DRAFT = 16  # It drafts past the last token, and fails if that passes the context.
@@ -88,7 +90,12 @@ class Bench:
         contenders = {
             name: self._ours(choice) for name, choice in {CONTROL: PLAIN, **speculations}.items()
         }
-        if with_peer:
+        sampling = self.ask.sampling
+        if with_peer and (sampling.ignore_eos or sampling.repeat_last_n != Sampling.repeat_last_n):
+            logging.getLogger("lookup").warning(
+                f"{PEER} is left out: it is not run with --ignore-eos or --repeat-last-n."
+            )
+        elif with_peer:
             contenders[PEER] = self._peer(longest)
         plain = self._ours(PLAIN)
         pairs: dict[str, list[tuple[Timing, Timing]]] = {name: [] for name in contenders}
@@ -119,7 +126,9 @@ class Bench:
         def run(prompt: Tokens) -> Timing:
             # A new session has no history, and one that is not saved changes no file.
             answer = (
-                Session(self.model, speculation, self.sources).generate(prompt, self.ask).finish()
+                Session(self.model, speculation, self.sources, saves=False)
+                .generate(prompt, self.ask)
+                .finish()
             )
             share = ratio(answer.figures.draft_seconds, answer.decode_seconds)
             return Timing(

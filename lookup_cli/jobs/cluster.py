@@ -23,6 +23,7 @@ def count_on_cluster(
     model: Path | None,
     vocabulary: Vocabulary | None,
     orders: range,
+    max_ahead: int,
 ) -> Iterator[ShardCounts]:
     """Yield each shard's counts in turn. Dask runs a lost worker's shards again elsewhere."""
     try:
@@ -38,7 +39,7 @@ def count_on_cluster(
         raise InputError(f"--scheduler {address}: cannot connect: {error}") from error
 
     def num_ahead() -> int:
-        return 2 * max(1, sum(client.nthreads().values()))
+        return max(2, min(2 * sum(client.nthreads().values()), max_ahead))
 
     def submit(shard: Shard) -> Any:
         task = functools.partial(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cache_formats.tables import Tokens
+from lookup_cli.drafting.interfaces import common_prefix
 from lookup_cli.jobs.generation import Answer
 from lookup_cli.jobs.loaded_model import Ask, LoadedModel
 from lookup_cli.model.chat_template import Message
@@ -57,12 +58,15 @@ class Conversation:
         messages = [*self.messages, question]
         spelled, size = self._spell(messages), self._model.context_size()
         room = min(self._ask.max_tokens if self._ask.max_tokens >= 0 else _USUAL_ANSWER, size // 4)
-        num_dropped = num_known = 0
+        num_dropped, is_known = 0, not self._spelled and len(self.messages) > len(self._system)
         if len(spelled.tokens) + room > size:
             # Down to half, since each drop means evaluating all that is left again.
             messages, num_dropped = self._latest(messages, size // 2)
             spelled = self._spell(messages)
-            num_known = len(spelled.tokens) - len(self._model.template.encode([question]))
+        # After a drop or a /load, all but the question has been learned, though its place is new.
+        unasked = [*messages[:-1], {"role": "user", "content": ""}]
+        is_known = is_known or num_dropped > 0
+        num_known = common_prefix(spelled.tokens, self._spell(unasked).tokens) if is_known else 0
         self._model.target_for(len(spelled.tokens), self._ask.max_tokens)
         if num_dropped:
             turns = "turn" if num_dropped == 1 else f"{num_dropped} turns"
@@ -70,7 +74,7 @@ class Conversation:
                 f"The context of {size} is full: dropped the oldest {turns}."
             )
         self.messages, self._spelled = messages, [spelled]
-        return Turn(spelled.tokens, max(0, num_known) if num_dropped else 0)
+        return Turn(spelled.tokens, num_known)
 
     def add_answer(self, answer: Answer) -> None:
         self.messages.append({"role": "assistant", "content": answer.text})
@@ -89,7 +93,7 @@ class Conversation:
         text = template.render(messages, self._tools)
         for known in reversed(self._spelled):
             rest = text[len(known.text) :]
-            if text.startswith(known.text) and template.can_resume(rest):
+            if text.startswith(known.text) and (not rest or template.can_resume(rest)):
                 return _Spelled(
                     text, np.concatenate([known.tokens, template.tokenize(rest, opens=False)])
                 )

@@ -34,6 +34,14 @@ class Counting:
         check_range("--min-count", self.min_count, 1, MAX_COUNT)
         check_range("--ngram-max", self.ngram_max, 2, MAX_ORDER)
 
+    def format_for(self, output: Path) -> Format:
+        cache_format = self.cache_format or Format.for_name(output)
+        if self.ngram_max > 2 and cache_format is Format.LLAMA:
+            raise UsageError(
+                f"--ngram-max {self.ngram_max} needs a .lkc output, or --format mapped"
+            )
+        return cache_format
+
 
 def create_cache(
     corpus: Corpus,
@@ -44,11 +52,7 @@ def create_cache(
     progress: Progress = SILENT,
 ) -> tuple[CacheSummary, int]:
     """Write the cache. Return its size, and the number of tokens counted."""
-    cache_format = counting.cache_format or Format.for_name(output)
-    if counting.ngram_max > 2 and cache_format is Format.LLAMA:
-        raise UsageError(
-            f"--ngram-max {counting.ngram_max} needs a .lkc output, or --format mapped"
-        )
+    cache_format = counting.format_for(output)
     check_output(
         output, [model, *(file.source.path for file in corpus.files if not file.in_folder)]
     )
@@ -71,7 +75,10 @@ def create_cache(
             from lookup_cli.jobs.cluster import count_on_cluster
 
             vocabulary = tokenizer.vocabulary if tokenizer else None
-            results = count_on_cluster(counting.scheduler, shards, model, vocabulary, orders)
+            max_ahead = budget.memory // (16 * shard_bytes * len(orders))
+            results = count_on_cluster(
+                counting.scheduler, shards, model, vocabulary, orders, max_ahead
+            )
         else:
             results = _count_here(
                 shards, PassageTokenizer(tokenizer, per_thread // 4), orders, threads

@@ -52,7 +52,7 @@ class Ask:
         """Use `seed` unless there is one already."""
         return (
             self
-            if self.sampling.seed >= 0
+            if self.sampling.has_seed
             else replace(self, sampling=replace(self.sampling, seed=seed))
         )
 

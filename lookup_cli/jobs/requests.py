@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cache_formats.errors import InputError
+from cache_formats.errors import InputError, UsageError
 from cache_formats.tables import Tokens
 from lookup_cli.corpus.cuts import needs_model
 from lookup_cli.corpus.documents import Corpus, Passage
@@ -54,9 +54,14 @@ class Requests:
         yield from self._chunks(corpus.inline_passages())
         for file in corpus.files:
             if corpus.holds_records(file):
-                yield from map(
-                    self._request, read_records(file.source, corpus.reading, progress.advance)
-                )
+                try:
+                    yield from map(
+                        self._request, read_records(file.source, corpus.reading, progress.advance)
+                    )
+                except InputError as error:
+                    if not file.in_folder or isinstance(error, UsageError):
+                        raise
+                    corpus.skip(InputError(f"the rest of {error}"))
             else:
                 size = self._reader.vocabulary_size
                 yield from self._chunks(corpus.passages_of(file, size, progress.advance))
@@ -76,7 +81,9 @@ class Requests:
         field = self._corpus.reading.field
         name = record.first_of(*([field] if field else ["completion", "messages", "text"]))
         if record.holds_messages(name):
-            *earlier, last = record.messages(name)
+            has_opening = name != "prompt" and record.holds_messages("prompt")
+            opening = record.messages("prompt") if has_opening else []
+            *earlier, last = opening + record.messages(name)
             while earlier and last["role"] != "assistant":
                 last = earlier.pop()
             if last["role"] != "assistant":

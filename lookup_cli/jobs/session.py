@@ -44,15 +44,18 @@ class Generation:
 
 
 class Session:
-    def __init__(self, model: LoadedModel, speculation: Speculation, sources: Sources) -> None:
+    def __init__(
+        self, model: LoadedModel, speculation: Speculation, sources: Sources, *, saves: bool = True
+    ) -> None:
         self.model = model
-        self._unsaved: list[tuple[Tokens, Answer]] = []
+        self._saves = saves
+        self._unsaved: list[tuple[Tokens, Answer, int]] = []  # With the answer's tokens saved.
         self._last: tuple[Tokens, Answer] = (np.empty(0, np.int32), Answer(0))
         self.reconfigure(speculation, sources)
 
     def reconfigure(self, speculation: Speculation, sources: Sources) -> None:
         """Start a new drafter. If that fails, the old one stays."""
-        if sources.dynamic:
+        if sources.dynamic and self._saves:
             check_writable(sources.dynamic)
         tokenizer = self.model.tokenizer
         knowledge = open_knowledge(sources, tokenizer.vocabulary if sources.has_caches else None)
@@ -90,14 +93,18 @@ class Session:
             self.model.save_curve()
             if self.sources.dynamic and self._unsaved:
                 runs = [
-                    Run(new, np.array(answer.tokens, np.int32)) for new, answer in self._unsaved
+                    Run(new, np.array(answer.tokens[saved:], np.int32))
+                    for new, answer, saved in self._unsaved
                 ]
                 weights = (
                     self._drafter.learned_weights() if isinstance(self._drafter, Learner) else {}
                 )
                 learned = Memory(History.of(runs), weights)
                 add_to_dynamic(self.sources.dynamic, learned, self.model.tokenizer.vocabulary)
-                self._unsaved = []
+                last = self._unsaved[-1][1]
+                self._unsaved = (
+                    [] if last.stop_reason else [(np.empty(0, np.int32), last, len(last.tokens))]
+                )
 
     def _stream(self, prompt: Tokens, ask: Ask, answer: Answer, num_known: int) -> Iterator[Chunk]:
         target = self.model.start(len(prompt), ask, self.speculation)
@@ -127,4 +134,4 @@ class Session:
         shared = common_prefix(prompt, np.concatenate([last_prompt, last_answer.tokens]))
         self._last = (prompt, answer)
         if self.sources.dynamic:
-            self._unsaved.append((prompt[max(shared, num_known) :], answer))
+            self._unsaved.append((prompt[max(shared, num_known) :], answer, 0))

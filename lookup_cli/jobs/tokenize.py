@@ -20,13 +20,16 @@ from lookup_cli.jobs.progress import SILENT, Progress
 MEMO_BYTES = 1 << 26
 
 
+def check_token_output(output: Path, corpus: Corpus) -> None:
+    if output.suffix.lower() not in TOKEN_SUFFIXES:
+        raise UsageError(f"-o {output}: the name must end in .npy or .tokens")
+    check_output(output, (file.source.path for file in corpus.files))
+
+
 def tokenize_corpus(
     corpus: Corpus, output: Path, model: Path | None, threads: int, progress: Progress = SILENT
 ) -> int:
     """Write all documents, end to end, as a token file. Return the number of tokens."""
-    if output.suffix.lower() not in TOKEN_SUFFIXES:
-        raise UsageError(f"-o {output}: the name must end in .npy or .tokens")
-    check_output(output, [model, *(file.source.path for file in corpus.files)])
     progress.begin("Tokenizing", corpus.size)
     tokenizer = open_tokenizer(model) if model else None
     passages = recut(

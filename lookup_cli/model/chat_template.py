@@ -1,5 +1,6 @@
 """Messages to tokens, by the model's own template."""
 
+import functools
 import json
 import re
 import secrets
@@ -47,7 +48,15 @@ class ChatTemplate:
         }
         spellings = sorted(self._controls, key=len, reverse=True)
         self._control_pattern = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
-        self._mark = secrets.token_hex(8)
+        self._mark, self._cut = secrets.token_hex(8), secrets.token_hex(8)
+        # Tags such as <think> are found even in plain text, unless it is tokenized in two parts.
+        tags = (tokenizer.decode([token]) for token in tokenizer.special_tokens)
+        tails = [
+            re.escape(tag[1:])
+            for tag in tags
+            if re.fullmatch("<.+>", tag) and tag not in self._controls
+        ]
+        self._tag_start = re.compile(f"<(?={'|'.join(tails) or '(?!)'})")
 
     def encode(self, messages: Sequence[Message], tools: Sequence[Message] | None = None) -> Tokens:
         """Tokenize a conversation up to where the assistant answers."""
@@ -55,6 +64,12 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message], tools: Sequence[Message] | None = None) -> str:
         """Only the template can write a control token: its spelling in a message stays text."""
+        messages = [
+            {**message, "content": self._tag_start.sub(f"<{self._cut}", message["content"])}
+            if message.get("role") != "assistant" and isinstance(message.get("content"), str)
+            else message
+            for message in messages
+        ]
         if tools and not self._knows_tools:
             has_system = bool(messages) and messages[0]["role"] == "system"
             parts = [
@@ -72,19 +87,24 @@ class ChatTemplate:
         return bool(self._control_pattern.match(text))
 
     def tokenize(self, text: str, *, opens: bool = True) -> Tokens:
-        parts = []
+        parts: list[Tokens] = []
         for index, part in enumerate(self._control_pattern.split(text)):
             if index % 2:
                 parts.append(np.array([self._controls[part]], np.int32))
             else:
                 if index and self._tokenizer.strips_after(parts[-1][0]):
                     part = part.lstrip()
-                plain = part.replace(self._mark, "").encode(errors="replace")
-                parts.append(self._tokenizer.encode(plain, parse_special=False))
+                parts += self._plain(part.replace(self._mark, ""))
         tokens, opening = np.concatenate(parts), self._tokenizer.opening
         if opens and not np.array_equal(tokens[: len(opening)], opening):
             return np.concatenate([opening, tokens])
         return tokens
+
+    def _plain(self, text: str) -> list[Tokens]:
+        encode = functools.partial(self._tokenizer.encode, parse_special=False)
+        first, *rest = (piece.encode(errors="replace") for piece in text.split(self._cut))
+        # After a line end, so that no tokenizer puts a space in front.
+        return [encode(first), *(encode(b"\n" + piece)[len(encode(b"\n")) :] for piece in rest)]
 
     def _defused(self, value: Any) -> Any:
         """Put a mark inside each control token's spelling, so that it is not found again."""

@@ -28,7 +28,7 @@ def check_convertible(repo: str, folder: Path) -> None:
     config, tokenizer = _read(folder / "config.json"), _read(folder / "tokenizer.json")
     if config.get("model_type") != "llama":
         obstacle = f"its architecture is {config.get('model_type')}, not llama"
-    elif config.get("rope_scaling"):
+    elif config.get("rope_scaling") or _rope(config).get("rope_type", "default") != "default":
         obstacle = "it uses RoPE scaling"
     elif tokenizer["model"].get("type", "BPE") != "BPE" or not _pre_tokenizer(tokenizer):
         obstacle = "its tokenizer is not a plain byte-level BPE"
@@ -57,7 +57,7 @@ def convert(repo: str, folder: Path, quant: str, output: Path) -> None:
         writer.add_key_length(head_size)
         writer.add_value_length(head_size)
         writer.add_rope_dimension_count(head_size)
-        writer.add_rope_freq_base(config.get("rope_theta", 10000.0))
+        writer.add_rope_freq_base(_rope(config).get("rope_theta", 10000.0))
         writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
         _add_vocabulary(writer, folder, config["vocab_size"])
 
@@ -100,6 +100,11 @@ def _add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
     writer.add_token_list(spellings)
     writer.add_token_types(kinds)
     gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
+
+
+def _rope(config: dict[str, Any]) -> dict[str, Any]:
+    """Newer files have these settings in an object of their own."""
+    return config.get("rope_parameters") or config
 
 
 def _pre_tokenizer(tokenizer: dict[str, Any]) -> str:

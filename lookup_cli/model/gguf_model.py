@@ -5,12 +5,16 @@ import os
 import weakref
 from pathlib import Path
 
-from cache_formats.errors import InputError, blaming
+from cache_formats.errors import InputError, UsageError, blaming
 from lookup_cli.model.native import first_error, forget_errors, in_thread, llama
 from lookup_cli.model.settings import Engine, layers_of
 
+_TILING = "GGML_CPU_TILED_MM"
+
 
 class GgufModel:
+    has_loaded_weights = False  # In this process.
+
     def __init__(self, path: Path, engine: Engine | None = None) -> None:
         """Without `engine`, load the vocabulary alone."""
         self.path = path
@@ -24,7 +28,10 @@ class GgufModel:
             if engine.exact:
                 # Both switch to other kernels for batches. ggml reads the variable only once.
                 params.use_extra_bufts = False
-                os.environ["GGML_CPU_TILED_MM"] = "0"
+                if GgufModel.has_loaded_weights and os.environ.get(_TILING) != "0":
+                    raise UsageError("exact: must be set for the first model that a process loads")
+                os.environ[_TILING] = "0"
+            GgufModel.has_loaded_weights = True
             if not engine.mmap:
                 params.load_mode = llama.LLAMA_LOAD_MODE_NONE
         forget_errors()

@@ -18,7 +18,7 @@ _log = logging.getLogger("lookup")
 def fetch_model(reference: str, file: str | None = None, *, offline: bool = False) -> Path:
     """Return the local file. A model that is here already needs no network."""
     repo, _, quant = reference.partition(":")
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo) or not re.fullmatch(r"\w*", quant):
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo) or not re.fullmatch(r"[\w.-]*", quant):
         raise UsageError(f"-hf: {reference!r} is not of the form USER/MODEL or USER/MODEL:QUANT")
     name = f"{repo.replace('/', '--')}-{quant.upper() or _CONVERTED_QUANT}.gguf"
     converted = user_cache_folder() / "models" / name
@@ -48,6 +48,8 @@ def _convert(
     weights = [name for name in names if re.fullmatch(r"model[^/]*\.safetensors", name)]
     if not weights or not {"config.json", "tokenizer.json"} <= set(names):
         raise InputError(f"-hf {reference}: has neither a GGUF nor safetensors to convert")
+    if (shards := re.search(r"-of-(\d+)", weights[0])) and len(weights) < int(shards[1]):
+        raise InputError(f"-hf {reference}: is only partly downloaded; run this again when online")
     if quant not in QUANTS:
         raise UsageError(f"-hf {reference}: has no GGUF, and converts only to {', '.join(QUANTS)}")
     small = [

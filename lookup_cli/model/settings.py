@@ -91,6 +91,10 @@ class Sampling:
         check_range("--repeat-last-n", self.repeat_last_n, -1, MAX_CONTEXT)
         check_range("--seed", self.seed, -1, 2**32 - 1)
 
+    @property
+    def has_seed(self) -> bool:
+        return self.seed not in (-1, 2**32 - 1)  # To llama.cpp they are one number.
+
 
 def check_range(flag: str, value: float, low: float, high: float) -> None:
     if not low <= value <= high:

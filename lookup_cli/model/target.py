@@ -8,6 +8,7 @@ import numpy as np
 from cache_formats.errors import InputError
 from cache_formats.tables import Tokens
 from lookup_cli.decoding.cost_curve import CostCurve, Doubles, linear_cost
+from lookup_cli.drafting.catalog import EXACT_DRAFT
 from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, common_prefix, num_in_place
 from lookup_cli.drafting.settings import MAX_DRAFT
 from lookup_cli.model.constraint import prune
@@ -94,21 +95,26 @@ class LiveTarget:
     def sync(self, tokens: Tokens) -> None:
         context = self.context
         # The last token is always fed again, for its logits.
-        kept = common_prefix(np.array(self._cached, np.int32), tokens[:-1])
-        del self._cached[kept:]
+        known = common_prefix(np.array(self._cached + self._pending, np.int32), tokens[:-1])
+        del self._cached[known:]
         self._close_step()
-        if not context.truncate(kept) or context.length != kept:
-            self._cached = []
+        if not context.truncate(len(self._cached)) or context.length != len(self._cached):
+            self._cached, known = [], 0
             context.clear()
         self.num_reused = len(self._cached)
         self._pending = tokens[len(self._cached) :].tolist()
         self._num_accepted_pending = 0
         if len(self._pending) > min(_MAX_CARRIED, (context.max_batch + 1) // 2):
-            while len(self._pending) > 1:
-                batch = self._pending[: min(context.prompt_batch, len(self._pending) - 1)]
-                context.decode(batch, range(len(self._cached), len(self._cached) + len(batch)), 0)
-                self._cached += batch
-                del self._pending[: len(batch)]
+            # Large batches round by where they are cut. So the new tokens start one of their own,
+            # however much of the last answer was still pending.
+            self._feed(known - len(self._cached), min(EXACT_DRAFT + 1, context.prompt_batch))
+            self._feed(len(self._pending) - 1, context.prompt_batch)
+
+    def _feed(self, num_tokens: int, batch_size: int) -> None:
+        for start in range(0, num_tokens, batch_size):
+            batch, length = self._pending[: min(batch_size, num_tokens - start)], len(self._cached)
+            self.context.decode(batch, range(length, length + len(batch)), 0)
+            self._cached, self._pending = self._cached + batch, self._pending[len(batch) :]
 
     def admit(self, draft: Draft) -> None:
         if (

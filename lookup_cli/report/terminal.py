@@ -20,8 +20,20 @@ def printable(text: str, keep: str = "") -> str:
     )
 
 
+def to_stderr(line: str) -> None:
+    """If nobody reads it any more, the work goes on all the same."""
+    try:
+        print(line, file=sys.stderr, flush=True)
+    except BrokenPipeError:
+        silence(sys.stderr)
+
+
+def silence(stream: TextIO) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 def note(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
+    to_stderr(printable(message))
 
 
 def colour_is_welcome(stream: TextIO) -> bool:
@@ -37,16 +49,12 @@ def _wrapped(text: str, indent: int = 0) -> str:
 
 
 def wrapped_note(message: str, indent: int = 0) -> None:
-    print(_wrapped(printable(message), indent), file=sys.stderr, flush=True)
+    to_stderr(_wrapped(printable(message), indent))
 
 
 def quiet_note(message: str) -> None:
     text = _wrapped(printable(message))
-    print(
-        f"\x1b[2m{text}\x1b[0m" if colour_is_welcome(sys.stderr) else text,
-        file=sys.stderr,
-        flush=True,
-    )
+    to_stderr(f"\x1b[2m{text}\x1b[0m" if colour_is_welcome(sys.stderr) else text)
 
 
 def print_json(result: Mapping[str, object]) -> None:

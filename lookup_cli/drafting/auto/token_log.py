@@ -39,8 +39,13 @@ def with_space(log: Log, num_tokens: int) -> Log:
     needed = int(log.size[0]) + num_tokens
     if needed <= len(log.tokens):
         return log
-    return log._replace(
-        tokens=with_room(log.tokens, needed), earlier=with_room(log.earlier, needed)
+    # The rest is copied too, so that changing the new log leaves the old one whole.
+    return Log(
+        with_room(log.tokens, needed),
+        with_room(log.earlier, needed),
+        log.latest.copy(),
+        log.unigrams.copy(),
+        log.size.copy(),
     )
 
 

@@ -1,0 +1,56 @@
+"""The manual's commands and programs run, with the small model in place of the default."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import REPO, ROOT
+
+from lookup_cli.model.settings import DEFAULT_REPO
+
+
+@pytest.fixture(autouse=True)
+def beside_the_samples(in_empty_folder, samples):
+    Path("data").symlink_to(samples)
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def test_the_readmes_commands(lookup, monkeypatch):
+    monkeypatch.setattr("lookup_cli.commands.options.DEFAULT_REPO", REPO)
+    Path("stdin").write_text("Hello\n")
+    script = (
+        "".join(blocks("README.md", "sh"))
+        .replace("\\\n", " ")
+        .replace(DEFAULT_REPO, REPO)
+        .replace("$MODEL", REPO)
+    )
+    lines = [
+        shlex.split(line, comments=True)[1:]
+        for line in script.splitlines()
+        if line.startswith("lookup ")
+    ]
+    assert len(lines) >= 5
+    with open("stdin") as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        for line in lines:
+            outcome = lookup(*line, *["-n", 8] * (line[0] in ("generate", "bench")))
+            assert (outcome.status, bool(outcome.out)) == (0, True), (line, outcome.err)
+
+
+@pytest.mark.parametrize("program", blocks("docs/api.md", "python"), ids=["session", "adapter"])
+def test_the_api_examples(program, capsys):
+    exec(program, {})
+    assert capsys.readouterr().out.strip()
+
+
+def test_the_command_reference_is_current():
+    page = subprocess.check_output(
+        [sys.executable, ROOT / "scripts/command_reference.py"], text=True
+    )
+    assert page == (ROOT / "docs/commands.md").read_text(), "run `make docs`"
