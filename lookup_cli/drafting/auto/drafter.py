@@ -1,5 +1,6 @@
 """The `auto` drafter: its logs and weights, and the calls into its kernels."""
 
+import math
 from importlib import resources
 
 import numpy as np
@@ -30,8 +31,10 @@ _MAX_RECYCLED_ROWS = (
     4  # Of accepted tokens, and again of rejected ones. Each takes a pass over the vocabulary.
 )
 _MAX_WEIGHT = 1e3
-# Where one miss costs several steps, a bet at even odds gains nothing and can lose a short answer.
-_STEEP_MARGIN = 1.15
+# Where one miss costs several steps, good bets can still lose a short answer. So there `auto`
+# stakes only what it has won, up to this many plain steps, unless a draft is likely to break even.
+_MAX_WINNINGS, _MAX_LOSS = 20.0, 3.0
+_SAFETY, _SAFETY_PER_LOSS = 0.7, 0.05
 _BREAK = np.array([BREAK], np.int32)
 
 
@@ -47,8 +50,9 @@ class AutoDrafter:
         self.num_candidates = 0
         self.rate = 1.0  # The last draft's expected tokens per plain step.
         self._num_unlearned = 0
-        self._may_nap = False
-        self._cost: object = None
+        self._is_steep = self._may_nap = False
+        self._winnings = 0.0
+        self._cost = np.ones(1)
         self._tree = planner.new_tree(self._max_nodes)
         self._draft = Draft(self._max_nodes)
         self._trail = np.zeros(TRAIL_SIZE, np.int64)
@@ -101,7 +105,8 @@ class AutoDrafter:
             self._max_children,
             limits.refeed_cost,
             limits.rewinds,
-            _STEEP_MARGIN if self._may_nap else 1.0,
+            self._winnings if self._is_steep else math.inf,
+            _SAFETY + _SAFETY_PER_LOSS * max(0.0, -self._winnings),
         )
         draft.size, self.rate = planner.plan(
             self._memories, self.weights, self.position, self._tree, self._trail, shape, limits.cost
@@ -116,7 +121,10 @@ class AutoDrafter:
         end = int(context.size[0]) + self._num_unlearned
         context.tokens[end : end + len(tokens)] = tokens
         self._num_unlearned += len(tokens)
-        if self._may_nap and not self._draft.size:
+        if self._draft.size:
+            won = len(tokens) - float(self._cost[self._draft.size] / self._cost[0])
+            self._winnings = min(max(self._winnings + won, -_MAX_LOSS), _MAX_WINNINGS)
+        elif self._may_nap:
             return
         self._catch_up()
         if rows is not None:
@@ -136,12 +144,17 @@ class AutoDrafter:
 
     def _naps(self, limits: Limits) -> bool:
         if limits.cost is not self._cost:
-            self._cost, self._may_nap = limits.cost, napping.may_nap(limits)
+            self._cost, self._is_steep = limits.cost, napping.is_steep(limits)
+            self._may_nap = self._is_steep and limits.plain_seconds < napping.SLOW_STEP_SECONDS
         return (
             self._may_nap
             and self._num_unlearned < napping.MAX_NAP
             and not napping.glance(
-                self._memories.logs, self._memories.stored, self._trail, self._num_unlearned
+                self._memories.logs,
+                self._memories.stored,
+                self._trail,
+                self._num_unlearned,
+                3 if self._winnings > 0 else 6,
             )
         )
 

@@ -21,24 +21,27 @@ from lookup_cli.drafting.auto.token_log import Log, bucket_of
 from lookup_cli.drafting.interfaces import Limits
 
 MAX_NAP = 16
-_SLOW_STEP_SECONDS = 0.05
+SLOW_STEP_SECONDS = 0.05
 _EVEN_ODDS_GAIN = 2 - 0.5 ** np.arange(1, 9)  # Of 1 to 8 tokens that are each right half the time.
 _MAX_VISITS = 8
 _LONG_COPY, _SHORT_PAUSE = 8, 4
 
 
-def may_nap(limits: Limits) -> bool:
+def is_steep(limits: Limits) -> bool:
+    """Whether the curve was measured, and guesses at even odds cannot pay on it."""
     cost = limits.cost[1 : len(_EVEN_ODDS_GAIN) + 1]
-    return 0 < limits.plain_seconds < _SLOW_STEP_SECONDS and bool(
-        np.all(_EVEN_ODDS_GAIN[: len(cost)] < cost)
-    )
+    return limits.plain_seconds > 0 and bool(np.all(_EVEN_ODDS_GAIN[: len(cost)] < cost))
 
 
 @kernel
 def glance(
-    logs: tuple[Log, ...], stored: tuple[Packed, Packed], trail: Integers, num_unlearned: int
+    logs: tuple[Log, ...],
+    stored: tuple[Packed, Packed],
+    trail: Integers,
+    num_unlearned: int,
+    min_match: int,
 ) -> bool:
-    """Whether a sure draft may follow: a long copy has only paused, or three tokens recur."""
+    """Whether a sure draft may follow: a long copy has only paused, or the last tokens recur."""
     for own in range(0, HITS, CURSOR_SIZE):
         pause = trail[own + CURSOR_IDLE] + num_unlearned
         if trail[own + CURSOR_RUN] >= _LONG_COPY and pause <= _SHORT_PAUSE:
@@ -48,9 +51,13 @@ def glance(
         at = log.latest[1, bucket_of(context, end, 2)]
         for _ in range(_MAX_VISITS):
             length = 0
-            while at and length < 3 and log.tokens[at - 1 - length] == context[end - 1 - length]:
+            while (
+                at
+                and length < min_match
+                and log.tokens[at - 1 - length] == context[end - 1 - length]
+            ):
                 length += 1
-            if length == 3:
+            if length == min_match:
                 return True
             at = log.earlier[at, 1]
     is_sure = False

@@ -1,5 +1,6 @@
 """Growing the draft that gains the most tokens for its cost, and learning from real tokens."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -48,7 +49,8 @@ class Shape(NamedTuple):
     max_children: int
     refeed_cost: float
     rewinds: bool
-    min_rate: float  # A draft must beat no draft by this factor.
+    stake: float  # A draft that can lose more plain steps than this must break even ...
+    min_safety: float  # ... with this probability.
 
 
 def new_tree(max_nodes: int) -> Tree:
@@ -84,7 +86,7 @@ def plan(
     # A hit on a short side branch is worth less than a token: a plain step would have gained that
     # token too, and drafted on from it. The dearer drafted tokens are, the more that counts.
     side_worth = max(0.0, 0.9 - 2 * shape.refeed_cost)
-    gain, side_gain, best_rate = 1.0, 0.0, shape.min_rate / cost[0]
+    gain, side_gain, best_rate = 1.0, 0.0, 1.0 / cost[0]
     for size in range(shape.max_nodes):
         if not _could_win(gain, chances[newest], size, shape.max_nodes, cost, best_rate):
             break
@@ -108,7 +110,11 @@ def plan(
         side_gain += 0 if guesses[newest, ON_TRUNK] else chances[newest]
         refed = gain - (size + 2) * chances[newest] if shape.rewinds else side_gain
         rate = gain / (cost[size + 1] + shape.refeed_cost * refed)
-        if rate > best_rate and size + 1 >= shape.min_nodes:
+        if (
+            rate > best_rate
+            and size + 1 >= shape.min_nodes
+            and _is_safe(tree, size + 1, cost, shape)
+        ):
             best_size, best_rate = size + 1, rate
     return best_size, best_rate
 
@@ -122,6 +128,15 @@ def _could_win(
     for larger in range(size + 1, max_nodes + 1):
         could |= gain + chance * (larger - size) > rate * cost[larger]
     return could
+
+
+@inline
+def _is_safe(tree: Tree, size: int, cost: Doubles, shape: Shape) -> bool:
+    loss = cost[size] - cost[0]
+    num_needed = math.ceil(loss)
+    return loss <= shape.stake or (
+        0 < num_needed <= size and tree.chances[tree.chosen[num_needed - 1]] >= shape.min_safety
+    )
 
 
 @inline
