@@ -7,7 +7,7 @@ from pathlib import Path
 from harness import SMALL_MODEL, arguments, model_path, ours, print_markdown
 from live import prompt_sets, wall
 
-NUM_PROMPTS = 3
+NUM_PROMPTS = 2
 CONFIGS = {
     "draft tree (4, 4, 16)": {"draftingTopK": 4, "draftingStep": 4, "verifySize": 16},
 }
@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument("prompts", type=Path, help="has rewrite.jsonl and spec_bench.jsonl")
     parser.add_argument("--draft-model", type=model_path, default=SMALL_MODEL)
     options = parser.parse_args()
-    flags = ["-m", options.model, "-md", options.draft_model, "-n", 96, "--limit", NUM_PROMPTS]
+    flags = ["-m", options.model, "-md", options.draft_model, "-n", 80, "--limit", NUM_PROMPTS]
     flags += ["--spec-type", "auto,ngram-cache,prompt-lookup,draft-model,lookahead"]
     flags += [
         word for config in CONFIGS.values() for word in ("--speculative-config", json.dumps(config))

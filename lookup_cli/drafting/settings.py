@@ -50,6 +50,7 @@ class Speculation:
             raise UsageError(
                 "--spec-draft-steps and --spec-draft-n-max both set the depth; give one"
             )
+        self._check_ordered("draft_n_min", "draft_n_max")
         self._check_ordered("draft_n_min", "max_nodes")
         self._check_ordered("prompt_lookup_min", "prompt_lookup_max")
 

@@ -86,6 +86,8 @@ def plan(
     # A hit on a short side branch is worth less than a token: a plain step would have gained that
     # token too, and drafted on from it. The dearer drafted tokens are, the more that counts.
     side_worth = max(0.0, 0.9 - 2 * shape.refeed_cost)
+    # A runner-up has at most even odds. Where that cannot pay, it would only crowd out the trunk.
+    max_branches = shape.max_branches if side_worth / 2 > shape.refeed_cost else 1
     gain, side_gain, best_rate = 1.0, 0.0, 1.0 / cost[0]
     for size in range(shape.max_nodes):
         if not _could_win(gain, chances[newest], size, shape.max_nodes, cost, best_rate):
@@ -94,7 +96,7 @@ def plan(
             num_guesses = _expand(
                 memories, weights, position, tree, newest, num_guesses, shape.max_children
             )
-        newest = _likeliest(tree, num_guesses, num_branches < shape.max_branches)
+        newest = _likeliest(tree, num_guesses, num_branches < max_branches)
         if not newest:
             break
         parent = guesses[newest, PARENT]
