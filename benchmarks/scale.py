@@ -202,6 +202,7 @@ def main() -> None:
             measure(options.model, options.corpus, options.text, size, folder)
             for size in (0, *options.sizes)
         ]
+    results.sort(key=lambda result: result["size"])
     report(results)
     plot(results, options.plot)
 
