@@ -54,14 +54,10 @@ def main() -> None:
         multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool,
     ):
         for quant, flags, engine in CASES:
-            path, params = (
-                Path(folder, f"{quant}.gguf"),
-                llama.llama_model_quantize_default_params(),
-            )
-            params.ftype, params.allow_requantize = (
-                getattr(llama, f"LLAMA_FTYPE_MOSTLY_{quant}"),
-                True,
-            )
+            path = Path(folder, f"{quant}.gguf")
+            params = llama.llama_model_quantize_default_params()
+            params.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{quant}")
+            params.allow_requantize = True
             if not path.exists() and llama.llama_model_quantize(bytes(source), bytes(path), params):
                 raise SystemExit(f"cannot make {quant}")
             rows.append(

@@ -29,10 +29,8 @@ def main() -> None:
         for turn in range(1, NUM_TURNS + 1):
             print(f"Number {turn}: {questions[turn % len(questions)]}", file=chat.stdin, flush=True)
             words = next(line for line in chat.stderr if "tokens/s" in line).split()
-            num_tokens, seconds = (
-                num_tokens + int(words[0]),
-                seconds + int(words[0]) / float(words[2]),
-            )
+            num_tokens = num_tokens + int(words[0])
+            seconds = seconds + int(words[0]) / float(words[2])
             if turn % GROUP == 0:
                 memory = psutil.Process(chat.pid).memory_info().rss / 1e6
                 rows.append(

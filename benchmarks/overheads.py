@@ -1,13 +1,14 @@
 """What lookup itself costs: its start, its loop beside llama-cpp-python's, and `auto`'s indexes."""
 
 import statistics
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from harness import arguments, print_markdown, run
+from harness import arguments, print_markdown
 
 from cache_formats.dynamic import add_to_dynamic
 from cache_formats.jit import clock
@@ -21,6 +22,8 @@ from lookup_cli.jobs.session import Session
 from lookup_cli.jobs.sources import Sources, read_references
 from lookup_cli.model.binding_peer import BindingPeer
 from lookup_cli.model.settings import Engine, Sampling
+
+HELP = (sys.executable, "-m", "lookup_cli", "--help")
 
 
 def seconds(call: Callable[[], object]) -> str:
@@ -62,7 +65,7 @@ def main() -> None:
         rows = [
             (
                 "`lookup --help`",
-                seconds(lambda: run(sys.executable, "-m", "lookup_cli", "--help")),
+                seconds(lambda: subprocess.check_output(HELP)),
                 "0.3 s",
             ),
             (

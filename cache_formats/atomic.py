@@ -7,13 +7,13 @@ import re
 import secrets
 import stat
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 import psutil
 
-from cache_formats.errors import InputError, blaming
+from cache_formats.errors import InputError, UsageError, blaming
 
 
 def check_writable(path: Path) -> None:
@@ -28,6 +28,13 @@ def check_writable(path: Path) -> None:
         probe = _temporary_beside(Path(os.path.realpath(path)))
         probe.touch(exist_ok=False)
         probe.unlink()
+
+
+def check_output(output: Path, inputs: Iterable[Path | None]) -> None:
+    """Like `check_writable`, for a file that must not be one of the inputs."""
+    check_writable(output)
+    if output.exists() and any(path and path.exists() and path.samefile(output) for path in inputs):
+        raise UsageError(f"{output}: is an input too, and would be overwritten")
 
 
 @contextlib.contextmanager

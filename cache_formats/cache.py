@@ -104,6 +104,14 @@ class Cache:
                 raise self._container.damaged(f"section {name!r} contradicts itself")
 
 
+def open_for(path: Path, vocabulary: Vocabulary | None) -> Cache:
+    """Open a cache, and refuse one that does not fit the vocabulary."""
+    cache = Cache(path)
+    if vocabulary:
+        cache.check_fits(vocabulary)
+    return cache
+
+
 def detect_format(path: Path) -> Format:
     with blaming(path, "read"):
         if path.exists() and not path.is_dir() and not path.is_file():

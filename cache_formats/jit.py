@@ -1,8 +1,10 @@
 """Decorators that compile kernels with numba, and a clock that leaves compiling out."""
 
+import contextlib
 import functools
 import hashlib
 import logging
+import pickle
 import re
 import time
 from collections.abc import Callable
@@ -12,7 +14,7 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, event
+from numba.core import caching, cgutils, event
 from numba.extending import intrinsic
 
 from cache_formats.folders import user_cache_folder
@@ -62,12 +64,28 @@ def prefetch(_typing: Any, array: Any, index: Any) -> Any:
     return numba.void(array, numba.int64), emit
 
 
+class _ForgivingCache(caching.FunctionCache):  # type: ignore[misc]
+    """numba's own fails the run on a full disk, or on a file that a power cut left short."""
+
+    def load_overload(self, signature: object, context: object) -> object:
+        try:
+            return super().load_overload(signature, context)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            with contextlib.suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, signature: object, compiled: object) -> None:
+        with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):
+            super().save_overload(signature, compiled)
+
+
 def _cached(function: Function, **options: Any) -> Function:
     dispatcher = numba.njit(**_OPTIONS, **options)(function)
     previous = numba.config.CACHE_DIR
     numba.config.CACHE_DIR = str(_kernel_folder(function.__module__))
     try:
-        dispatcher.enable_caching()
+        dispatcher._cache = _ForgivingCache(function)
     except RuntimeError:
         pass  # No folder can be written: every run compiles.
     finally:

@@ -107,9 +107,8 @@ def _sorted_tables(words: Words, offsets: Offsets, order: int) -> Iterator[Table
         stop = _end_of_repeats(keys, last)
         table = Table.allocate(order, int(ends[stop - 1]) - rows_before)
         chosen = slice(first, stop)
-        yield table[
-            : _gather(words, offsets[chosen], keys[chosen], order, table.rows, table.counts)
-        ]
+        size = _gather(words, offsets[chosen], keys[chosen], order, table.rows, table.counts)
+        yield table[:size]
         first = stop
 
 

@@ -46,14 +46,19 @@ class History:
         lengths = np.diff(np.maximum(ends - excess, 0), prepend=0).astype(np.int32).reshape(-1, 2)
         return History(tokens[excess:], lengths[lengths.any(axis=1)])
 
+    @property
+    def orders(self) -> list[int]:
+        """The key lengths that `tables` has."""
+        longest = self.lengths.sum(axis=1).max(initial=0)
+        return [order for order in DYNAMIC_ORDERS if order < longest]
+
     def with_breaks(self) -> Tokens:
         return np.insert(self.tokens, np.cumsum(self.lengths.sum(axis=1)), BREAK)
 
     def tables(self) -> Iterator[Table]:
         """Count the runs as llama.cpp's dynamic cache would."""
-        if self:
-            tokens = self.with_breaks()
-            yield from filter(None, (count_ngrams(tokens, order) for order in DYNAMIC_ORDERS))
+        tokens = self.with_breaks()
+        return (count_ngrams(tokens, order) for order in self.orders)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from cache_formats.cache import (
     detect_format,
     write_cache,
 )
+from cache_formats.dynamic import holding_off_runs
 from cache_formats.errors import InputError
 from cache_formats.identity import Format, Vocabulary
 from cache_formats.llama_format import KEY_SLOTS, read_tables
@@ -36,7 +37,8 @@ def merge_caches(
     vocabulary = _common_vocabulary(inputs, cache_format, vocabulary)
     memory = Memory()
     private, num_remembered = False, 0
-    with Tally(memory_bytes // 2, scratch or output.resolve().parent) as tally:
+    folder = scratch or output.resolve().parent
+    with holding_off_runs(output), Tally(memory_bytes // 2, folder) as tally:
         for path in inputs:
             tables: Iterable[Table]
             if detect_format(path) is Format.LLAMA:

@@ -112,9 +112,8 @@ def _pack_blocks(
     for block in blocks:
         keys = np.empty((len(block), block.order - 1), "<u4")
         ends = np.empty(len(block), np.int64)
-        words = np.empty(
-            len(block) * 5 + SUMMARY_WORDS, "<u4"
-        )  # 3 digits and a third of a summary.
+        # A follower takes three digits at most, and a third of a summary.
+        words = np.empty(len(block) * 5 + SUMMARY_WORDS, "<u4")
         size = _pack(block.rows, block.counts, block.order, keys_by_first, keys, ends, words)
         used = int(ends[size - 1])
         if num_words + used > MAX_WORDS:

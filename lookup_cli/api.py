@@ -147,7 +147,7 @@ class Session:
 
     def _tokens_of(self, prompt: Any, ask: Ask) -> Tokens:
         model = self._inner.model
-        tools = ask.structure.offered() if isinstance(ask.structure, Tools) else None
+        tools = ask.offered_tools
         if len(prompt) and isinstance(prompt[0], Mapping):
             return model.template.encode(prompt, tools)
         if tools is not None:

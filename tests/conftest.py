@@ -124,10 +124,8 @@ def api_model(model_path):
 
 @pytest.fixture(scope="session")
 def k_quant_path(model_path, tmp_path_factory):
-    path, params = (
-        tmp_path_factory.mktemp("models") / "q4_k_m.gguf",
-        llama.llama_model_quantize_default_params(),
-    )
+    path = tmp_path_factory.mktemp("models") / "q4_k_m.gguf"
+    params = llama.llama_model_quantize_default_params()
     params.ftype, params.allow_requantize = llama.LLAMA_FTYPE_MOSTLY_Q4_K_M, True
     assert llama.llama_model_quantize(bytes(model_path), bytes(path), params) == 0
     return path

@@ -129,10 +129,8 @@ def test_a_grammar(both):
     "structure", [Grammar('root ::= "[" [1-3] "]"', ""), Schema({"enum": [[1], [2], [3]]}, "")]
 )
 def test_drafts_never_hold_what_is_forbidden(model, structure):
-    draft, tokens = (
-        Draft(8),
-        [model.tokenizer.encode(text)[0] for text in (b"[", b"7", b"]", b"2", b"]")],
-    )
+    draft = Draft(8)
+    tokens = [model.tokenizer.encode(text)[0] for text in (b"[", b"7", b"]", b"2", b"]")]
     for token, parent in zip(
         [*tokens, model.tokenizer.eos, tokens[0]], [ROOT, 0, 1, 0, 3, 4, 5], strict=True
     ):

@@ -51,11 +51,9 @@ def bench(
 
     check_range("-n", max_tokens, 1, MAX_CONTEXT)
     check_range("--limit", 1 if limit is None else limit, 1, 10**9)
-    speculations, corpus, sources = (
-        drafting.several(),
-        source.corpus(),
-        caches.sources(source.reading()),
-    )
+    speculations = drafting.several()
+    corpus = source.corpus()
+    sources = caches.sources(source.reading())
     ask = Ask(max_tokens=max_tokens, sampling=sampling.sampling()).seeded(0)
     warn_of_unused(speculations.values(), sources)
     settings = engine.engine()

@@ -32,17 +32,17 @@ def config(
       lookup config '{"method": "ngram", "num_speculative_tokens": 5}'
     """
     from lookup_cli.config.capacity import inexact_step
-    from lookup_cli.jobs.configs import combine, load_config, prepare
+    from lookup_cli.jobs.configs import combine, load_config, plan_run
 
     read, engine = load_config(source), Engine(ctx_size=ctx_size, batch_size=batch_size)
     speculation, path = combine(helper.given(), read, "auto"), model.find()
-    _, plan = prepare(speculation, path, engine, offline=model.offline)
+    _, plan = plan_run(speculation, path, engine, offline=model.offline)
     warnings = [*read.warnings, *plan.warnings, *filter(None, [inexact_step(plan.largest_step)])]
     if speculation.has_draft_model and not speculation.uses_draft_model:
         warnings.append(f"{speculation.spec_type} does not use the draft model")
     if speculation.uses_draft_model and not speculation.has_draft_model:
         warnings.append("it needs a draft model, by -md or -hfd")
-    if path and open_tokenizer(path).model.is_recurrent and speculation.is_tree:
+    if speculation.is_tree and path and open_tokenizer(path).model.is_recurrent:
         warnings.append("this model cannot verify a tree, so it gets a chain")
     facts = {
         "dialect": read.dialect,

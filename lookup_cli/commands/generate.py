@@ -11,7 +11,6 @@ from lookup_cli.commands.engine_options import EngineOptions, SamplingOptions
 from lookup_cli.commands.options import InputOptions, ModelOptions, OutputOptions
 from lookup_cli.corpus.settings import STDIN
 from lookup_cli.model.settings import check_choice
-from lookup_cli.model.structure import Tools
 from lookup_cli.report.answers import wants_colour
 from lookup_cli.report.terminal import note, print_json, quiet_note
 
@@ -62,14 +61,14 @@ def generate(
     system = None if system is None else source.typed(system).decode(errors="replace")
 
     from lookup_cli.commands.answering import Presenter
-    from lookup_cli.jobs.configs import prepare, prepared
+    from lookup_cli.jobs.configs import plan_run, prepared
     from lookup_cli.jobs.loaded_model import LoadedModel
     from lookup_cli.jobs.session import Session
     from lookup_cli.jobs.sources import warn_of_unused
 
     sources = caches.sources(source.reading())
     warn_of_unused([speculation], sources)
-    prepare(speculation, None, settings)  # What needs no model is refused before a download.
+    plan_run(speculation, None, settings)  # What needs no model is refused before a download.
     path = model.find_or_default()
     speculation = prepared(speculation, path, settings, offline=model.offline)
     loaded = LoadedModel(path, settings)
@@ -81,7 +80,7 @@ def generate(
     if interactive or text is None:
         result = _converse(presenter, ask, system, text, source)
     else:
-        tools = ask.structure.offered() if isinstance(ask.structure, Tools) else None
+        tools = ask.offered_tools
         if chat or system is not None or tools is not None:
             contents = {"system": system, "user": text.decode(errors="replace")}
             messages = [
@@ -121,9 +120,8 @@ def _converse(
     from lookup_cli.commands.typing_in import piped_lines, typed_lines
 
     session, on_terminal = presenter.session, sys.stdin.isatty()
-    session.model.template.render(
-        [{"role": "user", "content": "?"}]
-    )  # It must have one that works.
+    # A template that cannot work is refused before anything is typed.
+    session.model.template.render([{"role": "user", "content": "?"}])
     chat = Chat(presenter, ask, system, source.reading())
     if on_terminal:
         session.warm_up()

@@ -65,10 +65,8 @@ class _CommandCompleter(Completer):
         name, space, argument = document.text_before_cursor.partition(" ")
         completer: Completer
         if not space and name.startswith("/"):
-            completer, argument = (
-                WordCompleter([usage.split()[0] for usage in COMMANDS], WORD=True),
-                name,
-            )
+            completer = WordCompleter([usage.split()[0] for usage in COMMANDS], WORD=True)
+            argument = name
         elif f"{name} PATH" in COMMANDS:
             completer = PathCompleter(expanduser=True)
         else:

@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 
 from cache_formats.errors import InputError
+from lookup_cli.nesting import nesting
 
 MAX_CONFIG_BYTES = 1_000_000
 MAX_DEPTH = 64
@@ -24,7 +25,8 @@ def parse_document(text: str, where: str) -> Any:
         except json.JSONDecodeError:
             _check_size(text)
             return yaml.load(text, _Loader)
-        _check_depth(value, MAX_DEPTH)
+        if nesting(value) > MAX_DEPTH:
+            raise RecursionError
         return value
     except RecursionError:
         raise InputError(
@@ -43,14 +45,6 @@ def parse_document(text: str, where: str) -> Any:
     ) as error:
         # PyYAML lets Python's own errors out, for a value such as the date 2024-13-45.
         raise InputError(f"{where}: cannot be read: {' '.join(str(error).split())[:200]}") from None
-
-
-def _check_depth(value: Any, levels: int) -> None:
-    if isinstance(value, dict | list):
-        if not levels:
-            raise RecursionError
-        for item in value.values() if isinstance(value, dict) else value:
-            _check_depth(item, levels - 1)
 
 
 def _unique(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from cache_formats.hashing import extend_hash
 from cache_formats.jit import inline, kernel
-from cache_formats.tables import Tokens
+from cache_formats.tables import NO_TOKENS, Tokens
 from lookup_cli.corpus.encoder import Encoder, encode_after
 
 Bytes = NDArray[np.uint8]
@@ -37,7 +37,7 @@ class PieceMemo:
         """Tokenize a text that starts and ends at joints."""
         codes = np.frombuffer(text, np.uint8)
         numbers = np.empty(len(text), np.int32)
-        parts, position = [np.empty(0, np.int32)], 0
+        parts, position = [NO_TOKENS], 0
         while position < len(text):
             start, known = position, self._size
             position, count, self._size = _look_up(

@@ -14,6 +14,7 @@ from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.corpus.streams import OnBytes, ignore_bytes, read_blocks
 from lookup_cli.corpus.text import decode
 from lookup_cli.corpus.token_files import checked_ids
+from lookup_cli.nesting import nesting
 
 RECORD_SUFFIXES = (".jsonl", ".ndjson")
 MAX_LINE_CHARACTERS = 1 << 26
@@ -134,14 +135,6 @@ def parse_json(text: str, where: str) -> Any:
     except ValueError:
         raise InputError(f"{where}: holds a number with too many digits") from None
     return value
-
-
-def nesting(value: object) -> int:
-    depth, level = 0, [value]
-    while level := [item for item in level if isinstance(item, dict | list)]:
-        depth += 1
-        level = [c for item in level for c in (item.values() if isinstance(item, dict) else item)]
-    return depth
 
 
 def _call_text(call: object) -> str:

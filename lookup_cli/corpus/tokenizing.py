@@ -19,6 +19,7 @@ from lookup_cli.corpus.piece_memo import LEAD, Joints, PieceMemo, outer_joints
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+MEMO_BYTES = 1 << 26  # Where no --memory decides it.
 _PLAIN_BYTES = 1 << 17  # Up to here, finding the joints would cost more than it saves.
 
 

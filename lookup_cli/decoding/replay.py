@@ -7,14 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cache_formats.jit import clock
-from cache_formats.tables import Tokens
+from cache_formats.tables import NO_TOKENS, Tokens
 from lookup_cli.decoding.figures import Figures
 from lookup_cli.decoding.loop import Step, decode
 from lookup_cli.drafting.interfaces import Draft, Drafter, Limits, Source, num_in_place
 from lookup_cli.drafting.ngram_cache import NgramCacheDrafter
 from lookup_cli.drafting.settings import MAX_DRAFT
-
-_NO_TOKENS = np.empty(0, np.int32)
 
 
 class Request(NamedTuple):
@@ -66,7 +64,7 @@ def replay(
     """Replay each request from an empty context. The drafter may learn from earlier ones."""
     figures = Figures()
     for prompt, completion in requests:
-        drafter.sync(_NO_TOKENS)  # Untimed, like llama.cpp's merge into its dynamic cache.
+        drafter.sync(NO_TOKENS)  # Untimed, like llama.cpp's merge into its dynamic cache.
         if len(completion) and not len(prompt):
             # Nothing can be drafted from nothing: the first token takes a plain step.
             prompt, completion = completion[:1], completion[1:]

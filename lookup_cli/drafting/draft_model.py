@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cache_formats.tables import Tokens
+from cache_formats.tables import NO_TOKENS, Tokens
 from lookup_cli.drafting.growing import with_room
 from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, Rows, Source
 from lookup_cli.drafting.knowledge import Knowledge
@@ -31,7 +31,7 @@ class DraftModelDrafter:
         self._p_min = default if speculation.draft_p_min is None else speculation.draft_p_min
         self._grown = Draft(self._max_depth * self._top_k)  # What the draft model has read.
         self._draft = Draft(self._max_nodes)
-        self._tokens: Tokens = np.empty(0, np.int32)
+        self._tokens: Tokens = NO_TOKENS
         self._length = self._start = 0  # It sees the tokens from `_start` on.
         self.lag = 0  # Real tokens that it has not been given.
         self._is_open = False

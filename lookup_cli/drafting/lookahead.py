@@ -98,10 +98,8 @@ class LookaheadDrafter:
         self._tips = [0 if node == ROOT else draft.size - node for node in tips]
 
     def _add_to_pool(self, tokens: list[int]) -> None:
-        grams, gram = (
-            self._pool.setdefault(tokens[0], deque(maxlen=self._pool_size)),
-            tuple(tokens[1:]),
-        )
+        grams = self._pool.setdefault(tokens[0], deque(maxlen=self._pool_size))
+        gram = tuple(tokens[1:])
         if gram in grams:
             grams.remove(gram)
         grams.appendleft(gram)

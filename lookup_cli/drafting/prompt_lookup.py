@@ -1,9 +1,7 @@
 """`prompt-lookup`: vLLM's `ngram` method."""
 
-import numpy as np
-
 from cache_formats.jit import kernel
-from cache_formats.tables import Tokens
+from cache_formats.tables import NO_TOKENS, Tokens
 from lookup_cli.drafting.growing import with_room
 from lookup_cli.drafting.interfaces import Draft, Limits, Rows
 from lookup_cli.drafting.knowledge import Knowledge
@@ -20,7 +18,7 @@ class PromptLookupDrafter:
         self._shortest, self._longest = low or high or DEFAULT_MATCH, high or low or DEFAULT_MATCH
         self._max_length = speculation.max_length
         self._draft = Draft(self._max_length)
-        self._tokens: Tokens = np.empty(0, np.int32)
+        self._tokens: Tokens = NO_TOKENS
         self._length = 0
 
     def sync(self, tokens: Tokens) -> None:

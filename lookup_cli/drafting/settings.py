@@ -120,21 +120,15 @@ class Speculation:
             return self.draft_verify_size
         if self.method.reads_cost:
             return max(self.max_length, EXACT_DRAFT)
-        return min(
-            MAX_DRAFT, self.max_length * (self.draft_top_k or 1 if self.has_tree_shape else 1)
-        )
+        width = (self.draft_top_k or 1) if self.has_tree_shape else 1
+        return min(MAX_DRAFT, self.max_length * width)
 
     @property
     def max_branches(self) -> int:
-        window, _, verify = self.lookahead_shape
-        return min(
-            MAX_BRANCHES,
-            window + verify
-            if self.spec_type == "lookahead"
-            else self.max_nodes
-            if self.is_tree
-            else 1,
-        )
+        if self.spec_type == "lookahead":
+            window, _, verify = self.lookahead_shape
+            return min(MAX_BRANCHES, window + verify)
+        return min(MAX_BRANCHES, self.max_nodes) if self.is_tree else 1
 
     def as_flags(self) -> str:
         words = ["--spec-type", self.spec_type]
@@ -178,9 +172,8 @@ _RANGES: dict[str, tuple[float, float]] = {
 
 
 def flag_of(name: str) -> str:
-    return _SHORT_FLAGS.get(name) or (
-        "--spec-" if name.startswith("draft_") else "--"
-    ) + name.replace("_", "-")
+    prefix = "--spec-" if name.startswith("draft_") else "--"
+    return _SHORT_FLAGS.get(name) or prefix + name.replace("_", "-")
 
 
 def check_setting(name: str, value: object, subject: str) -> None:

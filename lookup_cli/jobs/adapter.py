@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cache_formats.errors import UsageError
+from cache_formats.tables import NO_TOKENS
 from lookup_cli.decoding.cost_curve import linear_cost
 from lookup_cli.decoding.replay import replay_limits
 from lookup_cli.drafting.catalog import make_drafter
@@ -49,7 +50,7 @@ class LlamaDrafter:
         self._drafter = make_drafter(speculation, replace(knowledge, references=texts))
         self._limits = replace(replay_limits(linear_cost(verify_cost)), max_branches=1)
         self._min_size = speculation.draft_n_min or 0
-        self._context = np.empty(0, np.int32)
+        self._context = NO_TOKENS
         self._last_size = 0
 
     def __call__(self, input_ids: NDArray[np.intc], /, **_: Any) -> NDArray[np.intc]:

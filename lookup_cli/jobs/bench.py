@@ -44,19 +44,18 @@ def read_prompts(corpus: Corpus, model: LoadedModel, *, chat: bool) -> Iterator[
             while messages[-1]["role"] == "assistant" and len(messages) > 1:
                 messages.pop()
             prompt = model.template.encode(messages)
-        elif not isinstance(
-            content := corpus.unescaped(record.content(name, model.tokenizer.size)), bytes
-        ):
-            prompt = content
-        elif chat:
-            prompt = model.template.encode(
-                [{"role": "user", "content": content.decode(errors="replace")}]
-            )
         else:
-            prompt = model.tokenizer.encode_whole(content)
+            content = corpus.unescaped(record.content(name, model.tokenizer.size))
+            prompt = _encode(content, model, chat) if isinstance(content, bytes) else content
         if not len(prompt):
             raise record.error("the prompt is empty")
         yield prompt
+
+
+def _encode(text: bytes, model: LoadedModel, chat: bool) -> Tokens:
+    if chat:
+        return model.template.encode([{"role": "user", "content": text.decode(errors="replace")}])
+    return model.tokenizer.encode_whole(text)
 
 
 def _records(corpus: Corpus) -> Iterator[Record]:

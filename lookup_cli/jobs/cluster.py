@@ -3,7 +3,6 @@
 import functools
 import logging
 from collections.abc import Iterable, Iterator
-from concurrent.futures import CancelledError
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +51,9 @@ def count_on_cluster(
             if not client.nthreads():
                 logging.getLogger("lookup").warning(f"Waiting for a worker to join {address}.")
             yield from in_order(submit, shards, num_ahead)
-        except (OSError, CancelledError, ImportError, distributed.KilledWorker) as error:
+        except (InputError, MemoryError):
+            raise
+        except Exception as error:  # Dask's own share no base, and a worker's are raised here.
             cause = " ".join(str(error).split())[:300] or type(error).__name__
             raise InputError(f"--scheduler {address}: the cluster failed: {cause}") from error
 

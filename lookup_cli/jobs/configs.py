@@ -58,18 +58,12 @@ def combine(flags: Mapping[str, Any], config: "Config | None", default_type: str
         settings[name] = value
     if "spec_type" not in settings:
         tentative = Speculation(**settings)
-        is_shaped = tentative.has_tree_shape
-        settings["spec_type"] = (
-            "draft-model"
-            if is_shaped and tentative.has_draft_model
-            else "auto"
-            if is_shaped
-            else default_type
-        )
+        tree_type = "draft-model" if tentative.has_draft_model else "auto"
+        settings["spec_type"] = tree_type if tentative.has_tree_shape else default_type
     return Speculation(**settings)
 
 
-def prepare(
+def plan_run(
     speculation: Speculation, model: Path | None, engine: Engine, *, offline: bool = False
 ) -> tuple[Speculation, Plan]:
     """Check all that can be checked without weights. A draft model comes back as a local file."""
@@ -104,8 +98,8 @@ def prepare(
 def prepared(
     speculation: Speculation, model: Path | None, engine: Engine, *, offline: bool = False
 ) -> Speculation:
-    """Like `prepare`, for a run: its warnings are logged."""
-    speculation, plan = prepare(speculation, model, engine, offline=offline)
+    """Return what `plan_run` has checked, and log its warnings."""
+    speculation, plan = plan_run(speculation, model, engine, offline=offline)
     for warning in plan.warnings:
         logging.getLogger("lookup").warning(f"Note: {warning}.")
     return speculation

@@ -11,9 +11,8 @@ from lookup_cli.drafting.interfaces import common_prefix
 from lookup_cli.jobs.generation import Answer
 from lookup_cli.jobs.loaded_model import Ask, LoadedModel
 from lookup_cli.model.chat_template import Message
-from lookup_cli.model.structure import Tools
 
-_USUAL_ANSWER = 512
+_ANSWER_ROOM = 512  # Kept free for an answer without a limit.
 
 
 class _Spelled(NamedTuple):
@@ -29,7 +28,6 @@ class Turn(NamedTuple):
 class Conversation:
     def __init__(self, model: LoadedModel, ask: Ask, system: str | None) -> None:
         self._model, self._ask = model, ask
-        self._tools = ask.structure.offered() if isinstance(ask.structure, Tools) else None
         self.messages: list[Message] = (
             [{"role": "system", "content": system}] if system is not None else []
         )
@@ -57,7 +55,7 @@ class Conversation:
         question = {"role": "user", "content": text}
         messages = [*self.messages, question]
         spelled, size = self._spell(messages), self._model.context_size()
-        room = min(self._ask.max_tokens if self._ask.max_tokens >= 0 else _USUAL_ANSWER, size // 4)
+        room = min(self._ask.max_tokens if self._ask.max_tokens >= 0 else _ANSWER_ROOM, size // 4)
         num_dropped, is_known = 0, not self._spelled and len(self.messages) > len(self._system)
         if len(spelled.tokens) + room > size:
             # Down to half, since each drop means evaluating all that is left again.
@@ -90,7 +88,7 @@ class Conversation:
 
     def _spell(self, messages: Sequence[Message]) -> _Spelled:
         template = self._model.template
-        text = template.render(messages, self._tools)
+        text = template.render(messages, self._ask.offered_tools)
         for known in reversed(self._spelled):
             rest = text[len(known.text) :]
             if text.startswith(known.text) and (not rest or template.can_resume(rest)):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from cache_formats.atomic import check_writable
+from cache_formats.atomic import check_output
 from cache_formats.cache import CacheSummary, write_cache
 from cache_formats.errors import InputError, UsageError
 from cache_formats.identity import Format
@@ -12,7 +12,7 @@ from cache_formats.tables import MAX_COUNT, MAX_ORDER, Table
 from cache_formats.tally import Tally
 from lookup_cli.corpus.cuts import recut
 from lookup_cli.corpus.documents import Corpus
-from lookup_cli.corpus.shards import Shard, ShardCounts, count_shard, into_shards, with_seams
+from lookup_cli.corpus.shards import count_shard, into_shards, with_seams
 from lookup_cli.corpus.tokenizing import PassageTokenizer, on_threads
 from lookup_cli.jobs.budget import Budget
 from lookup_cli.jobs.models import open_tokenizer
@@ -67,6 +67,8 @@ def create_cache(
     with Tally(budget.memory // 2, budget.scratch or output.resolve().parent) as tally:
         progress.begin("Counting", corpus.size)
         tokenizer = open_tokenizer(model) if model else None
+        needs_fingerprint = cache_format is Format.MAPPED or counting.scheduler
+        vocabulary = tokenizer.vocabulary if tokenizer and needs_fingerprint else None
         passages = recut(
             corpus.passages(tokenizer.size if tokenizer else None, progress.advance), tokenizer
         )
@@ -74,15 +76,13 @@ def create_cache(
         if counting.scheduler:
             from lookup_cli.jobs.cluster import count_on_cluster
 
-            vocabulary = tokenizer.vocabulary if tokenizer else None
             max_ahead = budget.memory // (16 * shard_bytes * len(orders))
             results = count_on_cluster(
                 counting.scheduler, shards, model, vocabulary, orders, max_ahead
             )
         else:
-            results = _count_here(
-                shards, PassageTokenizer(tokenizer, per_thread // 4), orders, threads
-            )
+            tokenize = PassageTokenizer(tokenizer, per_thread // 4)
+            results = on_threads(lambda s: count_shard(s, tokenize, orders), shards, threads)
         num_tokens = num_rows = 0
         for result in with_seams(results, orders):
             num_tokens += result.num_tokens
@@ -96,28 +96,11 @@ def create_cache(
             )
 
         progress.begin("Writing", None, in_bytes=False)
+        blocks = _pruned(tally.blocks(), counting.min_count, progress)
         summary = write_cache(
-            output,
-            cache_format,
-            _pruned(tally.blocks(), counting.min_count, progress),
-            vocabulary=tokenizer.vocabulary
-            if tokenizer and cache_format is Format.MAPPED
-            else None,
-            scratch=budget.scratch,
+            output, cache_format, blocks, vocabulary=vocabulary, scratch=budget.scratch
         )
     return summary, num_tokens
-
-
-def check_output(output: Path, inputs: Iterable[Path | None]) -> None:
-    check_writable(output)
-    if output.exists() and any(path and path.exists() and path.samefile(output) for path in inputs):
-        raise UsageError(f"{output}: is an input too, and would be overwritten")
-
-
-def _count_here(
-    shards: Iterable[Shard], tokenize: PassageTokenizer, orders: range, threads: int
-) -> Iterator[ShardCounts]:
-    return on_threads(lambda shard: count_shard(shard, tokenize, orders), shards, threads)
 
 
 def _pruned(blocks: Iterable[Table], min_count: int, progress: Progress) -> Iterator[Table]:

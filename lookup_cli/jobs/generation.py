@@ -51,19 +51,11 @@ class Answer:
         """Over plain decoding: by the steps taken and the cost curve, less our own time."""
         if not self.cost:
             return None
-        return (
-            len(self.tokens)
-            / self.cost
-            * (1 - ratio(self.figures.draft_seconds, self.decode_seconds))
-        )
+        own_share = ratio(self.figures.draft_seconds, self.decode_seconds)
+        return len(self.tokens) / self.cost * (1 - own_share)
 
     def as_json(self) -> dict[str, Any]:
-        calls = (
-            {"tool_calls": find_tool_calls(self.text) if self.tools.may_call else []}
-            if self.tools
-            else {}
-        )
-        return {
+        result: dict[str, Any] = {
             "text": self.text,
             "tokens": self.tokens,
             "stop_reason": self.stop_reason,
@@ -79,11 +71,16 @@ class Answer:
             "estimated_speedup": self.estimated_speedup,
             "sources": self.figures.by_source(),
             "n_prompt_evaluated": self.n_evaluated,
-            "inexact": self.inexact or inexact_step(max(self.figures.steps_by_sent))
-            if self.figures.num_drafted
-            else None,
-            **calls,
+            "inexact": self._caveat(),
         }
+        if self.tools:
+            result["tool_calls"] = find_tool_calls(self.text) if self.tools.may_call else []
+        return result
+
+    def _caveat(self) -> str | None:
+        if not self.figures.num_drafted:
+            return None
+        return self.inexact or inexact_step(max(self.figures.steps_by_sent))
 
 
 class Stopper:

@@ -18,7 +18,7 @@ def describe(cache: Cache, tokenizer: "Tokenizer | None", top: int) -> dict[str,
     facts: dict[str, Any] = {
         **asdict(cache.summary()),
         "tokenizer": cache.vocabulary and asdict(cache.vocabulary),
-        "key_lengths": _key_lengths(cache),
+        "key_lengths": sorted({*cache.packed.orders, *history.orders}),
         "history_tokens": len(history),
         "history_runs": len(history.lengths),
         "has_weights": bool(cache.memory.weights),
@@ -40,10 +40,6 @@ def followers(
             listed = [_entry([token], count, tokenizer) for token, count in counts.most_common(top)]
             return {**_entry(phrase[-order:], counts.total(), tokenizer), "followers": listed}
     return {**_entry(phrase, 0, tokenizer), "followers": []}
-
-
-def _key_lengths(cache: Cache) -> list[int]:
-    return sorted({*cache.packed.orders, *(table.order for table in cache.memory.history.tables())})
 
 
 def _commonest(cache: Cache, top: int) -> list[tuple[list[int], int]]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from cache_formats.errors import InputError, UsageError
 from lookup_cli.decoding.cost_curve import CostCurve
@@ -47,6 +47,15 @@ class Ask:
             raise UsageError(
                 f"--ignore-eos leaves no way to end an answer that follows {self.structure.where}"
             )
+
+    @property
+    def tools(self) -> Tools | None:
+        return self.structure if isinstance(self.structure, Tools) else None
+
+    @property
+    def offered_tools(self) -> list[dict[str, Any]] | None:
+        """The tools for the chat template to show."""
+        return self.tools.offered() if self.tools else None
 
     def seeded(self, seed: int) -> "Ask":
         """Use `seed` unless there is one already."""

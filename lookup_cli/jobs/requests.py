@@ -8,19 +8,17 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cache_formats.errors import InputError, UsageError
-from cache_formats.tables import Tokens
+from cache_formats.tables import NO_TOKENS, Tokens
 from lookup_cli.corpus.cuts import needs_model
 from lookup_cli.corpus.documents import Corpus, Passage
+from lookup_cli.corpus.reader import Reader
 from lookup_cli.corpus.records import Message, Record, read_records
 from lookup_cli.decoding.replay import Request
 from lookup_cli.jobs.progress import Progress
-from lookup_cli.jobs.tokenize import Reader
 
 if TYPE_CHECKING:
     from lookup_cli.model.chat_template import ChatTemplate
     from lookup_cli.model.tokenizer import Tokenizer
-
-_NO_TOKENS = np.empty(0, np.int32)
 
 
 @dataclass(frozen=True)
@@ -67,15 +65,15 @@ class Requests:
                 yield from self._chunks(corpus.passages_of(file, size, progress.advance))
 
     def _chunks(self, passages: Iterable[Passage]) -> Iterator[Request]:
-        held, size = _NO_TOKENS, self._chunking.size
+        held, size = NO_TOKENS, self._chunking.size
         for tokens, closes in self._reader.stream(passages):
             held = np.concatenate([held, tokens])
             while len(held) >= size:
-                yield Request(_NO_TOKENS, held[:size])
+                yield Request(NO_TOKENS, held[:size])
                 held = held[size:]
             if closes and len(held) and not self._chunking.drop_last:
-                yield Request(_NO_TOKENS, held)
-            held = _NO_TOKENS if closes else held
+                yield Request(NO_TOKENS, held)
+            held = NO_TOKENS if closes else held
 
     def _request(self, record: Record) -> Request:
         field = self._corpus.reading.field

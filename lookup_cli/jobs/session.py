@@ -12,7 +12,7 @@ from cache_formats.dynamic import add_to_dynamic
 from cache_formats.errors import UsageError
 from cache_formats.jit import clock
 from cache_formats.memory import History, Memory, Run
-from cache_formats.tables import Tokens
+from cache_formats.tables import NO_TOKENS, Tokens
 from lookup_cli.decoding.loop import decode
 from lookup_cli.drafting.catalog import make_drafter
 from lookup_cli.drafting.interfaces import Learner, common_prefix
@@ -22,7 +22,6 @@ from lookup_cli.jobs.loaded_model import Ask, LoadedModel
 from lookup_cli.jobs.signals import uninterrupted
 from lookup_cli.jobs.sources import Sources, open_knowledge, read_references
 from lookup_cli.model.exactness import why_inexact
-from lookup_cli.model.structure import Tools
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ class Session:
         self.model = model
         self._saves = saves
         self._unsaved: list[tuple[Tokens, Answer, int]] = []  # With the answer's tokens saved.
-        self._last: tuple[Tokens, Answer] = (np.empty(0, np.int32), Answer(0))
+        self._last: tuple[Tokens, Answer] = (NO_TOKENS, Answer(0))
         self.reconfigure(speculation, sources)
 
     def reconfigure(self, speculation: Speculation, sources: Sources) -> None:
@@ -77,9 +76,7 @@ class Session:
             raise UsageError("the prompt is empty, and this model adds no BOS token; give -p or -f")
         self.model.target_for(len(prompt), ask.max_tokens)
         ask = ask.seeded(secrets.randbelow(2**32 - 1))
-        answer = Answer(
-            len(prompt), tools=ask.structure if isinstance(ask.structure, Tools) else None
-        )
+        answer = Answer(len(prompt), tools=ask.tools)
         return Generation(prompt, ask, answer, self._stream(prompt, ask, answer, num_known))
 
     def warm_up(self) -> None:
@@ -102,9 +99,7 @@ class Session:
                 learned = Memory(History.of(runs), weights)
                 add_to_dynamic(self.sources.dynamic, learned, self.model.tokenizer.vocabulary)
                 last = self._unsaved[-1][1]
-                self._unsaved = (
-                    [] if last.stop_reason else [(np.empty(0, np.int32), last, len(last.tokens))]
-                )
+                self._unsaved = [] if last.stop_reason else [(NO_TOKENS, last, len(last.tokens))]
 
     def _stream(self, prompt: Tokens, ask: Ask, answer: Answer, num_known: int) -> Iterator[Chunk]:
         target = self.model.start(len(prompt), ask, self.speculation)
@@ -115,10 +110,8 @@ class Session:
         started = clock()
         target.sync(prompt)
         self._drafter.sync(prompt)
-        answer.prompt_seconds, answer.n_evaluated = (
-            clock() - started,
-            len(prompt) - target.num_reused,
-        )
+        answer.prompt_seconds = clock() - started
+        answer.n_evaluated = len(prompt) - target.num_reused
 
         room, sampler = target.context.size - len(prompt), target.sampler
         stopper = Stopper(self.model.tokenizer, ask.stop, ask.max_tokens, room)

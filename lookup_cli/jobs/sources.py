@@ -6,16 +6,16 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from cache_formats.cache import Cache
+from cache_formats.cache import open_for
 from cache_formats.errors import InputError
 from cache_formats.identity import Vocabulary
 from cache_formats.tables import Tokens
 from lookup_cli.corpus.documents import Corpus
 from lookup_cli.corpus.encoder import Encoder
+from lookup_cli.corpus.reader import Reader
 from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation, flag_of
-from lookup_cli.jobs.tokenize import Reader
 
 PathLike = str | os.PathLike[str]
 
@@ -48,22 +48,15 @@ def open_knowledge(sources: Sources, vocabulary: Vocabulary | None) -> Knowledge
     """Open the caches. A dynamic one that does not exist yet counts as empty."""
     knowledge = Knowledge(has_dynamic=sources.dynamic is not None)
     if sources.static:
-        static = _open(sources.static, vocabulary)
+        static = open_for(sources.static, vocabulary)
         vocabulary = vocabulary or static.vocabulary
         knowledge = replace(knowledge, static=static.all_packed())
     if sources.dynamic and sources.dynamic.exists():
-        dynamic = _open(sources.dynamic, vocabulary)
+        dynamic = open_for(sources.dynamic, vocabulary)
         knowledge = replace(
             knowledge, dynamic=dynamic.packed, dynamic_tables=dynamic.tables, memory=dynamic.memory
         )
     return knowledge
-
-
-def _open(path: Path, vocabulary: Vocabulary | None) -> Cache:
-    cache = Cache(path)
-    if vocabulary:
-        cache.check_fits(vocabulary)
-    return cache
 
 
 def read_references(

@@ -100,16 +100,8 @@ class Replayer:
                 for choice in (_at_lengths(speculation) if is_open else [speculation])
             ]
             best = max(tried, key=lambda result: result["modelled_speedup"])
-            rows.append(
-                {
-                    "name": name,
-                    "flags": replace(
-                        speculation,
-                        draft_n_max=best["n_draft"] if is_open else speculation.draft_n_max,
-                    ).as_flags(),
-                    **best,
-                }
-            )
+            tuned = replace(speculation, draft_n_max=best["n_draft"]) if is_open else speculation
+            rows.append({"name": name, "flags": tuned.as_flags(), **best})
             progress.advance(1)
         return sorted(rows, key=lambda row: -row["modelled_speedup"])
 

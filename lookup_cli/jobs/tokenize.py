@@ -1,23 +1,17 @@
-"""A corpus as a stream of tokens."""
+"""A corpus becomes a token file."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import numpy as np
-
+from cache_formats.atomic import check_output
 from cache_formats.errors import InputError, UsageError
 from cache_formats.tables import Tokens
 from lookup_cli.corpus.cuts import recut
-from lookup_cli.corpus.documents import Corpus, Passage, split_content
-from lookup_cli.corpus.encoder import Encoder
-from lookup_cli.corpus.records import Content
+from lookup_cli.corpus.documents import Corpus
 from lookup_cli.corpus.token_files import TOKEN_SUFFIXES, write_tokens
-from lookup_cli.corpus.tokenizing import PassageTokenizer, on_threads
-from lookup_cli.jobs.create import check_output
+from lookup_cli.corpus.tokenizing import MEMO_BYTES, PassageTokenizer, on_threads
 from lookup_cli.jobs.models import open_tokenizer
 from lookup_cli.jobs.progress import SILENT, Progress
-
-MEMO_BYTES = 1 << 26
 
 
 def check_token_output(output: Path, corpus: Corpus) -> None:
@@ -48,38 +42,3 @@ def _refusing_nothing(arrays: Iterable[Tokens], corpus: Corpus) -> Iterator[Toke
         yield tokens
     if is_empty:
         raise InputError(f"{corpus.name}: is empty")
-
-
-class Reader:
-    """Tokenizes on the calling thread, so that nothing runs beside a timed replay."""
-
-    def __init__(self, encoder: Encoder | None) -> None:
-        self.encoder = encoder
-        self.vocabulary_size = encoder.size if encoder else None
-        self._tokenize = PassageTokenizer(encoder, MEMO_BYTES)
-
-    def stream(self, passages: Iterable[Passage]) -> Iterator[tuple[Tokens, bool]]:
-        """Yield each passage's tokens, and whether its document ends there."""
-        for passage in recut(passages, self.encoder):
-            yield self._tokenize(passage), passage.closes
-
-    def documents(self, passages: Iterable[Passage], max_tokens: int) -> Iterator[Tokens]:
-        """Yield each document whole. One that passes `max_tokens` is yielded at once, cut short."""
-        parts, size = [], 0
-        for tokens, closes in self.stream(passages):
-            parts.append(tokens)
-            size += len(tokens)
-            if closes or size > max_tokens:
-                yield np.concatenate(parts)
-                parts = []
-
-    def part(self, content: Content, where: str, *, opens: bool) -> Tokens:
-        """Tokenize a prompt (with BOS) or a completion (without)."""
-        if not isinstance(content, bytes):
-            return content
-        passages = recut(split_content(content, where), self.encoder)
-        parts = [
-            self._tokenize(passage._replace(opens=False, closes=False)) for passage in passages
-        ]
-        opening = self.encoder.opening if opens and self.encoder else np.empty(0, np.int32)
-        return np.concatenate([opening, *parts])

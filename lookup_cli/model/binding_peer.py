@@ -2,6 +2,8 @@
 
 import itertools
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,23 +23,24 @@ class BindingPeer:
     def __init__(self, path: Path, engine: Engine, size: int, *, prompt_lookup: bool) -> None:
         from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
-        self._model = llama.Llama(
-            str(path),
-            n_ctx=size,
-            n_batch=engine.batch_size,
-            n_ubatch=engine.ubatch_size,
-            n_threads=engine.num_threads,
-            n_threads_batch=engine.num_batch_threads,
-            n_gpu_layers=layers_of("-ngl", engine.gpu_layers),
-            flash_attn=engine.flash_attn != "off",
-            type_k=CACHE_TYPES[engine.cache_type_k],
-            type_v=CACHE_TYPES[engine.cache_type_v],
-            use_mmap=engine.mmap,
-            # Its drafting fails past one batch of tokens unless it keeps all logits.
-            logits_all=prompt_lookup,
-            draft_model=LlamaPromptLookupDecoding() if prompt_lookup else None,
-            verbose=False,
-        )
+        with _blaming_the_peer(path):
+            self._model = llama.Llama(
+                str(path),
+                n_ctx=size,
+                n_batch=engine.batch_size,
+                n_ubatch=engine.ubatch_size,
+                n_threads=engine.num_threads,
+                n_threads_batch=engine.num_batch_threads,
+                n_gpu_layers=layers_of("-ngl", engine.gpu_layers),
+                flash_attn=engine.flash_attn != "off",
+                type_k=CACHE_TYPES[engine.cache_type_k],
+                type_v=CACHE_TYPES[engine.cache_type_v],
+                use_mmap=engine.mmap,
+                # Its drafting fails past one batch of tokens unless it keeps all logits.
+                logits_all=prompt_lookup,
+                draft_model=LlamaPromptLookupDecoding() if prompt_lookup else None,
+                verbose=False,
+            )
         self._path = path
         self._vocabulary = llama.llama_model_get_vocab(self._model.model)
         self._num_steps = 0
@@ -53,7 +56,7 @@ class BindingPeer:
         """As in our loop, the prompt's last token is the first step."""
         model, tokens = self._model, []
         model.set_seed(sampling.seed & llama.LLAMA_DEFAULT_SEED)
-        try:
+        with _blaming_the_peer(self._path):
             shared = llama.Llama.longest_token_prefix(
                 model.input_ids[: model.n_tokens], prompt[:-1]
             )
@@ -75,8 +78,14 @@ class BindingPeer:
                 tokens.append(token)
                 if llama.llama_vocab_is_eog(self._vocabulary, token):
                     break
-        except (RuntimeError, ValueError, AssertionError) as error:
-            raise InputError(
-                f"{self._path}: llama-cpp-python's own loop failed ({error}); give --no-peer"
-            ) from error
         return PeerAnswer(tokens, self._num_steps, time.perf_counter() - started)
+
+
+@contextmanager
+def _blaming_the_peer(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError, AssertionError) as error:
+        raise InputError(
+            f"{path}: llama-cpp-python's own loop failed ({error}); give --no-peer"
+        ) from error

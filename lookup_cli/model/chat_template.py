@@ -76,10 +76,8 @@ class ChatTemplate:
                 *(message["content"] for message in messages[:has_system]),
                 tool_instructions(tools),
             ]
-            messages, tools = (
-                [{"role": "system", "content": "\n\n".join(parts)}, *messages[has_system:]],
-                None,
-            )
+            messages = [{"role": "system", "content": "\n\n".join(parts)}, *messages[has_system:]]
+            tools = None
         return self._render(self._defused(messages), self._defused(tools or None))
 
     def can_resume(self, text: str) -> bool:

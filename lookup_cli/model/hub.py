@@ -12,6 +12,7 @@ from cache_formats.folders import user_cache_folder
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 _CONVERTED_QUANT = "Q8_0"
 _DOWNLOADED_QUANT = "Q4_K_M"
+_HUB_SECONDS = 20
 _log = logging.getLogger("lookup")
 
 
@@ -123,10 +124,11 @@ def _local_files(repo: str) -> list[str]:
 
 def _remote_files(repo: str) -> list[str]:
     """List the repository, or, where the Hub cannot be reached, what we have of it."""
-    from huggingface_hub import list_repo_files
+    from huggingface_hub import model_info
 
     try:
-        return list_repo_files(repo)
+        # list_repo_files has no timeout, and would wait for ever on a network that stays silent.
+        return [file.rfilename for file in model_info(repo, timeout=_HUB_SECONDS).siblings or ()]
     except Exception:
         if names := _local_files(repo):
             return names
@@ -136,9 +138,10 @@ def _remote_files(repo: str) -> list[str]:
 def _download(repo: str, names: list[str], offline: bool) -> Path:
     from huggingface_hub import hf_hub_download
 
-    missing = set(names) - set(_local_files(repo))
-    for name in sorted(missing):
-        hf_hub_download(repo, name, local_files_only=offline)
+    if not set(names) <= set(_local_files(repo)):
+        # All of them: if the repository has a new commit, its folder lacks those that we had.
+        for name in names:
+            hf_hub_download(repo, name, local_files_only=offline)
     folder = _local_folder(repo)
     if folder is None:
         raise InputError(f"-hf {repo}: the download left no files in the Hub's cache")

@@ -51,10 +51,8 @@ def _top(logits: Floats, floor: float, tokens: Tokens, probabilities: Floats) ->
                 while place and probabilities[place - 1] < weight:
                     place -= 1
                     if place + 1 < len(tokens):
-                        tokens[place + 1], probabilities[place + 1] = (
-                            tokens[place],
-                            probabilities[place],
-                        )
+                        tokens[place + 1] = tokens[place]
+                        probabilities[place + 1] = probabilities[place]
                 if place < len(tokens):
                     tokens[place], probabilities[place] = start + index, weight
     for place in range(len(tokens)):

@@ -3,12 +3,14 @@
 import math
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from cache_formats.errors import UsageError
 
 DEFAULT_REPO = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MAX_CONTEXT = 1 << 24
 MAX_THREADS = 512
+CPU_QUOTA_FILE = Path("/sys/fs/cgroup/cpu.max")
 # ggml's type ids.
 CACHE_TYPES = {
     "f32": 0,
@@ -126,4 +128,15 @@ def threads_or_cores(*choices: int | None) -> int:
     import psutil
 
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    return min(cores, _container_cores() or cores)
+
+
+def _container_cores() -> int | None:
+    """Read `docker run --cpus`. The engine's threads spin, so more of them would use it up."""
+    try:
+        quota, period = map(int, CPU_QUOTA_FILE.read_text().split())
+    except (OSError, ValueError):  # There is no such file, or it says "max".
+        return None
+    return max(1, quota // period)

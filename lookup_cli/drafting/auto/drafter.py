@@ -6,7 +6,7 @@ from importlib import resources
 import numpy as np
 
 from cache_formats.memory import MAX_HISTORY_TOKENS, History
-from cache_formats.tables import BREAK, Tokens
+from cache_formats.tables import BREAK, NO_TOKENS, Tokens
 from lookup_cli.drafting.auto import napping, planner, recycling
 from lookup_cli.drafting.auto.layout import (
     ANSWER_LOG,
@@ -27,9 +27,8 @@ from lookup_cli.drafting.settings import Speculation
 
 LEARNING_RATES = (0.003, 0.1)  # Of the network, and of the tokens' biases.
 _LEAD_IN = 8  # An answer is kept with the end of its prompt, so that its start can be guessed.
-_MAX_RECYCLED_ROWS = (
-    4  # Of accepted tokens, and again of rejected ones. Each takes a pass over the vocabulary.
-)
+# Of accepted tokens, and again of rejected ones. Each takes a pass over the vocabulary.
+_MAX_RECYCLED_ROWS = 4
 _MAX_WEIGHT = 1e3
 # Where one miss costs several steps, good bets can still lose a short answer. So there `auto`
 # stakes only what it has won, up to this many plain steps, unless a draft is likely to break even.
@@ -67,7 +66,7 @@ class AutoDrafter:
             int(context.size[0]),
         )
         self._remember(knowledge.memory.history)
-        self._last_request = np.empty(0, np.int32)
+        self._last_request = NO_TOKENS
         self._answer_start = 0
         self._make_room(0)
 
@@ -134,11 +133,9 @@ class AutoDrafter:
 
     def _catch_up(self) -> None:
         """Learn from the real tokens that wait after the context's end."""
-        context, size, self._num_unlearned = (
-            self._memories.logs[CONTEXT_LOG],
-            self._num_unlearned,
-            0,
-        )
+        context = self._memories.logs[CONTEXT_LOG]
+        size = self._num_unlearned
+        self._num_unlearned = 0
         if size:
             self.learn(context.tokens[context.size[0] : context.size[0] + size].copy())
 

@@ -118,10 +118,8 @@ def _choose(position: Position) -> int:
 def source_of(memories: Memories, position: Position, candidate: int) -> int:
     evidence, row = position.evidence, position.rows[candidate]
     at = memories.logs[CONTEXT_LOG].size[0] - evidence[row, DISTANCE]
-    source, best = (
-        _REFERENCE if at < memories.context_start else _CONTEXT,
-        _support(evidence, row, CONTEXT_LOG),
-    )
+    source = _REFERENCE if at < memories.context_start else _CONTEXT
+    best = _support(evidence, row, CONTEXT_LOG)
     for other, support in (
         (_HISTORY, float(max(_support(evidence, row, 1), _support(evidence, row, 2)))),
         (_DYNAMIC, 1.0 * evidence[row, STORED]),
@@ -197,11 +195,9 @@ def _describe_candidate(memories: Memories, position: Position, candidate: int, 
         at = _put(out, at, _log(30 * own[EXPECTED + kind]))
     for cache in range(2):
         for band in range(NUM_BANDS):
-            start, stop, total = (
-                position.spans[cache, band, 0],
-                position.spans[cache, band, 1],
-                position.spans[cache, band, 2],
-            )
+            start = position.spans[cache, band, 0]
+            stop = position.spans[cache, band, 1]
+            total = position.spans[cache, band, 2]
             count = follower_count(memories.stored[cache].words, start, stop, token) if total else 0
             at = _put(out, at, min(count, total) / (total + 0.5))
             at = _put(out, at, _log(min(count, 1000)))

@@ -102,11 +102,9 @@ def plan(
         parent = guesses[newest, PARENT]
         num_branches += guesses[parent, HAS_CHILD]
         guesses[newest, ON_TRUNK] = guesses[parent, ON_TRUNK] and not guesses[parent, HAS_CHILD]
-        guesses[parent, HAS_CHILD], guesses[newest, PLACE], tree.chosen[size] = (
-            True,
-            size + 1,
-            newest,
-        )
+        guesses[parent, HAS_CHILD] = True
+        guesses[newest, PLACE] = size + 1
+        tree.chosen[size] = newest
 
         gain += chances[newest] * (1 if guesses[newest, ON_TRUNK] else side_worth)
         side_gain += 0 if guesses[newest, ON_TRUNK] else chances[newest]
@@ -177,11 +175,9 @@ def _expand(
         if chance >= _MIN_CHANCE and num_likelier < max_children:
             guess, token = guesses[num_guesses], position.tokens[candidate]
             guess[TOKEN], guess[PARENT], guess[DEPTH] = token, parent, guesses[parent, DEPTH] + 1
-            guess[SOURCE], guess[HAS_CHILD], guess[PLACE] = (
-                source_of(memories, position, candidate),
-                False,
-                0,
-            )
+            guess[SOURCE] = source_of(memories, position, candidate)
+            guess[HAS_CHILD] = False
+            guess[PLACE] = 0
             tree.chances[num_guesses] = chance
             follow(
                 memories,

@@ -1,0 +1,133 @@
+"""The parsers that we wrote, each with a sound input, and ways to damage one."""
+
+import contextlib
+import io
+import json
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+import oracle
+from test_configs import BASETEN, EDGE
+
+from cache_formats.cache import Cache, write_cache
+from cache_formats.errors import InputError
+from cache_formats.identity import Format, Vocabulary
+from cache_formats.memory import History, Memory, Run
+from lookup_cli.corpus.documents import Corpus
+from lookup_cli.corpus.settings import Input, Reading
+from lookup_cli.decoding.cost_curve import linear_cost
+from lookup_cli.decoding.replay import Request, replay, replay_limits
+from lookup_cli.drafting.catalog import make_drafter
+from lookup_cli.drafting.settings import Speculation
+from lookup_cli.jobs.configs import combine, load_config
+from lookup_cli.jobs.progress import SILENT
+from lookup_cli.jobs.requests import Chunking, Requests
+from lookup_cli.jobs.sources import Sources, open_knowledge
+
+TOKENS = (np.random.default_rng(0).zipf(1.4, 400) % 40).astype(np.int32)
+INSERTS = [struct.pack("<i", n) for n in (0, -1, 1, 9, 2**21, 2**31 - 1, -(2**31))]
+INSERTS += b'null true -1 1e999 99999999999999999999999 [ ] { } [] {} " "" : , & *a ! \\ud800 \xff \n <<: ? 0x ~'.split(
+    b" "
+)
+
+
+def mutated(content, rng):
+    content = bytearray(content)
+    for _ in range(rng.choice([1, 1, 2, 6])):
+        at, piece = rng.randrange(len(content) + 1), rng.choice([*INSERTS, rng.randbytes(1), b""])
+        if len(piece) == 4 and rng.random() < 0.8:
+            at -= at % 4
+        content[at : at + rng.choice([len(piece)] * 6 + [0, 7, 10**6])] = piece
+    return bytes(content)
+
+
+def resealed(content, rng):
+    """Mend a .lkc's checksums, as a faulty writer would, so that the damage gets further in."""
+    with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError, struct.error):
+        (offset,) = struct.unpack_from("<Q", content, 16)
+        table = json.loads(content[offset:])
+        for section in table["sections"].values():
+            section["crc32"] = zlib.crc32(content[section["offset"] :][: section["size"]])
+        text = json.dumps(table).encode()
+        text = mutated(text, rng) if rng.random() < 0.3 else text
+        return (
+            content[:12]
+            + struct.pack("<IQQ", zlib.crc32(text), offset, len(text))
+            + content[32:offset]
+            + text
+        )
+    return content
+
+
+def flat_cache():
+    return oracle.llama_bytes(oracle.count([TOKENS], (1, 2, 4)))
+
+
+def mapped_cache():
+    Path("seed").write_bytes(flat_cache())
+    memory = Memory(History.of([Run(TOKENS[:9], TOKENS[9:30])]), {"other": np.ones(4, np.float32)})
+    write_cache(
+        Path("seed"),
+        Format.MAPPED,
+        Cache(Path("seed")).tables(),
+        vocabulary=Vocabulary("a", "b", 40),
+        memory=memory,
+    )
+    return Path("seed").read_bytes()
+
+
+def npy():
+    np.save(file := io.BytesIO(), TOKENS[:9])
+    return file.getvalue()
+
+
+def use_cache(path):
+    knowledge = open_knowledge(Sources(path, path), None)
+    for spec_type in ("auto", "ngram-cache"):
+        with contextlib.suppress(InputError):
+            drafter = make_drafter(Speculation(spec_type=spec_type), knowledge)
+            replay(drafter, [Request(TOKENS[:2], TOKENS[2:40])], replay_limits(linear_cost(0.25)))
+    Cache(path).summary()
+    Cache(path).verify()
+
+
+def use_corpus(path):
+    with contextlib.suppress(InputError):
+        list(Corpus([Input(path)], Reading()).passages(None))
+    list(Requests(Corpus([Input(path)], Reading()), None, Chunking()).read(SILENT))
+
+
+def use_config(path):
+    combine({}, load_config(str(path)), "auto").as_flags()
+
+
+LOG = b'{"prompt": [1, 2], "completion": [3]}\n{"messages": [{"role": "assistant", "content": [{"text": "a"}], "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}]}'
+TARGETS = {
+    "a.bin": (flat_cache, use_cache),
+    "a.lkc": (mapped_cache, use_cache),
+    "a.npy": (npy, use_corpus),
+    "a.tokens": (lambda: b"[1, 22,\n333]", use_corpus),
+    "a.jsonl": (lambda: LOG, use_corpus),
+    "a.yaml": (BASETEN.encode, use_config),
+    "a.json": (EDGE.encode, use_config),
+    "vllm.json": (
+        lambda: (
+            b'{"method": "ngram", "model": null, "num_speculative_tokens": 5, "prompt_lookup_min": 2}'
+        ),
+        use_config,
+    ),
+}
+
+
+def is_refused(name, content, rng):
+    """Use a damaged file. Any failure but an InputError that names it is raised."""
+    Path(name).unlink(missing_ok=True)  # The last one may still be mapped.
+    Path(name).write_bytes(resealed(content, rng) if name.endswith(".lkc") else content)
+    try:
+        TARGETS[name][1](Path(name))
+    except InputError as error:
+        assert name in str(error)
+        return True
+    return False
