@@ -112,6 +112,14 @@ def open_for(path: Path, vocabulary: Vocabulary | None) -> Cache:
     return cache
 
 
+def has_history(path: Path) -> bool:
+    """Whether this is a dynamic .lkc, whose runs could not be made again from any corpus."""
+    try:
+        return detect_format(path) is Format.MAPPED and bool(Cache(path).memory.history)
+    except InputError:
+        return False
+
+
 def detect_format(path: Path) -> Format:
     with blaming(path, "read"):
         if path.exists() and not path.is_dir() and not path.is_file():

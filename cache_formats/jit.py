@@ -134,7 +134,7 @@ class _CompileNotice(event.Listener):  # type: ignore[misc]
         if not self._given:
             self._given = True
             logging.getLogger("lookup").info(
-                "Compiling kernels for this machine. This happens once, and takes some seconds."
+                "Compiling this job's kernels. That takes up to a minute, the first time only."
             )
 
     def on_end(self, _: object) -> None:

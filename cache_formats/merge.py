@@ -11,9 +11,10 @@ from cache_formats.cache import (
     check_ids_fit,
     check_same_tokenizer,
     detect_format,
+    has_history,
     write_cache,
 )
-from cache_formats.dynamic import holding_off_runs
+from cache_formats.dynamic import holding_off_runs, is_saved_to
 from cache_formats.errors import InputError
 from cache_formats.identity import Format, Vocabulary
 from cache_formats.llama_format import KEY_SLOTS, read_tables
@@ -35,6 +36,10 @@ def merge_caches(
     """Write the sum of `inputs`, among which `output` may be. Later inputs count as newer."""
     check_writable(output)
     vocabulary = _common_vocabulary(inputs, cache_format, vocabulary)
+    if is_saved_to(output) and has_history(output) and not any(map(output.samefile, inputs)):
+        raise InputError(
+            f"{output}: holds earlier runs, which would be lost; name it as an input too"
+        )
     memory = Memory()
     private, num_remembered = False, 0
     folder = scratch or output.resolve().parent

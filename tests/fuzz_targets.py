@@ -1,6 +1,7 @@
 """The parsers that we wrote, each with a sound input, and ways to damage one."""
 
 import contextlib
+import functools
 import io
 import json
 import struct
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import oracle
+from conftest import REPO
 from test_configs import BASETEN, EDGE
 
 from cache_formats.cache import Cache, write_cache
@@ -25,6 +27,8 @@ from lookup_cli.jobs.configs import combine, load_config
 from lookup_cli.jobs.progress import SILENT
 from lookup_cli.jobs.requests import Chunking, Requests
 from lookup_cli.jobs.sources import Sources, open_knowledge
+from lookup_cli.model.hub import fetch_model
+from lookup_cli.model.tokenizer import Tokenizer
 
 TOKENS = (np.random.default_rng(0).zipf(1.4, 400) % 40).astype(np.int32)
 INSERTS = [struct.pack("<i", n) for n in (0, -1, 1, 9, 2**21, 2**31 - 1, -(2**31))]
@@ -93,9 +97,18 @@ def use_cache(path):
     Cache(path).verify()
 
 
-def use_corpus(path):
+@functools.cache
+def tokenizer():
+    return Tokenizer.open(fetch_model(REPO))
+
+
+def use_log(path):
     with contextlib.suppress(InputError):
         list(Corpus([Input(path)], Reading()).passages(None))
+    list(Requests(Corpus([Input(path)], Reading()), tokenizer(), Chunking()).read(SILENT))
+
+
+def use_tokens(path):
     list(Requests(Corpus([Input(path)], Reading()), None, Chunking()).read(SILENT))
 
 
@@ -103,13 +116,13 @@ def use_config(path):
     combine({}, load_config(str(path)), "auto").as_flags()
 
 
-LOG = b'{"prompt": [1, 2], "completion": [3]}\n{"messages": [{"role": "assistant", "content": [{"text": "a"}], "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}]}'
+LOG = b'{"prompt": [1, 2], "completion": [3]}\n{"messages": [{"role": "user", "content": "b"}, {"role": "assistant", "content": [{"text": "a"}], "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}]}'
 TARGETS = {
     "a.bin": (flat_cache, use_cache),
     "a.lkc": (mapped_cache, use_cache),
-    "a.npy": (npy, use_corpus),
-    "a.tokens": (lambda: b"[1, 22,\n333]", use_corpus),
-    "a.jsonl": (lambda: LOG, use_corpus),
+    "a.npy": (npy, use_tokens),
+    "a.tokens": (lambda: b"[1, 22,\n333]", use_tokens),
+    "a.jsonl": (lambda: LOG, use_log),
     "a.yaml": (BASETEN.encode, use_config),
     "a.json": (EDGE.encode, use_config),
     "vllm.json": (

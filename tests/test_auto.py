@@ -142,7 +142,7 @@ def test_a_napping_drafter_wakes_for_a_copy():
     napping, awake = (
         replayed(requests, limits=limits) for limits in (steep, replace(steep, plain_seconds=0))
     )
-    assert napping.num_steps <= awake.num_steps + 6 < 90  # It wakes when six tokens recur.
+    assert napping.num_steps <= awake.num_steps + 4 < 90  # It wakes when four tokens recur.
 
 
 def test_history_and_weights_last_and_merge(lookup):

@@ -201,3 +201,8 @@ def test_the_model_cannot_send_control_codes_to_a_terminal(capsys, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     AnswerPrinter(colour=True).write("a\x1b[2J\x9b\r\tb\n", "context")
     assert capsys.readouterr().out == "\x1b[36ma\\x1b[2J\\x9b\\r\tb\n\x1b[0m"
+
+
+def test_quit_leaves_the_rest_unread(piped):
+    outcome = piped(["/quit", "/nonsense"])
+    assert (outcome.status, outcome.out) == (0, "")

@@ -46,3 +46,23 @@ def test_a_bad_address_gets_one_line(lookup):
     np.save("a.npy", np.arange(9))
     outcome = lookup("create", "-f", "a.npy", "-lcs", "o", "--scheduler", "nonsense://127.0.0.1")
     outcome.assert_refused("--scheduler", "cannot connect")
+
+
+def test_a_lost_scheduler_gets_one_line(lookup, monkeypatch):
+    np.save("a.npy", np.arange(2_000_000) % 999)
+    count = cluster_job.count_on_cluster
+    with LocalCluster(
+        n_workers=1, processes=False, protocol="tcp", host="127.0.0.1", dashboard_address=None
+    ) as doomed:
+
+        def count_and_close(*args):
+            for result in count(*args):
+                doomed.close()
+                yield result
+
+        monkeypatch.setattr(cluster_job, "count_on_cluster", count_and_close)
+        monkeypatch.setattr(cluster_job, "_CONNECT_SECONDS", 1)
+        flags = ("-lcs", "o", "--memory", "8M", "--scheduler", doomed.scheduler_address)
+        outcome = lookup("create", "-f", "a.npy", *flags)
+    outcome.assert_refused("--scheduler", "the cluster failed")
+    assert os.listdir() == ["a.npy"]

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from lookup_cli.commands.main import make_app
+from lookup_cli.model import settings
 
 COMMANDS = [command.callback.__name__ for command in make_app().registered_commands]
 
@@ -67,3 +68,11 @@ def test_idle_llama_flags_are_named(lookup):
 
 def test_a_file_name_is_neither_markup_nor_control_codes(lookup):
     lookup("inspect", "[red]\x1b[2J\n").assert_refused(r"[red]\x1b[2J\n")
+
+
+@pytest.mark.parametrize(("quota", "most"), [("50000 100000", 1), ("max 100000", None)])
+def test_threads_fit_a_containers_quota(monkeypatch, quota, most):
+    monkeypatch.setattr(settings, "CPU_QUOTA_FILE", Path("cpu.max"))
+    unlimited = settings.threads_or_cores()
+    Path("cpu.max").write_text(quota)
+    assert settings.threads_or_cores() == (most or unlimited)

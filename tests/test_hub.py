@@ -48,3 +48,18 @@ def test_a_converted_model_is_kept(model_path):
         fetch_model("HuggingFaceTB/SmolLM2-135M-Instruct", offline=True).stat().st_mtime_ns
         == modified
     )
+
+
+def test_a_download_that_meets_a_new_commit_ends_whole(snapshot, monkeypatch):
+    shards, newer = FILES[4:], snapshot.with_name("4567")
+    (snapshot / shards[0]).touch()
+
+    def download(repo, name, local_files_only):
+        Path("models--a--b/refs/main").write_text(newer.name)
+        (newer / name).parent.mkdir(parents=True, exist_ok=True)
+        (newer / name).touch()
+
+    monkeypatch.setattr("lookup_cli.model.hub._remote_files", lambda _: shards)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    assert fetch_model("a/b:Q8_0") == newer / shards[0]
+    assert all((newer / name).exists() for name in shards)

@@ -4,7 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import oracle
 import pytest
+from conftest import ROOT
+from filelock import FileLock
 
 from cache_formats.atomic import replacing
 
@@ -48,3 +51,17 @@ def test_a_closed_stderr_does_not_stop_the_work(spawn):
     process = spawn("create", "-f", "a.tokens", "-lcs", "out", "-ngl", 1)
     process.stderr.close()
     assert (process.wait(), Path("out").exists()) == (0, True)
+
+
+def test_kills_at_random_moments_damage_nothing():
+    script = [sys.executable, ROOT / "benchmarks/kills.py", "--kills", "2"]
+    result = subprocess.run(script, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_a_merge_waits_for_a_run_that_saves_to_its_output(lookup, monkeypatch):
+    monkeypatch.setattr("cache_formats.dynamic._LOCK_SECONDS", 0)
+    oracle.write_llama("mine", oracle.count([[1, 2, 3]]))
+    with FileLock(".mine.lock"):
+        lookup("merge", "mine", "mine", "mine").assert_refused("mine", "lock")
+    assert lookup("merge", "mine", "mine", "mine").status == 0

@@ -51,8 +51,10 @@ class Recorder(AutoDrafter):
         super().__init__(Speculation(), knowledge)
         self._recording = recording
 
-    def _naps(self, limits: Limits) -> bool:
-        return False
+    def _note_prices(self, limits: Limits) -> None:
+        """Never nap: each position is wanted, with all its logits."""
+        super()._note_prices(limits)
+        self._may_nap = False
 
     def learn(self, tokens: Tokens) -> None:
         samples, share, rng = self._recording

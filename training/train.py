@@ -4,8 +4,10 @@ A workload is a .jsonl of prompts and completions. Only weights are written: no 
 """
 
 import argparse
+import itertools
 import json
 import os
+import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -21,10 +23,18 @@ from lookup_cli.model.hub import fetch_model
 from lookup_cli.model.settings import Engine
 
 SHIPPED = Path(__file__).parent.parent / "lookup_cli/drafting/auto/weights.npy"
-# Each model, and how many prompts of each workload it answers.
-LIVE_MODELS = {"HuggingFaceTB/SmolLM2-135M-Instruct": 12, "HuggingFaceTB/SmolLM2-360M-Instruct": 6}
-LIVE_TOKENS = 200
-MAX_LIVE_PROMPT = 2500
+# Each model, and how many prompts of each workload it answers. Prose gets twice as many.
+LIVE_MODELS = {"HuggingFaceTB/SmolLM2-135M-Instruct": 10, "HuggingFaceTB/SmolLM2-360M-Instruct": 6}
+LIVE_TOKENS = 128
+LIVE_REPEATS = 3  # Live samples are few, and the only ones with logits.
+MAX_LIVE_PROMPT = 1200
+PROSE_TASKS = (
+    "Summarize this:\n\n{}",
+    "{}\n\nWho or what is this about, and what do we learn?",
+    "Write this out again, with any mistakes corrected:\n\n{}",
+    "{}\n\nList the main facts above.",
+    "Explain this to a child:\n\n{}",
+)
 SAMPLES_PER_WORKLOAD = 90_000
 
 
@@ -34,13 +44,18 @@ def kept(path: Path, make: Callable[[], np.ndarray]) -> np.ndarray:
     return np.load(path)
 
 
-def live_prompts(path: Path, count: int, avoid: str) -> list[str]:
-    """Take short prompts from a workload's end, but none whose text a live benchmark has."""
+def workload_prompts(path: Path, avoid: str) -> list[str]:
+    """Take the ends of a workload's last prompts, but none whose text a live benchmark has."""
     prompts = [json.loads(line)["prompt"] for line in path.read_text().splitlines()]
-    fresh = [
-        p for p in prompts if len(p) < MAX_LIVE_PROMPT and json.dumps(p[-150:])[1:-1] not in avoid
-    ]
-    return fresh[::-3][:count]
+    fresh = [p[-MAX_LIVE_PROMPT:] for p in prompts if json.dumps(p[-150:])[1:-1] not in avoid]
+    return fresh[::-3]
+
+
+def prose_prompts(path: Path) -> list[str]:
+    """Ask about paragraphs, without the spaces that WikiText puts around punctuation."""
+    lines = [line.strip() for line in path.read_text().splitlines() if 700 < len(line) < 1100]
+    paragraphs = [re.sub(r" @(.)@ | (?=[,.;:)']\W|'s|\.$)|(?<=\() ", r"\1", line) for line in lines]
+    return [task.format(text) for task, text in zip(itertools.cycle(PROSE_TASKS), paragraphs[::8])]
 
 
 def collect(options: argparse.Namespace) -> dict[str, np.ndarray]:
@@ -55,23 +70,25 @@ def collect(options: argparse.Namespace) -> dict[str, np.ndarray]:
         for r in prose[:12]
         for at in range(0, 3400, 700)
     ]
+
+    def with_live(name: str, make: Callable[[], np.ndarray], prompts: list[str]) -> np.ndarray:
+        parts, waiting = [kept(options.work / f"{name}.npy", make)], iter(prompts)
+        for model, count in models.items():
+            chosen = list(itertools.islice(waiting, count * (2 if name == "prose" else 1)))
+            answer = partial(live_samples, model, chosen, LIVE_TOKENS)
+            parts += [kept(options.work / f"{name}-{model.gguf.name}.npy", answer)] * LIVE_REPEATS
+        print(f"{name}: {[len(part) for part in parts]} samples", flush=True)
+        return np.concatenate(parts)
+
+    make = partial(replayed_samples, pieces, prose[12:], 30_000)
     samples = {
         "random": kept(options.work / "random.npy", random_samples),
-        "prose": kept(
-            options.work / "prose.npy", partial(replayed_samples, pieces, prose[12:], 30_000)
-        ),
+        "prose": with_live("prose", make, prose_prompts(options.prose)),
     }
     for path in options.workloads:
-        make = partial(
-            replayed_samples, read_requests(path, tokenizer), prose, SAMPLES_PER_WORKLOAD
-        )
-        parts = [kept(options.work / f"{path.stem}.npy", make)]
-        for model, count in models.items() if options.live else ():
-            make = partial(live_samples, model, live_prompts(path, count, avoid), LIVE_TOKENS)
-            # Live samples are few, and the only ones with logits, so they count twice.
-            parts += [kept(options.work / f"{path.stem}-{model.gguf.name}.npy", make)] * 2
-        samples[path.stem] = np.concatenate(parts)
-        print(f"{path.stem}: {[len(part) for part in parts]} samples", flush=True)
+        requests = read_requests(path, tokenizer)
+        make = partial(replayed_samples, requests, prose, SAMPLES_PER_WORKLOAD)
+        samples[path.stem] = with_live(path.stem, make, workload_prompts(path, avoid))
     return samples
 
 
@@ -83,8 +100,7 @@ def main() -> None:
     parser.add_argument(
         "--work", type=Path, default=Path("build/training"), help="keeps the samples"
     )
-    parser.add_argument("--live", action=argparse.BooleanOptionalAction, default=True)
-    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=4)
     options = parser.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)
 

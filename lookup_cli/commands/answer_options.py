@@ -1,5 +1,6 @@
 """Options that say what an answer must be like, and how it is shown."""
 
+import os
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from lookup_cli.jobs.loaded_model import Ask
 
 _answer = partial(Option, rich_help_panel="Answer")
+_FILE_FLAGS = {"-j": "-jf", "--grammar": "--grammar-file"}
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,8 @@ class AnswerOptions:
         if not given:
             return None
         ((flag, value),) = given.items()
+        if flag in _FILE_FLAGS and os.path.isfile(value):
+            raise UsageError(f"{flag}: takes the text itself; for a file use {_FILE_FLAGS[flag]}")
         text, where = (text_of(value), str(value)) if isinstance(value, Path) else (value, flag)
         if flag.startswith("--grammar"):
             return Grammar(text, where)

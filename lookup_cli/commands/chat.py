@@ -11,6 +11,7 @@ from cache_formats.errors import InputError, UsageError
 from lookup_cli.commands.answering import Presenter
 from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.corpus.text import MAX_PROMPT_BYTES, read_small_text
+from lookup_cli.drafting.catalog import METHODS
 from lookup_cli.jobs.configs import prepared
 from lookup_cli.jobs.conversation import Conversation
 from lookup_cli.jobs.loaded_model import Ask
@@ -30,6 +31,7 @@ COMMANDS = {
     "/spec TYPE": "draft in another way",
     "/save PATH": "write the chat to a file",
     "/load PATH": "go on with a saved chat",
+    "/quit": "leave, as Ctrl-D does",
 }
 KEYS = "Alt-Enter starts a new line, Ctrl-C stops an answer, Ctrl-D leaves."
 
@@ -42,7 +44,7 @@ class Chat:
         self._ask, self._reading = ask, reading
         self._conversation = Conversation(self._session.model, ask, system)
         self._attached: list[str] = []
-        self.has_input = False
+        self.has_input = self._has_quit = False
         self._num_retries = 0
         self._totals = ChatTotals()
         self.results: list[dict[str, Any]] = []  # Kept only for --json.
@@ -59,6 +61,8 @@ class Chat:
                     raise
                 if isinstance(error, InputError):
                     wrapped_note(str(error))
+            if self._has_quit:
+                return
             if on_terminal and line.strip():
                 note("")
 
@@ -81,7 +85,8 @@ class Chat:
                 f"{name}: no such command; /help lists them, and /{name} sends it as text"
             )
         if bool(argument) != (" " in usage):
-            raise UsageError(f"{name}: write it as {usage}")
+            types = f", with one of {', '.join(METHODS)}" if "TYPE" in usage else ""
+            raise UsageError(f"{name}: write it as {usage}{types}")
         action: Callable[..., None] = getattr(self, f"_{name[1:]}")
         if usage.endswith("PATH"):
             action(_typed_path(argument))
@@ -112,6 +117,9 @@ class Chat:
         wrapped_note(KEYS)
         if self._presenter.colour:
             to_stderr(legend())
+
+    def _quit(self) -> None:
+        self._has_quit = True
 
     def _stats(self) -> None:
         for line in self._totals.lines(

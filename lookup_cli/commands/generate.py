@@ -130,6 +130,8 @@ def _converse(
     opening = [chat.as_message(first.decode(errors="replace"))] if first else []
     lines = typed_lines() if on_terminal else piped_lines(source.reading())
     chat.run(itertools.chain(opening, lines), on_terminal=on_terminal)
+    if on_terminal and (dynamic := session.sources.dynamic) and dynamic.exists():
+        quiet_note(f"What was learned is kept in {dynamic}.")
     if not on_terminal and not chat.has_input:
         raise UsageError("there is no prompt: give -p or -f, or pipe lines in")
     return {**(chat.results[-1] if chat.results else {}), "turns": chat.results}

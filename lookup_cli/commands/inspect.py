@@ -10,7 +10,7 @@ from lookup_cli.commands.options import ModelOptions, OutputOptions
 from lookup_cli.jobs.models import open_tokenizer
 from lookup_cli.model.settings import check_range
 from lookup_cli.report.caches import print_inspection
-from lookup_cli.report.terminal import print_json
+from lookup_cli.report.terminal import note, print_json
 
 if TYPE_CHECKING:
     from lookup_cli.model.tokenizer import Tokenizer
@@ -62,6 +62,8 @@ def inspect(
         print_json(facts)
     else:
         print_inspection(facts)
+        if top and not tokenizer:
+            note("These are token ids. With -m or -hf they are shown as text.")
 
 
 def _readings(phrase: str, tokenizer: "Tokenizer | None") -> list[list[int]]:

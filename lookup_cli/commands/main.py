@@ -68,6 +68,8 @@ def run(args: Sequence[str]) -> int:
     if args and args[0].startswith("-") and args[0] not in _OWN_FLAGS:
         args = ["generate", *args]
     try:
+        if args and args[0] == "chat":
+            raise UsageError("chat: no such command; `lookup generate` without a prompt is a chat")
         status = make_app()(list(args) or ["--help"], prog_name="lookup", standalone_mode=False)
         sys.stdout.flush()
     except InputError as error:

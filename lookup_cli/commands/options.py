@@ -1,6 +1,7 @@
 """Options that several commands share: output, model, input and budget."""
 
 import os
+import re
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from cache_formats.errors import UsageError
+from cache_formats.errors import InputError, UsageError
 from cache_formats.identity import Format
 from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.jobs.budget import DEFAULT_MEMORY, Budget
@@ -63,6 +64,9 @@ class ModelOptions:
     def __post_init__(self) -> None:
         if self.model and self.hf_repo:
             raise UsageError("-m and -hf both name a model; give one")
+        name = str(self.model)
+        if re.fullmatch(r"\w[\w.-]*/[\w.:-]+(?<!\.gguf)", name) and not os.path.exists(name):
+            raise InputError(f"{name}: no such file; for a Hugging Face repository use -hf, not -m")
         if self.hf_file and not self.hf_repo:
             raise UsageError("-hff names a file in a repository, so it needs -hf")
 

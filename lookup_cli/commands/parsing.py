@@ -52,6 +52,9 @@ class LlamaStyleCommand(TyperCommand):
             words = list(_whole_words(args, self.tolerated | takes_value))
             idle = [flag for flag, _ in words if flag and flag not in takes_value]
             args = [part for flag, parts in words if flag not in idle for part in parts]
+            stray = [parts[0] for flag, parts in words if not flag and parts != ["--"]]
+            if stray and "-f" in takes_value:
+                raise UsageError(f"{stray[0]}: has no flag; a file or folder follows -f, text -p")
             if idle:
                 note(f"{', '.join(idle)}: no effect on `lookup {self.name}`.")
         return super().parse_args(ctx, args)

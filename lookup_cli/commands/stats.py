@@ -40,6 +40,14 @@ def stats(
         Path | None,
         Option("--plot", metavar="FILE", help="Draw acceptance and speed-up against draft length."),
     ] = None,
+    prompt_field: Annotated[
+        str | None,
+        Option(
+            "--prompt-field",
+            metavar="NAME",
+            help="In a log, the prompt's field. --field is the answer's.",
+        ),
+    ] = None,
     output: OutputOptions,
     model: ModelOptions,
     source: CorpusOptions,
@@ -77,7 +85,7 @@ def stats(
     warn_of_unused(speculations.values(), sources)
     tokenizer = open_tokenizer(model_path) if (model_path := model.find()) else None
     size = ctx_size or (tokenizer.model.trained_context if tokenizer else 0) or 4096
-    requests = Requests(corpus, tokenizer, Chunking(round_context(size), drop_last))
+    requests = Requests(corpus, tokenizer, Chunking(round_context(size), drop_last), prompt_field)
     replayer = Replayer(sources, tokenizer, step_costs(cost, model_path, Engine(threads=threads)))
 
     cost_name = f"--verify-cost {verify_cost}"
@@ -97,6 +105,8 @@ def stats(
         print_json(result)
     else:
         (print_comparison if compare else print_replay)(result, cost_name)
+        if not (compare or drafting.spec_type or drafting.configs) and "auto" not in speculations:
+            note("This is llama.cpp's method. `generate` uses auto, which --compare adds.")
 
 
 def _parse_cost(text: str) -> float | None:

@@ -4,6 +4,7 @@ import io
 import itertools
 import re
 import tokenize
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -80,7 +81,8 @@ def _parse_npy(source: Input, blocks: Iterator[bytes]) -> Iterator[NDArray[Any]]
     try:
         is_first_version = npy.read_magic(start) == (1, 0)
         read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-        shape, _, dtype = read_header(start)
+        with warnings.catch_warnings(action="ignore"):  # It has advice on old headers.
+            shape, _, dtype = read_header(start)
     except (ValueError, TypeError, SyntaxError, tokenize.TokenError, RecursionError):
         raise InputError(f"{source}: is not a .npy file, or its header is damaged") from None
     if dtype.kind not in "iu" or sum(size != 1 for size in shape) > 1:

@@ -32,6 +32,7 @@ class Timing(NamedTuple):
 
 
 Contender = Callable[[Tokens], Timing]
+Pair = tuple[Timing, Timing]  # A plain run, and the run beside it.
 
 
 def read_prompts(corpus: Corpus, model: LoadedModel, *, chat: bool) -> Iterator[Tokens]:
@@ -86,9 +87,7 @@ class Bench:
         longest = max(map(len, prompts))
         self.model.target_for(longest, self.ask.max_tokens)
         self.model.cost_curve()
-        contenders = {
-            name: self._ours(choice) for name, choice in {CONTROL: PLAIN, **speculations}.items()
-        }
+        contenders = {name: self._ours(choice) for name, choice in speculations.items()}
         sampling = self.ask.sampling
         if with_peer and (sampling.ignore_eos or sampling.repeat_last_n != Sampling.repeat_last_n):
             logging.getLogger("lookup").warning(
@@ -97,17 +96,12 @@ class Bench:
         elif with_peer:
             contenders[PEER] = self._peer(longest)
         plain = self._ours(PLAIN)
-        pairs: dict[str, list[tuple[Timing, Timing]]] = {name: [] for name in contenders}
+        pairs: dict[str, list[Pair]] = {name: [] for name in (CONTROL, *contenders)}
         progress.begin("Timing prompts", len(prompts), in_bytes=False)
         for number, prompt in enumerate(prompts):
-            # A plain run stands between each two contenders, so each has one right beside it.
-            names = list(contenders)[:: -1 if number % 2 else 1]
-            for index, name in enumerate(names):
-                if index % 2 == 0:
-                    timing, baseline = contenders[name](prompt), plain(prompt)
-                else:
-                    timing = contenders[name](prompt)
-                pairs[name].append((baseline, timing))
+            in_turn = list(contenders.items())[:: -1 if number % 2 else 1]
+            for name, pair in _interleave(in_turn, plain, prompt):
+                pairs[name].append(pair)
             progress.advance(1)
         self.model.save_curve()
         baselines = [baseline for baseline, _ in pairs[CONTROL]]
@@ -146,6 +140,20 @@ class Bench:
         return lambda prompt: Timing(*peer.generate(prompt, self.ask.max_tokens, self.ask.sampling))
 
 
+def _interleave(
+    contenders: list[tuple[str, Contender]], plain: Contender, prompt: Tokens
+) -> Iterator[tuple[str, Pair]]:
+    """Run A, plain, plain, B, C, plain, D, ..., so that each has a plain run right beside it."""
+    for index, (name, contender) in enumerate(contenders):
+        timing = contender(prompt)
+        if index % 2 == 0:
+            baseline = plain(prompt)
+        yield name, (baseline, timing)
+        if index == 0:
+            first, baseline = baseline, plain(prompt)
+            yield CONTROL, (first, baseline)
+
+
 def loops(tokens: Sequence[int]) -> bool:
     """Whether an answer ends by going round: a stretch at least twice, over 32 tokens or more."""
     for period in range(1, len(tokens) // 2 + 1):
@@ -155,7 +163,7 @@ def loops(tokens: Sequence[int]) -> bool:
     return False
 
 
-def _summary(name: str, pairs: list[tuple[Timing, Timing]]) -> dict[str, Any]:
+def _summary(name: str, pairs: list[Pair]) -> dict[str, Any]:
     # By tokens a second, since a run that is not identical can have another length.
     speedups = [
         ratio(len(t.tokens) * plain.seconds, len(plain.tokens) * t.seconds) for plain, t in pairs

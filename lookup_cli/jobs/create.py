@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cache_formats.atomic import check_output
-from cache_formats.cache import CacheSummary, write_cache
+from cache_formats.cache import CacheSummary, has_history, write_cache
 from cache_formats.errors import InputError, UsageError
 from cache_formats.identity import Format
 from cache_formats.tables import MAX_COUNT, MAX_ORDER, Table
@@ -56,6 +56,10 @@ def create_cache(
     check_output(
         output, [model, *(file.source.path for file in corpus.files if not file.in_folder)]
     )
+    if has_history(output):
+        raise InputError(
+            f"{output}: holds earlier runs, which would be lost; give another name, or delete it"
+        )
     orders = range(2, counting.ngram_max + 1)
     threads = min(
         threads_or_cores(counting.threads), max(1, budget.memory // _MIN_BYTES_PER_THREAD)
@@ -95,7 +99,7 @@ def create_cache(
                 f"{corpus.name}: is empty, or too short: counting needs 3 tokens in a row"
             )
 
-        progress.begin("Writing", None, in_bytes=False)
+        progress.begin("Writing followers", None, in_bytes=False)
         blocks = _pruned(tally.blocks(), counting.min_count, progress)
         summary = write_cache(
             output, cache_format, blocks, vocabulary=vocabulary, scratch=budget.scratch

@@ -1,5 +1,6 @@
 """A corpus as requests to replay: chunks of text, and the lines of a log."""
 
+import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,12 +14,16 @@ from lookup_cli.corpus.cuts import needs_model
 from lookup_cli.corpus.documents import Corpus, Passage
 from lookup_cli.corpus.reader import Reader
 from lookup_cli.corpus.records import Message, Record, read_records
+from lookup_cli.corpus.streams import suffix_of
 from lookup_cli.decoding.replay import Request
 from lookup_cli.jobs.progress import Progress
 
 if TYPE_CHECKING:
     from lookup_cli.model.chat_template import ChatTemplate
     from lookup_cli.model.tokenizer import Tokenizer
+
+
+_log = logging.getLogger("lookup")
 
 
 @dataclass(frozen=True)
@@ -28,9 +33,19 @@ class Chunking:
 
 
 class Requests:
-    def __init__(self, corpus: Corpus, tokenizer: "Tokenizer | None", chunking: Chunking) -> None:
+    def __init__(
+        self,
+        corpus: Corpus,
+        tokenizer: "Tokenizer | None",
+        chunking: Chunking,
+        prompt_field: str | None = None,
+    ) -> None:
+        if prompt_field and not any(map(corpus.holds_records, corpus.files)):
+            raise UsageError(f"--prompt-field: applies to .jsonl files, and {corpus.name} has none")
         self._corpus, self._tokenizer, self._chunking = corpus, tokenizer, chunking
         self._reader = Reader(tokenizer)
+        self._prompt_field = prompt_field
+        self._has_missed_a_prompt = False
 
     def read(self, progress: Progress) -> Iterator[Request]:
         """Yield the requests, and refuse a corpus that has nothing to predict."""
@@ -61,6 +76,8 @@ class Requests:
                         raise
                     corpus.skip(InputError(f"the rest of {error}"))
             else:
+                if suffix_of(file.source) == ".json" and not file.in_folder:
+                    _log.warning(f"{file.source} is replayed as plain text. A log is a .jsonl.")
                 size = self._reader.vocabulary_size
                 yield from self._chunks(corpus.passages_of(file, size, progress.advance))
 
@@ -78,9 +95,12 @@ class Requests:
     def _request(self, record: Record) -> Request:
         field = self._corpus.reading.field
         name = record.first_of(*([field] if field else ["completion", "messages", "text"]))
+        asked = self._prompt_field or "prompt"
+        if self._prompt_field and record.get(asked) is None:
+            raise record.error(f"has no {asked!r}, which --prompt-field names")
         if record.holds_messages(name):
-            has_opening = name != "prompt" and record.holds_messages("prompt")
-            opening = record.messages("prompt") if has_opening else []
+            has_opening = name != asked and record.holds_messages(asked)
+            opening = record.messages(asked) if has_opening else []
             *earlier, last = opening + record.messages(name)
             while earlier and last["role"] != "assistant":
                 last = earlier.pop()
@@ -88,13 +108,21 @@ class Requests:
                 raise record.error(f"{name!r} has no assistant message to predict")
             answer = self._reader.part(record.spoken(last), record.where, opens=False)
             return Request(self._chat_prompt(record, earlier), answer)
-        if record.holds_messages("messages") and record.get("prompt") is None:
-            prompt = self._chat_prompt(record, record.messages("messages"))
-        elif record.get("prompt") is not None:
-            prompt = self._field(record, "prompt", opens=True)
-        else:
-            prompt = self._reader.part(b"", record.where, opens=True)
-        return Request(prompt, self._field(record, name, opens=False))
+        return Request(self._prompt(record, asked, name), self._field(record, name, opens=False))
+
+    def _prompt(self, record: Record, asked: str, answered: str) -> Tokens:
+        name = "messages" if record.get(asked) is None else asked
+        if record.holds_messages(name):
+            return self._chat_prompt(record, record.messages(name))
+        if name == asked:
+            return self._field(record, name, opens=True)
+        if answered != "text" and not self._has_missed_a_prompt:
+            self._has_missed_a_prompt = True
+            _log.warning(
+                f"{record.where}: has no 'prompt', so there is less to draft from; "
+                "--prompt-field names another field."
+            )
+        return self._reader.part(b"", record.where, opens=True)
 
     def _field(self, record: Record, name: str, *, opens: bool) -> Tokens:
         content = self._corpus.unescaped(record.content(name, self._reader.vocabulary_size))

@@ -22,6 +22,13 @@ _SPECIAL_MARK = b"\xff"
 _OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,32}", "lenient": False, "coerce_one_of": False}
 
 
+_KEYWORD_TEXT = """$ref $schema $defs type enum const anyOf oneOf allOf not if
+    properties required additionalProperties patternProperties propertyNames minProperties
+    maxProperties items prefixItems minItems maxItems uniqueItems contains pattern format minLength
+    maxLength minimum maximum exclusiveMinimum exclusiveMaximum multipleOf"""
+_KEYWORDS = set(_KEYWORD_TEXT.split())
+
+
 class SchemaCompiler:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer  # llguidance borrows its vocabulary.
@@ -62,6 +69,11 @@ class SchemaCompiler:
         value = {} if schema.schema is True else schema.schema
         if not isinstance(value, Mapping):
             raise InputError(f"{schema.where}: is not a JSON schema, which is an object")
+        if value and not _KEYWORDS & value.keys():
+            raise InputError(
+                f"{schema.where}: has no JSON Schema keyword, so it would allow anything; "
+                'write {"type": "object", "properties": {...}}'
+            )
         try:
             return "%json " + json.dumps({**value, "x-guidance": _OPTIONS}, allow_nan=False)
         except (TypeError, ValueError, RecursionError) as error:

@@ -22,10 +22,11 @@ class _Stage:
     def __str__(self) -> str:
         spell = in_units if self._in_bytes else "{:,.0f}".format
         rate = self.done / max(time.monotonic() - self.started, 1e-3)
+        speed = f", {spell(rate)}/s" if self._in_bytes else ""
         if not self.total:
-            return f"{spell(self.done)}, {spell(rate)}/s"
+            return f"{spell(self.done)} so far{speed}"
         left = f", {max(self.total - self.done, 0) / rate:.0f} s left" if rate else ""
-        return f"{spell(self.done)} of {spell(self.total)}, {spell(rate)}/s{left}"
+        return f"{spell(self.done)} of {spell(self.total)}{speed}{left}"
 
 
 class _Lines:

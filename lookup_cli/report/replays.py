@@ -42,7 +42,7 @@ def print_replay(result: Mapping[str, Any], cost_name: str) -> None:
 
 def print_comparison(result: Mapping[str, Any], cost_name: str) -> None:
     print(f"{result['n_predict']:,} tokens, modelled at {cost_name}.\n")
-    header = ("", "longest draft", "drafted", "accepted", "tokens a step", "speed-up")
+    header = ("", "draft limit", "drafted", "accepted", "tokens a step", "speed-up")
     rows = [
         (
             row["name"],

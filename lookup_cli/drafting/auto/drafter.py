@@ -20,6 +20,7 @@ from lookup_cli.drafting.auto.layout import (
     new_position,
 )
 from lookup_cli.drafting.auto.network import NUM_ROWS, SHAPE_NAME, TRAINED_ROWS
+from lookup_cli.drafting.auto.stakes import Stakes
 from lookup_cli.drafting.auto.token_log import START, Log, extended, new_log, truncate, with_space
 from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, Rows, common_prefix
 from lookup_cli.drafting.knowledge import Knowledge
@@ -30,10 +31,6 @@ _LEAD_IN = 8  # An answer is kept with the end of its prompt, so that its start 
 # Of accepted tokens, and again of rejected ones. Each takes a pass over the vocabulary.
 _MAX_RECYCLED_ROWS = 4
 _MAX_WEIGHT = 1e3
-# Where one miss costs several steps, good bets can still lose a short answer. So there `auto`
-# stakes only what it has won, up to this many plain steps, unless a draft is likely to break even.
-_MAX_WINNINGS, _MAX_LOSS = 20.0, 3.0
-_SAFETY, _SAFETY_PER_LOSS = 0.7, 0.05
 _BREAK = np.array([BREAK], np.int32)
 
 
@@ -50,7 +47,7 @@ class AutoDrafter:
         self.rate = 1.0  # The last draft's expected tokens per plain step.
         self._num_unlearned = 0
         self._is_steep = self._may_nap = False
-        self._winnings = 0.0
+        self._stakes = Stakes()
         self._cost = np.ones(1)
         self._tree = planner.new_tree(self._max_nodes)
         self._draft = Draft(self._max_nodes)
@@ -92,7 +89,8 @@ class AutoDrafter:
 
     def propose(self, limits: Limits) -> Draft:
         draft = self._draft
-        if self._naps(limits):
+        self._note_prices(limits)
+        if self._naps():
             draft.size, self.rate = 0, 1.0
             return draft
         self._catch_up()
@@ -104,8 +102,8 @@ class AutoDrafter:
             self._max_children,
             limits.refeed_cost,
             limits.rewinds,
-            self._winnings if self._is_steep else math.inf,
-            _SAFETY + _SAFETY_PER_LOSS * max(0.0, -self._winnings),
+            self._stakes.winnings if self._is_steep else math.inf,
+            self._stakes.min_safety,
         )
         draft.size, self.rate = planner.plan(
             self._memories, self.weights, self.position, self._tree, self._trail, shape, limits.cost
@@ -121,8 +119,7 @@ class AutoDrafter:
         context.tokens[end : end + len(tokens)] = tokens
         self._num_unlearned += len(tokens)
         if self._draft.size:
-            won = len(tokens) - float(self._cost[self._draft.size] / self._cost[0])
-            self._winnings = min(max(self._winnings + won, -_MAX_LOSS), _MAX_WINNINGS)
+            self._stakes.settle(len(tokens), float(self._cost[self._draft.size] / self._cost[0]))
         elif self._may_nap:
             return
         self._catch_up()
@@ -139,10 +136,12 @@ class AutoDrafter:
         if size:
             self.learn(context.tokens[context.size[0] : context.size[0] + size].copy())
 
-    def _naps(self, limits: Limits) -> bool:
+    def _note_prices(self, limits: Limits) -> None:
         if limits.cost is not self._cost:
             self._cost, self._is_steep = limits.cost, napping.is_steep(limits)
             self._may_nap = self._is_steep and limits.plain_seconds < napping.SLOW_STEP_SECONDS
+
+    def _naps(self) -> bool:
         return (
             self._may_nap
             and self._num_unlearned < napping.MAX_NAP
@@ -151,7 +150,7 @@ class AutoDrafter:
                 self._memories.stored,
                 self._trail,
                 self._num_unlearned,
-                3 if self._winnings > 0 else 6,
+                self._stakes.min_match,
             )
         )
 
@@ -172,9 +171,8 @@ class AutoDrafter:
                 rejected.append(node)
         nodes = rejected[:_MAX_RECYCLED_ROWS] + accepted[-_MAX_RECYCLED_ROWS:]
         keys = np.array([endings[node] for node in nodes], np.int32)
-        recycling.remember(
-            self._memories.expectations, keys, *rows.top(nodes, recycling.NUM_EXPECTED)
-        )
+        expected, chances = rows.top(nodes, recycling.NUM_EXPECTED)
+        recycling.remember(self._memories.expectations, keys, expected, chances)
 
     def _remember(self, history: History) -> None:
         prompts, answers, start = [], [], 0

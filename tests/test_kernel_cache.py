@@ -1,0 +1,30 @@
+"""Compiled kernels are kept in the user's cache folder. Trouble there only costs time."""
+
+import os
+import resource
+import subprocess
+import sys
+from pathlib import Path
+
+PROGRAM = """
+import numpy as np
+from cache_formats.tables import _rows_up_to as kernel
+rows = np.arange(4).reshape(4, 1)
+print(kernel(rows, rows[2:3]), len(kernel.stats.cache_hits))
+"""
+
+
+def result_and_hits(**options):
+    environment = {**os.environ, "LOOKUP_CACHE_DIR": "kept"}
+    return subprocess.check_output([sys.executable, "-c", PROGRAM], env=environment, **options)
+
+
+def test_a_full_disk_and_a_cut_file_are_overcome():
+    def no_room():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+
+    assert result_and_hits(preexec_fn=no_room) == b"3 0\n"
+    assert result_and_hits() == b"3 0\n"
+    (index,) = Path("kept").rglob("*.nbi")
+    os.truncate(index, 20)
+    assert [result_and_hits(), result_and_hits()] == [b"3 0\n", b"3 1\n"]

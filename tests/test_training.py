@@ -1,0 +1,19 @@
+"""The scripts that make the shipped weights, on a few samples."""
+
+import numpy as np
+from conftest import ROOT
+
+from lookup_cli.drafting.auto.layout import WIDTH
+from lookup_cli.drafting.auto.network import TRAINED_ROWS
+
+
+def test_live_samples_can_be_trained_on(model, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "training")
+    from fit import fit
+    from samples import live_samples
+
+    samples = live_samples(model, ["Repeat this three times: one two three four five six"], 24)
+    assert (samples["truth"] >= 0).any()
+    weights = fit(samples, np.arange(len(samples)), epochs=40)
+    assert weights.shape == (TRAINED_ROWS, WIDTH)
+    assert np.isfinite(weights).all()
