@@ -4,6 +4,7 @@ python tests/long_fuzz.py lkc --seconds 600
 """
 
 import argparse
+import logging
 import os
 import random
 import sys
@@ -44,19 +45,24 @@ def main():
     os.environ["NUMBA_BOUNDSCHECK"] = "1"
     from fuzz_targets import TARGETS, is_refused, mutated
 
+    logging.disable()
     os.chdir(tempfile.mkdtemp(prefix="fuzz-"))
     Path("corpus").mkdir()
     names, outcomes, faults = PARSERS[options.parser], Counter(), set()
+    sound = []
     for number, name in enumerate(names):  # An input's first byte picks the kind of file.
         content = TARGETS[name][0]()
         is_refused(name, content, random.Random(0))  # Imports and compiles.
-        Path("corpus", name).write_bytes(bytes([number]) + content)
+        sound.append(bytes([number]) + content)
+        Path("corpus", name).write_bytes(sound[-1])
     instrument_plain_functions()
     deadline = time.process_time() + options.seconds
 
     def mutate(data, max_size, seed):
-        if seed % 2:
+        if seed % 3 == 0:
             return atheris.Mutate(data, max_size)
+        if seed % 3 == 1:  # The corpus soon fills with inputs that are refused at the door.
+            data = sound[sum(data[:1]) % len(names)]
         return (data[:1] + mutated(data[1:], random.Random(seed)))[:max_size]
 
     def try_one(data):
@@ -74,7 +80,7 @@ def main():
             print(f"{options.parser}: {outcomes.total():,} inputs, {dict(outcomes)}", flush=True)
             os._exit(bool(faults))  # libFuzzer stops only by its own clock, which is the wall's.
 
-    flags = ["corpus", "-max_len=20000", "-verbosity=0"]
+    flags = ["corpus", "-max_len=50000", "-verbosity=0"]
     atheris.Setup([sys.argv[0], *flags], try_one, custom_mutator=mutate)
     atheris.Fuzz()
 

@@ -52,7 +52,11 @@ def test_a_lost_scheduler_gets_one_line(lookup, monkeypatch):
     np.save("a.npy", np.arange(2_000_000) % 999)
     count = cluster_job.count_on_cluster
     with LocalCluster(
-        n_workers=1, processes=False, protocol="tcp", host="127.0.0.1", dashboard_address=None
+        n_workers=1,
+        processes=False,
+        protocol="tcp",
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
     ) as doomed:
 
         def count_and_close(*args):
