@@ -47,6 +47,7 @@ class AutoDrafter:
         self.rate = 1.0  # The last draft's expected tokens per plain step.
         self._num_unlearned = 0
         self._is_steep = self._may_nap = False
+        self._is_first_step = True  # It runs every kernel, so that none compiles in mid-answer.
         self._stakes = Stakes()
         self._cost = np.ones(1)
         self._tree = planner.new_tree(self._max_nodes)
@@ -90,7 +91,7 @@ class AutoDrafter:
     def propose(self, limits: Limits) -> Draft:
         draft = self._draft
         self._note_prices(limits)
-        if self._naps():
+        if self._naps() and not self._is_first_step:
             draft.size, self.rate = 0, 1.0
             return draft
         self._catch_up()
@@ -108,8 +109,7 @@ class AutoDrafter:
         draft.size, self.rate = planner.plan(
             self._memories, self.weights, self.position, self._tree, self._trail, shape, limits.cost
         )
-        if draft.size:
-            planner.write_draft(self._tree, draft.size, draft.tokens, draft.parents, draft.source)
+        planner.write_draft(self._tree, draft.size, draft.tokens, draft.parents, draft.source)
         return draft
 
     def commit(self, tokens: Tokens, rows: Rows | None) -> None:
@@ -120,8 +120,9 @@ class AutoDrafter:
         self._num_unlearned += len(tokens)
         if self._draft.size:
             self._stakes.settle(len(tokens), float(self._cost[self._draft.size] / self._cost[0]))
-        elif self._may_nap:
+        elif self._may_nap and not self._is_first_step:
             return
+        self._is_first_step = False
         self._catch_up()
         if rows is not None:
             self._recycle(
