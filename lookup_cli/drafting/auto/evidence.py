@@ -166,7 +166,7 @@ def _near_cursor(
     for near in range(max(START, at - _NEAR_BEFORE), min(size, at + _NEAR_AFTER)):
         if log.tokens[near - 1] == context[end - 1]:
             row = _row_for(position, log.tokens[near])
-            (length, _) = compare(context, end, log.tokens, near)
+            length, _ = compare(context, end, log.tokens, near)
             if length > evidence[row, base + NEAR_LENGTH]:
                 evidence[row, base + NEAR_LENGTH] = length
                 evidence[row, base + NEAR_OFFSET] = near - at
