@@ -173,35 +173,21 @@ def test_a_running_state_gets_a_chain(lookup, architectures):
     assert outcome.json["n_accept"] >= (25 if len(set(architectures)) == 1 else 0)
 
 
-def test_a_draft_batch_of_one(lookup):
-    flags = (
-        "-m",
-        write_model("a.gguf", "llama"),
-        "-md",
-        "a.gguf",
-        *TINY,
-        "--spec-type",
-        "draft-model",
-    )
-    result = lookup(*flags, "--spec-draft-p-min", 0, "--spec-draft-batch-size", 1).json
+@pytest.fixture
+def own_drafter(in_empty_folder):
+    """The flags for a tiny model that drafts for itself."""
+    path = write_model("a.gguf", "llama")
+    return ("-m", path, "-md", path, *TINY, "--spec-type", "draft-model")
+
+
+def test_a_draft_batch_of_one(lookup, own_drafter):
+    result = lookup(*own_drafter, "--spec-draft-p-min", 0, "--spec-draft-batch-size", 1).json
     assert result["check"]["identical"] and result["n_accept"]
 
 
-def test_an_unsure_draft_model_stops(lookup):
-    flags = (
-        "-m",
-        write_model("a.gguf", "llama"),
-        "-md",
-        "a.gguf",
-        *TINY,
-        "--spec-type",
-        "draft-model",
-    )
-    assert (
-        lookup(*flags, "--spec-draft-p-min", 1).json["n_drafted"]
-        == 0
-        < lookup(*flags, "--spec-draft-p-min", 0).json["n_drafted"]
-    )
+def test_an_unsure_draft_model_stops(lookup, own_drafter):
+    strict, lax = (lookup(*own_drafter, "--spec-draft-p-min", p).json for p in (1, 0))
+    assert strict["n_drafted"] == 0 < lax["n_drafted"]
 
 
 def test_another_tokenizer_and_clashes_are_refused(lookup, model_path):

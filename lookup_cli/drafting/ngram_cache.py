@@ -1,10 +1,14 @@
 """`ngram-cache`: llama.cpp's context, dynamic and static caches, under its rules."""
 
+from collections.abc import Callable
+from functools import cached_property
+
 import numpy as np
 
 from cache_formats.tables import Tokens
 from lookup_cli.drafting import ngram_kernels as kernels
 from lookup_cli.drafting import trie
+from lookup_cli.drafting.direct_calls import direct
 from lookup_cli.drafting.growing import with_room
 from lookup_cli.drafting.interfaces import Draft, Limits, Rows, common_prefix
 from lookup_cli.drafting.knowledge import Knowledge
@@ -50,7 +54,7 @@ class NgramCacheDrafter:
 
     def propose(self, limits: Limits) -> Draft:
         draft = self._draft
-        draft.size = kernels.propose(
+        draft.size = self._propose(
             self._caches,
             self._state,
             self._tokens,
@@ -64,13 +68,8 @@ class NgramCacheDrafter:
     def commit(self, tokens: Tokens, rows: Rows | None) -> None:
         if self._length + len(tokens) > self._room:
             self._reserve(len(tokens))
-        kernels.observe(
-            self._context,
-            self._state,
-            self._tokens,
-            self._length,
-            tokens,
-        )
+        tokens = np.ascontiguousarray(tokens, np.int32)
+        self._observe(self._context, self._state, self._tokens, self._length, tokens)
         self._length += len(tokens)
 
     def replay(
@@ -96,6 +95,15 @@ class NgramCacheDrafter:
             by_sent,
         )
         self._length += len(truth)
+
+    @cached_property
+    def _propose(self) -> Callable[..., int]:
+        tokens = self._tokens
+        return direct(kernels.propose, self._caches, self._state, tokens, 0, tokens, 0, tokens)
+
+    @cached_property
+    def _observe(self) -> Callable[..., None]:
+        return direct(kernels.observe, self._context, self._state, self._tokens, 0, self._tokens)
 
     def _reserve(self, num_tokens: int) -> None:
         num_tokens = max(num_tokens, 256)
