@@ -4,6 +4,7 @@ import io
 import itertools
 import mmap
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -184,8 +185,19 @@ def write_cache(
 
 def _pack_in_memory(blocks: Iterable[Table], name: str) -> Container:
     file = io.BytesIO()
-    _write_mapped(file, blocks, None, Memory(), io.BytesIO)
+    _write_mapped(file, _made_ahead(iter(blocks)), None, Memory(), io.BytesIO)
     return Container(file.getbuffer(), name)
+
+
+def _made_ahead(blocks: Iterator[Table]) -> Iterator[Table]:
+    """Make each block on another core while the one before is used."""
+    # Not the first: kernels load then, and `clock` would stand still over the other's work.
+    yield from itertools.islice(blocks, 1)
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, blocks, None)
+        while (block := coming.result()) is not None:
+            coming = pool.submit(next, blocks, None)
+            yield block
 
 
 def _write_mapped(

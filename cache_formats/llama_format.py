@@ -98,8 +98,8 @@ def _sorted_tables(words: Words, offsets: Offsets, order: int) -> Iterator[Table
     keys = np.zeros((len(offsets), words_for(order)), np.int64)
     if not _pack_keys(words, offsets, order, keys):
         by_key = sorting_order(keys)
-        keys, offsets = keys[by_key], offsets[by_key]
-    ends = np.cumsum(words[offsets + KEY_SLOTS], dtype=np.int64)
+        keys, offsets = keys.take(by_key, axis=0), offsets.take(by_key)
+    ends = np.cumsum(words[KEY_SLOTS:].take(offsets), dtype=np.int64)
     first = 0
     while first < len(offsets):
         rows_before = int(ends[first - 1]) if first else 0
