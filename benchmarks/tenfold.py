@@ -33,7 +33,7 @@ def jobs(model: Path, corpus: Path, folder: Path) -> dict[str, tuple[Job, int]]:
         return ours("stats", "-m", model, "-f", log, "--spec-type", spec_type)
 
     def merge(num_files: int) -> Run:
-        write_prefix(corpus, 1, text)
+        write_prefix(corpus, 10, text)
         ours("create", "-m", model, "-f", text, "-lcs", folder / "part.bin")
         return ours("merge", *[folder / "part.bin"] * max(num_files, 1), output, "--memory", "256M")
 

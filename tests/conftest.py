@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -70,6 +71,12 @@ def fixed_cost_curve():
         patch.setattr(loaded_model, "load_curve", lambda _: FixedCurve.guess(0.01, 0.02))
         patch.setattr(loaded_model, "save_curve", lambda *_: None)
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def ctrl_c_works():
+    """A shell starts a background job with Ctrl-C ignored, and its children inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
