@@ -71,7 +71,7 @@ def test_three_turns_with_ctrl_c_in_the_second(terminal):
     assert "tokens/s" in send(child, "What is the capital of France?")
     child.send("Count from 1 to 1000, with commas: 1, 2, 3, 4\r")
     child.expect_exact("\x1b[?2004l")
-    child.expect(r"\w+ \w+ \w+|\d, \d")
+    child.expect(".{50}")  # Any text will do: colour codes may stand between its tokens.
     child.sendintr()
     assert "interrupted" in wait_for_prompt(child)
     assert len(Cache(Path("chat.lkc")).memory.history.lengths) == 2
@@ -95,7 +95,7 @@ def test_mistakes_keep_the_chat_and_sigterm_saves_it(terminal):
     assert "eagle" in send(child, "/spec eagle")
     child.send("Say: one two three one two three\r")
     child.expect_exact("\x1b[?2004l")
-    child.expect(r"\w+ \w+ \w+")
+    child.expect(".{50}")
     child.kill(signal.SIGTERM)
     child.expect(pexpect.EOF)
     assert "\x1b[" not in child.before
