@@ -124,6 +124,14 @@ def print_markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> N
     print(flush=True)
 
 
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    found = dict(re.findall(r"^(.+?)\s*: (.*)", info.read_text(), re.M)) if info.exists() else {}
+    if "model name" not in found:
+        return platform.processor() or platform.machine()
+    return f"{found['model name']} (family {found['cpu family']}, model {found['model']})"
+
+
 def print_machine() -> None:
     memory = psutil.virtual_memory().total / 2**30
-    print(f"{platform.machine()}, {os.cpu_count()} cores, {memory:.0f} GiB\n", flush=True)
+    print(f"{_processor()}, {os.cpu_count()} cores, {memory:.0f} GiB\n", flush=True)

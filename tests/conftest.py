@@ -129,13 +129,16 @@ def api_model(model_path):
     return Model(model_path, engine=Engine(ctx_size=1024))
 
 
+def requantized(source, path, kind):
+    params = llama.llama_model_quantize_default_params()
+    params.ftype, params.allow_requantize = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{kind}"), True
+    assert llama.llama_model_quantize(bytes(source), bytes(path), params) == 0
+    return path
+
+
 @pytest.fixture(scope="session")
 def k_quant_path(model_path, tmp_path_factory):
-    path = tmp_path_factory.mktemp("models") / "q4_k_m.gguf"
-    params = llama.llama_model_quantize_default_params()
-    params.ftype, params.allow_requantize = llama.LLAMA_FTYPE_MOSTLY_Q4_K_M, True
-    assert llama.llama_model_quantize(bytes(model_path), bytes(path), params) == 0
-    return path
+    return requantized(model_path, tmp_path_factory.mktemp("models") / "q4_k_m.gguf", "Q4_K_M")
 
 
 @pytest.fixture(scope="session")

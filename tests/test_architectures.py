@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny_models import BLOCKS, write_model
+from tiny_models import ARCHITECTURES, RECURRENT, write_model
 
 from lookup_cli.decoding.loop import decode
 from lookup_cli.drafting.interfaces import Draft, Source
@@ -18,11 +18,11 @@ ASK = Ask(max_tokens=60, sampling=Sampling(seed=1, temperature=0.3, ignore_eos=T
 PROMPT = np.array([1, *(3 + byte for byte in b"abcabdfeabcabdfe" * 2)], np.int32)
 
 
-@pytest.fixture(scope="module", params=BLOCKS)
+@pytest.fixture(scope="module", params=ARCHITECTURES)
 def tiny(request, tmp_path_factory):
     path = write_model(tmp_path_factory.mktemp("models") / "tiny.gguf", request.param)
     model = LoadedModel(path, Engine(threads=1))
-    assert model.gguf.is_recurrent == (request.param in ("mamba", "lfm2"))
+    assert model.gguf.is_recurrent == (request.param in RECURRENT)
     return model
 
 

@@ -1,62 +1,103 @@
 """Real GGUF models with random weights, a few hundred kilobytes each."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import gguf
 import numpy as np
+from weights import TYPES, block_of, quantized
 
 from lookup_cli.model.convert import write_gguf
 
-WIDTH, HEADS, LAYERS, INNER, STATE, CONV, RANK = 64, 2, 2, 128, 16, 4, 4
+LAYERS, STATE, CONV, RANK, EXPERTS = 2, 16, 4, 4, 8
 TEMPLATE = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}<s>assistant:"
+RECURRENT = ("lfm2", "mamba", "qwen35")
 
-ATTENTION = {
-    "attn_norm": [WIDTH],
-    **{f"attn_{part}": [WIDTH, WIDTH] for part in ("q", "k", "v", "output")},
-}
-HEAD_NORMS = {"attn_q_norm": [WIDTH // HEADS], "attn_k_norm": [WIDTH // HEADS]}
-FEED_FORWARD = {
-    "ffn_norm": [WIDTH],
-    "ffn_gate": [INNER, WIDTH],
-    "ffn_up": [INNER, WIDTH],
-    "ffn_down": [WIDTH, INNER],
-}
-SHORT_CONVOLUTION = {
-    "attn_norm": [WIDTH],
-    "shortconv.conv": [WIDTH, 3],
-    "shortconv.in_proj": [3 * WIDTH, WIDTH],
-    "shortconv.out_proj": [WIDTH, WIDTH],
-}
-STATE_SPACE = {
-    "attn_norm": [WIDTH],
-    "ssm_in": [2 * INNER, WIDTH],
-    "ssm_conv1d": [INNER, CONV],
-    "ssm_conv1d.bias": [INNER],
-    "ssm_x": [RANK + 2 * STATE, INNER],
-    "ssm_dt": [INNER, RANK],
-    "ssm_dt.bias": [INNER],
-    "ssm_a": [INNER, STATE],
-    "ssm_d": [INNER],
-    "ssm_out": [WIDTH, INNER],
-}
-BLOCKS = {
-    "llama": [ATTENTION | FEED_FORWARD] * LAYERS,
-    "gemma3": [
-        ATTENTION
-        | HEAD_NORMS
-        | FEED_FORWARD
-        | {"post_attention_norm": [WIDTH], "post_ffw_norm": [WIDTH]}
-    ]
-    * LAYERS,
-    "lfm2": [SHORT_CONVOLUTION | FEED_FORWARD, ATTENTION | HEAD_NORMS | FEED_FORWARD],
-    "mamba": [STATE_SPACE] * LAYERS,
-}
+
+@dataclass(frozen=True)
+class Shape:
+    width: int = 64
+    inner: int = 128
+    heads: int = 2
+    kv_heads: int = 2
+    head_size: int = 32
+
+
+WIDE = Shape(width=256, inner=256, heads=4, head_size=64)  # Enough for K-quants.
+
+
+def blocks(shape):
+    """The tensors of each architecture's layers."""
+    width, inner, size = shape.width, shape.inner, shape.head_size
+    queries, keys = shape.heads * size, shape.kv_heads * size
+    attention = {
+        "attn_norm": [width],
+        "attn_q": [queries, width],
+        "attn_k": [keys, width],
+        "attn_v": [keys, width],
+        "attn_output": [width, queries],
+    }
+    head_norms = {"attn_q_norm": [size], "attn_k_norm": [size]}
+    gated = {"ffn_gate": [inner, width], "ffn_up": [inner, width], "ffn_down": [width, inner]}
+    norm, post_norm = {"ffn_norm": [width]}, {"post_attention_norm": [width]}
+    post_norms = post_norm | {"post_ffw_norm": [width]}
+    experts = {f"{name}_exps": [EXPERTS, *sizes] for name, sizes in gated.items()}
+    experts["ffn_gate_inp"] = [EXPERTS, width]
+    biases = {f"{name}.bias": sizes[:-1] for name, sizes in experts.items()}
+    sinks = {"attn_sinks": [shape.heads], "attn_output.bias": [width]}
+    short_convolution = {
+        "attn_norm": [width],
+        "shortconv.conv": [width, 3],
+        "shortconv.in_proj": [3 * width, width],
+        "shortconv.out_proj": [width, width],
+    }
+    state_space = {
+        "attn_norm": [width],
+        "ssm_in": [2 * inner, width],
+        "ssm_conv1d": [inner, CONV],
+        "ssm_conv1d.bias": [inner],
+        "ssm_x": [RANK + 2 * STATE, inner],
+        "ssm_dt": [inner, RANK],
+        "ssm_dt.bias": [inner],
+        "ssm_a": [inner, STATE],
+        "ssm_d": [inner],
+        "ssm_out": [width, inner],
+    }
+    values = RANK * STATE
+    delta_net = {
+        "attn_norm": [width],
+        "attn_qkv": [2 * values, width],
+        "attn_gate": [values, width],
+        "ssm_conv1d": [2 * values, CONV],
+        "ssm_dt.bias": [RANK],
+        "ssm_a": [RANK],
+        "ssm_beta": [RANK, width],
+        "ssm_alpha": [RANK, width],
+        "ssm_norm": [STATE],
+        "ssm_out": [width, values],
+    }
+    gated_attention = attention | head_norms | {"attn_q": [2 * queries, width]}
+    return {
+        "llama": [attention | norm | gated] * LAYERS,
+        "gemma2": [attention | norm | gated | post_norms] * LAYERS,
+        "gemma3": [attention | head_norms | norm | gated | post_norms] * LAYERS,
+        "qwen3moe": [attention | head_norms | norm | experts] * LAYERS,
+        "gpt-oss": [attention | sinks | post_norm | experts | biases] * LAYERS,
+        "lfm2": [short_convolution | norm | gated, attention | head_norms | norm | gated],
+        "mamba": [state_space] * LAYERS,
+        "qwen35": [delta_net | post_norm | gated, gated_attention | post_norm | gated],
+    }
+
+
+ARCHITECTURES = list(blocks(Shape()))
 
 
 def write_model(
     path,
     architecture,
     *,
+    shape=Shape(),
+    weights="F32",
     vocabulary=None,
     padding=0,
     context=512,
@@ -67,47 +108,72 @@ def write_model(
     """`vocabulary` is a GGUF to take the tokenizer from. By default a token is a byte."""
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_name(Path(path).stem)
-    _add_shape(writer, architecture, context)
+    _add_shape(writer, architecture, shape, context)
     size = (
         _copy_vocabulary(writer, vocabulary)
         if vocabulary
         else _add_bytes(writer, padding, template, tags)
     )
     last_norm = "token_embd_norm" if architecture == "lfm2" else "output_norm"
-    shapes = {"token_embd": [size, WIDTH], last_norm: [WIDTH], "output": [size, WIDTH]}
-    for layer, block in enumerate(BLOCKS[architecture]):
-        shapes |= {f"blk.{layer}.{name}": shape for name, shape in block.items()}
-    for number, (name, shape) in enumerate(shapes.items()):
-        values = np.random.default_rng([seed, number]).normal(0, 0.15, shape).astype(np.float32)
+    table = [size, shape.width]
+    tensors = {"token_embd": table, last_norm: [shape.width], "output": table}
+    if architecture == "gemma2":  # Its embeddings are its output layer.
+        del tensors["output"]
+    for layer, block in enumerate(blocks(shape)[architecture]):
+        tensors |= {f"blk.{layer}.{name}": sizes for name, sizes in block.items()}
+    for number, (name, sizes) in enumerate(tensors.items()):
+        values = np.random.default_rng([seed, number]).normal(0, 0.15, sizes).astype(np.float32)
         if name == "output" and not vocabulary:  # It writes a few letters, so that they recur.
             values[: 3 + ord("a")] = values[3 + ord("g") :] = 0
         values = np.ones_like(values) if name.endswith("norm") else values
         values = -np.abs(values) if name.endswith("ssm_a") else values
-        writer.add_tensor(
-            name if name.endswith(("bias", "ssm_a", "ssm_d")) else f"{name}.weight", values
-        )
+        _add_tensor(writer, name, values, weights)
     write_gguf(writer)
     return Path(path)
 
 
-def _add_shape(writer, architecture, context):
+def _add_tensor(writer, name, values, weights):
+    full_name = name if name.endswith(("bias", "ssm_a", "ssm_d")) else f"{name}.weight"
+    stays = values.ndim == 1 or name.endswith(("bias", "conv", "conv1d", "ssm_a", "gate_inp"))
+    if stays or values.shape[-1] % block_of(weights):
+        writer.add_tensor(full_name, values)
+    else:
+        # As signed bytes, so that the gguf package need not know the type.
+        rows = quantized(values, weights).view(np.int8)
+        writer.add_tensor(full_name, rows, raw_shape=values.shape, raw_dtype=TYPES[weights])
+
+
+def _add_shape(writer, architecture, shape, context):
     writer.add_context_length(context)
-    writer.add_embedding_length(WIDTH)
+    writer.add_embedding_length(shape.width)
     writer.add_block_count(LAYERS)
     writer.add_layer_norm_rms_eps(1e-5)
-    is_mamba = architecture == "mamba"
-    writer.add_feed_forward_length(0 if is_mamba else INNER)
-    writer.add_head_count(0 if is_mamba else HEADS)
-    if is_mamba:
+    is_mamba, is_lfm2 = architecture == "mamba", architecture == "lfm2"
+    writer.add_feed_forward_length(0 if is_mamba else shape.inner)
+    writer.add_head_count(0 if is_mamba else shape.heads)
+    if not is_mamba:
+        writer.add_head_count_kv([0, shape.kv_heads] if is_lfm2 else shape.kv_heads)
+        writer.add_key_length(shape.head_size)
+        writer.add_value_length(shape.head_size)
+    if architecture in ("mamba", "qwen35"):
         writer.add_ssm_conv_kernel(CONV)
-        writer.add_ssm_inner_size(INNER)
+        writer.add_ssm_inner_size(shape.inner if is_mamba else RANK * STATE)
         writer.add_ssm_state_size(STATE)
         writer.add_ssm_time_step_rank(RANK)
-    elif architecture == "lfm2":
-        writer.add_head_count_kv([0, HEADS])
+    if architecture == "qwen35":
+        writer.add_ssm_group_count(RANK // 2)
+        writer.add_full_attention_interval(2)
+        writer.add_rope_dimension_sections([shape.head_size // 8] * 3 + [0])
+    if is_lfm2:
         writer.add_shortconv_l_cache(3)
-    elif architecture == "gemma3":
+    if architecture in ("gemma2", "gemma3", "gpt-oss"):
         writer.add_sliding_window(8)
+    if architecture == "gemma2":
+        writer.add_attn_logit_softcapping(2.0)
+    if architecture in ("qwen3moe", "gpt-oss"):
+        writer.add_expert_count(EXPERTS)
+        writer.add_expert_used_count(2)
+        writer.add_expert_feed_forward_length(shape.inner)
 
 
 def _add_bytes(writer, padding, template, tags):

@@ -1,15 +1,18 @@
 from itertools import islice
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
+from cache_formats.errors import UsageError
 from lookup_cli.commands.drafting_options import DraftingOptions, SourceOptions
 from lookup_cli.commands.engine_options import EngineOptions, GreedySamplingOptions
 from lookup_cli.commands.options import CorpusOptions, ModelOptions, OutputOptions
 from lookup_cli.model.settings import MAX_CONTEXT, check_range
-from lookup_cli.report.benches import print_bench
+from lookup_cli.report.benches import print_bench, print_curve
 from lookup_cli.report.progress import showing_progress
-from lookup_cli.report.terminal import print_json
+from lookup_cli.report.terminal import note, print_json
+
+_USUAL_TOKENS, _USUAL_DEPTH = 128, 400
 
 
 def bench(
@@ -17,7 +20,7 @@ def bench(
     max_tokens: Annotated[
         int,
         Option("-n", "--predict", "--n-predict", metavar="N", help="Most tokens for each prompt."),
-    ] = 128,
+    ] = _USUAL_TOKENS,
     limit: Annotated[
         int | None, Option("--limit", metavar="N", help="Use the first N prompts.")
     ] = None,
@@ -28,6 +31,13 @@ def bench(
     peer: Annotated[
         bool, Option("--peer/--no-peer", help="Time llama-cpp-python's prompt lookup too.")
     ] = True,
+    curve: Annotated[
+        bool, Option("--curve", help="Time steps of each size. It needs no prompts.")
+    ] = False,
+    depth: Annotated[
+        int | None,
+        Option("-d", "--n-depth", metavar="N", help="Tokens before those steps. [default: 400]"),
+    ] = None,
     output: OutputOptions,
     model: ModelOptions,
     source: CorpusOptions,
@@ -43,16 +53,28 @@ def bench(
     \b
     Example:
       lookup bench -f data/log.jsonl --limit 4 -n 64
+      lookup bench --curve
     """
     from lookup_cli.jobs.bench import Bench, read_prompts
     from lookup_cli.jobs.configs import prepared
     from lookup_cli.jobs.loaded_model import Ask, LoadedModel
     from lookup_cli.jobs.sources import warn_of_unused
+    from lookup_cli.jobs.step_costs import step_costs
 
     check_range("-n", max_tokens, 1, MAX_CONTEXT)
     check_range("--limit", 1 if limit is None else limit, 1, 10**9)
-    speculations = drafting.several()
-    corpus = source.corpus()
+    check_range("-d", depth or 0, 0, MAX_CONTEXT)
+    if depth is not None and not curve:
+        raise UsageError("-d sets where --curve measures, so it needs --curve")
+    has_prompts = not curve or source != CorpusOptions()
+    groups = (caches, drafting, sampling)
+    if not has_prompts and (
+        (max_tokens, limit, chat) != (_USUAL_TOKENS, None, None)
+        or any(group != type(group)() for group in groups)
+    ):
+        note("Without prompts, --curve reads only the model's and the engine's options.")
+    speculations = drafting.several() if has_prompts else {}
+    corpus = source.corpus() if has_prompts else None
     sources = caches.sources(source.reading())
     ask = Ask(max_tokens=max_tokens, sampling=sampling.sampling()).seeded(0)
     warn_of_unused(speculations.values(), sources)
@@ -63,11 +85,20 @@ def bench(
         for name, choice in speculations.items()
     }
     loaded = LoadedModel(path, settings)
-    chat = loaded.tokenizer.model.has_chat_template if chat is None else chat
-    prompts = list(islice(read_prompts(corpus, loaded, chat=chat), limit))
+    result: dict[str, Any] = {"kernels": loaded.gguf.backend.name}
     with showing_progress() as progress:
-        result = Bench(loaded, sources, ask).run(prompts, speculations, peer, progress)
+        if corpus:
+            chat = loaded.tokenizer.model.has_chat_template if chat is None else chat
+            prompts = list(islice(read_prompts(corpus, loaded, chat=chat), limit))
+            result |= Bench(loaded, sources, ask).run(prompts, speculations, peer, progress)
+        if curve:
+            result["curve"] = step_costs(loaded, _USUAL_DEPTH if depth is None else depth, progress)
     if output.as_json:
         print_json(result)
-    else:
+        return
+    if corpus:
         print_bench(result)
+    if corpus and curve:
+        print()
+    if curve:
+        print_curve(result["curve"], result["kernels"])

@@ -4,6 +4,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from lookup_cli.commands.drafting_options import DraftModelOptions
+from lookup_cli.commands.engine_options import Kernels
 from lookup_cli.commands.options import ModelOptions, OutputOptions
 from lookup_cli.jobs.models import open_tokenizer
 from lookup_cli.model.settings import Engine
@@ -21,6 +22,7 @@ def config(
     batch_size: Annotated[
         int, Option("-b", "--batch-size", metavar="N", help="As for `generate`.")
     ] = Engine.batch_size,
+    kernels: Kernels = Engine.kernels,
     output: OutputOptions,
     model: ModelOptions,
     helper: DraftModelOptions,
@@ -31,13 +33,15 @@ def config(
     Example:
       lookup config '{"method": "ngram", "num_speculative_tokens": 5}'
     """
-    from lookup_cli.config.capacity import inexact_step
-    from lookup_cli.jobs.configs import combine, load_config, plan_run
+    from lookup_cli.jobs.configs import combine, load_config, plan_run, step_warnings
 
-    read, engine = load_config(source), Engine(ctx_size=ctx_size, batch_size=batch_size)
+    read, engine = (
+        load_config(source),
+        Engine(ctx_size=ctx_size, batch_size=batch_size, kernels=kernels),
+    )
     speculation, path = combine(helper.given(), read, "auto"), model.find()
     _, plan = plan_run(speculation, path, engine, offline=model.offline)
-    warnings = [*read.warnings, *plan.warnings, *filter(None, [inexact_step(plan.largest_step)])]
+    warnings = [*read.warnings, *plan.warnings, *step_warnings(plan, engine)]
     if speculation.has_draft_model and not speculation.uses_draft_model:
         warnings.append(f"{speculation.spec_type} does not use the draft model")
     if speculation.uses_draft_model and not speculation.has_draft_model:

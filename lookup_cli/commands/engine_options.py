@@ -10,6 +10,14 @@ from lookup_cli.model.settings import Engine, Sampling
 
 _engine = partial(Option, rich_help_panel="Engine")
 _sampling = partial(Option, rich_help_panel="Sampling")
+Kernels = Annotated[
+    str,
+    _engine(
+        "--kernels",
+        metavar="auto|own|llama",
+        help="Ours, with cheap and exact drafts, or llama.cpp's. auto takes ours where they run.",
+    ),
+]
 _Temperature = Annotated[
     float, _sampling("--temp", "--temperature", metavar="X", help="Temperature. 0 is greedy.")
 ]
@@ -33,7 +41,8 @@ class EngineOptions:
         int, _engine("-ub", "--ubatch-size", metavar="N", help="Most tokens computed at once.")
     ] = Engine.ubatch_size
     threads: Annotated[
-        int | None, _engine("-t", "--threads", metavar="N", help="[default: the physical cores]")
+        int | None,
+        _engine("-t", "--threads", metavar="N", help="[default: the physical cores that are free]"),
     ] = None
     threads_batch: Annotated[
         int | None,
@@ -63,9 +72,10 @@ class EngineOptions:
         bool,
         _engine(
             "--exact",
-            help="Make K-quants give plain decoding's very tokens, at some cost in speed.",
+            help="Make llama.cpp's kernels exact on K-quants too, at some cost in speed.",
         ),
     ] = False
+    kernels: Kernels = Engine.kernels
 
     def engine(self) -> Engine:
         return Engine(**asdict(self))

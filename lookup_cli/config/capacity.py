@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from cache_formats.errors import UsageError
-from lookup_cli.drafting.catalog import EXACT_DRAFT
 from lookup_cli.drafting.settings import MAX_BRANCHES, MAX_DRAFT, Speculation
 
 _LARGE_LOOKAHEAD = 512
@@ -72,12 +71,3 @@ def plan_for(speculation: Speculation, batch_size: int, context_size: int | None
     step = min(step, verification)
     effective = max(proposal, step) if speculation.has_tree_shape else step
     return Plan(step, verification, proposal, effective, runtime_batch, warnings)
-
-
-def inexact_step(num_sent: int) -> str | None:
-    if num_sent <= EXACT_DRAFT:
-        return None
-    return (
-        f"a step of {num_sent + 1} tokens passes the "
-        f"{EXACT_DRAFT + 1} up to which the engine is exact"
-    )

@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from lookup_cli.drafting.settings import Speculation
 
 
-# With the token before it, the largest batch in which the engine gives plain decoding's logits.
-EXACT_DRAFT = 62
+# The most that `auto` drafts unasked. Steps of this size are exact on llama.cpp's kernels too.
+USUAL_DRAFT = 62
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ METHODS = {
     "none": Method("plain.PlainDrafter", 0, ()),
     "auto": Method(
         "auto.with_model.make_auto",
-        EXACT_DRAFT,
+        USUAL_DRAFT,
         ("draft_", "static_cache", "reference"),
         reads_cost=True,
     ),

@@ -30,8 +30,8 @@ class Source(IntEnum):
 class Draft:
     """A tree of guesses in reused arrays. A chain has parents[i] == i - 1.
 
-    Parents come before their children, and the likeliest branch comes first: a live target
-    keeps that one in place, and has to feed accepted tokens of any other again.
+    Parents come before their children, and the likeliest branch comes first: on llama.cpp's
+    kernels only that one stays in place, and accepted tokens of any other are fed again.
     """
 
     def __init__(self, capacity: int) -> None:

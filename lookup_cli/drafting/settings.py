@@ -4,7 +4,7 @@ import shlex
 from dataclasses import dataclass, fields
 
 from cache_formats.errors import UsageError
-from lookup_cli.drafting.catalog import ALIASES, EXACT_DRAFT, METHODS, Method
+from lookup_cli.drafting.catalog import ALIASES, METHODS, USUAL_DRAFT, Method
 
 MAX_DRAFT = 2048
 MAX_BRANCHES = 256  # llama.cpp's most sequences.
@@ -119,7 +119,7 @@ class Speculation:
         if self.has_tree_shape and self.draft_verify_size:
             return self.draft_verify_size
         if self.method.reads_cost:
-            return max(self.max_length, EXACT_DRAFT)
+            return max(self.max_length, USUAL_DRAFT)
         width = (self.draft_top_k or 1) if self.has_tree_shape else 1
         return min(MAX_DRAFT, self.max_length * width)
 

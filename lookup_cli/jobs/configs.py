@@ -11,6 +11,7 @@ from cache_formats.errors import InputError, UsageError
 from lookup_cli.config.capacity import Plan, plan_for
 from lookup_cli.corpus.settings import Input
 from lookup_cli.corpus.text import read_small_text
+from lookup_cli.drafting.catalog import USUAL_DRAFT
 from lookup_cli.drafting.settings import Speculation, flag_of
 from lookup_cli.jobs.models import open_tokenizer
 from lookup_cli.model.settings import Engine, layers_of, round_context
@@ -93,6 +94,17 @@ def plan_run(
             f"its tokenizer is that of {helper.vocabulary}, not of {main.vocabulary}"
         )
     return speculation, plan
+
+
+def step_warnings(plan: Plan, engine: Engine) -> list[str]:
+    """Say if the steps are too large to be exact, whatever the model."""
+    if plan.largest_step <= USUAL_DRAFT:  # Most are not, and then llama.cpp need not load.
+        return []
+    from lookup_cli.model.backend import own_kernels_for
+    from lookup_cli.model.exactness import LLAMA_ATTENTION
+
+    cause = f"a step holds up to {plan.largest_step + 1} tokens, and {LLAMA_ATTENTION.cause}"
+    return [] if own_kernels_for(engine) else [cause]
 
 
 def prepared(

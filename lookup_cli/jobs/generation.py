@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from cache_formats.jit import clock
-from lookup_cli.config.capacity import inexact_step
 from lookup_cli.decoding.figures import Figures, ratio
 from lookup_cli.decoding.loop import Step
 from lookup_cli.drafting.interfaces import Source
+from lookup_cli.model.exactness import Exactness
 from lookup_cli.model.structure import Tools, find_tool_calls
 from lookup_cli.model.text_stream import TextStream
 from lookup_cli.model.tokenizer import Tokenizer
@@ -35,7 +35,8 @@ class Answer:
     texts: list[str] = field(default_factory=list)
     n_evaluated: int = 0  # Of the prompt's tokens, those that the KV cache did not have.
     tools: Tools | None = None
-    inexact: str | None = None  # Why it may differ from plain decoding.
+    kernels: str | None = None
+    exactness: Exactness = Exactness(())
     cost: float | None = None  # Of its steps, in plain steps, if the cost curve is known.
 
     @property
@@ -72,6 +73,7 @@ class Answer:
             "sources": self.figures.by_source(),
             "n_prompt_evaluated": self.n_evaluated,
             "inexact": self._caveat(),
+            "kernels": self.kernels,
         }
         if self.tools:
             result["tool_calls"] = find_tool_calls(self.text) if self.tools.may_call else []
@@ -80,7 +82,7 @@ class Answer:
     def _caveat(self) -> str | None:
         if not self.figures.num_drafted:
             return None
-        return self.inexact or inexact_step(max(self.figures.steps_by_sent))
+        return self.exactness.why_inexact(max(self.figures.steps_by_sent) + 1)
 
 
 class Stopper:

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 from cache_formats.errors import InputError, UsageError
 from lookup_cli.decoding.cost_curve import CostCurve
-from lookup_cli.drafting.catalog import EXACT_DRAFT
 from lookup_cli.drafting.knowledge import DraftModel
 from lookup_cli.drafting.settings import MAX_BRANCHES, MAX_DRAFT, PLAIN, Speculation
 from lookup_cli.model.chat_template import ChatTemplate
 from lookup_cli.model.constraint import Constraint
 from lookup_cli.model.context import Context
+from lookup_cli.model.exactness import LLAMA_ATTENTION
 from lookup_cli.model.gbnf import GbnfConstraint
 from lookup_cli.model.gguf_model import GgufModel
 from lookup_cli.model.measuring import curve_path, load_curve, measure_curve, save_curve
 from lookup_cli.model.sampling import Sampler
-from lookup_cli.model.settings import Engine, Sampling, round_context
+from lookup_cli.model.settings import USUAL_CONTEXT, Engine, Sampling, round_context
 from lookup_cli.model.structure import Grammar, Structure, Tools
 from lookup_cli.model.target import LiveTarget
 from lookup_cli.model.tokenizer import Tokenizer
@@ -26,7 +26,6 @@ from lookup_cli.model.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from lookup_cli.model.schemas import SchemaCompiler
 
-USUAL_CONTEXT = 8192
 _USUAL_ANSWER = 1024
 _USUAL_BRANCHES = 64
 
@@ -106,9 +105,9 @@ class LoadedModel:
         target.curve = None if speculation.spec_type == PLAIN.spec_type else curve
         target.sampler = sampler
         target.end = size if ask.max_tokens < 0 else min(size, num_prompt + ask.max_tokens)
-        target.max_batch = (
-            EXACT_DRAFT + 1 if speculation.max_nodes <= EXACT_DRAFT else 2 * MAX_DRAFT
-        )
+        # Tokens that are fed again must not take a step past what was asked for and is exact.
+        exact = LLAMA_ATTENTION.largest_batch
+        target.max_batch = exact if speculation.max_nodes < exact else 2 * MAX_DRAFT
         return target
 
     def draft_model(self, speculation: Speculation) -> DraftModel | None:
@@ -147,8 +146,8 @@ class LoadedModel:
         return self._curve
 
     def save_curve(self) -> None:
-        """Keep the corrections that real steps have made."""
-        if self._curve:
+        """Keep the corrections that real steps have made, unless the machine is busy."""
+        if self._curve and not (self._target and self._target.context.is_crowded):
             save_curve(self._curve_path, self._curve)
 
     def context_size(self, num_prompt: int = 0, max_tokens: int = -1) -> int:

@@ -21,7 +21,6 @@ from lookup_cli.jobs.generation import Answer, Chunk, Stopper, stream_answer
 from lookup_cli.jobs.loaded_model import Ask, LoadedModel
 from lookup_cli.jobs.signals import uninterrupted
 from lookup_cli.jobs.sources import Sources, open_knowledge, read_references
-from lookup_cli.model.exactness import why_inexact
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ class Session:
             raise UsageError("the prompt is empty, and this model adds no BOS token; give -p or -f")
         self.model.target_for(len(prompt), ask.max_tokens)
         ask = ask.seeded(secrets.randbelow(2**32 - 1))
-        answer = Answer(len(prompt), tools=ask.tools)
+        answer = Answer(len(prompt), tools=ask.tools, kernels=self.model.gguf.backend.name)
         return Generation(prompt, ask, answer, self._stream(prompt, ask, answer, num_known))
 
     def warm_up(self) -> None:
@@ -104,7 +103,7 @@ class Session:
     def _stream(self, prompt: Tokens, ask: Ask, answer: Answer, num_known: int) -> Iterator[Chunk]:
         target = self.model.start(len(prompt), ask, self.speculation)
         answer.cost = 0.0 if target.curve else None
-        answer.inexact = why_inexact(self.model.gguf, self.model.engine)
+        answer.exactness = target.context.exactness
         self._record(prompt, answer, num_known)
 
         started = clock()

@@ -10,43 +10,28 @@ from numpy.typing import NDArray
 
 from cache_formats.errors import InputError
 from lookup_cli.model.gguf_model import GgufModel
-from lookup_cli.model.native import first_error, forget_errors, in_thread, llama
-from lookup_cli.model.settings import CACHE_TYPES, Engine
+from lookup_cli.model.native import first_error, llama
+from lookup_cli.model.native_context import new_context
+from lookup_cli.model.settings import Engine
 
 State = ctypes.Array[ctypes.c_uint8]
 
-_FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
 _STATE_ONLY = llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
 
 class Context:
     def __init__(self, model: GgufModel, engine: Engine, size: int, num_sequences: int) -> None:
         self.model = model
-        params = llama.llama_context_default_params()
-        params.n_ctx = size
-        params.n_batch = min(engine.batch_size, size)
-        params.n_ubatch = min(engine.ubatch_size, params.n_batch)
-        params.n_seq_max = self.num_sequences = min(num_sequences, params.n_ubatch)
-        params.n_threads, params.n_threads_batch = engine.num_threads, engine.num_batch_threads
-        params.type_k = CACHE_TYPES[engine.cache_type_k]
-        params.type_v = CACHE_TYPES[engine.cache_type_v]
-        params.flash_attn_type = _FLASH_ATTENTION["on" if engine.exact else engine.flash_attn]
-        params.kv_unified = True  # Trees need it, and so do logits that equal plain decoding's.
-        params.swa_full = True  # Without it, a deep rollback succeeds and gives wrong logits.
-        params.no_perf = True
-        if llama.llama_model_has_encoder(model.handle) or llama.llama_model_is_diffusion(
-            model.handle
-        ):
-            raise InputError(f"{model.path}: is not a model that generates token by token")
-        forget_errors()
-        self._handle = in_thread(lambda: llama.llama_init_from_model(model.handle, params))
-        if not self._handle:
-            raise InputError(f"{model.path}: cannot make a context of -c {size}: {first_error()}")
+        self._handle = new_context(model.handle, model.path, engine, size, num_sequences)
         weakref.finalize(self, _free, self._handle, model).atexit = False
         self._memory = llama.llama_get_memory(self._handle)
-        if not self._memory:
-            raise InputError(f"{model.path}: is an embedding model, and cannot generate")
+        self._claims = model.backend.take_cache(self._handle)
+        self.exactness = model.backend.exactness_of(self._handle)
+        self.threads = self._most_threads = (engine.num_threads, engine.num_batch_threads)
+        # Only where no result depends on the number of threads.
+        self._yields_cores = self.exactness.keeps_branches and not engine.has_chosen_threads
 
+        self.num_sequences: int = llama.llama_n_seq_max(self._handle)
         self.size = size
         self.max_batch: int = llama.llama_n_batch(self._handle)
         self.prompt_batch: int = llama.llama_n_ubatch(self._handle)
@@ -77,6 +62,8 @@ class Context:
         for row, ids in enumerate(sequences or ()):
             self._num_sequences[row], self._sequences[row, : len(ids)] = len(ids), ids
         self._batch.n_tokens = size
+        if self._yields_cores:
+            self._fit_threads()
         if status := llama.llama_decode(self._handle, self._batch):
             cause = "its context is full" if status == 1 else first_error()
             raise InputError(f"{self.model.path}: a step failed: {cause}")
@@ -101,6 +88,12 @@ class Context:
     def clear(self) -> None:
         llama.llama_memory_clear(self._memory, False)
 
+    def adopt(self, source: int, length: int) -> None:
+        """Make sequence 0 go on as another one does, after the `length` tokens that they share."""
+        if source:
+            self.truncate(length)
+            llama.llama_memory_seq_cp(self._memory, source, 0, length, -1)
+
     def fork(self, source: int, target: int, length: int) -> None:
         llama.llama_memory_seq_cp(self._memory, source, target, 0, length)
 
@@ -118,6 +111,18 @@ class Context:
     def restore_state(self, state: State) -> None:
         if not llama.llama_state_seq_set_data_ext(self._handle, state, len(state), 0, _STATE_ONLY):
             raise InputError(f"{self.model.path}: cannot restore its state: {first_error()}")
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether it has left cores to other programs."""
+        return self.threads != self._most_threads
+
+    def _fit_threads(self) -> None:
+        free = self.model.backend.free_cores.count()
+        threads = (min(free, self._most_threads[0]), min(free, self._most_threads[1]))
+        if threads != self.threads:
+            llama.llama_set_n_threads(self._handle, *threads)
+            self.threads = threads
 
     def _allocate_batch(self) -> None:
         """Build llama.cpp's batch over numpy arrays, so that it is filled without a loop."""

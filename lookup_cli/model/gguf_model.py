@@ -5,16 +5,12 @@ import os
 import weakref
 from pathlib import Path
 
-from cache_formats.errors import InputError, UsageError, blaming
+from cache_formats.errors import InputError, blaming
 from lookup_cli.model.native import first_error, forget_errors, in_thread, llama
-from lookup_cli.model.settings import Engine, layers_of
-
-_TILING = "GGML_CPU_TILED_MM"
+from lookup_cli.model.settings import Engine
 
 
 class GgufModel:
-    has_loaded_weights = False  # In this process.
-
     def __init__(self, path: Path, engine: Engine | None = None) -> None:
         """Without `engine`, load the vocabulary alone."""
         self.path = path
@@ -24,21 +20,17 @@ class GgufModel:
         params = llama.llama_model_default_params()
         params.vocab_only = engine is None
         if engine:
-            params.n_gpu_layers = layers_of("-ngl", engine.gpu_layers)
-            if engine.exact:
-                # Both switch to other kernels for batches. ggml reads the variable only once.
-                params.use_extra_bufts = False
-                if GgufModel.has_loaded_weights and os.environ.get(_TILING) != "0":
-                    raise UsageError("exact: must be set for the first model that a process loads")
-                os.environ[_TILING] = "0"
-            GgufModel.has_loaded_weights = True
-            if not engine.mmap:
-                params.load_mode = llama.LLAMA_LOAD_MODE_NONE
+            from lookup_cli.model.backend import Backend  # A tokenizer needs no compiler.
+
+            self.backend = Backend(engine)
+            self.backend.configure(params)
         forget_errors()
         self.handle = in_thread(lambda: llama.llama_model_load_from_file(os.fsencode(path), params))
         if not self.handle:
             raise InputError(f"{path}: cannot load the model: {first_error()}")
         weakref.finalize(self, llama.llama_model_free, self.handle).atexit = False
+        if engine:
+            self.backend.take_weights(self.handle, path)
 
     def metadata(self, key: str) -> str | None:
         size = llama.llama_model_meta_val_str(self.handle, key.encode(), None, 0)

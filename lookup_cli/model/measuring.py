@@ -35,11 +35,12 @@ def curve_path(model: GgufModel, engine: Engine) -> Path:
         engine,
         ctx_size=0,
         mmap=True,
+        kernels="auto",
         threads=engine.num_threads,
         threads_batch=engine.num_batch_threads,
     )
     machine = (platform.node(), platform.machine(), llama.llama_print_system_info())
-    key = repr((model.name, file.st_size, file.st_mtime_ns, settings, machine))
+    key = repr((model.name, file.st_size, file.st_mtime_ns, settings, model.backend.name, machine))
     return user_cache_folder() / "costs" / f"{hashlib.sha256(key.encode()).hexdigest()[:20]}.json"
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from cache_formats.errors import UsageError
 
 DEFAULT_REPO = "HuggingFaceTB/SmolLM2-360M-Instruct"
+USUAL_CONTEXT = 8192
 MAX_CONTEXT = 1 << 24
 MAX_THREADS = 512
 CPU_QUOTA_FILE = Path("/sys/fs/cgroup/cpu.max")
@@ -40,6 +41,7 @@ class Engine:
     cache_type_k: str = "f16"
     cache_type_v: str = "f16"
     exact: bool = False
+    kernels: str = "auto"
 
     def __post_init__(self) -> None:
         check_range("-c", self.ctx_size, 0, MAX_CONTEXT)
@@ -48,6 +50,7 @@ class Engine:
         check_range("-t", self.threads or 0, -1, MAX_THREADS)
         check_range("-tb", self.threads_batch or 0, -1, MAX_THREADS)
         check_choice("-fa", self.flash_attn, ("on", "off", "auto"))
+        check_choice("--kernels", self.kernels, ("auto", "own", "llama"))
         check_choice("-ctk", self.cache_type_k, tuple(CACHE_TYPES))
         check_choice("-ctv", self.cache_type_v, tuple(CACHE_TYPES))
         layers_of("-ngl", self.gpu_layers)
@@ -57,6 +60,10 @@ class Engine:
             raise UsageError(
                 f"-ctv {self.cache_type_v} needs flash attention, which -fa off forbids"
             )
+
+    @property
+    def has_chosen_threads(self) -> bool:
+        return max(self.threads or 0, self.threads_batch or 0) > 0
 
     @property
     def num_threads(self) -> int:

@@ -8,11 +8,11 @@ import numpy as np
 from cache_formats.errors import InputError
 from cache_formats.tables import Tokens
 from lookup_cli.decoding.cost_curve import CostCurve, Doubles, linear_cost
-from lookup_cli.drafting.catalog import EXACT_DRAFT
 from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, common_prefix, num_in_place
 from lookup_cli.drafting.settings import MAX_DRAFT
 from lookup_cli.model.constraint import prune
 from lookup_cli.model.context import Context, State
+from lookup_cli.model.exactness import LLAMA_ATTENTION
 from lookup_cli.model.rows import LogitRows
 from lookup_cli.model.sampling import Logits, Sampler
 
@@ -36,6 +36,7 @@ class LiveTarget:
         self.is_drafter = False  # A draft model's step starts empty, and grows.
         self.num_reused = 0  # By the last `sync`.
         self._rewinds = context.model.is_recurrent
+        self._keeps_branches = context.exactness.keeps_branches and not self._rewinds
         self._cached: list[int] = []
         self._pending: list[int] = []
         self._num_accepted_pending = 0
@@ -60,7 +61,7 @@ class LiveTarget:
             max_depth,
             self.context.num_sequences,
             cost,
-            refeed_cost,
+            0.0 if self._keeps_branches else refeed_cost,
             self._rewinds,
             plain_seconds,
         )
@@ -105,9 +106,11 @@ class LiveTarget:
         self._pending = tokens[len(self._cached) :].tolist()
         self._num_accepted_pending = 0
         if len(self._pending) > min(_MAX_CARRIED, (context.max_batch + 1) // 2):
-            # Large batches round by where they are cut. So the new tokens start one of their own,
-            # however much of the last answer was still pending.
-            self._feed(known - len(self._cached), min(EXACT_DRAFT + 1, context.prompt_batch))
+            if context.exactness.limits:
+                # Large batches round by where they are cut. So the new tokens start one of their
+                # own, however much of the last answer was still pending.
+                exact = min(LLAMA_ATTENTION.largest_batch, context.prompt_batch)
+                self._feed(known - len(self._cached), exact)
             self._feed(len(self._pending) - 1, context.prompt_batch)
 
     def _feed(self, num_tokens: int, batch_size: int) -> None:
@@ -159,9 +162,13 @@ class LiveTarget:
     def keep(self, path: Sequence[int], tokens: Sequence[int]) -> None:
         num_nodes = self._branches.size if self._branches else 0
         checkpoint = self._checkpoint
-        self._close_step()
-        # Attention sums in cell order, so only the first branch can stay and remain exact.
+        # Where attention sums in cell order, only the first branch can stay and remain exact.
         in_place = num_in_place(path)
+        if self._branches and in_place < len(path) and self._keeps_branches:
+            shared = len(self._cached) + len(self._pending) + in_place
+            self.context.adopt(self._branches.sequence_of[path[-1]], shared)
+            in_place = len(path)
+        self._close_step()
         if self._rewinds and in_place < num_nodes:
             if checkpoint is None:
                 self.context.clear()
@@ -187,7 +194,7 @@ class _Branches:
     def __init__(self, context: Context, root_position: int) -> None:
         self._context = context
         self._positions = {ROOT: root_position}
-        self._sequence_of = {ROOT: 0}
+        self.sequence_of = {ROOT: 0}
         self._has_child: set[int] = set()
         self.num_sequences = 1
         self.size = 0
@@ -200,7 +207,7 @@ class _Branches:
         for node in range(first, draft.size):
             parent = parents[node]
             self._positions[node] = self._positions[parent] + 1
-            sequence = self._sequence_of[parent]
+            sequence = self.sequence_of[parent]
             if parent in self._has_child:
                 sequence = self.num_sequences
                 self.num_sequences += 1
@@ -210,9 +217,9 @@ class _Branches:
                     parent = parents[parent]
                 shared.append(sequence)
                 length = self._positions[parent] + 1 - num_pending
-                self._context.fork(self._sequence_of[parent], sequence, length)
+                self._context.fork(self.sequence_of[parent], sequence, length)
             self._has_child.add(parents[node])
-            self._sequence_of[node], members[node] = sequence, [sequence]
+            self.sequence_of[node], members[node] = sequence, [sequence]
         self.size = draft.size
         positions = [self._positions[node] for node in members]
         if self.num_sequences == 1:

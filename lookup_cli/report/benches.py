@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lookup_cli.report.terminal import print_table
+from lookup_cli.report.terminal import print_table, printable
 
 
 def print_bench(result: Mapping[str, Any]) -> None:
     total = result["n_prompts"]
-    print(f"{total} prompts. Plain ran at {result['plain_tokens_per_second']:.1f} tokens/s.\n")
+    speed, kernels = result["plain_tokens_per_second"], result["kernels"]
+    print(f"{total} prompts. Plain ran at {speed:.1f} tokens/s. Kernels: {kernels}.\n")
     header = ("", "speed-up", "range", "by the cost curve", "tokens a step", "identical")
     rows = [
         (
@@ -31,6 +32,22 @@ def print_bench(result: Mapping[str, Any]) -> None:
                 f"{row['name']} {_times(row['speedup_without_loops'])}" for row in result["results"]
             )
             print(f"Without them: {', '.join(rest)}.")
+
+
+def print_curve(curve: Mapping[str, Any], kernels: str) -> None:
+    print(f"Kernels: {kernels}. Threads: {curve['threads']}.")
+    if depth := curve["n_depth"]:
+        print(
+            f"A prompt of {depth} tokens ran at {curve['prompt_tokens_per_second']:.0f} tokens/s."
+        )
+    rows = [
+        (s["size"], f"{s['t_ms']:.1f}", f"{s['cost']:.2f}", "no" if s["inexact"] else "yes")
+        for s in curve["steps"]
+    ]
+    print()
+    print_table([("tokens", "ms", "plain steps", "exact"), *rows], ">>>>")
+    for cause in dict.fromkeys(step["inexact"] for step in curve["steps"] if step["inexact"]):
+        print(f"\nNot exact: {printable(cause)}.")
 
 
 def _times(speedup: float | None) -> str:

@@ -68,4 +68,5 @@ class AutoWithModel(AutoDrafter):
         hit_rate = (self._hits + _PRIOR_WEIGHT * _USUAL_HIT_RATE) / (self._tries + _PRIOR_WEIGHT)
         gains, costs = 1 + np.cumsum(hit_rate**depths), limits.cost[depths] + step * depths
         best = int(np.argmax(gains / costs))
-        return best + 1, gains[best], costs[best], step * own.refeed_cost / _STEPS_TO_REPAY
+        per_token = (own.cost[8] - own.cost[0]) / 8
+        return best + 1, gains[best], costs[best], step * per_token / _STEPS_TO_REPAY

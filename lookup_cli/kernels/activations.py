@@ -1,0 +1,68 @@
+"""Rounding a token's activations to bytes, in the blocks of the weights that they will meet.
+
+A block's record is its bytes, the float that they are multiples of, and the sums of each group
+that a weight type needs for its zero or its mins.
+"""
+
+from lookup_cli.kernels.code import Code, Module
+from lookup_cli.kernels.formats import Codes, Floats, Format
+from lookup_cli.kernels.isa import InstructionSet
+from lookup_cli.kernels.values import F32, I8, I16, I32, I64, POINTER, Value, vector
+
+LARGEST = 127
+_TINY = 1e-30  # Below this a block counts as zeros, since its inverse could overflow.
+
+
+def record_size(format_: Format) -> int:
+    if isinstance(format_, Floats):
+        return 4 * format_.block
+    return sums_offset(format_) + (2 if format_.min else 4) * (format_.block // format_.group)
+
+
+def sums_offset(format_: Codes) -> int:
+    return format_.block + 4
+
+
+def write_rounding(module: Module, isa: InstructionSet, format_: Format) -> Code:
+    """round(floats, records, number of blocks)"""
+    code = Code(module, "round", [POINTER, POINTER, I64])
+    floats, records, num_blocks = code.args
+    for block in code.range(0, num_blocks):
+        source, record = (
+            floats + block * (4 * format_.block),
+            records + block * record_size(format_),
+        )
+        if isinstance(format_, Floats):
+            record.store(source.load(vector(F32, format_.block)))
+        else:
+            _round_block(code, isa, format_, source, record)
+    return code.finish()
+
+
+def _round_block(
+    code: Code, isa: InstructionSet, format_: Codes, source: Value, record: Value
+) -> None:
+    size = format_.group
+    groups = [(source + 4 * at).load(vector(F32, size)) for at in range(0, format_.block, size)]
+    # As whole numbers, magnitudes keep their order, and a NaN wins.
+    top = code.constant(vector(I32, size), 0)
+    for group in groups:
+        top = top.at_least(group.view(I32) & 0x7FFFFFFF)
+    top = top.reduced("smax").view(F32)
+    inverse = (top > _TINY).choose(top.like(LARGEST) / top, 0)
+    (record + format_.block).store(top / LARGEST)
+    sums = record + sums_offset(format_)
+    for number, group in enumerate(groups):
+        whole = (group * inverse).nearest().to(I32)
+        (record + size * number).store(whole.to(I8))
+        if format_.min:
+            (sums + 2 * number).store(whole.reduced("add").to(I16))
+        elif format_.min_factor:
+            sums.store(whole.reduced("add").to(F32))
+        elif isa.has_vnni:
+            (sums + 4 * number).store(whole.reduced("add") * -format_.zero)
+        elif not format_.is_signed:
+            # AVX2 sums the first two of every four products apart from the last two.
+            for half in range(2):
+                part = whole.shuffled([at for at in range(size) if at // 2 % 2 == half])
+                (sums + 4 * number + 2 * half).store((part.reduced("add") * -format_.zero).to(I16))

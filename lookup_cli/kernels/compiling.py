@@ -1,0 +1,109 @@
+"""Turning a module into machine code, which is kept in the user's cache folder."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import logging
+import threading
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+from llvmlite import binding, ir
+
+from cache_formats.atomic import replacing
+from cache_formats.errors import InputError
+from cache_formats.folders import user_cache_folder
+from lookup_cli.kernels.isa import InstructionSet
+
+_DIGEST_SIZE = hashlib.sha256().digest_size
+_lock = threading.Lock()
+
+
+class Library:
+    """Loaded machine code. `compiled` keeps each for the life of the process."""
+
+    def __init__(self, machine_code: bytes, isa: InstructionSet) -> None:
+        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine(isa))
+        self._engine.add_object_file(binding.ObjectFileRef.from_data(machine_code))
+        self._engine.finalize_object()
+
+    def address(self, name: str) -> int:
+        with _lock:
+            return self._engine.get_function_address(name)
+
+    def function(self, name: str, *parameters: Any) -> Callable[..., None]:
+        return ctypes.CFUNCTYPE(None, *parameters)(self.address(name))
+
+
+@functools.cache
+def compiled(write: Callable[..., None], isa: InstructionSet, *settings: Hashable) -> Library:
+    """Load what `write(module, isa, *settings)` writes. The settings must have a stable repr."""
+    key = repr((_sources(), llvmlite.__version__, write.__name__, isa, settings))
+    path = user_cache_folder() / "kernels" / f"{hashlib.sha256(key.encode()).hexdigest()[:20]}.o"
+    with _lock:
+        machine_code = _read(path)
+        if machine_code is None:
+            _announce()
+            module = ir.Module()
+            write(module, isa, *settings)
+            machine_code = _compile(module, isa)
+            _save(path, machine_code)
+        return Library(machine_code, isa)
+
+
+def _compile(module: Any, isa: InstructionSet) -> bytes:
+    machine, parsed = _machine(isa), binding.parse_assembly(str(module))
+    parsed.data_layout = str(machine.target_data)
+    parsed.verify()
+    # The generators have unrolled and ordered the code already, so few passes are of use.
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.run(parsed, binding.create_pass_builder(machine, binding.PipelineTuningOptions(2)))
+    return machine.emit_object(parsed)
+
+
+def _machine(isa: InstructionSet) -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    binding.initialize_native_asmparser()
+    # Without the last, LLVM splits one of VNNI's instructions in two.
+    features = ",".join(f"+{feature}" for feature in (*isa.features, "fast-dpwssd"))
+    target = binding.Target.from_triple(binding.get_process_triple())
+    return target.create_target_machine(
+        "x86-64-v3", features, opt=2, reloc="pic", codemodel="small", jit=True
+    )
+
+
+def _read(path: Path) -> bytes | None:
+    """A file that is missing or damaged is compiled again."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    machine_code, digest = content[:-_DIGEST_SIZE], content[-_DIGEST_SIZE:]
+    return machine_code if hashlib.sha256(machine_code).digest() == digest else None
+
+
+def _save(path: Path, machine_code: bytes) -> None:
+    with contextlib.suppress(OSError, InputError):  # A read-only cache only costs time.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
+            file.write(machine_code + hashlib.sha256(machine_code).digest())
+
+
+@functools.cache
+def _sources() -> str:
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+@functools.cache
+def _announce() -> None:
+    logging.getLogger("lookup").info(
+        "Compiling kernels for this model and processor. That takes seconds, the first time only."
+    )

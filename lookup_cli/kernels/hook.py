@@ -1,0 +1,142 @@
+"""How ggml's threads come to run our code, and only for our own tensors.
+
+ggml's CPU backend offers every operation to a list of "extra buffer types". We add one, which looks
+for a claim on the operation's weights or KV cache. A claim is laid out as the C++ object that ggml
+expects back. Tensors of other models have none, so their operations run as ever.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from ctypes import c_char_p, c_int64, c_void_p
+from enum import IntFlag
+from typing import Any
+
+from llvmlite import binding
+
+from lookup_cli.kernels.code import Code, Module
+from lookup_cli.kernels.compiling import Library, compiled
+from lookup_cli.kernels.ggml import Ggml, Op, Tensor, ThreadParams
+from lookup_cli.kernels.isa import INSTRUCTION_SETS, InstructionSet
+from lookup_cli.kernels.values import I8, I32, I64, POINTER, VOID, Struct, Value
+
+_BARRIER = "lookup_ggml_barrier"
+_kept_for_ever: list[object] = []
+
+
+class Serves(IntFlag):
+    PRODUCTS = 1
+    PRODUCTS_OF_VIEWS = 2
+    ATTENTION = 4
+
+
+CLAIM_FIELDS = (("methods", c_void_p), ("serves", c_int64))
+
+
+class Claim(ctypes.Structure):
+    _fields_ = CLAIM_FIELDS
+
+
+class Thread:
+    """One of ggml's threads, inside a kernel."""
+
+    def __init__(self, params: Value) -> None:
+        self._params = Struct(params, ThreadParams)
+        self.number: Value = self._params.thread.to(I64)
+        self.count: Value = self._params.num_threads.to(I64)
+        self.work: Value = self._params.work
+
+    def wait_for_all(self) -> None:
+        self._params.pool.intrinsic(_BARRIER, VOID)
+
+    def share_of(self, total: Value) -> tuple[Value, Value]:
+        return total * self.number // self.count, total * (self.number + 1) // self.count
+
+
+def write_methods(
+    module: Module,
+    work_size: Callable[[Code, Value, Value, Struct], Value],
+    compute: Callable[[Code, Value, Thread, Struct], None],
+    watch: Callable[[Code, Value, Thread, Struct], None] | None = None,
+) -> None:
+    """Write a claim's two methods. `watch` sees writes to a KV cache, which ggml still does."""
+    code = Code(module, "work_size", [POINTER, I32, POINTER, POINTER], I8)
+    claim, num_threads, op, size = code.args
+    is_ours = Struct(op, Tensor).op.differs(Op.SET_ROWS.value)
+    with code.when(is_ours):
+        size.store(work_size(code, claim, num_threads.to(I64), Struct(op, Tensor)))
+    code.finish(is_ours.to(I8, signed=False))
+
+    code = Code(module, "compute", [POINTER, POINTER, POINTER], I8)
+    claim, params, op = code.args
+    is_ours = Struct(op, Tensor).op.differs(Op.SET_ROWS.value)
+    for computes in code.branches(is_ours):
+        if write := compute if computes else watch:
+            write(code, claim, Thread(params), Struct(op, Tensor))
+    code.finish(is_ours.to(I8, signed=False))
+
+
+@functools.cache
+def methods_of(library: Library) -> int:
+    """A C++ table of virtual methods starts with two destructors, which ggml never calls."""
+    return _table(0, 0, library.address("work_size"), library.address("compute"))
+
+
+@functools.cache
+def install(ggml: Ggml) -> None:
+    """Put our entry first in ggml's list. It stays for the life of the process."""
+    binding.add_symbol(_BARRIER, ctypes.cast(ggml.library["ggml_barrier"], c_void_p).value)
+    _settle_the_loaders_list(ggml)
+    entry = _table(_table(0, 0, 0, ctypes.cast(_finder(), c_void_p).value or 0))
+    buffer_type = _table(*[0] * 9, entry)  # Eight functions and a device come first.
+    # A std::vector: where it begins, where it ends, and where its room ends.
+    vector = ggml.function(
+        "_Z39ggml_backend_cpu_get_extra_buffer_typesv", ctypes.POINTER(c_int64 * 3)
+    )().contents
+    entries: list[Any] = [
+        buffer_type,
+        *(c_int64.from_address(at).value for at in range(vector[0], vector[1], 8)),
+    ]
+    # C++ frees the new array at exit. The old one stays, for a thread that may be reading it.
+    begin = ggml.function("malloc", c_void_p, c_int64)(8 * len(entries))
+    (c_int64 * len(entries)).from_address(begin)[:] = entries
+    ctypes.memmove(vector, (c_int64 * 3)(begin, *[begin + 8 * len(entries)] * 2), 24)
+
+
+def runs(node: Tensor) -> bool:
+    """Whether ggml hands this operation to us."""
+    return node.op != Op.SET_ROWS and bool(_finder()(None, node.address))
+
+
+@functools.cache
+def _finder() -> Any:
+    address = compiled(_write_finder, INSTRUCTION_SETS["avx2"]).address("find_claim")
+    return ctypes.CFUNCTYPE(c_void_p, c_void_p, c_void_p)(address)
+
+
+def _settle_the_loaders_list(ggml: Ggml) -> None:
+    """The model loader gets a copy of the list, made once. Ours must not be in it."""
+    registry = ggml.function("ggml_backend_cpu_reg", c_void_p)()
+    find = ggml.function("ggml_backend_reg_get_proc_address", c_void_p, c_void_p, c_char_p)
+    ctypes.CFUNCTYPE(c_void_p, c_void_p)(find(registry, b"ggml_backend_dev_get_extra_bufts"))(None)
+
+
+def _table(*words: int) -> int:
+    _kept_for_ever.append(table := (c_int64 * len(words))(*words))
+    return ctypes.addressof(table)
+
+
+def _write_finder(module: Module, _: InstructionSet) -> None:
+    code = Code(module, "find_claim", [POINTER, POINTER], POINTER)
+    op, found = Struct(code.args[1], Tensor), code.variable(code.constant(POINTER, 0))
+    for number in code.cases(op.op, [kind.value for kind in Op]):
+        subject = {Op.FLASH_ATTN_EXT: op.src[1], Op.SET_ROWS: op.address}.get(Op(number), op.src[0])
+        viewed = Struct(subject, Tensor).view_src
+        claim = Struct(viewed.differs(0).choose(viewed, subject), Tensor).claim
+        needed = code.integer(Serves.ATTENTION.value)
+        if number in (Op.MUL_MAT, Op.MUL_MAT_ID):
+            of_views = code.integer(Serves.PRODUCTS_OF_VIEWS.value)
+            needed = viewed.differs(0).choose(of_views, Serves.PRODUCTS.value)
+        with code.when(claim.differs(0)), code.when((Struct(claim, Claim).serves & needed) > 0):
+            found.value = claim
+    code.finish(found.value)

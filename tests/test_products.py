@@ -1,0 +1,125 @@
+"""Matrix kernels beside numpy, and beside themselves in other batches and instruction sets."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from kernel_rig import EVERY_SET, Rig, allow_simulated_registers, needs_kernels
+from weights import TYPES, block_of, dequantized, quantized
+
+from lookup_cli.kernels import hook
+from lookup_cli.kernels.formats import FORMATS, Codes
+
+pytestmark = needs_kernels
+I32_TYPE = 26
+CODES = [name for name, format_ in FORMATS.items() if isinstance(format_, Codes)]
+
+
+@pytest.fixture(autouse=True)
+def simulated_registers(monkeypatch):
+    allow_simulated_registers(monkeypatch)
+
+
+def multiply(name, rows, inputs, experts=None, *, isa=EVERY_SET[0], threads=1, at_start=False):
+    rig = Rig(isa, at_start=at_start)
+    weights = rig.graph.tensor(TYPES[name], (*rows.shape[:-1], inputs.shape[-1]), rows)
+    if rig.can_pack(weights):
+        rig.pack([weights], [], threads)
+    else:
+        rig.claim_general(weights)
+    sources = [weights, rig.graph.tensor(0, inputs.shape, inputs)]
+    if experts is not None:
+        sources.append(rig.graph.tensor(I32_TYPE, experts.shape, experts))
+    product = rig.op("mul_mat" if experts is None else "mul_mat_id", *sources)
+    assert hook.runs(product)
+    result = rig.graph.run(product, threads)
+    return result[0, 0] if experts is None and inputs.ndim == 2 else result
+
+
+def assert_close(name, result, rows, inputs):
+    """Tuned types are held to their own rounding of the activations; others to its bound."""
+    weights, format_ = dequantized(rows, name), FORMATS.get(name)
+    # A weight may be a small difference of large terms.
+    allowed = 2e-5 * np.abs(inputs).sum(-1, keepdims=True) * np.abs(weights).max(-1) + 1e-30
+    if isinstance(format_, Codes):
+        blocks = inputs.reshape(len(inputs), -1, format_.block)
+        top = np.abs(blocks).max(-1, keepdims=True)
+        inputs = (np.rint(blocks * (127 / np.maximum(top, 1e-30))) * (top / 127)).reshape(
+            inputs.shape
+        )
+    elif format_ is None or inputs.shape[-1] % format_.block:
+        allowed += np.abs(inputs).max(-1, keepdims=True) / 127 * np.abs(weights).sum(-1)
+    assert np.all(np.abs(result - inputs @ weights.T) <= allowed)
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+@pytest.mark.parametrize("name", TYPES)
+@settings(max_examples=8)
+@given(st.integers(1, 70), st.integers(1, 3), st.integers(1, 19), st.integers(0, 99))
+def test_ragged_products_are_right_and_the_same_everywhere(name, height, blocks, tokens, seed):
+    width = blocks * max(block_of(name), 32)
+    rows, inputs = quantized(normal(seed, height, width), name), normal(seed + 100, tokens, width)
+    alone = np.concatenate([multiply(name, rows, token[None]) for token in inputs])
+    assert_close(name, alone, rows, inputs)
+    for isa in EVERY_SET:
+        together = multiply(name, rows, inputs, isa=isa, threads=1 + seed % 3, at_start=seed % 2)
+        assert np.array_equal(together, alone), isa.name
+
+
+@pytest.mark.parametrize("name", CODES)
+def test_extreme_codes_and_activations_overflow_nothing(name):
+    width, random = 2 * FORMATS[name].block, np.random.default_rng(0)
+    rows = quantized(normal(0, 40, width), name)
+    fillings = random.integers(256, size=rows.shape, dtype=np.uint8)
+    fillings[:8] = np.array([0x00, 0xFF, 0x80, 0x7F, 0x77, 0x88, 0x0F, 0xF0])[:, None]
+    # All but the factors, which could become infinite.
+    is_code = np.tile([size == 4 for size in FORMATS[name].units for _ in range(size)], 2)
+    rows[:, is_code] = fillings[:, is_code]
+    ones, signs = np.ones(width), random.choice([-1, 1], width)
+    spike = np.where(np.arange(width) == 5, 1e6, 1e-3)
+    inputs = np.array([ones, -ones, signs, 0 * ones, 1e25 * signs, 1e-38 * ones, spike], "f4")
+    results = [multiply(name, rows, inputs, isa=isa) for isa in EVERY_SET]
+    assert_close(name, results[0], rows, inputs)
+    assert all(np.array_equal(results[0], result) for result in results)
+
+
+@pytest.mark.parametrize("name", ["F32", "F16", "BF16"])
+@pytest.mark.parametrize("width", [1, 4, 33, 100])
+def test_odd_widths_take_the_general_path(name, width):
+    rows, inputs = quantized(normal(0, 21, width), name), normal(1, 11, width)
+    together = multiply(name, rows, inputs, threads=2)
+    assert_close(name, together, rows, inputs)
+    assert np.array_equal(together[4:5], multiply(name, rows, inputs[4:5]))
+
+
+@pytest.mark.parametrize("name", [*FORMATS, "IQ3_S"])
+@settings(max_examples=4)
+@given(st.integers(1, 40), st.integers(1, 24), st.booleans(), st.integers(0, 99))
+def test_an_expert_gives_what_it_would_as_a_dense_layer(name, height, tokens, shares_input, seed):
+    random, width = np.random.default_rng(seed), max(block_of(name), 64)
+    rows = quantized(normal(seed, 5, height, width), name)
+    inputs = normal(seed + 100, tokens, 1 if shares_input else 2, width)
+    chosen = np.array([random.permutation(5)[:2] for _ in range(tokens)], np.int32)
+    dense = np.array([multiply(name, expert, inputs.reshape(-1, width)) for expert in rows])
+    dense = np.broadcast_to(dense.reshape(5, tokens, -1, height), (5, tokens, 2, height))
+    expected = dense[chosen, np.arange(tokens)[:, None], [0, 1]]
+    for isa in EVERY_SET:
+        result = multiply(name, rows, inputs, chosen, isa=isa, threads=1 + seed % 3)
+        assert np.array_equal(result[0], expected), isa.name
+
+
+@pytest.mark.parametrize("name", ["Q8_0", "IQ3_S"])
+def test_a_stack_of_matrices_is_shared_between_heads(name):
+    rows, inputs = quantized(normal(0, 2, 19, 256), name), normal(1, 6, 3, 256)
+    result = multiply(name, rows, inputs, threads=2)[0]
+    for head in range(6):
+        assert np.array_equal(result[head], multiply(name, rows[head // 3], inputs[head]))
+
+
+def test_a_long_prompt_passes_over_many_chunks():
+    rows, inputs = quantized(normal(0, 700, 1024), "Q4_K"), normal(1, 150, 1024)
+    for isa in EVERY_SET:
+        assert_close("Q4_K", multiply("Q4_K", rows, inputs, isa=isa, threads=3), rows, inputs)
