@@ -2,6 +2,7 @@
 
 import multiprocessing
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,17 +15,13 @@ from lookup_cli.model.settings import Engine
 from lookup_cli.model.tokenizer import Tokenizer
 
 CONTEXT = 400
+llamas = partial(Engine, kernels="llama")
 CASES = [
-    ("Q8_0", "", Engine()),
+    *((quant, "", Engine()) for quant in ("Q4_K_M", "F16")),
     ("Q8_0", "-ctk q8_0 -ctv q8_0", Engine(cache_type_k="q8_0", cache_type_v="q8_0")),
-    ("Q8_0", "-t 1 -tb 2", Engine(threads=1, threads_batch=2)),
     ("Q8_0", "-fa off", Engine(flash_attn="off")),
-    *(
-        (quant, "--exact" * exact, Engine(exact=exact))
-        for quant in ("Q4_0", "Q4_K_M")
-        for exact in (False, True)
-    ),
-    *((quant, "--exact", Engine(exact=True)) for quant in ("Q5_K_M", "Q6_K", "F16")),
+    *((quant, "--kernels llama", llamas()) for quant in ("Q8_0", "Q4_0", "Q4_K_M")),
+    *((quant, "--kernels llama --exact", llamas(exact=True)) for quant in ("Q4_K_M", "F16")),
 ]
 
 

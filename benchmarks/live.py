@@ -74,6 +74,7 @@ def main() -> None:
     parser.add_argument(
         "--draft-model", type=model_path, help="also time auto with it, on Spec-Bench"
     )
+    parser.add_argument("--limit", type=int, help="prompts of each kind")
     options = parser.parse_args()
     print_machine()
     model, sets = LoadedModel(options.model, Engine()), prompt_sets(options.prompts)
@@ -81,7 +82,8 @@ def main() -> None:
     def rows() -> Any:
         for name in options.sets:
             prompts = [
-                model.template.encode([{"role": "user", "content": text}]) for text in sets[name]
+                model.template.encode([{"role": "user", "content": text}])
+                for text in sets[name][: options.limit]
             ]
             contenders = {"auto": Speculation()}
             if options.draft_model and name in KINDS:

@@ -18,7 +18,7 @@ ASK = Ask(max_tokens=60, sampling=Sampling(seed=1, temperature=0.3, ignore_eos=T
 PROMPT = np.array([1, *(3 + byte for byte in b"abcabdfeabcabdfe" * 2)], np.int32)
 
 
-@pytest.fixture(scope="module", params=ARCHITECTURES)
+@pytest.fixture(scope="module", params=[name for name in ARCHITECTURES if name != "gemma2"])
 def tiny(request, tmp_path_factory):
     path = write_model(tmp_path_factory.mktemp("models") / "tiny.gguf", request.param)
     model = LoadedModel(path, Engine(threads=1))

@@ -102,22 +102,12 @@ def test_lookahead_takes_any_shape(lookup, shape):
 
 def test_lookahead_gains_with_nothing_to_copy_and_says_when_it_is_not_exact(lookup, model_path):
     shape = ("--lookahead-window", 15, "--lookahead-ngram", 5, "--lookahead-verify", 15)
-    outcome = lookup(
-        "-m",
-        model_path,
-        "-p",
-        "The",
-        "-n",
-        40,
-        "--temp",
-        0,
-        "--spec-type",
-        "lookahead",
-        *shape,
-        "--json",
-    )
-    assert outcome.json["n_predict"] > outcome.json["n_steps"]
-    assert outcome.err.count("up to which the engine is exact") == 1
+    flags = ("-m", model_path, "-p", "The", "-n", 20, "--temp", 0, "--spec-type", "lookahead")
+    ours = lookup(*flags, *shape, "--json", "--check").json
+    assert ours["n_predict"] > ours["n_steps"]
+    assert (ours["inexact"], ours["check"]["identical"]) == (None, True)
+    theirs = lookup(*flags, *shape, "--kernels", "llama", "-n", 9)
+    assert theirs.err.count("exact only in steps of up to 63 tokens") == 1
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ def test_schemas(both, number):
     spec_type = ("auto", "ngram-cache")[number % 2]
     for sampling in (Sampling(temperature=0), Sampling(seed=number)):
         result = both(
-            MISLEADING, spec_type, json_schema=SCHEMAS[number], sampling=sampling, max_tokens=120
+            MISLEADING, spec_type, json_schema=SCHEMAS[number], sampling=sampling, max_tokens=400
         )
         jsonschema.validate(json.loads(result["text"]), SCHEMAS[number])
 

@@ -117,7 +117,7 @@ def write_model(
     last_norm = "token_embd_norm" if architecture == "lfm2" else "output_norm"
     table = [size, shape.width]
     tensors = {"token_embd": table, last_norm: [shape.width], "output": table}
-    if architecture == "gemma2":  # Its embeddings are its output layer.
+    if architecture == "gemma2":  # Its embeddings are its output layer, so it repeats itself.
         del tensors["output"]
     for layer, block in enumerate(blocks(shape)[architecture]):
         tensors |= {f"blk.{layer}.{name}": sizes for name, sizes in block.items()}

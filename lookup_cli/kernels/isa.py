@@ -60,7 +60,7 @@ def with_signs(values: Value, signs: Value) -> Value:
 INSTRUCTION_SETS = {
     isa.name: isa
     for isa in (
-        InstructionSet("avx2", _AVX2, 8, False, (2, 4), 6),
+        InstructionSet("avx2", _AVX2, 8, False, (1, 8), 6),
         InstructionSet("avx-vnni", (*_AVX2, "avxvnni"), 8, True, (2, 5), 6),
         InstructionSet("avx512-vnni", (*_AVX512, "avx512vnni"), 16, True, (1, 8), 8),
     )

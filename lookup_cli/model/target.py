@@ -83,7 +83,7 @@ class LiveTarget:
             cost = seconds / seconds[0]
             self._priced = key
             self._last_prices = (
-                cost[len(self._pending) - 1 :],
+                cost[max(len(self._pending) - 1, 0) :],
                 float(cost[8] - 1) / 8,
                 float(seconds[0]),
             )
