@@ -1,4 +1,4 @@
-"""Our kernels beside llama.cpp's as a user meets them: start-up, memory, quality, a busy machine."""
+"""Our kernels beside llama.cpp's: start-up, memory, quality, and a busy machine."""
 
 import statistics
 import subprocess
