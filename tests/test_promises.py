@@ -1,78 +1,28 @@
 """What users' scripts and files rely on. Add to tests/promised; never change or remove."""
 
-import dataclasses
-import inspect
-import json
-from pathlib import Path
-
 import oracle
 import pytest
-import typer
-from prompts import REPETITIVE
+import surface
 
 from cache_formats.cache import Cache
-from lookup_cli import api
-from lookup_cli.commands.main import make_app
 
-PROMISED = Path(__file__).parent / "promised"
-SURFACE = json.loads((PROMISED / "surface.json").read_text())
+PROMISED = surface.FACTS.parent
 
 
-def flags():
-    commands = typer.main.get_group(make_app()).commands
-    return {
-        name: [
-            flag
-            for param in command.params
-            for flag in (*param.opts, *param.secondary_opts)
-            if flag[0] == "-"
-        ]
-        for name, command in commands.items()
-    }
+def test_nothing_promised_is_gone_or_changed(model_path):
+    promised = set(surface.FACTS.read_text().splitlines())
+    assert sorted(promised - surface.facts(model_path)) == []
 
 
-def signatures():
-    found = {}
-    for name in api.__all__:
-        value = getattr(api, name)
-        if inspect.isclass(value) and issubclass(value, Exception):
-            found[name] = []
-            continue
-        found[name] = [p for p in inspect.signature(value).parameters if p[0] != "_"]
-        if (
-            inspect.isclass(value)
-            and not dataclasses.is_dataclass(value)
-            and not issubclass(value, tuple)
-        ):
-            methods = inspect.getmembers(value, inspect.isroutine)
-            found |= {
-                f"{name}.{n}": list(inspect.signature(m).parameters)
-                for n, m in methods
-                if n[0] != "_"
-            }
-    return found
-
-
-def json_keys(lookup, model_path):
-    text = ("-m", model_path, "-p", REPETITIVE)
-    lines = {
-        "create": (*text, "-lcs", "a.lkc"),
-        "merge": ("a.lkc", "b.bin"),
-        "inspect": ("a.lkc",),
-        "tokenize": (*text, "-o", "a.npy"),
-        "stats": text,
-        "generate": (*text, "-n", 2),
-        "bench": (*text, "-n", 2, "--no-peer", "--no-chat"),
-        "config": ('{"method": "ngram", "num_speculative_tokens": 5}',),
-    }
-    return {command: list(lookup(command, *line, "--json").json) for command, line in lines.items()}
-
-
-def test_nothing_promised_is_gone(lookup, model_path):
-    present = {"flags": flags(), "api": signatures(), "json": json_keys(lookup, model_path)}
-    for kind, promised in SURFACE.items():
-        for owner, names in promised.items():
-            assert set(names) <= set(present[kind][owner]), (kind, owner)
+@pytest.mark.parametrize(
+    "changed",
+    [lambda b, a=1: 0, lambda a, b=2: 0, lambda a, *, b=1: 0, lambda a, b=1, *, c: 0],
+    ids=["order", "default", "kind", "a new need"],
+)
+def test_a_changed_signature_would_be_noticed(changed):
+    promised = set(surface.signature_facts("f", lambda a, b=1: 0))
+    assert promised <= set(surface.signature_facts("f", lambda a, b=1, c=2: 0))
+    assert promised - set(surface.signature_facts("f", changed))
 
 
 @pytest.mark.parametrize(("name", "source"), [("static-1", "static"), ("dynamic-1", "history")])

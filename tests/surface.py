@@ -1,0 +1,126 @@
+"""Everything that a program can rely on, as facts that must each stay true.
+
+`python tests/surface.py` adds today's facts to tests/promised/facts.txt. None is ever removed.
+"""
+
+import contextlib
+import dataclasses
+import inspect
+import io
+import json
+import re
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import typer
+from conftest import REPO
+from prompts import REPETITIVE
+
+from lookup_cli import api
+from lookup_cli.commands.main import make_app, run
+from lookup_cli.model.hub import fetch_model
+
+FACTS = Path(__file__).resolve().parent / "promised/facts.txt"
+_TYPES = {
+    bool: "boolean",
+    int: "number",
+    float: "number",
+    str: "text",
+    list: "list",
+    dict: "object",
+}
+
+
+def flag_facts():
+    for name, command in typer.main.get_group(make_app()).commands.items():
+        for param in command.params:
+            kind = "switch" if getattr(param, "is_flag", False) else "value"
+            for flag in (*param.opts, *param.secondary_opts):
+                if flag[0] == "-":
+                    yield f"{name} {flag}: a {kind}, by default {param.default!r}"
+                    yield from [f"{name} {flag}: repeatable"] * param.multiple
+                    yield from [f"{name} {flag}: optional"] * (not param.required)
+
+
+def signature_facts(name, function):
+    parameters = [p for p in inspect.signature(function).parameters.values() if p.name[0] != "_"]
+    yield f"{name} needs {[p.name for p in parameters if _is_needed(p)]}"
+    for place, parameter in enumerate(parameters):
+        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
+            yield f"{name} takes {parameter.name} in place {place}"
+        if parameter.kind in (parameter.KEYWORD_ONLY, parameter.POSITIONAL_OR_KEYWORD):
+            yield f"{name} takes {parameter.name} by name"
+        if parameter.default is not parameter.empty:
+            yield f"{name} has {parameter.name}={parameter.default!r}"
+
+
+def _is_needed(parameter):
+    return parameter.default is parameter.empty and parameter.kind != parameter.VAR_KEYWORD
+
+
+def api_facts():
+    for name in api.__all__:
+        value = getattr(api, name)
+        if inspect.isclass(value) and issubclass(value, Exception):
+            yield from (f"{name} is a {base.__name__}" for base in value.__mro__[1:-2])
+            continue
+        yield from signature_facts(name, value)
+        if inspect.isclass(value) and not (
+            dataclasses.is_dataclass(value) or issubclass(value, tuple)
+        ):
+            for method, function in vars(value).items():
+                if re.fullmatch("[a-z].*|__(call|iter|enter)__", method) and inspect.isroutine(
+                    function
+                ):
+                    yield from signature_facts(f"{name}.{method}", getattr(value, method))
+
+
+def key_facts(path, value):
+    if value is not None:
+        yield f"{path} is {_TYPES[type(value)]}"
+    if isinstance(value, list):
+        for item in value:
+            yield from key_facts(f"{path}[]", item)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            key = "*" if path.endswith(".sources") else key
+            yield f"{path} has {key}"
+            yield from key_facts(f"{path}.{key}", item)
+
+
+def json_facts(model):
+    text = ("-m", model, "-p", REPETITIVE)
+    Path("tools.json").write_text('[{"name": "ping"}]')
+    Path("stdin").write_text("Hello\n")
+    for name, line in {
+        "create": (*text, "-lcs", "a.lkc"),
+        "merge": ("a.lkc", "b.bin"),
+        "inspect": ("a.lkc", "-m", model),
+        "inspect --after": ("one two", "a.lkc", "-m", model),
+        "tokenize": (*text, "-o", "a.npy"),
+        "stats": text,
+        "stats --compare": text,
+        "generate --check": (*text, "-n", 6, "--temp", 0, "--spec-type", "ngram-cache"),
+        "generate --tools": ("tools.json", *text, "--tool-choice", "ping", "--temp", 0),
+        "generate -i": ("-m", model, "-n", 2, "--spec-type", "none"),
+        "bench": (*text, "-n", 4, "--no-peer", "--no-chat"),
+        "config": ('{"method": "ngram", "num_speculative_tokens": 5}',),
+    }.items():
+        with (
+            open("stdin") as stdin,
+            mock.patch("sys.stdin", stdin),
+            contextlib.redirect_stdout(io.StringIO()) as printed,
+        ):
+            assert run([*name.split(), *map(str, line), "--json"]) == 0, name
+        yield from key_facts(f"{name} --json", json.loads(printed.getvalue()))
+
+
+def facts(model):
+    return {*flag_facts(), *api_facts(), *json_facts(model)}
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        found = facts(fetch_model(REPO)) | set(FACTS.read_text().splitlines())
+    FACTS.write_text("".join(f"{fact}\n" for fact in sorted(found)))
