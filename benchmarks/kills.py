@@ -64,7 +64,9 @@ def in_child(job: Job, output: Path, kill_after: float | None = None) -> int:
 
 
 def leftovers(output: Path) -> int:
-    return sum(path != output and path.suffix != ".lock" for path in output.parent.iterdir())
+    return sum(
+        path != output and path.suffix not in (".lock", ".bak") for path in output.parent.iterdir()
+    )
 
 
 def old_and_new(job: Job, output: Path, inputs: Path) -> tuple[bytes, bytes]:

@@ -1,19 +1,22 @@
 """Writes that leave either the old file or the whole new one, whatever happens meanwhile."""
 
 import contextlib
+import filecmp
+import logging
 import os
 import platform
 import re
 import secrets
+import shutil
 import stat
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 import psutil
 
-from cache_formats.errors import InputError, UsageError, blaming
+from cache_formats.errors import InputError, blaming
 
 
 def check_writable(path: Path) -> None:
@@ -30,18 +33,21 @@ def check_writable(path: Path) -> None:
         probe.unlink()
 
 
-def check_output(output: Path, inputs: Iterable[Path | None]) -> None:
-    """Like `check_writable`, for a file that must not be one of the inputs."""
-    check_writable(output)
-    if output.exists() and any(path and path.exists() and path.samefile(output) for path in inputs):
-        raise UsageError(f"{output}: is an input too, and would be overwritten")
-
-
 @contextlib.contextmanager
-def replacing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
-    """Yield a temporary file that is synced and renamed to `path` if the block succeeds."""
-    with replacing_by_name(path, private=private) as temporary, temporary.open("r+b") as file:
-        yield file
+def replacing(
+    path: Path, *, private: bool = False, backup: Path | None = None
+) -> Iterator[BinaryIO]:
+    """Yield a temporary file that is synced and renamed to `path` if the block succeeds.
+
+    The old file is first copied to `backup`, unless the new one is the same.
+    """
+    with replacing_by_name(path, private=private) as temporary:
+        with temporary.open("r+b") as file:
+            yield file
+        if backup and not filecmp.cmp(path, temporary, shallow=False):
+            with replacing_by_name(backup, private=True) as copy:
+                shutil.copy2(path, copy)
+            logging.getLogger("lookup").warning(f"The earlier {path} is kept as {backup}.")
 
 
 @contextlib.contextmanager
@@ -53,8 +59,12 @@ def replacing_by_name(path: Path, *, private: bool = False) -> Iterator[Path]:
         _remove_abandoned(target)
         try:
             temporary.touch(0o600 if private else 0o666, exist_ok=False)
-            if not private and target.exists():
-                temporary.chmod(stat.S_IMODE(target.stat().st_mode))
+            if target.exists():
+                old = target.stat()
+                with contextlib.suppress(OSError):  # Only root can give a file away.
+                    os.chown(temporary, old.st_uid, old.st_gid)
+                if not private:
+                    temporary.chmod(stat.S_IMODE(old.st_mode))
             yield temporary
             with temporary.open("r+b") as file:
                 os.fsync(file.fileno())

@@ -113,14 +113,6 @@ def open_for(path: Path, vocabulary: Vocabulary | None) -> Cache:
     return cache
 
 
-def has_history(path: Path) -> bool:
-    """Whether this is a dynamic .lkc, whose runs could not be made again from any corpus."""
-    try:
-        return detect_format(path) is Format.MAPPED and bool(Cache(path).memory.history)
-    except InputError:
-        return False
-
-
 def detect_format(path: Path) -> Format:
     with blaming(path, "read"):
         if path.exists() and not path.is_dir() and not path.is_file():
@@ -166,6 +158,7 @@ def write_cache(
     vocabulary: Vocabulary | None = None,
     memory: Memory | None = None,
     private: bool = False,
+    backup: Path | None = None,
     scratch: Path | None = None,
 ) -> CacheSummary:
     """Write a sorted stream with whole keys, atomically.
@@ -173,7 +166,7 @@ def write_cache(
     llama.cpp's format takes a memory as the counts of its history.
     """
     memory = memory or Memory()
-    with replacing(path, private=private or bool(memory)) as file:
+    with replacing(path, private=private or bool(memory), backup=backup) as file:
         if cache_format is Format.LLAMA:
             totals = llama_format.write_tables(file, with_tables(blocks, memory.history.tables()))
         else:

@@ -23,17 +23,14 @@ def add_to_dynamic(path: Path, learned: Memory, vocabulary: Vocabulary) -> None:
         cache_format = stored.format if stored and stored.size else Format.for_name(path)
         if cache_format is Format.MAPPED:
             learned = (stored.memory if stored else Memory()).followed_by(learned)
+        vocabulary = (stored.vocabulary if stored else None) or vocabulary
         blocks = stored.stored_tables() if stored else ()
         write_cache(path, cache_format, blocks, vocabulary=vocabulary, memory=learned, private=True)
 
 
-def is_saved_to(path: Path) -> bool:
-    return _lock_path(path).exists()
-
-
 def holding_off_runs(path: Path) -> contextlib.AbstractContextManager[None]:
     """If runs save to this file, make them wait, so that rewriting it loses none of them."""
-    return _locked(path) if is_saved_to(path) else contextlib.nullcontext()
+    return _locked(path) if _lock_path(path).exists() else contextlib.nullcontext()
 
 
 def _lock_path(path: Path) -> Path:

@@ -1,20 +1,19 @@
 """The sum of several caches, of either format, in bounded memory."""
 
 import logging
+import stat
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from cache_formats.atomic import check_writable
 from cache_formats.cache import (
     Cache,
     CacheSummary,
     check_ids_fit,
     check_same_tokenizer,
     detect_format,
-    has_history,
     write_cache,
 )
-from cache_formats.dynamic import holding_off_runs, is_saved_to
+from cache_formats.dynamic import holding_off_runs
 from cache_formats.errors import InputError
 from cache_formats.identity import Format, Vocabulary
 from cache_formats.llama_format import KEY_SLOTS, read_tables
@@ -31,15 +30,11 @@ def merge_caches(
     vocabulary: Vocabulary | None,
     memory_bytes: int,
     scratch: Path | None,
+    backup: Path | None = None,
     on_input_done: Callable[[], None] = lambda: None,
 ) -> CacheSummary:
     """Write the sum of `inputs`, among which `output` may be. Later inputs count as newer."""
-    check_writable(output)
     vocabulary = _common_vocabulary(inputs, cache_format, vocabulary)
-    if is_saved_to(output) and has_history(output) and not any(map(output.samefile, inputs)):
-        raise InputError(
-            f"{output}: holds earlier runs, which would be lost; name it as an input too"
-        )
     memory = Memory()
     private, num_remembered = False, 0
     folder = scratch or output.resolve().parent
@@ -77,7 +72,8 @@ def merge_caches(
             tally.blocks(),
             vocabulary=vocabulary,
             memory=memory,
-            private=private,
+            private=private or not all(path.stat().st_mode & stat.S_IROTH for path in inputs),
+            backup=backup,
             scratch=scratch,
         )
     return Cache(output).summary() if memory else summary

@@ -6,13 +6,11 @@ with model.session() as session:
         print(chunk.text, end="")
 """
 
-import os
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
-
-import numpy as np
 
 from cache_formats import cache as _cache
 from cache_formats import merge as _merge
@@ -22,19 +20,20 @@ from cache_formats.identity import Format
 from cache_formats.tables import Tokens
 from lookup_cli.corpus.documents import Corpus
 from lookup_cli.corpus.settings import Input, Reading
-from lookup_cli.corpus.token_files import checked_ids
 from lookup_cli.drafting.settings import Speculation
 from lookup_cli.jobs import create as _create
 from lookup_cli.jobs import session as _session
 from lookup_cli.jobs.adapter import LlamaDrafter
+from lookup_cli.jobs.arguments import as_path, as_paths, messages, of_kind, texts, token_ids
 from lookup_cli.jobs.budget import DEFAULT_MEMORY, Budget
 from lookup_cli.jobs.configs import prepared
 from lookup_cli.jobs.generation import Chunk
 from lookup_cli.jobs.loaded_model import Ask, LoadedModel
+from lookup_cli.jobs.outputs import CACHE, check_output
 from lookup_cli.jobs.sources import PathLike as _PathLike
 from lookup_cli.jobs.sources import Sources, warn_of_unused
 from lookup_cli.model.hub import fetch_model
-from lookup_cli.model.settings import Engine, Sampling
+from lookup_cli.model.settings import Engine, Sampling, whole_number
 from lookup_cli.model.structure import Grammar, Schema, Structure, Tools
 
 __all__ = [
@@ -61,8 +60,8 @@ class Model:
     """A GGUF model. It runs one generation at a time, and is not for several threads at once."""
 
     def __init__(self, path: _PathLike, *, engine: Engine | None = None) -> None:
-        self.path = Path(path)
-        self._loaded = LoadedModel(self.path, engine or Engine())
+        self.path = as_path("path", path)
+        self._loaded = LoadedModel(self.path, of_kind("engine", engine or Engine(), Engine))
 
     @classmethod
     def from_hub(
@@ -78,10 +77,14 @@ class Model:
 
     def tokenize(self, text: str) -> list[int]:
         """Tokenize a raw prompt: with BOS where the model wants it, and special tokens parsed."""
-        return self._loaded.tokenizer.encode_whole(text.encode(errors="replace")).tolist()
+        return self._loaded.tokenizer.encode_whole(
+            of_kind("text", text, str).encode(errors="replace")
+        ).tolist()
 
     def detokenize(self, tokens: Sequence[int]) -> str:
-        return self._loaded.tokenizer.decode(tokens)
+        return self._loaded.tokenizer.decode(
+            token_ids("tokens", tokens, self._loaded.tokenizer.size)
+        )
 
     def session(
         self,
@@ -89,10 +92,14 @@ class Model:
         *,
         static: _PathLike | None = None,
         dynamic: _PathLike | None = None,
-        references: Sequence[_PathLike] = (),
+        references: _PathLike | Sequence[_PathLike] = (),
     ) -> "Session":
         sources = Sources.of(static, dynamic, references)
-        speculation = prepared(speculation or Speculation(), self.path, self._loaded.engine)
+        speculation = prepared(
+            of_kind("speculation", speculation or Speculation(), Speculation),
+            self.path,
+            self._loaded.engine,
+        )
         warn_of_unused([speculation], sources)
         return Session(_session.Session(self._loaded, speculation, sources))
 
@@ -128,15 +135,27 @@ class Session:
     ) -> "Generation":
         """Continue text or token ids, or answer a list of chat messages."""
         structures: list[Structure] = []
-        structures += [Grammar(grammar, "grammar")] if grammar is not None else []
-        structures += [Schema(json_schema, "json_schema")] if json_schema is not None else []
-        structures += [Tools.parse(tools, tool_choice, "tools")] if tools is not None else []
+        structures += (
+            [Grammar(of_kind("grammar", grammar, str), "grammar")] if grammar is not None else []
+        )
+        structures += [Schema.parse(json_schema, "json_schema")] if json_schema is not None else []
+        structures += (
+            [
+                Tools.parse(
+                    tools,
+                    json.dumps(tool_choice) if isinstance(tool_choice, dict) else str(tool_choice),
+                    "tools",
+                )
+            ]
+            if tools is not None
+            else []
+        )
         if len(structures) > 1 or (tools is None and tool_choice != "auto"):
             raise UsageError("give one of grammar, json_schema and tools; tool_choice needs tools")
         ask = Ask(
-            max_tokens=max_tokens,
-            sampling=sampling or Sampling(),
-            stop=[stop] if isinstance(stop, str) else stop,
+            max_tokens=-1 if max_tokens is None else whole_number("max_tokens", max_tokens),
+            sampling=of_kind("sampling", sampling or Sampling(), Sampling),
+            stop=texts("stop", stop),
             structure=next(iter(structures), None),
         )
         return Generation(self._inner.generate(self._tokens_of(prompt, ask), ask))
@@ -148,13 +167,13 @@ class Session:
     def _tokens_of(self, prompt: Any, ask: Ask) -> Tokens:
         model = self._inner.model
         tools = ask.offered_tools
-        if len(prompt) and isinstance(prompt[0], Mapping):
-            return model.template.encode(prompt, tools)
+        if isinstance(prompt, Sequence) and any(isinstance(item, Mapping) for item in prompt):
+            return model.template.encode(messages("prompt", prompt), tools)
         if tools is not None:
             raise UsageError("tools: need a list of chat messages as the prompt")
         if isinstance(prompt, str):
             return model.tokenizer.encode_whole(prompt.encode(errors="replace"))
-        return checked_ids(np.array(prompt, np.int64), model.tokenizer.size, "prompt")
+        return token_ids("prompt", prompt, model.tokenizer.size)
 
 
 class Generation:
@@ -183,7 +202,7 @@ class Cache:
 
     def followers(self, key: Sequence[int]) -> dict[int, int]:
         """Return how often each token followed exactly this key."""
-        return self._packed.followers(checked_ids(np.array(key, np.int64), None, "key"))
+        return self._packed.followers(token_ids("key", key, None))
 
 
 def create_cache(
@@ -195,31 +214,42 @@ def create_cache(
     ngram_max: int = 2,
     memory: str | int = DEFAULT_MEMORY,
     threads: int | None = None,
+    force: bool = False,
 ) -> CacheSummary:
     """Count files and folders as `lookup create` does. Token files need no `model`."""
-    corpus = Corpus([Input(path) for path in _paths(files)], Reading())
-    counting = _create.Counting(min_count=min_count, ngram_max=ngram_max, threads=threads)
-    return _create.create_cache(
-        corpus, Path(output), Path(model) if model else None, counting, Budget.parse(memory)
-    )[0]
+    corpus = Corpus([Input(path) for path in _paths("files", files)], Reading())
+    counting = _create.Counting(
+        min_count=whole_number("min_count", min_count),
+        ngram_max=whole_number("ngram_max", ngram_max),
+        threads=threads and whole_number("threads", threads),
+    )
+    model_path = as_path("model", model) if model else None
+    target = _create.output_for(as_path("output", output), corpus, model_path, force=force)
+    return _create.create_cache(corpus, target, model_path, counting, Budget.parse(memory))[0]
 
 
 def merge_caches(
-    inputs: Sequence[_PathLike], output: _PathLike, *, memory: str | int = DEFAULT_MEMORY
+    inputs: Sequence[_PathLike],
+    output: _PathLike,
+    *,
+    memory: str | int = DEFAULT_MEMORY,
+    force: bool = False,
 ) -> CacheSummary:
     """Add caches together as `lookup merge` does."""
-    path, in_bytes = Path(output), Budget.parse(memory).memory
+    paths, in_bytes = _paths("inputs", inputs), Budget.parse(memory).memory
+    target = check_output(as_path("output", output), CACHE, [], merged=paths, force=force)
     return _merge.merge_caches(
-        _paths(inputs),
-        path,
-        Format.for_name(path),
+        paths,
+        target.path,
+        Format.for_name(target.path),
         vocabulary=None,
         memory_bytes=in_bytes,
         scratch=None,
+        backup=target.backup,
     )
 
 
-def _paths(names: Sequence[_PathLike]) -> list[Path]:
-    if isinstance(names, str | os.PathLike) or not names:
-        raise UsageError(f"expected a list of one or more files, not {names!r}")
-    return [Path(name) for name in names]
+def _paths(argument: str, names: Sequence[_PathLike]) -> list[Path]:
+    if not (paths := as_paths(argument, names)):
+        raise UsageError(f"{argument}: expected a list of one or more files, not {names!r}")
+    return paths

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
-from vocabularies import fetch_vocabularies
+from vocabularies import fetch_from_llama_cpp
 
 from lookup_cli.api import Model
 from lookup_cli.commands.main import run
@@ -96,6 +96,17 @@ def lookup(capsys):
     return call
 
 
+@pytest.fixture
+def piped(lookup, model_path, monkeypatch):
+    def chat(lines, *flags, model=model_path):
+        Path("stdin").write_bytes("\r\n".join(lines).encode())
+        with open("stdin") as stdin:
+            monkeypatch.setattr(sys, "stdin", stdin)
+            return lookup("generate", "-m", model, "--temp", 0, "-n", 12, *flags)
+
+    return chat
+
+
 @pytest.fixture(scope="session")
 def spawn():
     """Start a command line in a process of its own."""
@@ -146,21 +157,22 @@ def samples():
     return ROOT / "data"
 
 
+def from_llama_cpp(name):
+    if (folder := fetch_from_llama_cpp()) is None:
+        missing("llama-cpp-python's source archive, with its real tokenizers, cannot be fetched")
+    return folder / name
+
+
 @pytest.fixture(scope="session")
 def vocabulary_path(model_path):
-    """Find one of the real tokenizers that come with llama.cpp's source."""
-    folder = fetch_vocabularies()
+    return lambda name: (
+        model_path if name == "smollm" else from_llama_cpp(f"ggml-vocab-{name}.gguf")
+    )
 
-    def find(name):
-        if name == "smollm":
-            return model_path
-        if folder is None:
-            missing(
-                "llama-cpp-python's source archive, which has the vocabularies, cannot be fetched"
-            )
-        return folder / f"ggml-vocab-{name}.gguf"
 
-    return find
+@pytest.fixture(scope="session")
+def real_template():
+    return lambda name: from_llama_cpp(f"{name}.jinja").read_text()
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 import oracle
 from conftest import REPO
-from test_configs import BASETEN, EDGE
+from test_configs import BASETEN, EDGE, NGRAM
+from test_logs import CHATS, lines, table
 
 from cache_formats.cache import Cache, write_cache
 from cache_formats.errors import InputError
@@ -105,7 +106,11 @@ def tokenizer():
 def use_log(path):
     with contextlib.suppress(InputError):
         list(Corpus([Input(path)], Reading()).passages(None))
-    list(Requests(Corpus([Input(path)], Reading()), tokenizer(), Chunking()).read(SILENT))
+    corpus = Corpus([Input(path)], Reading(input_format=path.suffix[1:]))
+    with contextlib.suppress(InputError):
+        for record in corpus.records(corpus.files[0]):
+            corpus.shapes(None).request(record)
+    list(Requests(corpus, tokenizer(), Chunking()).read(SILENT))
 
 
 def use_tokens(path):
@@ -123,6 +128,13 @@ TARGETS = {
     "a.npy": (npy, use_tokens),
     "a.tokens": (lambda: b"[1, 22,\n333]", use_tokens),
     "a.jsonl": (lambda: LOG, use_log),
+    "shapes.jsonl": (lambda: lines(CHATS.values()).encode(), use_log),
+    "log.json": (lambda: json.dumps(list(CHATS.values())[-3:], indent=1).encode(), use_log),
+    "log.csv": (lambda: table(delimiter=";").encode(), use_log),
+    "command.yaml": (
+        lambda: f"docker_server:\n  start_command: vllm --speculative-config {NGRAM}".encode(),
+        use_config,
+    ),
     "a.yaml": (BASETEN.encode, use_config),
     "a.json": (EDGE.encode, use_config),
     "vllm.json": (

@@ -21,8 +21,9 @@ PARSERS = {
     "llama": ["a.bin"],
     "lkc": ["a.lkc"],
     "tokens": ["a.npy", "a.tokens"],
-    "jsonl": ["a.jsonl"],
-    "configs": ["a.yaml", "a.json", "vllm.json"],
+    "jsonl": ["a.jsonl", "shapes.jsonl"],
+    "tables": ["log.json", "log.csv"],
+    "configs": ["a.yaml", "a.json", "vllm.json", "command.yaml"],
 }
 
 

@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+import numpy as np
 from prompts import REPETITIVE
 
 from lookup_cli.jobs.bench import loops
+from lookup_cli.report import plots
 
 
 def test_bench_runs_every_contender(lookup, model_path):
@@ -71,3 +73,46 @@ def test_a_reference_is_drafted_from(lookup, model_path):
     assert second["tokens"] == first["tokens"]
     assert second["sources"]["reference"]["n_accept"] > 30
     assert [path.name for path in Path().iterdir()] == ["last.txt"]
+
+
+def test_comparisons_say_what_the_caches_brought(lookup, model_path, samples):
+    lookup("create", "-m", model_path, "-f", samples / "corpus.txt", "-lcs", "a.lkc")
+    flags = ("stats", "-m", model_path, "-f", samples / "replay.txt", "--spec-type", "auto")
+    result = lookup(*flags, "--compare", "-lcs", "a.lkc", "--json").json
+    alone = lookup(*flags, "--json").json["modelled_speedup"]
+    assert [row["name"] for row in result["compare"]] == ["auto", "auto, without -lcs"]
+    assert result["brought"]["with"] > result["brought"]["without"] == alone
+    assert "-lcs brought +" in lookup(*flags, "--compare", "-lcs", "a.lkc").out
+    assert lookup(*flags, "--compare", "--json").json["brought"] is None
+    assert "`generate` drafts better; --compare" in lookup(*flags[:-2]).err
+
+
+def test_bench_adds_a_row_without_the_references(lookup, model_path):
+    flags = ("-m", model_path, "-p", "Once upon a time", "--temp", 0, "-n", 24)
+    Path("last.txt").write_text("Once upon a time" + lookup(*flags).out)
+    line = (
+        "bench",
+        *flags,
+        "--no-chat",
+        "--no-peer",
+        "--spec-type",
+        "auto",
+        "--reference",
+        "last.txt",
+    )
+    _, helped, alone = lookup(*line, "--json").json["results"]
+    assert alone["name"] == "auto, without --reference"
+    assert helped["tokens_per_step"] > 2 * alone["tokens_per_step"]
+    assert "--reference brought" in lookup(*line, "-n", 2).out
+
+
+def test_the_plot_covers_the_table_and_shows_no_share_of_nothing(lookup, monkeypatch):
+    figures, draw = [], plots.draw_lengths
+    monkeypatch.setattr(
+        plots, "draw_lengths", lambda *args: figures.append(draw(*args)) or figures[0]
+    )
+    np.save("a.npy", np.arange(50))
+    rows = lookup("stats", "-f", "a.npy", "--compare", "--plot", "a.svg", "--json").json["compare"]
+    lines = {line.get_label(): line for line in figures[0].axes[0].lines}
+    assert all(row["n_draft"] in lines[row["name"]].get_xdata() for row in rows)
+    assert np.isnan(lines["ngram-cache"].get_ydata()).all()

@@ -20,17 +20,6 @@ from lookup_cli.report.answers import AnswerPrinter
 
 
 @pytest.fixture
-def piped(lookup, model_path, monkeypatch):
-    def chat(lines, *flags, model=model_path):
-        Path("stdin").write_bytes("\r\n".join(lines).encode())
-        with open("stdin") as stdin:
-            monkeypatch.setattr(sys, "stdin", stdin)
-            return lookup("generate", "-m", model, "--temp", 0, "-n", 12, *flags)
-
-    return chat
-
-
-@pytest.fixture
 def terminal(model_path):
     started = []
 

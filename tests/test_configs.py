@@ -48,7 +48,18 @@ def test_a_whole_baseten_file(lookup, encoding):
             '{"model": "a/b", "num_speculative_tokens": 3}',
             "draft-model --spec-draft-n-max 3 -hfd a/b --spec-draft-p-min 0.0",
         ),
-        (EDGE, "auto --spec-draft-top-k 4 --spec-draft-steps 4 --spec-draft-verify-size 16"),
+        (EDGE, "auto --spec-draft-top-k 4 --spec-draft-steps 4 --spec-draft-verify-size 15"),
+        (EDGE.replace("16", "1"), "none"),
+        (
+            '{"method": "ngram_gpu", "num_speculative_tokens": 3}',
+            "prompt-lookup --spec-draft-n-max 3",
+        ),
+        ('{"method": "suffix", "num_speculative_tokens": 32}', "auto --spec-draft-n-max 32"),
+        ('{"method": "suffix", "suffix_decoding_max_tree_depth": 8}', "auto --spec-draft-n-max 8"),
+        (
+            '{"speculative_config": {"decoding_type": "NGram", "max_draft_len": 4}}',
+            "prompt-lookup --spec-draft-n-max 4 --prompt-lookup-min 1 --prompt-lookup-max 2",
+        ),
         ('{"speculator": {"enable_b10_lookahead": true, "lookahead_ngram_size": 1}}', "auto"),
     ],
 )
@@ -73,7 +84,7 @@ def test_those_flags_give_the_same_replay(lookup, model_path, samples):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ('{"method": "eagle", "num_speculative_tokens": 3}', ["lack", "eagle"]),
+        ('{"method": "guess", "num_speculative_tokens": 3}', ["unknown method", "guess"]),
         ('{"method": "n-gram", "num_speculative_tokens": 3}', ["did you mean ngram"]),
         ('{"method": "ngram"}', ["num_speculative_tokens is missing"]),
         (
@@ -84,14 +95,14 @@ def test_those_flags_give_the_same_replay(lookup, model_path, samples):
             '{"method": "ngram", "num_speculative_tokens": true}',
             ["num_speculative_tokens", "whole number"],
         ),
-        (
-            '{"method": "ngram", "num_speculative_tokens": 3, "quantization": "fp8"}',
-            ["cannot honour quantization"],
-        ),
+        ("docker_server: {start_command: vllm serve m}", ["no command with --speculative-config"]),
         ('{"method": "ngram", "method": "ngram"}', ["twice"]),
         ('{"method": "ngram", "verifySize": 3}', ["mixes", "verifySize"]),
         (EDGE.replace("16", "0"), ["verifySize", "from 1"]),
-        (BASETEN.replace("LOOKAHEAD_DECODING", "EAGLE"), ["lack", "EAGLE"]),
+        (
+            BASETEN.replace("LOOKAHEAD_DECODING", "LOOKAHEAD_DECODE"),
+            ["did you mean LOOKAHEAD_DECODING"],
+        ),
         (BASETEN.replace("speculator", "speculater"), ["speculater", "misspelt"]),
         (BASETEN.replace("windows_size", "window_size"), ["did you mean lookahead_windows_size"]),
         ("a: [1,\nb: 2", ["not valid JSON or YAML at line"]),
@@ -124,7 +135,10 @@ def test_capacities_are_checked_before_any_model_is_read(lookup):
     lookup(*generate, EDGE, "--spec-draft-batch-size", 8).assert_refused(
         "is 16", "is 8", "--spec-draft-batch-size", status=2
     )
-    lookup(*generate, EDGE, "-b", 16).assert_refused("16", "is 15", "raise -b", status=2)
+    lookup(*generate, EDGE, "-b", 16, "--spec-draft-batch-size", 16).assert_refused("gone.gguf")
+    lookup(*generate, EDGE.replace("16", "17"), "-b", 16).assert_refused(
+        "16", "is 15", "raise -b", status=2
+    )
     lookup(*generate, EDGE, "--spec-draft-top-k", 2).assert_refused(
         "--spec-draft-top-k", "--speculative-config", status=2
     )
@@ -155,3 +169,87 @@ def test_large_lookahead_steps(lookup):
     lookup("config", sized(20), "-m", write_model("a.gguf", "llama")).assert_refused(
         "759", "raise -c", status=2
     )
+
+
+NGRAM = """'{"method":"ngram","num_speculative_tokens":3}'"""
+EXTERNAL = "draft-model --spec-draft-n-max 3 -hfd a/b --spec-draft-p-min 0.0"
+CHECKPOINT = "checkpoint_repository: {source: HF, repo: a/b}"
+
+
+@pytest.mark.parametrize(
+    ("text", "flags"),
+    [
+        (BASETEN + "      num_draft_tokens: 41\n      enable_b10_lookahead: true\n", "auto"),
+        (
+            BASETEN + "      num_draft_tokens: 41\n",
+            "lookahead --lookahead-window 3 --lookahead-ngram 8 --lookahead-verify 3",
+        ),
+        (
+            f"speculator: {{speculative_decoding_mode: DRAFT_TOKENS_EXTERNAL, num_draft_tokens: 3, {CHECKPOINT}}}",
+            EXTERNAL,
+        ),
+        (f"speculator: {{num_draft_tokens: 3, build: {{{CHECKPOINT}}}}}", EXTERNAL),
+        *(
+            (
+                json.dumps({"docker_server": {"start_command": command}}),
+                "prompt-lookup --spec-draft-n-max 3",
+            )
+            for command in (
+                f"vllm serve m \\\n --speculative-config {NGRAM} --port 8000",
+                shlex.join(["sh", "-c", f"vllm serve m --speculative_config={NGRAM}"]),
+                "vllm serve m --speculative-config.method ngram --speculative-config.num_speculative_tokens 3",
+                "vllm serve m --speculative-model [ngram] --num-speculative-tokens 3",
+            )
+        ),
+    ],
+)
+def test_deployments(lookup, text, flags):
+    Path("config.yaml").write_text(text)
+    assert lookup("config", "config.yaml", "--json").json["flags"] == f"--spec-type {flags}"
+
+
+def test_what_has_no_effect_is_named(lookup):
+    def read(**fields):
+        facts = lookup("config", json.dumps({"num_speculative_tokens": 3, **fields}), "--json").json
+        return facts["method"], " ".join(facts["warnings"])
+
+    method, warnings = read(method="ngram", quantization="fp8", disable_by_batch_size=4)
+    assert (method, warnings) == (
+        "prompt-lookup",
+        "these have no effect here: quantization, disable_by_batch_size",
+    )
+    assert (
+        "suffix_decoding_min_token_prob"
+        in read(method="suffix", suffix_decoding_min_token_prob=0.1)[1]
+    )
+    method, warnings = read(method="medusa", model="a/b")
+    assert method == "auto" and "lack the method 'medusa'" in warnings and "model" in warnings
+
+
+@pytest.mark.parametrize(
+    ("flags", "noted"),
+    [
+        *(
+            (f"--spec-type {name}", "runs as auto")
+            for name in ("ngram-simple", "ngram-map-k", "ngram-mod")
+        ),
+        (
+            "--spec-type ngram-mod,ngram-cache --spec-ngram-mod-n-max 64",
+            "--spec-ngram-mod-n-max: no effect",
+        ),
+        ("--spec-default --jinja --mlock --no-display-prompt -no-cnv", "tokens/s"),
+        ("-md a.gguf --spec-draft-ngl 0 --spec-type draft-simple,ngram-mod", "runs as auto"),
+    ],
+)
+def test_llama_cpps_flags_work(lookup, flags, noted):
+    line = ("-m", write_model("a.gguf", "llama"), "-p", "abcabcabc", "-n", 30, "--temp", 0)
+    outcome = lookup(*line, *flags.split())
+    assert (outcome.status, outcome.out) == (0, lookup(*line, "--spec-type", "none").out)
+    assert noted in outcome.err and "accepted" in outcome.err
+
+
+def test_a_conversation_and_a_displayed_prompt(lookup, piped):
+    model = write_model("a.gguf", "llama")
+    assert len(piped(["two"], "-cnv", "-p", "one", "--json", model=model).json["turns"]) == 2
+    line = ("-m", model, "-p", "xyz", "-n", 3, "--temp", 0)
+    assert lookup(*line, "--display-prompt").out == "xyz" + lookup(*line).out

@@ -169,9 +169,9 @@ def test_a_long_job_shows_its_rate_and_time_left(lookup, monkeypatch):
 )
 def test_a_bad_corpus_gets_one_line_and_costs_nothing(lookup, model_path, name, content, words):
     Path(name).write_bytes(content)
-    Path("out").write_bytes(b"old")
+    Path("out").write_bytes(old := oracle.llama_bytes({(1, 2): {3: 1}}))
     lookup("create", "-m", model_path, "-f", name, "-lcs", "out").assert_refused(name, *words)
-    assert Path("out").read_bytes() == b"old"
+    assert Path("out").read_bytes() == old
     assert sorted(os.listdir()) == sorted([name, "out"])
 
 

@@ -111,7 +111,7 @@ def test_a_damaged_dynamic_cache_is_left_alone(generate):
     generate("-p", "a", "-lcd", "bad").assert_refused("bad", "damaged")
     assert Path("bad").read_bytes() == b"these are someone's notes"
     generate("-p", "a", "-lcd", "no/folder").assert_refused("no/folder", "cannot write")
-    generate("-p", "a", "-lcd", ".").assert_refused("folder")
+    generate("-p", "a", "-lcd", ".").assert_refused("directory")
     generate("-p", "a", "-lcs", oracle.write_llama("big", {(1, 2): {60_000: 9}})).assert_refused(
         "big", "60000"
     )

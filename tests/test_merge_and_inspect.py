@@ -89,7 +89,7 @@ def test_inspect_check_finds_damage_that_opening_does_not(lookup, corpus_cache):
 @pytest.mark.parametrize("name", ["out.bin", "out.lkc"])
 def test_a_full_disk_leaves_the_old_file(spawn, name):
     source = oracle.write_llama("in.bin", oracle.count([np.arange(100_000)]))
-    Path(name).write_bytes(b"old")
+    Path(name).write_bytes(old := oracle.llama_bytes({(1, 2): {3: 1}}))
     limit = (1 << 19, 1 << 19)
     process = spawn(
         "merge", source, name, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limit)
@@ -97,5 +97,5 @@ def test_a_full_disk_leaves_the_old_file(spawn, name):
     errors = process.communicate()[1].decode()
     assert process.returncode == 1
     assert errors.splitlines()[-1] == f"lookup: {name}: cannot write: File too large"
-    assert Path(name).read_bytes() == b"old"
+    assert Path(name).read_bytes() == old
     assert sorted(os.listdir()) == ["in.bin", name]

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 from lookup_cli.api import Sampling, Speculation
+from lookup_cli.chat.tools import find_tool_calls
 from lookup_cli.drafting.interfaces import ROOT, Draft, Source
 from lookup_cli.model.constraint import prune
-from lookup_cli.model.structure import Grammar, Schema, Tools, find_tool_calls
+from lookup_cli.model.structure import Grammar, Schema, Tools
 
 SHORT = {"type": "string", "maxLength": 16}
 SMALL = {"type": "integer", "minimum": 1, "maximum": 99}
@@ -173,9 +174,8 @@ def test_from_files_as_people_save_them(lookup, model_path):
 @pytest.mark.parametrize(
     ("flag", "value", "cause"),
     [
-        ("-j", '{"type": "array", "uniqueItems": true}', "uniqueItems"),
-        ("-j", '{"properties": {"a": {"not": {"const": 1}}}}', "not"),
-        ("-j", '{"type": "string", "format": "colour"}', "colour"),
+        ("-j", '{"type": "integer", "minimum": 5, "maximum": 1}', "Unsatisfiable"),
+        ("-j", '{"type": "colour"}', "colour"),
         ("-j", '{"$ref": "#/$defs/gone"}', "gone"),
         ("-j", '{"type": "object"', "not valid JSON"),
         ("-j", "[]", "not a JSON schema"),

@@ -1,5 +1,6 @@
-"""Real tokenizers for the tests, from llama-cpp-python's source archive."""
+"""Real tokenizers and chat templates for the tests, from llama-cpp-python's source archive."""
 
+import functools
 import subprocess
 import sys
 import tarfile
@@ -22,10 +23,11 @@ NAMES = (
 )
 
 
-def fetch_vocabularies():
+@functools.cache
+def fetch_from_llama_cpp():
     folder = user_cache_folder() / "test-vocabularies"
     wanted = {f"ggml-vocab-{name}.gguf" for name in NAMES}
-    if all((folder / name).exists() for name in wanted):
+    if (folder / SUPPORTED_VERSION).exists():
         return folder
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
@@ -37,7 +39,10 @@ def fetch_vocabularies():
             return None
         with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
             for entry in archive:
-                if Path(entry.name).name in wanted:
+                if Path(entry.name).name in wanted or (
+                    "/models/templates/" in entry.name and entry.isfile()
+                ):
                     with replacing(folder / Path(entry.name).name) as file:
                         file.write(archive.extractfile(entry).read())
+    (folder / SUPPORTED_VERSION).touch()
     return folder

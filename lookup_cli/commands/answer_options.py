@@ -70,7 +70,7 @@ class AnswerOptions:
         return Ask(max_tokens=self.max_tokens, sampling=sampling, stop=stop, structure=structure)
 
     def _structure(self, reading: Reading) -> Structure | None:
-        from lookup_cli.corpus.records import parse_json
+        from lookup_cli.corpus.json_records import parse_json
         from lookup_cli.corpus.text import read_small_text
 
         def text_of(path: Path) -> str:
@@ -101,4 +101,4 @@ class AnswerOptions:
             return Grammar(text, where)
         if self.tools:
             return Tools.parse(parse_json(text, where), self.tool_choice or "auto", where)
-        return Schema(parse_json(text, where), where)
+        return Schema.parse(parse_json(text, where), where)

@@ -44,3 +44,5 @@ class Presenter:
         caveat = None if self._said_caveat else result["inexact"]
         self._said_caveat = self._said_caveat or bool(caveat)
         quiet_note(summary_of(result) + (f"; may differ from plain: {caveat}" if caveat else ""))
+        if cause := result.get("invalid"):
+            note(f"Warning: {cause}.")

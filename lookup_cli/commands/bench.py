@@ -74,7 +74,7 @@ def bench(
     ):
         note("Without prompts, --curve reads only the model's and the engine's options.")
     speculations = drafting.several() if has_prompts else {}
-    corpus = source.corpus() if has_prompts else None
+    corpus = source.corpus(expects_logs=True) if has_prompts else None
     sources = caches.sources(source.reading())
     ask = Ask(max_tokens=max_tokens, sampling=sampling.sampling()).seeded(0)
     warn_of_unused(speculations.values(), sources)
@@ -90,6 +90,7 @@ def bench(
         if corpus:
             chat = loaded.tokenizer.model.has_chat_template if chat is None else chat
             prompts = list(islice(read_prompts(corpus, loaded, chat=chat), limit))
+            corpus.omissions.report()
             result |= Bench(loaded, sources, ask).run(prompts, speculations, peer, progress)
         if curve:
             result["curve"] = step_costs(loaded, _USUAL_DEPTH if depth is None else depth, progress)

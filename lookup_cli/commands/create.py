@@ -7,6 +7,7 @@ from typer import Option
 from lookup_cli.commands.options import (
     BudgetOptions,
     CorpusOptions,
+    Force,
     ModelOptions,
     OutputFormat,
     OutputOptions,
@@ -24,6 +25,7 @@ def create(
         Option("-lcs", "--lookup-cache-static", "-o", metavar="FILE", help="The cache to write."),
     ],
     cache_format: OutputFormat = None,
+    force: Force = False,
     min_count: Annotated[
         int, Option("--min-count", metavar="N", help="Leave out followers seen fewer times.")
     ] = 1,
@@ -48,8 +50,7 @@ def create(
     Example:
       lookup create -hf HuggingFaceTB/SmolLM2-360M-Instruct -f data/corpus.txt -lcs corpus.lkc
     """
-    from cache_formats.atomic import check_writable
-    from lookup_cli.jobs.create import Counting, create_cache
+    from lookup_cli.jobs.create import Counting, create_cache, output_for
 
     counting = Counting(
         cache_format=cache_format,
@@ -59,12 +60,12 @@ def create(
         scheduler=scheduler,
     )
     corpus, limits = source.corpus(), budget.budget()
-    check_writable(cache)  # Before a download, too.
+    target = output_for(cache, corpus, model.model, force=force)
     counting.format_for(cache)
     model_path = model.find()
     with showing_progress() as progress:
-        summary, num_tokens = create_cache(corpus, cache, model_path, counting, limits, progress)
+        summary, num_tokens = create_cache(corpus, target, model_path, counting, limits, progress)
     if output.as_json:
-        print_json({**asdict(summary), "n_tokens": num_tokens, "skipped": corpus.skipped})
+        print_json({**asdict(summary), "n_tokens": num_tokens, "skipped": corpus.omissions.files})
     else:
         print_written(cache, asdict(summary))

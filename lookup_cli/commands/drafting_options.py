@@ -9,12 +9,12 @@ from typer import Option
 
 from cache_formats.errors import UsageError
 from lookup_cli.corpus.settings import Reading
-from lookup_cli.drafting.catalog import METHODS, NGRAM_METHODS
+from lookup_cli.drafting.catalog import LLAMA_NGRAMS, METHODS, NGRAM_METHODS
 from lookup_cli.drafting.settings import Speculation, flag_of
 from lookup_cli.report.terminal import note
 
 if TYPE_CHECKING:
-    from lookup_cli.config.dialects import Config
+    from lookup_cli.config.fields import Config
     from lookup_cli.jobs.sources import Sources
 
 _drafting = partial(Option, rich_help_panel="Drafting")
@@ -76,7 +76,12 @@ class DraftModelOptions:
     draft_repo: Annotated[
         str | None,
         _helper(
-            "-hfd", "-hfrd", "--hf-repo-draft", metavar="REPO[:QUANT]", help="One on Hugging Face."
+            "-hfd",
+            "-hfrd",
+            "--hf-repo-draft",
+            "--spec-draft-hf",
+            metavar="REPO[:QUANT]",
+            help="One on Hugging Face.",
         ),
     ] = None
     draft_gpu_layers: Annotated[
@@ -85,6 +90,7 @@ class DraftModelOptions:
             "-ngld",
             "--gpu-layers-draft",
             "--n-gpu-layers-draft",
+            "--spec-draft-ngl",
             metavar="N",
             help="Its layers on the GPU. [default: auto]",
         ),
@@ -120,6 +126,9 @@ class DraftingOptions(DraftModelOptions):
     spec_type: Annotated[
         str | None, _drafting("--spec-type", metavar="TYPE", help=f"One of {', '.join(METHODS)}.")
     ] = None
+    spec_default: Annotated[
+        bool, _drafting("--spec-default", help="llama.cpp's name for --spec-type auto.")
+    ] = False
     draft_n_max: Annotated[
         int | None,
         _drafting(
@@ -219,9 +228,14 @@ class DraftingOptions(DraftModelOptions):
     def one(self, default_type: str) -> dict[str, Speculation]:
         from lookup_cli.jobs.configs import combine
 
-        speculation = combine(
-            self.given(), self._config(self.configs[-1]) if self.configs else None, default_type
-        )
+        given = self.given()
+        # For llama.cpp a list means all of them together, which is what auto is.
+        if names := [name for name in self._types() if name != "none"] or self._types():
+            given["spec_type"] = names[0] if len(names) == 1 else "auto"
+            if len(names) > 1:
+                note(f"--spec-type {','.join(names)}: runs as auto, which draws on all of them.")
+        config = self._config(self.configs[-1]) if self.configs else None
+        speculation = combine(given, config, default_type)
         if (
             speculation.has_draft_model
             and not speculation.uses_draft_model
@@ -245,7 +259,7 @@ class DraftingOptions(DraftModelOptions):
             if field.name in given
         }
         usual = [*NGRAM_METHODS, *["draft-model"] * bool(self.draft_model or self.draft_repo)]
-        names = [name.strip() for name in self.spec_type.split(",")] if self.spec_type else usual
+        names = self._types() or usual
         chosen = {name: Speculation(**{**given, "spec_type": name}) for name in names}
         for number, argument in enumerate(self.configs or (), 1):
             config = self._config(argument)
@@ -253,6 +267,15 @@ class DraftingOptions(DraftModelOptions):
             name = argument if config.where == argument else f"config {number}"
             chosen[name] = combine({} if has_own else helper, config, "auto")
         return chosen
+
+    def _types(self) -> list[str]:
+        names = [name.strip() for name in self.spec_type.split(",")] if self.spec_type else []
+        names += ["auto"] * self.spec_default
+        return list(dict.fromkeys(Speculation(spec_type=name).spec_type for name in names))
+
+    def __post_init__(self) -> None:
+        if theirs := [name for name in (self.spec_type or "").split(",") if name in LLAMA_NGRAMS]:
+            note(f"--spec-type {','.join(theirs)}: runs as auto, our nearest method.")
 
     def _config(self, argument: str) -> "Config":
         from lookup_cli.jobs.configs import load_config

@@ -76,6 +76,9 @@ class EngineOptions:
         ),
     ] = False
     kernels: Kernels = Engine.kernels
+    mlock: Annotated[bool, _engine("--mlock", help="Keep the weights from being swapped out.")] = (
+        False
+    )
 
     def engine(self) -> Engine:
         return Engine(**asdict(self))

@@ -11,7 +11,7 @@ from lookup_cli.commands.engine_options import EngineOptions, SamplingOptions
 from lookup_cli.commands.options import InputOptions, ModelOptions, OutputOptions
 from lookup_cli.corpus.settings import STDIN
 from lookup_cli.model.settings import check_choice
-from lookup_cli.report.answers import wants_colour
+from lookup_cli.report.answers import AnswerPrinter, wants_colour
 from lookup_cli.report.terminal import note, print_json, quiet_note
 
 if TYPE_CHECKING:
@@ -23,7 +23,21 @@ def generate(
     *,
     chat: Annotated[bool, Option("--chat", help="Apply the model's chat template.")] = False,
     interactive: Annotated[
-        bool, Option("-i", "--interactive", help="Chat. This is the default without a prompt.")
+        bool,
+        Option(
+            "-i/-no-cnv",
+            "--interactive/--no-conversation",
+            "-cnv",
+            "--conversation",
+            help="Chat. This is the default without a prompt.",
+        ),
+    ] = False,
+    _jinja: Annotated[
+        bool, Option("--jinja", help="Run the chat template with Jinja, as is always done.")
+    ] = False,
+    display_prompt: Annotated[
+        bool,
+        Option("--display-prompt/--no-display-prompt", help="Print the prompt before the answer."),
     ] = False,
     system: Annotated[
         str | None,
@@ -77,6 +91,8 @@ def generate(
     presenter = Presenter(
         session, wants_colour(colour), output.as_json, check, interactive or text is None
     )
+    if display_prompt and text and not output.as_json:
+        AnswerPrinter(colour=False).write(text.decode(errors="replace"))
     if interactive or text is None:
         result = _converse(presenter, ask, system, text, source)
     else:

@@ -55,9 +55,19 @@ def inspect(
     facts = {**describe(cache, tokenizer, top if after is None else 0), "checked": check}
     if after is not None:
         found = [followers(cache, phrase, tokenizer, top) for phrase in _readings(after, tokenizer)]
-        facts["after"] = max(
-            found, key=lambda key: (key["count"] > 0, len(key["tokens"]), key["count"])
+        best = max(found, key=lambda key: (key["count"] > 0, len(key["tokens"]), key["count"]))
+        shortest, given = (
+            min(facts["key_lengths"], default=0),
+            min(len(key["tokens"]) for key in found),
         )
+        if best["count"] or given >= shortest:
+            facts["after"] = best
+        else:
+            note(
+                f"--after {after!r} is {given} token{'s' * (given != 1)}, and this cache's keys "
+                f"need {'two' if shortest == 2 else shortest} tokens; give a longer phrase."
+            )
+            facts["after"] = best if output.as_json else None
     if output.as_json:
         print_json(facts)
     else:

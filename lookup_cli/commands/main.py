@@ -91,10 +91,18 @@ def run(args: Sequence[str]) -> int:
     return status or 0
 
 
+def _reopen_closed_streams() -> None:
+    """In order, so that each gets its own number, which a cache would otherwise take."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+
+
 def main(*command: str) -> NoReturn:
     # We never multiply matrices with numpy, and its idle threads would compete with the model's.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     unwind_on_termination()
+    _reopen_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     status = run([*command, *sys.argv[1:]])

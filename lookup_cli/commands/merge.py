@@ -6,7 +6,13 @@ from typer import Argument
 
 from cache_formats.errors import UsageError
 from cache_formats.identity import Format
-from lookup_cli.commands.options import BudgetOptions, ModelOptions, OutputFormat, OutputOptions
+from lookup_cli.commands.options import (
+    BudgetOptions,
+    Force,
+    ModelOptions,
+    OutputFormat,
+    OutputOptions,
+)
 from lookup_cli.jobs.models import open_tokenizer
 from lookup_cli.report.caches import print_written
 from lookup_cli.report.progress import showing_progress
@@ -19,6 +25,7 @@ def merge(
         list[Path], Argument(metavar="IN... OUT", help="Caches to add, then the result.")
     ],
     cache_format: OutputFormat = None,
+    force: Force = False,
     budget: BudgetOptions,
     output: OutputOptions,
     model: ModelOptions,
@@ -31,13 +38,13 @@ def merge(
     Example:
       lookup merge notes.bin code.lkc all.lkc
     """
-    from cache_formats.atomic import check_writable
     from cache_formats.merge import merge_caches
+    from lookup_cli.jobs.outputs import CACHE, check_output
 
     *inputs, result = paths
     if not inputs:
         raise UsageError(f"{result}: is the only file given; name the inputs, and then the output")
-    check_writable(result)  # Before a download, too.
+    target = check_output(result, CACHE, [model.model], merged=inputs, force=force)
     limits, model_path = budget.budget(), model.find()
     with showing_progress() as progress:
         progress.begin("Merging", len(inputs), in_bytes=False)
@@ -48,6 +55,7 @@ def merge(
             vocabulary=open_tokenizer(model_path).vocabulary if model_path else None,
             memory_bytes=limits.memory,
             scratch=limits.scratch,
+            backup=target.backup,
             on_input_done=lambda: progress.advance(1),
         )
     if output.as_json:

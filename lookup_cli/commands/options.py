@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,7 +11,7 @@ from typer import Option
 
 from cache_formats.errors import InputError, UsageError
 from cache_formats.identity import Format
-from lookup_cli.corpus.settings import Input, Reading
+from lookup_cli.corpus.settings import INPUT_FORMATS, Input, Reading
 from lookup_cli.jobs.budget import DEFAULT_MEMORY, Budget
 from lookup_cli.model.settings import DEFAULT_REPO
 from lookup_cli.report.terminal import note, show_log
@@ -25,6 +25,9 @@ _input = partial(Option, rich_help_panel="Input")
 Threads = Annotated[
     int | None,
     Option("-t", "--threads", metavar="N", help="Threads. [default: the physical cores]"),
+]
+Force = Annotated[
+    bool, Option("--force", help="Replace the output even if it is another kind of file.")
 ]
 OutputFormat = Annotated[
     Format | None, Option("--format", help="[default: mapped for a .lkc, and otherwise llama]")
@@ -118,8 +121,8 @@ class InputOptions:
         binary = [Input(path, binary=True) for path in self.binary_files or ()]
         return [*map(Input, self.files or ()), *binary]
 
-    def reading(self, field: str | None = None) -> Reading:
-        return Reading(encoding=self.encoding, escape=bool(self.escape), field=field)
+    def reading(self) -> Reading:
+        return Reading(encoding=self.encoding, escape=bool(self.escape))
 
     def typed(self, text: str) -> bytes:
         """Return text from the command line, with its escapes applied."""
@@ -132,16 +135,40 @@ class InputOptions:
 class CorpusOptions(InputOptions):
     field: Annotated[
         str | None,
-        _input("--field", metavar="NAME", help="The field to read from each .jsonl line."),
+        _input("--field", metavar="NAME", help="The field to read from each record of a log."),
+    ] = None
+    input_format: Annotated[
+        str | None,
+        _input(
+            "--input-format", metavar="|".join(INPUT_FORMATS), help="[default: by the file's name]"
+        ),
+    ] = None
+    include: Annotated[
+        list[str] | None,
+        _input("--include", metavar="GLOB", help="Of a folder, read only such files. Repeatable."),
+    ] = None
+    exclude: Annotated[
+        list[str] | None,
+        _input("--exclude", metavar="GLOB", help="Leave such files or folders out. Repeatable."),
     ] = None
 
-    def corpus(self) -> "Corpus":
+    def corpus(self, *, expects_logs: bool = False, prompt_field: str | None = None) -> "Corpus":
         if not self.inputs and self.prompt is None:
             raise UsageError("there is nothing to read; give -f FILE")
+        if not self.files and self.input_format not in (None, "text"):
+            raise UsageError("--input-format: applies to the files that follow -f")
         from lookup_cli.corpus.documents import Corpus
 
+        reading = replace(
+            self.reading(),
+            field=self.field,
+            prompt_field=prompt_field,
+            input_format=self.input_format and self.input_format.lower(),
+            include=tuple(self.include or ()),
+            exclude=tuple(self.exclude or ()),
+        )
         text = None if self.prompt is None else self.typed(self.prompt)
-        return Corpus(self.inputs, self.reading(self.field), text)
+        return Corpus(self.inputs, reading, text, expects_logs=expects_logs)
 
 
 @dataclass(frozen=True)

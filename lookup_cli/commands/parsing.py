@@ -5,6 +5,7 @@ import dataclasses
 import difflib
 import functools
 import inspect
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
@@ -20,9 +21,21 @@ SWITCH_WORDS = {
     **dict.fromkeys(("auto", "-1"), "auto"),
 }
 _SWITCHES = ("-fa", "--flash-attn", "-co", "--color")
+_TAKE_MANY = ("-f", "--file", "-bf", "--binary-file", "--reference")
+# These tune parts of llama.cpp that we have no counterpart of.
+_IDLE_FLAGS = {
+    **dict.fromkeys(["--no-warmup", "--no-perf", "--simple-io"], False),
+    **{f"--spec-ngram-mod-n-{name}": True for name in ("min", "max", "match")},
+    **{
+        f"--spec-ngram-{kind}-{name}": True
+        for kind in ("simple", "map-k", "map-k4v")
+        for name in ("size-n", "size-m", "min-hits")
+    },
+}
 # llama.cpp's tools share one set of flags, so a line for its `create` or `stats` can hold these.
 _SHARED_FLAGS = {
-    **dict.fromkeys(["--mmap", "--no-mmap", "--ignore-eos"], False),
+    **dict.fromkeys(["--mmap", "--no-mmap", "--mlock", "--ignore-eos", "--jinja"], False),
+    **dict.fromkeys(["--display-prompt", "--no-display-prompt"], False),
     **dict.fromkeys(
         """-ngl --gpu-layers --n-gpu-layers -fa --flash-attn -ctk --cache-type-k -ctv --cache-type-v
         -c --ctx-size -b --batch-size -ub --ubatch-size -t --threads -tb --threads-batch
@@ -39,7 +52,7 @@ _SHARED_FLAGS = {
 class LlamaStyleCommand(TyperCommand):
     """Matches single-dash flags as whole words. Left alone, typer reads `-mli` as `-m li`."""
 
-    tolerated: ClassVar[dict[str, bool]] = {}
+    tolerated: ClassVar[dict[str, bool]] = _IDLE_FLAGS
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         takes_value = {
@@ -73,19 +86,24 @@ class LlamaStyleCommand(TyperCommand):
 class StandInCommand(LlamaStyleCommand):
     """Takes a command line for llama.cpp's tool, and names the flags in it that do nothing here."""
 
-    tolerated = _SHARED_FLAGS
+    tolerated = _IDLE_FLAGS | _SHARED_FLAGS
 
 
 def _whole_words(args: list[str], takes_value: dict[str, bool]) -> Iterator[tuple[str, list[str]]]:
     """Yield each flag with the words that it stands for, and "" with any other words."""
-    waiting = args[::-1]
+    waiting, flag = args[::-1], ""
     while waiting:
         word = waiting.pop()
         if word == "--":
             yield "", [word, *waiting[::-1]]
             return
         if not word.startswith("-") or word == "-":
-            yield "", [word]
+            # A shell spells `-f src/*.py` out as many names.
+            yield (
+                (flag, [flag, word])
+                if flag in _TAKE_MANY and os.path.lexists(word)
+                else ("", [word])
+            )
             continue
         flag, equals, value = word.partition("=")
         flag = flag.replace("_", "-")

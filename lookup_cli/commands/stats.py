@@ -5,7 +5,7 @@ from typer import Option
 
 from cache_formats.errors import UsageError
 from lookup_cli.commands.drafting_options import DraftingOptions, SourceOptions
-from lookup_cli.commands.options import CorpusOptions, ModelOptions, OutputOptions, Threads
+from lookup_cli.commands.options import CorpusOptions, Force, ModelOptions, OutputOptions, Threads
 from lookup_cli.jobs.models import open_tokenizer
 from lookup_cli.model.settings import MAX_CONTEXT, Engine, check_range, round_context
 from lookup_cli.report.progress import showing_progress
@@ -40,6 +40,7 @@ def stats(
         Path | None,
         Option("--plot", metavar="FILE", help="Draw acceptance and speed-up against draft length."),
     ] = None,
+    force: Force = False,
     prompt_field: Annotated[
         str | None,
         Option(
@@ -60,15 +61,18 @@ def stats(
     Example:
       lookup stats -hf HuggingFaceTB/SmolLM2-360M-Instruct -f data/log.jsonl --compare
     """
+    from lookup_cli.jobs.outputs import PLOT, check_output
     from lookup_cli.jobs.requests import Chunking, Requests
     from lookup_cli.jobs.sources import warn_of_unused
-    from lookup_cli.jobs.stats import Replayer, advise, step_costs
-    from lookup_cli.report.plots import check_plot_path, plot_lengths
+    from lookup_cli.jobs.stats import Replayer, step_costs
+    from lookup_cli.report.plots import check_plot_name, plot_lengths
 
     check_range("-c", ctx_size, 0, MAX_CONTEXT)
     cost = _parse_cost(verify_cost)
     if plot:
-        check_plot_path(plot)
+        check_plot_name(plot)
+    elif force:
+        raise UsageError("--force lets --plot replace a file, so it needs --plot")
     if threads is not None and cost is not None:
         note(f"-t: no effect on `lookup stats` without --verify-cost {MEASURED}.")
     speculations = drafting.several() if compare else drafting.one("ngram-cache")
@@ -81,11 +85,15 @@ def stats(
             if not speculations:
                 raise UsageError(refusal)
             note(f"{refusal}.")
-    corpus, sources = source.corpus(), caches.sources(source.reading())
+    corpus = source.corpus(expects_logs=True, prompt_field=prompt_field)
+    sources = caches.sources(source.reading())
+    if plot:
+        others = [model.model, sources.static, sources.dynamic, *sources.references]
+        check_output(plot, PLOT, [*corpus.paths, *others], force=force)
     warn_of_unused(speculations.values(), sources)
     tokenizer = open_tokenizer(model_path) if (model_path := model.find()) else None
     size = ctx_size or (tokenizer.model.trained_context if tokenizer else 0) or 4096
-    requests = Requests(corpus, tokenizer, Chunking(round_context(size), drop_last), prompt_field)
+    requests = Requests(corpus, tokenizer, Chunking(round_context(size), drop_last))
     replayer = Replayer(sources, tokenizer, step_costs(cost, model_path, Engine(threads=threads)))
 
     cost_name = f"--verify-cost {verify_cost}"
@@ -94,19 +102,19 @@ def stats(
         stream = requests.read(progress)
         held = list(stream) if compare or plot else None
         if compare and held:
-            rows = replayer.compare(speculations, held, progress)
-            result = {**rows[0], "compare": rows, "advice": advise(rows)}
+            result = replayer.compare(speculations, held, progress)
         else:
             (speculation,) = speculations.values()
             result = replayer.run(speculation, held or stream)
         if plot and held:
             plot_lengths(plot, replayer.sweep(speculations, held, progress), cost_name)
+    result |= {"n_requests": requests.count, "n_skipped": corpus.omissions.num_records}
     if output.as_json:
         print_json(result)
     else:
         (print_comparison if compare else print_replay)(result, cost_name)
-        if not (compare or drafting.spec_type or drafting.configs) and "auto" not in speculations:
-            note("This is llama.cpp's method. `generate` uses auto, which --compare adds.")
+        if not (compare or drafting.spec_type or drafting.configs or "auto" in speculations):
+            note("This is llama.cpp's method. `generate` drafts better; --compare shows how much.")
 
 
 def _parse_cost(text: str) -> float | None:

@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Option
 
-from lookup_cli.commands.options import CorpusOptions, ModelOptions, OutputOptions, Threads
+from lookup_cli.commands.options import CorpusOptions, Force, ModelOptions, OutputOptions, Threads
 from lookup_cli.model.settings import threads_or_cores
 from lookup_cli.report.progress import showing_progress
 from lookup_cli.report.terminal import print_json, printable
@@ -12,6 +12,7 @@ from lookup_cli.report.terminal import print_json, printable
 def tokenize(
     *,
     path: Annotated[Path, Option("-o", "--output", metavar="FILE", help="A .npy or .tokens file.")],
+    force: Force = False,
     threads: Threads = None,
     output: OutputOptions,
     model: ModelOptions,
@@ -26,7 +27,7 @@ def tokenize(
     from lookup_cli.jobs.tokenize import check_token_output, tokenize_corpus
 
     corpus = source.corpus()
-    check_token_output(path, corpus)
+    check_token_output(path, corpus, model.model, force=force)
     model_path = model.find()
     with showing_progress() as progress:
         num_tokens = tokenize_corpus(corpus, path, model_path, threads_or_cores(threads), progress)

@@ -1,128 +1,152 @@
-"""vLLM's, Baseten's and TensorRT Edge-LLM's settings, as the fields of a Speculation."""
+"""vLLM's, Baseten's and TensorRT's settings, as the fields of a Speculation."""
 
-import difflib
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from cache_formats.errors import InputError, UsageError
+from cache_formats.errors import InputError
+from lookup_cli.config.deployments import BLOCKS, all_names, find_block
 from lookup_cli.config.documents import parse_document
-from lookup_cli.drafting.settings import check_setting
+from lookup_cli.config.fields import Config, Fields, short, suggestion
 
-_WRAPPERS = ("trt_llm", "build", "speculator", "speculative_config", "speculative-config")
-_LACKED = "lookup has ngram, draft_model and Baseten's LOOKAHEAD_DECODING"
-
-
-@dataclass
-class Config:
-    where: str
-    dialect: str = ""
-    settings: dict[str, Any] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
+_VLLM_NGRAMS = ("ngram", "[ngram]", "ngram_gpu")
+# These need weights that were trained for one main model, or the user's own code.
+_HEADS = re.compile(
+    "eagle|medusa|mlp_speculator|mtp|dflash|dspark|extract_hidden|custom_class", re.I
+)
+_LOOKAHEAD, _EXTERNAL = "LOOKAHEAD_DECODING", "DRAFT_TOKENS_EXTERNAL"
 
 
-class _Fields:
-    """A block's fields. Each must be taken, or it is named."""
-
-    def __init__(self, values: dict[str, Any], config: Config) -> None:
-        self.left = {name: value for name, value in values.items() if value is not None}
-        self.config = config
-
-    def error(self, cause: str) -> InputError:
-        return InputError(f"{self.config.where}: {cause}")
-
-    def text(self, name: str) -> str | None:
-        value = self.left.pop(name, None)
-        if value is not None and not (
-            isinstance(value, str) and value.strip() and "\0" not in value
-        ):
-            raise self.error(f"{name}: {_short(value)} is not a name")
-        return value and value.strip()
-
-    def number(self, name: str, setting: str, *, required: bool = True) -> None:
-        """Take a whole number, written as 5, 5.0 or "5", as one of our settings."""
-        value = self.left.pop(name, None)
-        if value is None:
-            if required:
-                raise self.error(f"{name} is missing")
-            return
-        if type(value) in (str, float) and re.fullmatch(r"\s*\d{1,9}(\.0*)?\s*", str(value)):
-            value = int(float(value))
-        try:
-            check_setting(setting, value if type(value) is int else _short(value).strip("'"), name)
-        except UsageError as error:
-            raise self.error(str(error)) from None
-        self.config.settings[setting] = value
-
-
-def _vllm(fields: _Fields) -> None:
+def _vllm(fields: Fields) -> None:
     method, model, settings = fields.text("method"), fields.text("model"), fields.config.settings
-    if model in ("ngram", "[ngram]"):
-        method, model = method or "ngram", None
+    if model in (*_VLLM_NGRAMS, "suffix"):
+        method, model = method or model, None
     if method is None and model is None:
         raise fields.error("method is missing: give ngram, or a draft model as model")
-    if method == "ngram":
-        if model:
-            raise fields.error("model cannot be honoured with method ngram, which has no model")
+    if method is None and (head := re.search("eagle3?|medusa|dflash", model or "", re.I)):
+        method = head[0].lower()
+    if method in (None, "draft_model"):
+        _draft_model(fields, model)
+    elif model:
+        fields.left["model"] = model
+    if method in _VLLM_NGRAMS:
         settings["spec_type"] = "prompt-lookup"
         fields.number("prompt_lookup_min", "prompt_lookup_min", required=False)
         fields.number("prompt_lookup_max", "prompt_lookup_max", required=False)
         low, high = settings.get("prompt_lookup_min", 0), settings.get("prompt_lookup_max")
         if high and low > high:
             raise fields.error(f"prompt_lookup_min {low} is above prompt_lookup_max {high}")
-    elif method in (None, "draft_model"):
-        if method is None and (head := re.search("eagle|medusa", model or "", re.IGNORECASE)):
-            raise fields.error(
-                f"model {model!r} is for the method {head[0]}, which we lack; {_LACKED}"
-            )
-        # vLLM drafts its full length, however unsure the draft model is.
-        settings |= {"spec_type": "draft-model", "draft_p_min": 0.0} | (
-            {"draft_model": model} if model else {}
-        )
-    else:
-        raise fields.error(
-            "we lack the method "
-            f"{method!r}{_suggestion(method, ('ngram', 'draft_model')) or '; ' + _LACKED}"
-        )
-    fields.number("num_speculative_tokens", "draft_n_max")
+    elif method == "suffix":
+        _as_auto(fields, method)
+        if "num_speculative_tokens" not in fields.left:
+            fields.number("suffix_decoding_max_tree_depth", "draft_n_max", required=False)
+    elif method not in (None, "draft_model"):
+        _lacked(fields, "method", method, ("ngram", "ngram_gpu", "suffix", "draft_model"))
+        return
+    fields.number("num_speculative_tokens", "draft_n_max", required=method in _VLLM_NGRAMS)
     if fields.left.get("draft_tensor_parallel_size") == 1:  # That is what we do anyway.
         del fields.left["draft_tensor_parallel_size"]
 
 
-def _baseten(fields: _Fields) -> None:
-    mode = fields.text("speculative_decoding_mode") or "LOOKAHEAD_DECODING"
-    if mode.upper() != "LOOKAHEAD_DECODING":
-        hint = _suggestion(mode, ["LOOKAHEAD_DECODING"]) or f"; {_LACKED}"
-        raise fields.error(f"we lack the speculative_decoding_mode {mode!r}{hint}")
+def _baseten(fields: Fields) -> None:
+    has_sizes = not fields.left.keys().isdisjoint([*_BASETEN_SIZES, "enable_b10_lookahead"])
+    mode = fields.text("speculative_decoding_mode") or (_LOOKAHEAD if has_sizes else _EXTERNAL)
+    if mode.upper() == _LOOKAHEAD:
+        _baseten_lookahead(fields)
+    elif mode.upper() == _EXTERNAL:
+        _draft_model(fields, _baseten_checkpoint(fields))
+        fields.number("num_draft_tokens", "draft_n_max")
+    else:
+        _lacked(fields, "speculative_decoding_mode", mode, (_LOOKAHEAD, _EXTERNAL))
+
+
+def _baseten_lookahead(fields: Fields) -> None:
     adaptive = str(fields.left.pop("enable_b10_lookahead", False)).lower()
     if adaptive not in ("true", "false"):
         raise fields.error(f"enable_b10_lookahead: {adaptive[:40]!r} is neither true nor false")
+    settings, given = fields.config.settings, dict(fields.left)
+    # Truss works this out from the sizes, and keeps it only as room.
+    fields.number("num_draft_tokens", "draft_n_max", required=False)
+    settings.clear()
     for name, setting in _BASETEN_SIZES.items():
-        fields.number(name, setting, required=adaptive == "false")
-    config = fields.config
-    if adaptive == "true" and config.settings:
-        unused = ", ".join(
-            name for name, setting in _BASETEN_SIZES.items() if setting in config.settings
-        )
-        config.warnings.append(
-            f"enable_b10_lookahead leaves the length to auto, so these have no effect: {unused}"
-        )
-    config.settings = (
-        {"spec_type": "auto"}
-        if adaptive == "true"
-        else {"spec_type": "lookahead", **config.settings}
-    )
+        fields.number(name, setting, required=False)
+    settings["spec_type"] = "lookahead"
+    if adaptive == "true":  # That leaves the length to the engine.
+        fields.left |= {name: given[name] for name in _BASETEN_SIZES if name in given}
+        fields.config.settings = {"spec_type": "auto"}
+    elif missing := [name for name in _BASETEN_SIZES if name not in given]:
+        fields.config.warnings.append(f"our defaults stand in for {', '.join(missing)}")
 
 
-def _edge_llm(fields: _Fields) -> None:
+def _baseten_checkpoint(fields: Fields) -> str | None:
+    build = fields.left.get("build")
+    holder = build if isinstance(build, dict) and "checkpoint_repository" in build else fields.left
+    checkpoint = holder.get("checkpoint_repository")
+    if checkpoint is None:
+        return None
+    if not isinstance(checkpoint, dict):
+        raise fields.error(f"checkpoint_repository: {short(checkpoint)} is not a set of fields")
+    inner = Fields(checkpoint, fields.config)
+    if (inner.text("source") or "HF").upper() not in ("HF", "LOCAL"):
+        return None
+    del holder["checkpoint_repository"]
+    repo = inner.text("repo")
+    fields.left |= {f"checkpoint_repository.{name}": value for name, value in inner.left.items()}
+    return repo
+
+
+def _tensorrt_llm(fields: Fields) -> None:
+    kind = fields.text("decoding_type") or ""
+    if kind.lower() == "ngram":
+        fields.config.settings |= {"spec_type": "prompt-lookup", "prompt_lookup_min": 1}
+        fields.left.setdefault("max_matching_ngram_size", 2)
+        fields.number("max_matching_ngram_size", "prompt_lookup_max")
+    elif kind.lower() == "drafttarget":
+        _draft_model(
+            fields, fields.text("speculative_model") or fields.text("speculative_model_dir")
+        )
+    elif kind.lower() == "auto":
+        fields.config.settings["spec_type"] = "auto"
+    else:
+        _lacked(fields, "decoding_type", kind, ("NGram", "DraftTarget", "AUTO"))
+        return
+    fields.number("max_draft_len", "draft_n_max", required=False)
+
+
+def _edge_llm(fields: Fields) -> None:
     for name, setting in _EDGE_SIZES.items():
         fields.number(name, setting)
+    settings = fields.config.settings
+    settings["draft_verify_size"] -= 1  # Edge-LLM counts the tree's root.
+    if not settings["draft_verify_size"]:
+        fields.config.settings = {"spec_type": "none"}
+        fields.config.warnings.append(
+            "a verifySize of 1 holds only the root, so nothing is drafted"
+        )
+
+
+def _draft_model(fields: Fields, model: str | None) -> None:
+    # These engines draft their full length, however unsure the draft model is.
+    fields.config.settings |= {"spec_type": "draft-model", "draft_p_min": 0.0}
+    if model:
+        fields.config.settings["draft_model"] = model
+
+
+def _lacked(fields: Fields, name: str, method: str, ours: Iterable[str]) -> None:
+    if not _HEADS.search(method):
+        hint = suggestion(method, ours) or f"; we have {', '.join(ours)}"
+        raise fields.error(f"unknown {name} {short(method)}{hint}")
+    _as_auto(fields, method)
+
+
+def _as_auto(fields: Fields, method: str) -> None:
+    fields.config.settings["spec_type"] = "auto"
+    fields.config.warnings.append(f"we lack the method {short(method)}, so auto runs in its place")
 
 
 class _Dialect(NamedTuple):
-    read: Callable[[_Fields], None]
-    fields: list[str]  # All that the engine has, whether or not we can honour them.
+    read: Callable[[Fields], None]
+    fields: list[str]  # All that the engine has, whether or not they have an effect here.
 
 
 _BASETEN_SIZES = {
@@ -136,71 +160,66 @@ _EDGE_SIZES = {
     "verifySize": "draft_verify_size",
 }
 _VLLM_FIELDS = """method model num_speculative_tokens prompt_lookup_min prompt_lookup_max
-    draft_tensor_parallel_size quantization max_model_len revision code_revision enforce_eager
-    disable_by_batch_size disable_logprobs disable_padded_drafter_batch speculative_token_tree"""
-_BASETEN_FIELDS = (
-    "speculative_decoding_mode enable_b10_lookahead num_draft_tokens checkpoint_repository runtime"
-)
+    draft_tensor_parallel_size tensor_parallel_size quantization max_model_len revision
+    code_revision enforce_eager moe_backend attention_backend kv_cache_dtype disable_by_batch_size
+    disable_logprobs disable_padded_drafter_batch disable_mqa_scorer disable_log_stats
+    speculative_token_tree use_local_argmax_reduction use_heterogeneous_vocab parallel_drafting
+    num_speculative_tokens_per_batch_size enable_adaptive_verification enable_chunked_prefill
+    suffix_decoding_max_tree_depth suffix_decoding_max_cached_requests
+    suffix_decoding_max_spec_factor suffix_decoding_min_token_prob draft_load_config
+    rejection_sample_method draft_sample_method synthetic_acceptance_rate synthetic_acceptance_rates
+    synthetic_acceptance_length acceptance_method posterior_threshold posterior_alpha
+    target_model_config target_parallel_config draft_model_config draft_parallel_config"""
+_BASETEN_FIELDS = """speculative_decoding_mode enable_b10_lookahead num_draft_tokens
+    checkpoint_repository runtime build"""
+_TENSORRT_FIELDS = """decoding_type max_draft_len max_matching_ngram_size speculative_model
+    speculative_model_dir is_keep_all is_use_oldest is_public_pool max_concurrency eagle3_one_model
+    num_nextn_predict_layers use_relaxed_acceptance_for_thinking relaxed_topk relaxed_delta"""
 _DIALECTS = {
     "vLLM": _Dialect(_vllm, _VLLM_FIELDS.split()),
     "Baseten": _Dialect(_baseten, [*_BASETEN_FIELDS.split(), *_BASETEN_SIZES]),
+    "TensorRT-LLM": _Dialect(_tensorrt_llm, _TENSORRT_FIELDS.split()),
     "TensorRT Edge-LLM": _Dialect(_edge_llm, list(_EDGE_SIZES)),
 }
+_KNOWN = {name: dialect for dialect, (_, names) in _DIALECTS.items() for name in names}
+_DEPLOYMENT_FIELDS = {"trt_llm", "docker_server", "model_name", "model_metadata", "resources"}
 
 
 def read_config(text: str, where: str) -> Config:
     config = Config(where)
     values = _speculation_block(parse_document(text, where), config)
-    known = {name: dialect for dialect, (_, names) in _DIALECTS.items() for name in names}
     for name in values:
-        if name not in known:
+        if name not in _KNOWN:
             hint = (
-                _suggestion(name, known)
-                or "; it is in none of vLLM's, Baseten's and Edge-LLM's speculation settings"
+                suggestion(name, _KNOWN)
+                or "; it is in none of vLLM's, Baseten's and TensorRT's speculation settings"
             )
-            raise InputError(f"{where}: unknown field {_short(name)}{hint}")
-    by_dialect = {known[name]: name for name in values}
+            raise InputError(f"{where}: unknown field {short(name)}{hint}")
+    by_dialect = {_KNOWN[name]: name for name in values}
     if len(by_dialect) != 1:
         mixed = " and ".join(f"{name} is {dialect}'s" for dialect, name in by_dialect.items())
         raise InputError(f"{where}: mixes dialects: {mixed}" if mixed else f"{where}: is empty")
     (config.dialect,) = by_dialect
-    fields = _Fields(values, config)
+    fields = Fields(values, config)
     _DIALECTS[config.dialect].read(fields)
     if fields.left:
-        raise fields.error(f"cannot honour {', '.join(fields.left)}; remove it")
+        config.warnings.append(f"these have no effect here: {', '.join(fields.left)}")
     return config
 
 
-def _speculation_block(values: Any, config: Config) -> dict[str, Any]:
-    """Step into a whole deployment's file, and name what is passed over on the way."""
-    path, others = "", []
-    for wrapper in _WRAPPERS:
-        if isinstance(values, dict) and wrapper in values:
-            others += [f"{path}{name}" for name in values if name != wrapper]
-            path, values = f"{path}{wrapper}.", values[wrapper]
-            values = parse_document(values, config.where) if isinstance(values, str) else values
-    if not isinstance(values, dict):
+def _speculation_block(document: Any, config: Config) -> dict[str, Any]:
+    if not isinstance(document, dict):
+        cause = "empty" if document is None else "not a set of fields"
+        raise InputError(f"{config.where}: it is {cause}")
+    block, others = find_block(document, config.where) or (document, [])
+    if block is document and not _DEPLOYMENT_FIELDS.isdisjoint(document):
+        near = (name for name in all_names(document)[:1000] if suggestion(name, BLOCKS))
         raise InputError(
-            f"{config.where}: {path[:-1] or 'it'} is "
-            f"{'empty' if values is None else 'not a set of fields'}"
+            f"{config.where}: has no trt_llm.build.speculator, and no command with "
+            "--speculative-config" + next((f"; is {name!r} misspelt?" for name in near), "")
         )
-    if path in ("trt_llm.", "trt_llm.build.", "build."):
-        near = next(
-            (f"; is {name!r} misspelt?" for name in values if _suggestion(str(name), _WRAPPERS)), ""
-        )
-        raise InputError(f"{config.where}: has no trt_llm.build.speculator{near}")
     if others:
         config.warnings.append(
             f"these are not about speculation, and have no effect: {', '.join(others)}"
         )
-    return {str(name): value for name, value in values.items()}
-
-
-def _suggestion(word: str, choices: Iterable[str]) -> str:
-    by_letters = {re.sub("[-_]", "", choice.lower()): choice for choice in choices}
-    close = difflib.get_close_matches(re.sub("[-_]", "", word[:100].lower()), by_letters, 1, 0.75)
-    return f"; did you mean {by_letters[close[0]]}?" if close else ""
-
-
-def _short(value: object) -> str:
-    return f"a {type(value).__name__}" if isinstance(value, dict | list | set) else repr(value)[:60]
+    return {str(name): value for name, value in block.items()}

@@ -2,20 +2,26 @@
 
 import contextlib
 import logging
-from collections import Counter
+import os
+import stat
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import AnyStr, NamedTuple
 
 from cache_formats.errors import InputError, UsageError, blaming
-from lookup_cli.corpus.records import RECORD_SUFFIXES, Content, Record, read_records
+from lookup_cli.corpus import log_formats
+from lookup_cli.corpus.folders import Choice, Found, LeftOut, walk
+from lookup_cli.corpus.log_formats import TEXT
+from lookup_cli.corpus.log_shapes import ShapeReader
+from lookup_cli.corpus.omissions import Omissions
+from lookup_cli.corpus.records import Content, Record
 from lookup_cli.corpus.settings import STDIN, Input, Reading
 from lookup_cli.corpus.streams import BLOCK_BYTES, OnBytes, ignore_bytes, read_blocks, suffix_of
-from lookup_cli.corpus.text import looks_binary, read_text, unescape
+from lookup_cli.corpus.text import decode, looks_binary, numbered_lines, read_text, unescape
 from lookup_cli.corpus.token_files import TOKEN_SUFFIXES, read_tokens
 
 _MAX_HELD_BYTES = 1 << 20
-_MAX_WARNINGS = 5
 _NOTABLE_BYTES = 1 << 25
 _log = logging.getLogger("lookup")
 
@@ -34,30 +40,65 @@ class File(NamedTuple):
     source: Input
     size: int | None
     in_folder: bool = False
+    is_private: bool = False
+    input_format: str = TEXT
 
 
 class Corpus:
-    """Lists its files at once, so that a missing one is found before any work."""
+    """Lists its files at once, so that a missing one is found before any work.
+
+    With `expects_logs`, a named .json or .csv holds records. Otherwise it is a text like any other.
+    """
 
     def __init__(
-        self, inputs: Sequence[Input], reading: Reading, text: bytes | None = None
+        self,
+        inputs: Sequence[Input],
+        reading: Reading,
+        text: bytes | None = None,
+        *,
+        expects_logs: bool = False,
     ) -> None:
-        self.reading = reading
+        self.reading, self._text, self._expects_logs = reading, text, expects_logs
         self.name = ", ".join(["-p"] * (text is not None) + [str(source) for source in inputs])
-        self._text = text
-        self.skipped: Counter[str] = Counter()
-        self.files = [file for source in inputs for file in self._list(source)]
-        if reading.field and not any(self.holds_records(file) for file in self.files):
-            raise UsageError(f"--field: applies to .jsonl files, and {self.name} has none")
+        self.omissions = Omissions()
+        choice = Choice(reading)
+        listed = [file for source in inputs for file in self._list(source, choice)]
+        self.files = [file._replace(input_format=self._format_of(file)) for file in listed]
+        self.reading = replace(reading, is_one_of_many=len(self.files) > 1)
+        if reading.include and not any(source.path.is_dir() for source in inputs):
+            raise UsageError(f"--include: chooses among a folder's files, and {self.name} is none")
+        if not self.files and text is None and self.omissions.files["excluded"]:
+            raise UsageError(f"{self.name}: --include and --exclude leave no file")
+        for flag, name in (("--field", reading.field), ("--prompt-field", reading.prompt_field)):
+            if name and all(file.input_format == TEXT for file in self.files):
+                raise UsageError(
+                    f"{flag}: applies to .jsonl, .json and .csv files, and {self.name} has none; "
+                    "--input-format names the kind of any other"
+                )
+
+    @property
+    def paths(self) -> list[Path]:
+        return [file.source.path for file in self.files]
+
+    @property
+    def is_private(self) -> bool:
+        return any(file.is_private for file in self.files)
 
     @property
     def size(self) -> int | None:
         sizes = [file.size for file in self.files if file.size is not None]
         return sum(sizes) if len(sizes) == len(self.files) else None
 
-    def holds_records(self, file: File) -> bool:
-        is_piped = file.size is None and not file.source.binary
-        return suffix_of(file.source) in RECORD_SUFFIXES or (is_piped and bool(self.reading.field))
+    def records(self, file: File, on_bytes: OnBytes = ignore_bytes) -> Iterator[Record]:
+        texts = decode(file.source, read_blocks(file.source, on_bytes), self.reading)
+        return log_formats.read_records(file.source, texts, file.input_format, self.reading)
+
+    def shapes(self, vocabulary_size: int | None) -> ShapeReader:
+        return ShapeReader(self.reading, vocabulary_size, self.omissions.parts)
+
+    def lines(self, file: File) -> Iterator[tuple[int, str]]:
+        texts = decode(file.source, read_blocks(file.source), self.reading)
+        return numbered_lines(file.source, self._watching_for_a_log(file, texts))
 
     def passages(
         self, vocabulary_size: int | None, on_bytes: OnBytes = ignore_bytes
@@ -78,53 +119,77 @@ class Corpus:
         try:
             held = self._try_reading(file, vocabulary_size)
         except InputError as error:
-            self.skip(error)
+            self.omissions.skip_file(error)
             held = []
         if held is None:
             return self._read(file, vocabulary_size, on_bytes)
         on_bytes(file.size or 0)
         return held
 
-    def skip(self, error: InputError) -> None:
-        self.skipped["unreadable"] += 1
-        if self.skipped["unreadable"] <= _MAX_WARNINGS:
-            _log.warning(f"Skipped {error}")
-
-    def report_skipped(self) -> None:
-        if self.skipped:
-            counts = (f"{count:,} {kind}" for kind, count in sorted(self.skipped.items()))
-            noun = "file" if self.skipped.total() == 1 else "files"
-            _log.info(f"Skipped {' and '.join(counts)} {noun}.")
-
-    def _list(self, source: Input) -> Iterator[File]:
+    def _list(self, source: Input, choice: Choice) -> Iterator[File]:
         if source.path == STDIN:
             yield File(source, None)
             return
         with blaming(source, "read"):
-            size = source.path.stat().st_size
-            if source.path.is_dir():
-                yield from self._list_folder(source.path, source.binary)
-            else:
-                yield File(source, size if source.path.is_file() else None)
+            status = source.path.stat()
+        if stat.S_ISDIR(status.st_mode):
+            for entry in walk(source.path, choice):
+                if isinstance(entry, Found):
+                    yield File(Input(entry.path, source.binary), entry.size, True, entry.is_private)
+                elif isinstance(entry, LeftOut):
+                    self.omissions.leave_out(entry.path, entry.why)
+                else:
+                    self.omissions.skip_file(entry)
+        elif choice.excludes(os.path.normpath(source.path)):
+            self.omissions.leave_out(source.path, "excluded")
+        elif stat.S_ISREG(status.st_mode):
+            yield File(source, status.st_size, is_private=not status.st_mode & stat.S_IROTH)
+        else:
+            yield File(source, None)
 
-    def _list_folder(self, folder: Path, binary: bool) -> Iterator[File]:
-        from lookup_cli.corpus.folders import walk
+    def _format_of(self, file: File) -> str:
+        reading, by_name = self.reading, log_formats.BY_SUFFIX.get(suffix_of(file.source))
+        if file.source.binary or suffix_of(file.source) in TOKEN_SUFFIXES:
+            return TEXT
+        if reading.input_format or by_name == "jsonl":
+            return reading.input_format or "jsonl"
+        if file.in_folder:  # A source tree has .json and .csv files that are no logs.
+            return TEXT
+        if reading.field or reading.prompt_field:
+            return by_name or ("jsonl" if file.size is None else TEXT)
+        if not (by_name and self._expects_logs):
+            return TEXT
+        if not file.size or log_formats.has_known_names(self._start_of(file), by_name, reading):
+            return by_name
+        _log.warning(
+            f"{file.source} is read as plain text, since it has no field such as 'prompt' or "
+            "'completion'. If it is a log, name its fields with --field and --prompt-field."
+        )
+        return TEXT
 
-        for path in walk(folder):
-            if path is None:
-                self.skipped["ignored"] += 1
-            elif isinstance(path, InputError):
-                self.skip(path)
-            else:
-                yield File(Input(path, binary), path.stat().st_size, in_folder=True)
+    def _watching_for_a_log(self, file: File, blocks: Iterator[AnyStr]) -> Iterator[AnyStr]:
+        is_watched = not (file.in_folder or file.source.binary or self.reading.input_format)
+        for block in blocks:
+            if is_watched and block:
+                is_watched = False
+                start = block.decode(errors="replace") if isinstance(block, bytes) else block
+                if kind := log_formats.recognise(start):
+                    _log.warning(
+                        f"{file.source} looks like a log, and is read as plain text. "
+                        f"For its records, add --input-format {kind}."
+                    )
+            yield block
+
+    def _start_of(self, file: File) -> bytes:
+        with contextlib.closing(read_blocks(file.source)) as blocks:
+            return next(blocks, b"")
 
     def _try_reading(self, file: File, vocabulary_size: int | None) -> list[Passage] | None:
         """Read a file through. Return its passages, or None if they are too many to hold."""
-        if not file.source.binary and suffix_of(file.source) != ".npy":
-            with contextlib.closing(read_blocks(file.source)) as blocks:
-                if looks_binary(next(blocks, b""), self.reading):
-                    self.skipped["binary"] += 1
-                    return []
+        may_be_binary = not file.source.binary and suffix_of(file.source) != ".npy"
+        if may_be_binary and looks_binary(self._start_of(file), self.reading):
+            self.omissions.leave_out(file.source.path, "binary")
+            return []
         if (file.size or 0) > _NOTABLE_BYTES:
             _log.info(f"Checking {file.source} before it is counted.")
         held, size = [], 0
@@ -142,22 +207,20 @@ class Corpus:
             yield from _document(
                 read_tokens(source, self.reading, vocabulary_size, on_bytes), str(source)
             )
-        elif self.holds_records(file):
-            for record in read_records(source, self.reading, on_bytes):
-                for content in self._contents(record, vocabulary_size):
-                    yield from split_content(self.unescaped(content), record.where)
+        elif file.input_format == TEXT:
+            blocks = read_text(source, self.reading, on_bytes)
+            yield from _document(self._watching_for_a_log(file, blocks), str(source))
         else:
-            yield from _document(read_text(source, self.reading, on_bytes), str(source))
+            shapes = self.shapes(vocabulary_size)
+            for record in self.records(file, on_bytes):
+                texts = shapes.texts(record)
+                if not texts:
+                    self.omissions.skip_record(record.error("it has no answer"))
+                for content in texts:
+                    yield from split_content(self.unescaped(content), record.where)
 
     def unescaped(self, content: Content) -> Content:
         return unescape(content) if self.reading.escape and isinstance(content, bytes) else content
-
-    def _contents(self, record: Record, vocabulary_size: int | None) -> list[Content]:
-        names = [self.reading.field] if self.reading.field else ["text", "completion", "messages"]
-        name = record.first_of(*names)
-        if record.holds_messages(name):
-            return [record.spoken(message) for message in record.messages(name)]
-        return [record.content(name, vocabulary_size)]
 
 
 def split_content(content: Content, where: str) -> Iterator[Passage]:

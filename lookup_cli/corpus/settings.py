@@ -7,6 +7,7 @@ from pathlib import Path
 from cache_formats.errors import UsageError
 
 STDIN = Path("-")
+INPUT_FORMATS = ("text", "jsonl", "json", "csv")
 
 
 @dataclass(frozen=True)
@@ -22,9 +23,17 @@ class Input:
 class Reading:
     encoding: str | None = None  # For text without a byte order mark. None is UTF-8.
     escape: bool = False
-    field: str | None = None  # Of each record in a .jsonl.
+    field: str | None = None  # Of each record in a log.
+    prompt_field: str | None = None
+    input_format: str | None = None  # None goes by each file's name.
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    is_one_of_many: bool = False
 
     def __post_init__(self) -> None:
+        if self.input_format not in (None, *INPUT_FORMATS):
+            choices = ", ".join(INPUT_FORMATS)
+            raise UsageError(f"--input-format: {self.input_format!r} is not one of {choices}")
         try:
             "".encode(self.encoding or "utf-8")
             codecs.getincrementaldecoder(self.encoding or "utf-8")

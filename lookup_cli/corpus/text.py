@@ -14,6 +14,21 @@ from lookup_cli.corpus.streams import OnBytes, ignore_bytes, read_blocks
 _MARKED = ("utf-32-le", "utf-32-be", "utf-8", "utf-16-le", "utf-16-be")
 _SNIFFED_BYTES = 8000
 MAX_PROMPT_BYTES = 1 << 24
+MAX_LINE_CHARACTERS = 1 << 26
+_UNPACK = "unpack it, and give the folder"
+_NOT_TEXT = {
+    rb".{257}ustar( {2})?\0": f"a tar archive, not text; {_UNPACK}",
+    rb"PK\x03\x04.*(word|ppt)/": "an Office document, not text; save it as plain text",
+    rb"PK\x03\x04.*xl/": "an Excel workbook, not text; save it as CSV",
+    rb"PK\x03\x04|PK\x05\x06": f"a zip archive, not text; {_UNPACK}",
+    rb"7z\xbc\xaf|Rar!\x1a": f"an archive, not text; {_UNPACK}",
+    rb"%PDF-\d": "a PDF, not text; take its text out first, as with pdftotext",
+    rb"PAR1[\0-\x1f]": "a Parquet file, not text; export it as .jsonl or CSV",
+    rb"ARROW1\0|SQLite format 3\0": "a database, not text; export it as .jsonl or CSV",
+    rb"GGUF.\0\0\0": "a GGUF model, not text; a model follows -m",
+    rb"\x89LKC": "a lookup cache, not text; a cache follows -lcs or -lcd",
+    rb"\x89PNG|\xff\xd8\xff": "an image, not text; give a text file",
+}
 _ESCAPE = re.compile(rb"""\\(?:([nrt'"\\])|x([0-9a-fA-F]{2}))""")
 _ESCAPED = {b"n": b"\n", b"r": b"\r", b"t": b"\t"}
 
@@ -41,6 +56,8 @@ def decode(
 ) -> Iterator[str]:
     """Yield the text, without a byte order mark and with "\\n" for every line end."""
     first = next(blocks, b"")
+    if not lenient and (kind := non_text_kind(first)):
+        raise InputError(f"{source}: is {kind}")
     encoding, offset = _detect(first, reading.encoding)
     decoder = codecs.getincrementaldecoder(encoding)("replace" if lenient else "strict")
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
@@ -53,16 +70,46 @@ def decode(
         except UnicodeError as error:
             if isinstance(error, UnicodeDecodeError):
                 offset -= len(error.object) - error.start
-            raise InputError(
-                f"{source}: is not valid {encoding.upper()} at byte {offset}; "
-                "name its encoding with --encoding (such as cp1252)"
-            ) from None
+            # --encoding would garble the other files.
+            advice = (
+                "save it as UTF-8"
+                if reading.is_one_of_many
+                else "name its encoding with --encoding (such as cp1252)"
+            )
+            message = f"{source}: is not valid {encoding.upper()} at byte {offset}; {advice}"
+            raise InputError(message) from None
         yield newlines.decode(text, final=block is None)
 
 
+def numbered_lines(source: Input, texts: Iterator[str]) -> Iterator[tuple[int, str]]:
+    """Split at "\\n" alone: JSON strings may hold the other Unicode line separators."""
+    held: list[str] = []
+    number, held_size = 1, 0
+    for text in itertools.chain(texts, ["\n"]):
+        *ended, rest = text.split("\n")
+        for end in ended:
+            yield number, "".join([*held, end])
+            number, held, held_size = number + 1, [], 0
+        held.append(rest)
+        held_size += len(rest)
+        if held_size > MAX_LINE_CHARACTERS:
+            raise InputError(
+                f"{source}: line {number}: is past the limit of {MAX_LINE_CHARACTERS:,} characters"
+            )
+
+
+def non_text_kind(start: bytes) -> str | None:
+    """Name a well-known kind of file that holds no plain text, and say what to do with it."""
+    return next((kind for magic, kind in _NOT_TEXT.items() if re.match(magic, start, re.S)), None)
+
+
 def looks_binary(start: bytes, reading: Reading) -> bool:
-    encoding, _ = _detect(start, reading.encoding)
-    return "\0" in start[:_SNIFFED_BYTES].decode(encoding, errors="ignore")
+    return bool(non_text_kind(start)) or "\0" in glimpse(start[:_SNIFFED_BYTES], reading)
+
+
+def glimpse(start: bytes, reading: Reading) -> str:
+    encoding, offset = _detect(start, reading.encoding)
+    return start[offset:].decode(encoding, errors="ignore")
 
 
 def unescape(text: bytes) -> bytes:

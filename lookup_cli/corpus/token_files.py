@@ -52,10 +52,10 @@ def checked_ids(
     return ids.astype(np.int32)
 
 
-def write_tokens(path: Path, arrays: Iterable[Tokens]) -> int:
+def write_tokens(path: Path, arrays: Iterable[Tokens], *, private: bool = False) -> int:
     """Write a token file of the kind that its name says, and return the number of tokens."""
     as_npy, total = path.suffix.lower() == ".npy", 0
-    with replacing(path) as file:
+    with replacing(path, private=private) as file:
         file.write(_npy_header(0) if as_npy else b"[")
         for ids in filter(len, arrays):
             if as_npy:

@@ -41,7 +41,8 @@ METHODS = {
     ),
 }
 NGRAM_METHODS = ("auto", "ngram-cache", "prompt-lookup")  # What is compared by default.
-ALIASES = {"draft-simple": "draft-model"}
+LLAMA_NGRAMS = ("ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod")
+ALIASES = {"draft-simple": "draft-model", **dict.fromkeys(LLAMA_NGRAMS, "auto")}
 
 
 def make_drafter(speculation: "Speculation", knowledge: "Knowledge") -> "Drafter":

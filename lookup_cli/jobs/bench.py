@@ -3,13 +3,14 @@
 import logging
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from cache_formats.errors import InputError
 from cache_formats.tables import Tokens
 from lookup_cli.corpus.documents import Corpus
-from lookup_cli.corpus.records import Record, read_records
+from lookup_cli.corpus.log_formats import TEXT
+from lookup_cli.corpus.records import Record
 from lookup_cli.decoding.figures import ratio
 from lookup_cli.drafting.settings import PLAIN, Speculation
 from lookup_cli.jobs.loaded_model import Ask, LoadedModel
@@ -36,27 +37,21 @@ Pair = tuple[Timing, Timing]  # A plain run, and the run beside it.
 
 
 def read_prompts(corpus: Corpus, model: LoadedModel, *, chat: bool) -> Iterator[Tokens]:
-    """A .jsonl has a prompt on each line. In any other file, each line is a prompt itself."""
+    """A log has a prompt in each record. In any other file, each line is a prompt itself."""
+    shapes = corpus.shapes(model.tokenizer.size)
     for record in _records(corpus):
-        field = corpus.reading.field
-        name = record.first_of(*([field] if field else ["prompt", "messages", "turns.0", "text"]))
-        if record.holds_messages(name):
-            messages = record.messages(name)
-            while messages[-1]["role"] == "assistant" and len(messages) > 1:
-                messages.pop()
-            prompt = model.template.encode(messages)
-        else:
-            content = corpus.unescaped(record.content(name, model.tokenizer.size))
-            prompt = _encode(content, model, chat) if isinstance(content, bytes) else content
-        if not len(prompt):
+        request = shapes.request(record)
+        if isinstance(request.prompt, bytes):
+            request.prompt = corpus.unescaped(request.prompt)
+        if isinstance(request.prompt, bytes) and chat:
+            request.prompt = [{"role": "user", "content": request.prompt.decode(errors="replace")}]
+        if isinstance(prompt := request.prompt, list):
+            prompt = model.template.encode(prompt, request.tools, is_logged=True)
+        elif isinstance(prompt, bytes):
+            prompt = model.tokenizer.encode_whole(prompt)
+        if prompt is None or not len(prompt):
             raise record.error("the prompt is empty")
         yield prompt
-
-
-def _encode(text: bytes, model: LoadedModel, chat: bool) -> Tokens:
-    if chat:
-        return model.template.encode([{"role": "user", "content": text.decode(errors="replace")}])
-    return model.tokenizer.encode_whole(text)
 
 
 def _records(corpus: Corpus) -> Iterator[Record]:
@@ -64,9 +59,12 @@ def _records(corpus: Corpus) -> Iterator[Record]:
     for passage in corpus.inline_passages():
         yield Record({field: bytes(passage.content).decode(errors="replace")}, "-p")
     for file in corpus.files:
-        yield from read_records(
-            file.source, corpus.reading, bare_field=None if corpus.holds_records(file) else field
-        )
+        if file.input_format != TEXT:
+            yield from corpus.records(file)
+            continue
+        for number, line in corpus.lines(file):
+            if line.strip():
+                yield Record({field: line.strip()}, f"{file.source}: line {number}")
 
 
 @dataclass(frozen=True)
@@ -88,6 +86,9 @@ class Bench:
         self.model.target_for(longest, self.ask.max_tokens)
         self.model.cost_curve()
         contenders = {name: self._ours(choice) for name, choice in speculations.items()}
+        bare = self.sources.baseline_for(speculations)
+        if bare:
+            contenders[bare.name] = replace(self, sources=Sources())._ours(speculations[bare.of])
         sampling = self.ask.sampling
         if with_peer and (sampling.ignore_eos or sampling.repeat_last_n != Sampling.repeat_last_n):
             logging.getLogger("lookup").warning(
@@ -105,6 +106,7 @@ class Bench:
             progress.advance(1)
         self.model.save_curve()
         baselines = [baseline for baseline, _ in pairs[CONTROL]]
+        rows = {name: _summary(name, timings) for name, timings in pairs.items()}
         return {
             "n_prompts": len(prompts),
             "plain_tokens_per_second": statistics.median(
@@ -112,7 +114,8 @@ class Bench:
             ),
             "looping": [number for number, b in enumerate(baselines, 1) if loops(b.tokens)],
             "plain_tokens": [baseline.tokens for baseline in baselines],
-            "results": [_summary(name, timings) for name, timings in pairs.items()],
+            "results": list(rows.values()),
+            "brought": bare and bare.brought(rows, "speedup"),
         }
 
     def _ours(self, speculation: Speculation) -> Contender:

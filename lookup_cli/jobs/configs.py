@@ -17,7 +17,7 @@ from lookup_cli.jobs.models import open_tokenizer
 from lookup_cli.model.settings import Engine, layers_of, round_context
 
 if TYPE_CHECKING:
-    from lookup_cli.config.dialects import Config
+    from lookup_cli.config.fields import Config
 
 
 def load_config(argument: str) -> "Config":

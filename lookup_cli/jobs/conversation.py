@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from cache_formats.tables import Tokens
+from lookup_cli.chat.messages import Message
 from lookup_cli.drafting.interfaces import common_prefix
 from lookup_cli.jobs.generation import Answer
 from lookup_cli.jobs.loaded_model import Ask, LoadedModel
-from lookup_cli.model.chat_template import Message
 
 _ANSWER_ROOM = 512  # Kept free for an answer without a limit.
 
@@ -34,9 +34,10 @@ class Conversation:
         # A model's own tokens are not always those that its text would be given. So the
         # last prompt and answer are kept as they were, or the KV cache would be lost.
         self._spelled: list[_Spelled] = []
+        self._first_seen = 0  # Earlier messages have left the context, but not the transcript.
 
     def replace(self, messages: Sequence[Message]) -> None:
-        self.messages, self._spelled = list(messages), []
+        self.messages, self._spelled, self._first_seen = list(messages), [], 0
 
     def reset(self) -> None:
         self.replace(self._system)
@@ -47,13 +48,15 @@ class Conversation:
             if self.messages[index]["role"] == "user":
                 text: str = self.messages[index]["content"]
                 del self.messages[index:]
+                self._first_seen = min(self._first_seen, index)
                 return text
         return None
 
     def ask(self, text: str) -> Turn:
         """Add a question. Old turns make room for it; if it cannot fit, nothing changes."""
         question = {"role": "user", "content": text}
-        messages = [*self.messages, question]
+        seen = self.messages[max(self._first_seen, len(self._system)) :]
+        messages = [*self._system, *seen, question]
         spelled, size = self._spell(messages), self._model.context_size()
         room = min(self._ask.max_tokens if self._ask.max_tokens >= 0 else _ANSWER_ROOM, size // 4)
         num_dropped, is_known = 0, not self._spelled and len(self.messages) > len(self._system)
@@ -71,7 +74,9 @@ class Conversation:
             logging.getLogger("lookup").warning(
                 f"The context of {size} is full: dropped the oldest {turns}."
             )
-        self.messages, self._spelled = messages, [spelled]
+        self.messages.append(question)
+        self._first_seen = len(self.messages) - len(messages) + len(self._system)
+        self._spelled = [spelled]
         return Turn(spelled.tokens, num_known)
 
     def add_answer(self, answer: Answer) -> None:
@@ -84,7 +89,9 @@ class Conversation:
 
     @property
     def _system(self) -> list[Message]:
-        return [message for message in self.messages[:1] if message["role"] == "system"]
+        return [
+            message for message in self.messages[:1] if message["role"] in ("system", "developer")
+        ]
 
     def _spell(self, messages: Sequence[Message]) -> _Spelled:
         template = self._model.template

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from cache_formats.atomic import check_output
-from cache_formats.cache import CacheSummary, has_history, write_cache
+from cache_formats.cache import CacheSummary, write_cache
 from cache_formats.errors import InputError, UsageError
 from cache_formats.identity import Format
 from cache_formats.tables import MAX_COUNT, MAX_ORDER, Table
@@ -16,6 +15,7 @@ from lookup_cli.corpus.shards import count_shard, into_shards, with_seams
 from lookup_cli.corpus.tokenizing import PassageTokenizer, on_threads
 from lookup_cli.jobs.budget import Budget
 from lookup_cli.jobs.models import open_tokenizer
+from lookup_cli.jobs.outputs import CACHE, Output, check_output
 from lookup_cli.jobs.progress import SILENT, Progress
 from lookup_cli.model.settings import check_range, threads_or_cores
 
@@ -43,23 +43,23 @@ class Counting:
         return cache_format
 
 
+def output_for(path: Path, corpus: Corpus, model: Path | None, *, force: bool = False) -> Output:
+    # An earlier cache may lie in the folder that it counts, where it is skipped as binary.
+    is_skipped = path.is_file() and (not path.stat().st_size or CACHE.recognises(path))
+    inputs = [file.source.path for file in corpus.files if not (file.in_folder and is_skipped)]
+    return check_output(path, CACHE, [model, *inputs], force=force)
+
+
 def create_cache(
     corpus: Corpus,
-    output: Path,
+    output: Output,
     model: Path | None,
     counting: Counting,
     budget: Budget,
     progress: Progress = SILENT,
 ) -> tuple[CacheSummary, int]:
     """Write the cache. Return its size, and the number of tokens counted."""
-    cache_format = counting.format_for(output)
-    check_output(
-        output, [model, *(file.source.path for file in corpus.files if not file.in_folder)]
-    )
-    if has_history(output):
-        raise InputError(
-            f"{output}: holds earlier runs, which would be lost; give another name, or delete it"
-        )
+    cache_format = counting.format_for(output.path)
     orders = range(2, counting.ngram_max + 1)
     threads = min(
         threads_or_cores(counting.threads), max(1, budget.memory // _MIN_BYTES_PER_THREAD)
@@ -68,7 +68,7 @@ def create_cache(
     per_thread = budget.memory // threads
     shard_bytes = min(per_thread // (128 * len(orders)), 1 << 21)
 
-    with Tally(budget.memory // 2, budget.scratch or output.resolve().parent) as tally:
+    with Tally(budget.memory // 2, budget.scratch or output.path.resolve().parent) as tally:
         progress.begin("Counting", corpus.size)
         tokenizer = open_tokenizer(model) if model else None
         needs_fingerprint = cache_format is Format.MAPPED or counting.scheduler
@@ -93,7 +93,9 @@ def create_cache(
             for table in result.tables:
                 num_rows += len(table)
                 tally.add(table)
-        corpus.report_skipped()
+        if not num_rows and (cause := corpus.omissions.why_nothing_is_left()):
+            raise InputError(f"{corpus.name}: {cause}")
+        corpus.omissions.report()
         if not num_rows:
             raise InputError(
                 f"{corpus.name}: is empty, or too short: counting needs 3 tokens in a row"
@@ -102,7 +104,13 @@ def create_cache(
         progress.begin("Writing followers", None, in_bytes=False)
         blocks = _pruned(tally.blocks(), counting.min_count, progress)
         summary = write_cache(
-            output, cache_format, blocks, vocabulary=vocabulary, scratch=budget.scratch
+            output.path,
+            cache_format,
+            blocks,
+            vocabulary=vocabulary,
+            private=corpus.is_private,
+            backup=output.backup,
+            scratch=budget.scratch,
         )
     return summary, num_tokens
 

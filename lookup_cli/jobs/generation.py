@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from cache_formats.jit import clock
+from lookup_cli.chat.tools import find_tool_calls
 from lookup_cli.decoding.figures import Figures, ratio
 from lookup_cli.decoding.loop import Step
 from lookup_cli.drafting.interfaces import Source
 from lookup_cli.model.exactness import Exactness
-from lookup_cli.model.structure import Tools, find_tool_calls
+from lookup_cli.model.structure import Structure, Tools
 from lookup_cli.model.text_stream import TextStream
 from lookup_cli.model.tokenizer import Tokenizer
 
@@ -34,7 +35,7 @@ class Answer:
     figures: Figures = field(default_factory=Figures)
     texts: list[str] = field(default_factory=list)
     n_evaluated: int = 0  # Of the prompt's tokens, those that the KV cache did not have.
-    tools: Tools | None = None
+    structure: Structure | None = None
     kernels: str | None = None
     exactness: Exactness = Exactness(())
     cost: float | None = None  # Of its steps, in plain steps, if the cost curve is known.
@@ -75,8 +76,13 @@ class Answer:
             "inexact": self._caveat(),
             "kernels": self.kernels,
         }
-        if self.tools:
-            result["tool_calls"] = find_tool_calls(self.text) if self.tools.may_call else []
+        if isinstance(self.structure, Tools):
+            result["tool_calls"] = find_tool_calls(self.text) if self.structure.may_call else []
+        if self.structure:
+            from lookup_cli.model.validation import why_invalid  # Its import takes a while.
+
+            cause = why_invalid(self.structure, self.text, self.stop_reason)
+            result |= {"valid": cause is None, "invalid": cause}
         return result
 
     def _caveat(self) -> str | None:

@@ -3,35 +3,56 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from cache_formats.atomic import check_writable, replacing
+from cache_formats.atomic import replacing
 from cache_formats.errors import InputError
-from lookup_cli.corpus.records import Record, parse_json
-from lookup_cli.corpus.settings import Input
+from lookup_cli.chat.messages import Message, MessageReader
+from lookup_cli.corpus.json_records import parse_json
+from lookup_cli.corpus.log_shapes import ShapeReader
+from lookup_cli.corpus.omissions import Omissions
+from lookup_cli.corpus.records import Record
+from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.corpus.text import read_small_text
-from lookup_cli.model.chat_template import Message
+from lookup_cli.jobs.outputs import Kind, check_output
 
 MAX_CHAT_BYTES = 1 << 26
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 def save_chat(path: Path, messages: Sequence[Message]) -> None:
-    check_writable(path)
-    if path.exists() and path.stat().st_size:
-        try:
-            load_chat(path)
-        except InputError:
-            raise InputError(
-                f"{path}: exists and is not a saved chat, so it is left alone"
-            ) from None
+    check_output(path, Kind("a saved chat", _is_saved_chat), [], force=None)
     with replacing(path, private=True) as file:
         # On one line, so that saved chats join into a .jsonl for `stats` and `create`.
-        file.write(
-            json.dumps({"messages": messages}, ensure_ascii=False).encode(errors="replace") + b"\n"
-        )
+        line = json.dumps({"messages": messages}, ensure_ascii=False)
+        file.write(line.encode(errors="replace") + b"\n")
 
 
 def load_chat(path: Path) -> Sequence[Message]:
+    """Read a saved chat, or one request in any shape of log, with its answer."""
+    fields, omissions = _fields_of(path), Omissions()
+    if list(fields) == ["messages"]:
+        messages = MessageReader(f"{path}: 'messages'", omissions.parts).read(fields["messages"])
+    else:
+        shapes = ShapeReader(Reading(), None, omissions.parts)
+        if not (messages := shapes.read(Record(fields, str(path))).chat()):
+            raise InputError(f"{path}: has no 'messages', so it is not a chat")
+    omissions.report()
+    return messages
+
+
+def _fields_of(path: Path) -> dict[str, Any]:
     content = parse_json(read_small_text(Input(path), MAX_CHAT_BYTES).decode(), str(path))
-    return Record(
-        content if isinstance(content, dict) else {"messages": content}, str(path)
-    ).messages("messages")
+    return content if isinstance(content, dict) else {"messages": content}
+
+
+def _is_saved_chat(path: Path) -> bool:
+    fields = _fields_of(path)
+    return (
+        list(fields) == ["messages"]
+        and isinstance(fields["messages"], list)
+        and all(
+            isinstance(entry, dict) and entry.get("role") in _ROLES and "content" in entry
+            for entry in fields["messages"]
+        )
+    )

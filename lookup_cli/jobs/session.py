@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from cache_formats.atomic import check_writable
 from cache_formats.dynamic import add_to_dynamic
 from cache_formats.errors import UsageError
 from cache_formats.jit import clock
@@ -19,6 +18,7 @@ from lookup_cli.drafting.interfaces import Learner, common_prefix
 from lookup_cli.drafting.settings import Speculation
 from lookup_cli.jobs.generation import Answer, Chunk, Stopper, stream_answer
 from lookup_cli.jobs.loaded_model import Ask, LoadedModel
+from lookup_cli.jobs.outputs import check_dynamic
 from lookup_cli.jobs.signals import uninterrupted
 from lookup_cli.jobs.sources import Sources, open_knowledge, read_references
 
@@ -46,15 +46,14 @@ class Session:
         self, model: LoadedModel, speculation: Speculation, sources: Sources, *, saves: bool = True
     ) -> None:
         self.model = model
-        self._saves = saves
         self._unsaved: list[tuple[Tokens, Answer, int]] = []  # With the answer's tokens saved.
         self._last: tuple[Tokens, Answer] = (NO_TOKENS, Answer(0))
         self.reconfigure(speculation, sources)
+        if sources.dynamic and saves:
+            check_dynamic(sources.dynamic, sources.references)
 
     def reconfigure(self, speculation: Speculation, sources: Sources) -> None:
         """Start a new drafter. If that fails, the old one stays."""
-        if sources.dynamic and self._saves:
-            check_writable(sources.dynamic)
         tokenizer = self.model.tokenizer
         knowledge = open_knowledge(sources, tokenizer.vocabulary if sources.has_caches else None)
         references = read_references(sources.references, sources.reading, tokenizer)
@@ -75,7 +74,7 @@ class Session:
             raise UsageError("the prompt is empty, and this model adds no BOS token; give -p or -f")
         self.model.target_for(len(prompt), ask.max_tokens)
         ask = ask.seeded(secrets.randbelow(2**32 - 1))
-        answer = Answer(len(prompt), tools=ask.tools, kernels=self.model.gguf.backend.name)
+        answer = Answer(len(prompt), structure=ask.structure, kernels=self.model.gguf.backend.name)
         return Generation(prompt, ask, answer, self._stream(prompt, ask, answer, num_known))
 
     def warm_up(self) -> None:

@@ -2,9 +2,10 @@
 
 import logging
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from cache_formats.cache import open_for
 from cache_formats.errors import InputError
@@ -16,10 +17,26 @@ from lookup_cli.corpus.reader import Reader
 from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation, flag_of
+from lookup_cli.jobs.arguments import as_path, as_paths
 
 PathLike = str | os.PathLike[str]
 
 MAX_REFERENCE_TOKENS = 1 << 23
+
+
+class Baseline(NamedTuple):
+    """A row of a comparison, to be run once more without the caches and references."""
+
+    of: str
+    flags: list[str]
+
+    @property
+    def name(self) -> str:
+        return f"{self.of}, without {' and '.join(self.flags)}"
+
+    def brought(self, rows: Mapping[str, Mapping[str, Any]], key: str) -> dict[str, Any]:
+        with_them, without = rows[self.of][key], rows[self.name][key]
+        return {"name": self.of, "flags": self.flags, "with": with_them, "without": without}
 
 
 @dataclass(frozen=True)
@@ -31,17 +48,32 @@ class Sources:
 
     @classmethod
     def of(
-        cls, static: PathLike | None, dynamic: PathLike | None, references: Iterable[PathLike]
+        cls,
+        static: PathLike | None,
+        dynamic: PathLike | None,
+        references: PathLike | Iterable[PathLike] | None,
     ) -> "Sources":
         return cls(
-            Path(static) if static else None,
-            Path(dynamic) if dynamic else None,
-            tuple(map(Path, references)),
+            as_path("static", static) if static else None,
+            as_path("dynamic", dynamic) if dynamic else None,
+            tuple(as_paths("references", references or ())),
         )
 
     @property
     def has_caches(self) -> bool:
         return bool(self.static or self.dynamic)
+
+    def baseline_for(self, speculations: Mapping[str, Speculation]) -> Baseline | None:
+        """Choose the first way to draft that uses any of these, to run once more without them."""
+        for name, choice in speculations.items():
+            used = {
+                "-lcs": self.static and choice.uses("static_cache"),
+                "-lcd": self.dynamic and choice.uses("static_cache"),  # Caches are read alike.
+                "--reference": self.references and choice.uses("reference"),
+            }
+            if flags := [flag for flag, is_used in used.items() if is_used]:
+                return Baseline(name, flags)
+        return None
 
 
 def open_knowledge(sources: Sources, vocabulary: Vocabulary | None) -> Knowledge:

@@ -56,7 +56,7 @@ class Replayer:
         self._open_seconds = clock() - started
         # As in llama.cpp, each chunk's counts join the dynamic cache even without -lcd.
         self._knowledge = replace(knowledge, has_dynamic=True, references=references)
-        self._cost = cost
+        self._cost, self._sources = cost, sources
 
     def run(self, speculation: Speculation, requests: Iterable[Request]) -> Result:
         started = clock()
@@ -85,9 +85,22 @@ class Replayer:
 
     def compare(
         self, speculations: dict[str, Speculation], requests: Sequence[Request], progress: Progress
+    ) -> Result:
+        """Return the best row's figures, with all rows, and what the caches brought."""
+        progress.begin("Comparing", len(speculations) + 1, in_bytes=False)
+        rows = self._rows(speculations, requests, progress)
+        ranked = {row["name"]: speculations[row["name"]] for row in rows}
+        result = {**rows[0], "compare": rows, "advice": _advise(rows[0]), "brought": None}
+        if bare := self._sources.baseline_for(ranked):
+            alone = Replayer(Sources(), None, self._cost)
+            rows += alone._rows({bare.name: ranked[bare.of]}, requests, progress)
+            result["brought"] = bare.brought({row["name"]: row for row in rows}, "modelled_speedup")
+        return result
+
+    def _rows(
+        self, speculations: dict[str, Speculation], requests: Sequence[Request], progress: Progress
     ) -> list[Result]:
         """Return a row for each, the fastest first. A length that was left open is tuned."""
-        progress.begin("Comparing", len(speculations), in_bytes=False)
         rows = []
         for name, speculation in speculations.items():
             is_open = (
@@ -108,26 +121,27 @@ class Replayer:
     def sweep(
         self, speculations: dict[str, Speculation], requests: Sequence[Request], progress: Progress
     ) -> dict[str, list[Result]]:
-        progress.begin(
-            "Trying draft lengths", len(speculations) * len(SWEPT_LENGTHS), in_bytes=False
-        )
+        # The table's own lengths are among them.
+        lengths = {*SWEPT_LENGTHS, *(choice.max_length or 1 for choice in speculations.values())}
+        progress.begin("Trying draft lengths", len(speculations) * len(lengths), in_bytes=False)
         series: dict[str, list[Result]] = {name: [] for name in speculations}
         for name, speculation in speculations.items():
-            for choice in _at_lengths(speculation):
+            for choice in _at_lengths(speculation, lengths):
                 series[name].append(self.run(choice, requests))
                 progress.advance(1)
         return series
 
 
-def _at_lengths(speculation: Speculation) -> list[Speculation]:
-    lengths = {max(length, speculation.draft_n_min or 0) for length in SWEPT_LENGTHS}
+def _at_lengths(
+    speculation: Speculation, wanted: Iterable[int] = SWEPT_LENGTHS
+) -> list[Speculation]:
+    lengths = {max(length, speculation.draft_n_min or 0) for length in wanted}
     return [
         replace(speculation, draft_n_max=length, draft_steps=None) for length in sorted(lengths)
     ]
 
 
-def advise(rows: Sequence[Result]) -> str:
-    best = rows[0]
+def _advise(best: Result) -> str:
     if best["modelled_speedup"] < _WORTHWHILE:
         return (
             "Drafting gains next to nothing on this text at this cost, "

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from cache_formats.atomic import check_output
 from cache_formats.errors import InputError, UsageError
 from cache_formats.tables import Tokens
 from lookup_cli.corpus.cuts import recut
@@ -11,13 +10,14 @@ from lookup_cli.corpus.documents import Corpus
 from lookup_cli.corpus.token_files import TOKEN_SUFFIXES, write_tokens
 from lookup_cli.corpus.tokenizing import MEMO_BYTES, PassageTokenizer, on_threads
 from lookup_cli.jobs.models import open_tokenizer
+from lookup_cli.jobs.outputs import TOKENS, check_output
 from lookup_cli.jobs.progress import SILENT, Progress
 
 
-def check_token_output(output: Path, corpus: Corpus) -> None:
+def check_token_output(output: Path, corpus: Corpus, model: Path | None, *, force: bool) -> None:
     if output.suffix.lower() not in TOKEN_SUFFIXES:
         raise UsageError(f"-o {output}: the name must end in .npy or .tokens")
-    check_output(output, (file.source.path for file in corpus.files))
+    check_output(output, TOKENS, [model, *corpus.paths], force=force)
 
 
 def tokenize_corpus(
@@ -30,8 +30,8 @@ def tokenize_corpus(
         corpus.passages(tokenizer.size if tokenizer else None, progress.advance), tokenizer
     )
     arrays = on_threads(PassageTokenizer(tokenizer, MEMO_BYTES), passages, threads)
-    num_tokens = write_tokens(output, _refusing_nothing(arrays, corpus))
-    corpus.report_skipped()
+    num_tokens = write_tokens(output, _refusing_nothing(arrays, corpus), private=corpus.is_private)
+    corpus.omissions.report()
     return num_tokens
 
 

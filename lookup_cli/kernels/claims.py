@@ -35,6 +35,7 @@ class Claims:
         hook.install(ggml)
         self._ggml, self._isa = ggml, isa
         self._kept: list[object] = []
+        self._arenas: list[tuple[int, int]] = []
 
     def can_pack(self, weights: Tensor) -> bool:
         name = _TUNED.get(weights.type)
@@ -47,7 +48,8 @@ class Claims:
         self, all_weights: Sequence[Tensor], spent: Iterable[Tensor], num_threads: int
     ) -> None:
         """Claim weights for the tuned path. Those in `spent` give their old pages back."""
-        arena = self._allocate(sum(map(self.packed_size, all_weights)))
+        arena = self._allocate(size := sum(map(self.packed_size, all_weights)))
+        self._arenas.append((arena, size))
         spent_addresses = {weights.address for weights in spent}
         pieces = []
         for weights in all_weights:
@@ -79,6 +81,15 @@ class Claims:
             dot=traits.dot,
         )
         self._attach(weights, claim)
+
+    def lock(self, unpacked: Iterable[Tensor]) -> bool:
+        """Keep the packed weights, and these, in memory. Return whether the system let us."""
+        spans = [
+            *self._arenas,
+            *((weights.data, self._ggml.nbytes(weights)) for weights in unpacked),
+        ]
+        mlock = self._ggml.function("mlock", ctypes.c_int, c_int64, c_int64)
+        return not any(mlock(*span) for span in spans)
 
     def claim_cache(self, keys: Tensor, values: Tensor) -> None:
         """`keys` and `values` are views of one layer's cache, as attention gets them."""

@@ -69,7 +69,13 @@ class Backend:
     def configure(self, params: Any) -> None:
         """Set llama.cpp's parameters for loading the model."""
         params.n_gpu_layers = layers_of("-ngl", self._engine.gpu_layers)
-        if not self._engine.mmap:
+        if self._engine.mlock and not self.isa:  # Otherwise it is our packed copy that is locked.
+            params.load_mode = (
+                llama.LLAMA_LOAD_MODE_MMAP_MLOCK
+                if self._engine.mmap
+                else llama.LLAMA_LOAD_MODE_MLOCK
+            )
+        elif not self._engine.mmap:
             params.load_mode = llama.LLAMA_LOAD_MODE_NONE
         # llama.cpp's own repacking switches to other kernels for batches.
         params.use_extra_bufts = not (self.isa or self._engine.exact)
@@ -105,6 +111,8 @@ class Backend:
         general = [use.weights for use in uses if not use.weights.claim]
         for weights in general:
             claims.claim_general(weights)
+        if self._engine.mlock and not claims.lock(general):
+            _log.warning("--mlock: the system refused to lock the weights; raise `ulimit -l`.")
         _note_slow_prompts(general, [use.weights for use in uses])
         self._weights = claims
         Backend._has_loaded_weights = True

@@ -15,10 +15,10 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from cache_formats.errors import InputError
 from cache_formats.tables import Tokens
-from lookup_cli.model.structure import CALL_START, tool_instructions
+from lookup_cli.chat.habits import Habits, complete_tools
+from lookup_cli.chat.messages import Message
+from lookup_cli.chat.tools import CALL_START, Tool, tool_instructions
 from lookup_cli.model.tokenizer import Tokenizer
-
-Message = Mapping[str, Any]
 
 
 class ChatTemplate:
@@ -48,6 +48,7 @@ class ChatTemplate:
         }
         spellings = sorted(self._controls, key=len, reverse=True)
         self._control_pattern = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
+        self._habits = Habits(self._render)
         self._mark, self._cut = secrets.token_hex(8), secrets.token_hex(8)
         # Tags such as <think> are found even in plain text, unless it is tokenized in two parts.
         tags = (tokenizer.decode([token]) for token in tokenizer.special_tokens)
@@ -58,19 +59,35 @@ class ChatTemplate:
         ]
         self._tag_start = re.compile(f"<(?={'|'.join(tails) or '(?!)'})")
 
-    def encode(self, messages: Sequence[Message], tools: Sequence[Message] | None = None) -> Tokens:
+    def encode(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] | None = None,
+        *,
+        is_logged: bool = False,
+    ) -> Tokens:
         """Tokenize a conversation up to where the assistant answers."""
-        return self.tokenize(self.render(messages, tools))
+        return self.tokenize(self.render(messages, tools, is_logged=is_logged))
 
-    def render(self, messages: Sequence[Message], tools: Sequence[Message] | None = None) -> str:
-        """Only the template can write a control token: its spelling in a message stays text."""
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] | None = None,
+        *,
+        is_logged: bool = False,
+    ) -> str:
+        """Only the template can write a control token: its spelling in a message stays text.
+
+        A live answer calls tools in one syntax. A logged one is free to have used the template's.
+        """
+        messages, tools = self._habits.adapted(messages), complete_tools(tools or ())
         messages = [
             {**message, "content": self._tag_start.sub(f"<{self._cut}", message["content"])}
             if message.get("role") != "assistant" and isinstance(message.get("content"), str)
             else message
             for message in messages
         ]
-        if tools and not self._knows_tools:
+        if tools and not (self._knows_tools or (is_logged and self._habits.shows_tools)):
             has_system = bool(messages) and messages[0]["role"] == "system"
             parts = [
                 *(message["content"] for message in messages[:has_system]),
@@ -114,7 +131,7 @@ class ChatTemplate:
             return [self._defused(item) for item in value]
         return value
 
-    def _render(self, messages: Sequence[Message], tools: Sequence[Message] | None) -> str:
+    def _render(self, messages: Sequence[Message], tools: Sequence[Tool] | None) -> str:
         tokenizer = self._tokenizer
         bos, eos = (tokenizer.decode([t]) if t >= 0 else "" for t in (tokenizer.bos, tokenizer.eos))
         try:

@@ -35,6 +35,7 @@ def curve_path(model: GgufModel, engine: Engine) -> Path:
         engine,
         ctx_size=0,
         mmap=True,
+        mlock=False,
         kernels="auto",
         threads=engine.num_threads,
         threads_batch=engine.num_batch_threads,

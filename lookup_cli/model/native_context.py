@@ -1,6 +1,7 @@
 """Making a llama.cpp context, and reading the graphs that it would run."""
 
 import ctypes
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +14,11 @@ ggml = Ggml(llama.llama_cpp._lib._name)
 
 _FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
 _RESERVE_GRAPH = "_Z19llama_graph_reserveP13llama_contextjjj"
+_HARD_PAUSE = 2
+
+if hasattr(ggml.library, "omp_pause_resource_all"):
+    # A child would wait for ever for OpenMP's threads, which a fork does not copy.
+    os.register_at_fork(before=lambda: ggml.library.omp_pause_resource_all(_HARD_PAUSE))
 
 
 def new_context(model: int, path: Path, engine: Engine, size: int, num_sequences: int) -> int:

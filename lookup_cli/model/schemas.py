@@ -1,32 +1,26 @@
-"""JSON schemas and tool calls, enforced by llguidance.
-
-It names any keyword that it cannot enforce, where llama.cpp's converter passes over some.
-"""
+"""JSON schemas and tool calls, enforced by llguidance as far as it can."""
 
 import ctypes
 import json
+import logging
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
 from cache_formats.errors import InputError
+from lookup_cli.chat.tools import CALL_END, CALL_START
+from lookup_cli.model.loosening import loosen
 from lookup_cli.model.native import llama
-from lookup_cli.model.structure import CALL_END, CALL_START, Schema, Tools
+from lookup_cli.model.structure import Schema, Tools
 from lookup_cli.model.tokenizer import Tokenizer
 
 _LIMITS = LLParserLimits(verbose_errors=False)
 _SPECIAL_MARK = b"\xff"
 # White space is bounded, or a small model can go on with it for ever.
 _OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,32}", "lenient": False, "coerce_one_of": False}
-
-
-_KEYWORD_TEXT = """$ref $schema $defs type enum const anyOf oneOf allOf not if
-    properties required additionalProperties patternProperties propertyNames minProperties
-    maxProperties items prefixItems minItems maxItems uniqueItems contains pattern format minLength
-    maxLength minimum maximum exclusiveMinimum exclusiveMaximum multipleOf"""
-_KEYWORDS = set(_KEYWORD_TEXT.split())
 
 
 class SchemaCompiler:
@@ -46,43 +40,42 @@ class SchemaCompiler:
         self._last: tuple[str, LLMatcher] | None = None
 
     def constraint(self, structure: Schema | Tools) -> "SchemaConstraint":
-        grammar = (
-            self._tools(structure)
-            if isinstance(structure, Tools)
-            else f"start: {self._json(structure)}"
-        )
-        if self._last is None or self._last[0] != grammar:
-            if isinstance(structure, Tools):  # One by one, to name the tool at fault.
-                for schema in structure.schemas().values():
-                    self._compile(f"start: {self._json(schema)}", schema.where)
-            self._last = grammar, self._compile(grammar, structure.where)
+        if self._last is None or self._last[0] != repr(structure):
+            schemas = structure.schemas() if isinstance(structure, Tools) else {"": structure}
+            loosened = {name: loosen(schema, self) for name, schema in schemas.items()}
+            rules = {name: _rule(found.schema) for name, found in loosened.items()}
+            grammar = (
+                self._tools(structure, rules)
+                if isinstance(structure, Tools)
+                else f"start: {rules['']}"
+            )
+            matcher = self._matcher(grammar)
+            if fault := _fault_of(matcher):
+                raise InputError(f"{structure.where}: cannot be enforced: {fault}")
+            unenforced = sorted({word for found in loosened.values() for word in found.unenforced})
+            if unenforced:
+                logging.getLogger("lookup").warning(
+                    f"{structure.where}: cannot enforce {', '.join(unenforced)}, "
+                    "so each answer is checked afterwards."
+                )
+            self._last = repr(structure), matcher
         return SchemaConstraint(self._last[1].deep_copy(), structure.where)
 
-    def _compile(self, grammar: str, where: str) -> LLMatcher:
-        matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=_LIMITS)
-        if fault := matcher.get_error() or " ".join(matcher.get_grammar_warnings()):
-            cause = fault.split("\n")[0].rpartition("JSON schema: ")[2][:300]
-            raise InputError(f"{where}: cannot be enforced: {cause}")
-        return matcher
+    def fault(self, schema: object) -> str | None:
+        return _fault_of(self._matcher(f"start: {_rule(schema)}"))
 
-    def _json(self, schema: Schema) -> str:
-        value = {} if schema.schema is True else schema.schema
-        if not isinstance(value, Mapping):
-            raise InputError(f"{schema.where}: is not a JSON schema, which is an object")
-        if value and not _KEYWORDS & value.keys():
-            raise InputError(
-                f"{schema.where}: has no JSON Schema keyword, so it would allow anything; "
-                'write {"type": "object", "properties": {...}}'
-            )
-        try:
-            return "%json " + json.dumps({**value, "x-guidance": _OPTIONS}, allow_nan=False)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise InputError(f"{schema.where}: is not valid JSON: {error}") from None
+    def allows(self, schema: object, start: bytes) -> bool:
+        matcher = self._matcher(f"start: {_rule(schema)}")
+        tokens = self._vocabulary.tokenize_bytes(start)
+        return not matcher.is_error() and matcher.validate_tokens(tokens) == len(tokens)
 
-    def _tools(self, tools: Tools) -> str:
+    def _matcher(self, grammar: str) -> LLMatcher:
+        return LLMatcher(self._vocabulary, grammar, log_level=0, limits=_LIMITS)
+
+    def _tools(self, tools: Tools, rules: Mapping[str, str]) -> str:
         calls = [
-            f'{json.dumps(f"""{{"name": "{name}", "arguments": """)} {self._json(schema)} "}}"'
-            for name, schema in tools.schemas().items()
+            f'{json.dumps(f"""{{"name": "{name}", "arguments": """)} {rule} "}}"'
+            for name, rule in rules.items()
         ]
         start, end = json.dumps(CALL_START), json.dumps(CALL_END)
         if tools.must_call:
@@ -97,6 +90,15 @@ class SchemaCompiler:
                 rf"call: /\n?/ ({' | '.join(calls)}) /\n?/ {end}",
             ]
         )
+
+
+def _rule(schema: Any) -> str:
+    return "%json " + json.dumps({**schema, "x-guidance": _OPTIONS})
+
+
+def _fault_of(matcher: LLMatcher) -> str | None:
+    fault = matcher.get_error() or " ".join(matcher.get_grammar_warnings())
+    return fault.split("\n")[0].rpartition("JSON schema: ")[2][:300] or None
 
 
 class SchemaConstraint:

@@ -2,8 +2,10 @@
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from numbers import Real
 from pathlib import Path
+from typing import Any
 
 from cache_formats.errors import UsageError
 
@@ -42,8 +44,10 @@ class Engine:
     cache_type_v: str = "f16"
     exact: bool = False
     kernels: str = "auto"
+    mlock: bool = False
 
     def __post_init__(self) -> None:
+        _check_numbers(self)
         check_range("-c", self.ctx_size, 0, MAX_CONTEXT)
         check_range("-b", self.batch_size, 1, MAX_CONTEXT)
         check_range("-ub", self.ubatch_size, 1, MAX_CONTEXT)
@@ -90,6 +94,7 @@ class Sampling:
     ignore_eos: bool = False
 
     def __post_init__(self) -> None:
+        _check_numbers(self)
         check_range("--temp", self.temperature, -1e6, 1e6)
         check_range("--top-k", self.top_k, -1, 2**31 - 1)
         check_range("--top-p", self.top_p, 0, 1)
@@ -103,6 +108,23 @@ class Sampling:
     @property
     def has_seed(self) -> bool:
         return self.seed not in (-1, 2**32 - 1)  # To llama.cpp they are one number.
+
+
+def whole_number(name: str, value: Any) -> int:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not is_number or value % 1:
+        raise UsageError(f"{name}: {value!r:.60} is not a whole number")
+    return int(value)
+
+
+def _check_numbers(settings: Any) -> None:
+    """The Python API lets any value in, and llama.cpp would fail on it much later."""
+    for field in fields(settings):
+        value = getattr(settings, field.name)
+        if field.type is int or (field.type == int | None and value is not None):
+            object.__setattr__(settings, field.name, whole_number(field.name, value))
+        elif field.type is float and not isinstance(value, Real):
+            raise UsageError(f"{field.name}: {value!r:.60} is not a number")
 
 
 def check_range(flag: str, value: float, low: float, high: float) -> None:
@@ -119,7 +141,7 @@ def layers_of(flag: str, value: int | str) -> int:
     """Read a number of GPU layers. A negative one means all."""
     try:
         return -1 if value in ("auto", "all") else max(-1, min(int(value), 1 << 20))
-    except ValueError:
+    except (ValueError, TypeError):
         raise UsageError(f"{flag}: {value!r} is not a number, 'auto' or 'all'") from None
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from lookup_cli.report.replays import print_brought
 from lookup_cli.report.terminal import print_table, printable
 
 
@@ -24,6 +25,7 @@ def print_bench(result: Mapping[str, Any]) -> None:
     ]
     print_table([header, *rows], "<>>>>>")
     print("\nSpeed-ups are medians. The control's range is this machine's noise.")
+    print_brought(result["brought"])
     if result["looping"]:
         numbers = ", ".join(map(str, result["looping"]))
         print(f"These answers loop, which flatters any drafter: {numbers}.")

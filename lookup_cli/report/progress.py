@@ -9,6 +9,8 @@ from lookup_cli.report.terminal import in_units, note
 
 _FIRST_LINE_SECONDS = 1
 _LINE_SECONDS = 5
+_RATE_SECONDS = 0.5
+_WARM_UP_BYTES = 1 << 20
 
 
 class _Stage:
@@ -18,11 +20,20 @@ class _Stage:
         self.name, self.total, self._in_bytes = name, total, in_bytes
         self.done = 0
         self.started = time.monotonic()
+        self._mark = self.started, 0
+
+    def advance(self, amount: int) -> None:
+        # Loading and compiling come before the first real progress, and say nothing of the rate.
+        is_warm = self.done >= min((self.total or 0) / 100, _WARM_UP_BYTES) and self.done > 0
+        self.done += amount
+        if not is_warm:
+            self._mark = time.monotonic(), self.done
 
     def __str__(self) -> str:
         spell = in_units if self._in_bytes else "{:,.0f}".format
-        rate = self.done / max(time.monotonic() - self.started, 1e-3)
-        speed = f", {spell(rate)}/s" if self._in_bytes else ""
+        seconds = time.monotonic() - self._mark[0]
+        rate = (self.done - self._mark[1]) / seconds if seconds >= _RATE_SECONDS else 0
+        speed = f", {spell(rate)}/s" if self._in_bytes and rate else ""
         if not self.total:
             return f"{spell(self.done)} so far{speed}"
         left = f", {max(self.total - self.done, 0) / rate:.0f} s left" if rate else ""
@@ -37,7 +48,7 @@ class _Lines:
             note(f"{stage} {in_units(total or 0)}.")
 
     def advance(self, amount: int) -> None:
-        self._stage.done += amount
+        self._stage.advance(amount)
         if time.monotonic() > self._next_line:
             self._next_line = time.monotonic() + _LINE_SECONDS
             note(f"{self._stage.name}: {self._stage}")
@@ -68,7 +79,7 @@ class _Bar:
         self._task = self.display.add_task(stage, total=total, stage=self._stage)
 
     def advance(self, amount: int) -> None:
-        self._stage.done += amount
+        self._stage.advance(amount)
         self.display.advance(self._task, amount)
 
 

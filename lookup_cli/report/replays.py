@@ -48,14 +48,24 @@ def print_comparison(result: Mapping[str, Any], cost_name: str) -> None:
             row["name"],
             row["n_draft"],
             f"{row['n_drafted']:,}",
-            f"{row['accept']:.1f}%",
+            f"{row['accept']:.1f}%" if row["n_drafted"] else "",
             f"{row['tokens_per_step']:.3f}",
             f"{row['modelled_speedup']:.3f}x",
         )
         for row in result["compare"]
     ]
     print_table([header, *rows], "<>>>>>")
+    print_brought(result["brought"])
     print(f"\n{printable(result['advice'])}")
+
+
+def print_brought(brought: Mapping[str, Any] | None) -> None:
+    if brought:
+        gain = brought["with"] / brought["without"] - 1 if brought["without"] else 0
+        print(
+            f"\n{' and '.join(brought['flags'])} brought {gain:+.0%}: {printable(brought['name'])} "
+            f"went from {brought['without']:.2f}x to {brought['with']:.2f}x."
+        )
 
 
 def _print_histogram(steps: list[int]) -> None:

@@ -1,0 +1,1 @@
+"""Messages and tools, in one form whoever wrote them."""

@@ -1,0 +1,203 @@
+"""Chat messages as any service writes them, turned into OpenAI's form.
+
+Afterwards `content` is always text. An assistant's message may have `reasoning_content` and
+`tool_calls`, whose arguments are JSON text; a tool's has `tool_call_id`.
+"""
+
+import json
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from cache_formats.errors import InputError
+
+Message = dict[str, Any]
+
+_ROLES = {
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "model", "ai", "bot", "function_call"), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
+}
+_BODIES = ("content", "value", "parts", "text")
+_REASONING = ("reasoning_content", "reasoning", "thinking")
+_READ = {"role", "from", "type", "tool_calls", "function_call", *_BODIES, *_REASONING}
+
+
+@dataclass
+class _Parts:
+    texts: list[str] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    results: list[Message] = field(default_factory=list)
+
+
+class MessageReader:
+    """`unread` counts what has no text to give, such as images, by its type."""
+
+    def __init__(self, subject: str, unread: Counter[str] | None = None) -> None:
+        self._subject = subject
+        self.unread = Counter() if unread is None else unread
+
+    def read(self, listed: object) -> list[Message]:
+        if not isinstance(listed, list | tuple) or not all(map(is_message, listed)):
+            raise self._error("is not a list of objects with a 'role'")
+        messages: list[Message] = []
+        for entry in listed:
+            for message in self._messages(entry):
+                # Some logs give a turn's reasoning and each of its calls an entry of its own.
+                if messages and _continues(messages[-1], message, entry):
+                    message = _joined(messages.pop(), message)
+                messages.append(message)
+        _pair_calls(messages)
+        return messages
+
+    def text_of(self, content: object) -> str:
+        return "".join(self._parts(content).texts)
+
+    def _messages(self, entry: Mapping[str, Any]) -> list[Message]:
+        named = entry.get("role") or entry.get("from")
+        body = next((entry[key] for key in _BODIES if entry.get(key) is not None), None)
+        if named is None:  # An item of OpenAI's Responses is a part without a message.
+            named, body, entry = "assistant", [entry], {}
+        role = _ROLES.get(named.lower(), named.lower())
+        calls = entry.get("tool_calls") or entry.get("function_call") or []
+        if named == "function_call" and not isinstance(parsed(body), str):
+            calls, body = parsed(body), None
+        parts = self._parts(body)
+        parts.texts += [entry["refusal"]] if isinstance(entry.get("refusal"), str) else []
+        parts.thoughts += [entry[key] for key in _REASONING if isinstance(entry.get(key), str)][:1]
+        parts.calls += map(self._call, calls if isinstance(calls, list | tuple) else [calls])
+        message = {"role": role, "content": "".join(parts.texts)}
+        message |= {key: value for key, value in entry.items() if key not in _READ}
+        if reasoning := "".join(parts.thoughts):
+            message["reasoning_content"] = reasoning
+        if parts.calls:
+            message["tool_calls"] = parts.calls
+        return [*parts.results, *([] if parts.results and not spoken(message) else [message])]
+
+    def _parts(self, content: object) -> _Parts:
+        found = _Parts()
+        if not isinstance(content, str | list | tuple | Mapping | None):
+            raise self._error("has a 'content' that is neither text nor a list of parts")
+        for part in content if isinstance(content, list | tuple) else filter(None, [content]):
+            if isinstance(part, str):
+                found.texts.append(part)
+            elif not isinstance(part, Mapping):
+                raise self._error("has a part that is neither text nor an object")
+            elif take := _PARTS.get(kind := _kind_of(part)):
+                take(self, part.get(kind, part) if "type" not in part else part, found)
+            elif isinstance(text := part.get("text", part.get("refusal")), str):
+                (found.thoughts if part.get("thought") else found.texts).append(text)
+            else:
+                self.unread[kind[:40]] += 1
+        return found
+
+    def _call(self, call: object) -> dict[str, Any]:
+        function = call.get("function", call) if isinstance(call, Mapping) else None
+        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+            raise self._error("has a tool call with no 'name'")
+        assert isinstance(call, Mapping)
+        given = (function.get(key) for key in ("arguments", "input", "args", "parameters"))
+        arguments: object = next(filter(None, given), {})
+        return {
+            "id": str(call.get("call_id") or call.get("id") or ""),
+            "type": "function",
+            "function": {"name": function["name"], "arguments": self._as_text(arguments)},
+        }
+
+    def _take_call(self, part: Any, found: _Parts) -> None:
+        found.calls.append(self._call(part))
+
+    def _take_result(self, part: Any, found: _Parts) -> None:
+        if not isinstance(part, Mapping):
+            raise self._error("has a tool's result that is not an object")
+        body = part.get("content", part.get("output", part.get("response")))
+        text = self._as_text(body) if isinstance(body, Mapping) else self.text_of(body)
+        call_id = part.get("tool_use_id") or part.get("call_id") or ""
+        found.results.append({"role": "tool", "content": text, "tool_call_id": str(call_id)})
+
+    def _take_thought(self, part: Any, found: _Parts) -> None:
+        keys = ("thinking", "text", "content", "summary")
+        given = map(part.get, keys) if isinstance(part, Mapping) else [part]
+        found.thoughts.append(self.text_of(next(filter(None, given), "")))
+
+    def _as_text(self, value: object) -> str:
+        try:
+            return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        except (TypeError, ValueError) as error:
+            raise self._error(f"holds what JSON cannot: {error}") from None
+
+    def _error(self, cause: str) -> InputError:
+        return InputError(f"{self._subject} {cause}")
+
+
+# Anthropic's, OpenAI's and Gemini's names for the parts that are more than text.
+_PARTS: dict[str, Callable[[MessageReader, Any, _Parts], None]] = {
+    **dict.fromkeys(("tool_use", "function_call", "functionCall"), MessageReader._take_call),
+    **dict.fromkeys(
+        ("tool_result", "function_call_output", "functionResponse"), MessageReader._take_result
+    ),
+    **dict.fromkeys(("thinking", "reasoning"), MessageReader._take_thought),
+}
+
+
+def is_message(entry: object) -> bool:
+    if not isinstance(entry, Mapping):
+        return False
+    named = entry.get("role") or entry.get("from")
+    is_item = str(entry.get("type")).endswith(("reasoning", "_call", "_call_output"))
+    return isinstance(named, str) or (named is None and is_item)
+
+
+def parsed(value: Any) -> Any:
+    """Return the object or list that a text spells in JSON, or else the value as it is."""
+    try:
+        is_json = isinstance(value, str) and value.lstrip().startswith(("{", "["))
+        return json.loads(value, strict=False) if is_json else value
+    except (ValueError, RecursionError):
+        return value
+
+
+def call_text(call: Mapping[str, Any]) -> str:
+    """A call as models write it, spaced alike whatever service logged it."""
+    function = call["function"]
+    return json.dumps({**function, "arguments": parsed(function["arguments"])}, ensure_ascii=False)
+
+
+def spoken(message: Message) -> str:
+    """All that a message says, in the order in which a model writes it."""
+    calls = map(call_text, message.get("tool_calls", ()))
+    return "\n".join(filter(None, [message.get("reasoning_content"), message["content"], *calls]))
+
+
+def _kind_of(part: Mapping[str, Any]) -> str:
+    return str(
+        part.get("type") or next((key for key in part if key in _PARTS), next(iter(part), ""))
+    )
+
+
+def _continues(last: Message, message: Message, entry: Mapping[str, Any]) -> bool:
+    is_item = "role" not in entry and entry.get("from", "function_call") == "function_call"
+    only_thought = "reasoning_content" in last and not (last["content"] or "tool_calls" in last)
+    return last["role"] == message["role"] == "assistant" and (is_item or only_thought)
+
+
+def _joined(first: Message, second: Message) -> Message:
+    both = ("content", "reasoning_content", "tool_calls")
+    return first | second | {k: first[k] + second[k] for k in both if k in first and k in second}
+
+
+def _pair_calls(messages: list[Message]) -> None:
+    """Give ids to calls and results that have none. Results come in the order of their calls."""
+    waiting: deque[str] = deque()
+    number = 0
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            for call in calls:
+                number += 1
+                call["id"] = call["id"] or f"call{number:05}"
+            waiting = deque(call["id"] for call in calls)
+        elif message["role"] == "tool" and waiting:
+            in_order = waiting.popleft()
+            message["tool_call_id"] = message.get("tool_call_id") or in_order

@@ -1,0 +1,130 @@
+"""Records from JSON Lines, and from a JSON array that is never held whole."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from cache_formats.errors import InputError
+from lookup_cli.corpus.records import Record
+from lookup_cli.corpus.settings import Input
+from lookup_cli.corpus.text import MAX_LINE_CHARACTERS, numbered_lines
+from lookup_cli.nesting import nesting
+
+MAX_NESTING = 100
+_DECODER = json.JSONDecoder(strict=False)
+_WRAPPERS = ("data", "requests", "records", "rows", "items", "logs", "examples", "results")
+_BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
+
+
+def read_json_lines(source: Input, texts: Iterator[str]) -> Iterator[Record]:
+    for number, line in numbered_lines(source, texts):
+        # Joining files with `cat` leaves a byte order mark in the middle.
+        if line := line.strip().lstrip("\ufeff"):
+            where = f"{source}: line {number}"
+            fields = parse_json(line, where)
+            if not isinstance(fields, dict):
+                raise InputError(f"{where}: is not a JSON object; a .jsonl has one on each line")
+            yield Record(fields, where)
+
+
+def read_json(source: Input, texts: Iterator[str]) -> Iterator[Record]:
+    """Read arrays of objects, and objects, one after another."""
+    scanner, in_array = _Scanner(source, texts), False
+    while mark := scanner.peek():
+        if mark == ("]" if in_array else "["):
+            scanner.position, in_array = scanner.position + 1, not in_array
+            continue
+        where, value = scanner.take()
+        wrapped = value if isinstance(value, dict) and not in_array else {}
+        listed = next(
+            (wrapped[key] for key in _WRAPPERS if isinstance(wrapped.get(key), list)), None
+        )
+        for number, fields in enumerate([value] if listed is None else listed, 1):
+            place = where if listed is None else f"{source}: record {number}"
+            if not isinstance(fields, dict):
+                raise InputError(f"{place}: is not a JSON object; a log is an array of them")
+            yield Record(fields, place)
+    if in_array:
+        raise InputError(f"{source}: is not valid JSON: it ends inside its array")
+
+
+class _Scanner:
+    def __init__(self, source: Input, texts: Iterator[str]) -> None:
+        self._source, self._texts = source, texts
+        self._text, self._line = "", 1
+        self.position = 0
+
+    def peek(self) -> str:
+        while True:
+            self._advance(_BETWEEN_RECORDS.match(self._text, self.position).end())  # type: ignore[union-attr]
+            if self.position < len(self._text) or not self._read_more():
+                return self._text[self.position : self.position + 1]
+
+    def take(self) -> tuple[str, Any]:
+        where = f"{self._source}: line {self._line}"
+        with _within_limits(where):
+            while True:
+                try:
+                    value, end = _DECODER.raw_decode(self._text, self.position)
+                    break
+                except json.JSONDecodeError as error:
+                    line = self._line + self._text.count("\n", self.position, error.pos)
+                    # A value that is only cut short fails at its end, or in its last string.
+                    may_go_on = error.pos > len(self._text) - 16 or "Unterminated" in error.msg
+                    if not (may_go_on and self._read_more()):
+                        message = f"{self._source}: is not valid JSON at line {line}: {error.msg}"
+                        raise InputError(message) from None
+            _check_nesting(self._text[self.position : end], value)
+        self._advance(end)
+        return where, value
+
+    def _advance(self, end: int) -> None:
+        self._line += self._text.count("\n", self.position, end)
+        self.position = end
+
+    def _read_more(self) -> bool:
+        """Double what is held, so that a long record is parsed only a few times."""
+        held = self._text[self.position :]
+        if len(held) > MAX_LINE_CHARACTERS:
+            raise InputError(
+                f"{self._source}: line {self._line}: the record is past the limit of "
+                f"{MAX_LINE_CHARACTERS:,} characters"
+            )
+        parts, size = [held], 0
+        for text in self._texts:
+            parts.append(text)
+            size += len(text)
+            if size > min(len(held), MAX_LINE_CHARACTERS - len(held)):
+                break
+        self._text, self.position = "".join(parts), 0
+        return size > 0
+
+
+def parse_json(text: str, where: str) -> Any:
+    with _within_limits(where):
+        try:
+            value = _DECODER.decode(text)
+        except json.JSONDecodeError as error:
+            place = f"line {error.lineno}, column" if "\n" in text else "column"
+            message = f"{where}: is not valid JSON at {place} {error.colno}: {error.msg}"
+            raise InputError(message) from None
+        _check_nesting(text, value)
+    return value
+
+
+def _check_nesting(text: str, value: object) -> None:
+    if text.count("{") + text.count("[") > MAX_NESTING and nesting(value) > MAX_NESTING:
+        raise RecursionError
+
+
+@contextlib.contextmanager
+def _within_limits(where: str) -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        message = f"{where}: is nested deeper than the limit of {MAX_NESTING} levels"
+        raise InputError(message) from None
+    except ValueError:
+        raise InputError(f"{where}: holds a number with too many digits") from None

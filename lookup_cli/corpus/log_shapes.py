@@ -1,0 +1,270 @@
+"""What a record asks, and what it was answered, in whichever shape its log has.
+
+A shape is an entry in one of the tables here.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from lookup_cli.chat.messages import Message, MessageReader, is_message, parsed, spoken
+from lookup_cli.chat.tools import Tool, as_tool, function_of, listed_tools
+from lookup_cli.corpus.records import Content, Record
+from lookup_cli.corpus.settings import Reading
+
+# Where a request's own fields may lie, beside those of the log.
+_ENVELOPES = ("request", "body", "params", "request_body", "kwargs")
+_CHATS = ("messages", "conversations", "conversation", "contents", "input")
+_SYSTEMS = ("system", "system_prompt", "instructions", "systemInstruction.parts")
+# A prompt's field, and whether it is a user's message. Some count only beside their answer.
+_PROMPTS = {"prompt": False, "instruction": True, "turns.0": True}
+_PAIRS = {"question": ("answer", "response"), "query": ("response", "answer"), "input": ("output",)}
+_RESPONSES = ("completion", "response", "response_body", "choices", "result", "candidates")
+_ANSWERS = ("output", "answer")  # After a finished chat, these are labels.
+# The way from a service's response to its message.
+_STEPS = ("body", "choices", "candidates", "message", "output", "response", "completion", "text")
+
+NAMES = frozenset(
+    name.split(".")[0].lower()
+    for name in (*_ENVELOPES, *_CHATS, *_PROMPTS, *_PAIRS, *_RESPONSES, *_ANSWERS, "text")
+)
+_ABSENT = object()
+
+
+@dataclass
+class Exchange:
+    """A request and its answer. Either may be missing."""
+
+    record: Record
+    prompt: Content | list[Message] | None = None
+    answer: Content | Message | None = None
+    tools: list[Tool] = field(default_factory=list)
+    later: list[Message] = field(default_factory=list)  # Messages after the answer.
+    is_document: bool = False  # Its answer is a text that nobody asked for.
+    why_unanswered: str | None = None  # None if the record has no place for an answer.
+
+    def chat(self) -> list[Message]:
+        """Return all of it as messages. Token ids give none."""
+        prompt = [_said(self.prompt.decode())] if isinstance(self.prompt, bytes) else self.prompt
+        answer = (
+            _said(self.answer.decode(), "assistant")
+            if isinstance(self.answer, bytes)
+            else self.answer
+        )
+        if not isinstance(prompt, list):
+            return []
+        return [*prompt, *([answer] if isinstance(answer, dict) else []), *self.later]
+
+
+class ShapeReader:
+    """`unread` counts the parts that have no text to give, by their type."""
+
+    def __init__(self, reading: Reading, vocabulary_size: int | None, unread: Counter[str]) -> None:
+        self._field, self._prompt_field = reading.field, reading.prompt_field
+        self._vocabulary_size, self.unread = vocabulary_size, unread
+
+    def read(self, record: Record) -> Exchange:
+        request = _opened(record)
+        exchange = Exchange(record, self._prompt(request), tools=self._tools(request))
+        chat = exchange.prompt if isinstance(exchange.prompt, list) else []
+        has_ended = bool(chat) and chat[-1]["role"] == "assistant"
+        names = [*_RESPONSES, *(() if has_ended else _ANSWERS)]
+        if exchange.prompt is None:
+            names.insert(1, "text")
+        names = [self._field] if self._field else names
+        name = record.first_of(*names)
+        is_the_chat = name in _CHATS and name == self._chat_field(request)
+        if name and not is_the_chat:
+            self._take_answer(exchange, name, record.get(name))
+        elif self._field and (message := _message_around(record, self._field)):
+            self._take_answer(exchange, self._field, message)
+        elif not has_ended and _failed(record.fields):
+            exchange.why_unanswered = "it failed"
+        elif not (name or has_ended) and any(record.get(n, _ABSENT) is None for n in names):
+            exchange.why_unanswered = "it has no answer"
+        elif chat and (is_the_chat or not self._field):
+            _split_off_answer(exchange, chat)
+        if not (exchange.answer is not None or self._field) and record.get("text") is not None:
+            self._take_answer(exchange, "text", record.get("text"))
+        return exchange
+
+    def texts(self, record: Record) -> list[Content]:
+        """Return what there is to count: a document, an answer, or all that a chat says."""
+        name = self._field or record.first_of("text", "completion") or "text"
+        if (
+            (value := record.get(name)) is not None
+            and not isinstance(_unwrapped(value), dict)
+            and not _is_chat(value)
+        ):
+            return [record.content(name, _unwrapped(value), self._vocabulary_size)]
+        if self._field and _is_chat(value):
+            said: list[Any] = self._messages(record, name).read(parsed(value))
+        else:
+            exchange = self.read(record)
+            chat = exchange.prompt if isinstance(exchange.prompt, list) and not self._field else []
+            said = [*chat, *[exchange.answer] * (exchange.answer is not None), *exchange.later]
+            if not (said or exchange.why_unanswered):
+                raise record.lacks(*([name] if self._field else ["text", "completion", "messages"]))
+        return [record.utf8(spoken(part)) if isinstance(part, dict) else part for part in said]
+
+    def request(self, record: Record) -> Exchange:
+        """Read a request to run again. `field` is then the prompt's."""
+        request = _opened(record)
+        prompt = self._prompt(request, self._field, is_alone=True)
+        if prompt is None:
+            raise record.lacks(*([self._field] if self._field else ["prompt", "messages", "text"]))
+        while isinstance(prompt, list) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
+            prompt.pop()
+        return Exchange(record, prompt, tools=self._tools(request))
+
+    def _chat_field(self, request: Record) -> str | None:
+        names = [self._prompt_field] if self._prompt_field else ["prompt", *_CHATS]
+        return next((name for name in names if _is_chat(request.get(name))), None)
+
+    def _prompt(
+        self, request: Record, name: str | None = None, *, is_alone: bool = False
+    ) -> Content | list[Message] | None:
+        if self._prompt_field and request.get(self._prompt_field) is None:
+            raise request.error(f"has no {self._prompt_field!r}, which --prompt-field names")
+        paired = [
+            name for name, answers in _PAIRS.items() if is_alone or request.first_of(*answers)
+        ]
+        name = (
+            name
+            or self._prompt_field
+            or self._chat_field(request)
+            or request.first_of(*_PROMPTS, "messages", *["text"] * is_alone, *paired)
+        )
+        if name is None or (value := request.get(name)) is None:
+            return None
+        reader = self._messages(request, name)
+        system = reader.text_of(request.get(request.first_of(*_SYSTEMS) or "system"))
+        if _is_chat(value) or name == "messages":
+            messages = reader.read(parsed(value))
+        elif isinstance(value, str) and (system or (_PROMPTS.get(name) and not is_alone)):
+            messages = reader.read(_alpaca(request) if name == "instruction" else [_said(value)])
+        else:
+            if name == "instruction" and isinstance(value, str):
+                value = _alpaca(request)[-1]["content"]
+            return request.content(name, value, self._vocabulary_size)
+        has_system = any(message["role"] == "system" for message in messages[:1])
+        return ([_said(system, "system")] if system and not has_system else []) + messages
+
+    def _tools(self, request: Record) -> list[Tool]:
+        listed = listed_tools(parsed(request.get("tools") or request.get("functions"))) or []
+        functions = list(filter(None, map(function_of, listed)))
+        self.unread.update(["built-in tool"] * (len(listed) - len(functions)))
+        return list(map(as_tool, functions))
+
+    def _take_answer(self, exchange: Exchange, name: str, value: Any) -> None:
+        record = exchange.record
+        value = _unwrapped({name: value} if name in ("choices", "candidates") else value)
+        if (
+            value is None
+            or (isinstance(value, dict) and not is_message(value) and _failed(value))
+            or (value == "" and _failed(record.fields))
+        ):
+            exchange.why_unanswered = "it failed"
+        elif is_message(value) or _is_chat(value):
+            said = self._messages(record, name).read(
+                [value] if is_message(value) else parsed(value)
+            )
+            if isinstance(exchange.prompt, list) or (exchange.prompt is None and len(said) > 1):
+                _split_off_answer(exchange, [*(exchange.prompt or []), *said])
+            else:
+                exchange.answer = said[-1]
+        else:
+            exchange.answer = record.content(name, value, self._vocabulary_size)
+            exchange.is_document, exchange.why_unanswered = name == "text", None
+        _drop_echo(exchange)
+
+    def _messages(self, record: Record, name: str) -> MessageReader:
+        return MessageReader(f"{record.where}: {name!r}", self.unread)
+
+
+def _opened(record: Record) -> Record:
+    fields = record.fields
+    for name in _ENVELOPES:
+        if isinstance(inner := parsed(Record(fields, "").get(name)), dict):
+            fields = inner | fields if name != "request" else fields | inner
+        elif name == "request" and inner and record.get("prompt") is None:
+            fields = fields | {"prompt": inner}
+    return Record(fields, record.where)
+
+
+def _is_chat(value: Any) -> bool:
+    value = parsed(value)
+    return isinstance(value, list) and any(map(is_message, value))
+
+
+def _said(text: Any, role: str = "user") -> Message:
+    return {"role": role, "content": text}
+
+
+def _alpaca(request: Record) -> list[Message]:
+    history = parsed(request.get("history"))
+    pairs = (
+        [pair for pair in history if isinstance(pair, list)] if isinstance(history, list) else []
+    )
+    earlier = [
+        _said(*turn) for pair in pairs for turn in zip(pair, ("user", "assistant"), strict=False)
+    ]
+    parts = (request.get(name) for name in ("instruction", "input", "context"))
+    return [*earlier, _said("\n\n".join(part for part in parts if part and isinstance(part, str)))]
+
+
+def _unwrapped(value: Any) -> Any:
+    """Step into a response, down to its message or text."""
+    if isinstance(inner := parsed(value), dict) and (is_message(inner) or "choices" in inner):
+        value = inner  # A table's cell holds it as text.
+    while isinstance(value, dict) and not is_message(value):
+        if "content" in value or "tool_calls" in value or "parts" in value:
+            inner = value.get("content")
+            return {**(inner if isinstance(inner, dict) else value), "role": "assistant"}
+        step = next((step for step in _STEPS if step in value), None)
+        if step is None or _failed(value):
+            return value
+        value = value[step]
+        if step in ("choices", "candidates") and isinstance(value, list):
+            value = value[0] if value else None
+    return value
+
+
+def _message_around(record: Record, name: str) -> Any:
+    """A message with only tool calls has no content for `--field` to find."""
+    around = record.get(name.removesuffix(".content")) if name.endswith(".content") else None
+    return around if isinstance(around, dict) and around.get("tool_calls") else None
+
+
+def _failed(fields: dict[str, Any]) -> bool:
+    status = str(fields.get("status_code", fields.get("status")))
+    has_failed = fields.get("type") in ("error", "errored", "expired", "canceled")
+    inner = fields.get("response")
+    return (
+        bool(fields.get("error"))
+        or has_failed
+        or (len(status) == 3 and status[0] in "45")
+        or (isinstance(inner, dict) and _failed(inner))
+    )
+
+
+def _split_off_answer(exchange: Exchange, chat: list[Message]) -> None:
+    places = [place for place, message in enumerate(chat) if message["role"] == "assistant"]
+    if places:
+        exchange.prompt, exchange.answer = chat[: places[-1]], chat[places[-1]]
+        exchange.later = chat[places[-1] + 1 :]
+    else:
+        exchange.prompt, exchange.why_unanswered = chat, "it has no assistant message to predict"
+
+
+def _drop_echo(exchange: Exchange) -> None:
+    """Some logs add the response to the messages too. Copying it from there would flatter."""
+    chat, answer = exchange.prompt, exchange.answer
+    if isinstance(chat, list) and chat and chat[-1]["role"] == "assistant":
+        text = (
+            answer.decode()
+            if isinstance(answer, bytes)
+            else isinstance(answer, dict) and spoken(answer)
+        )
+        if text == spoken(chat[-1]):
+            chat.pop()

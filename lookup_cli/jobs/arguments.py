@@ -1,0 +1,65 @@
+"""The Python API's arguments, checked before anything is changed by them."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from cache_formats.errors import InputError, UsageError
+from cache_formats.tables import Tokens
+from lookup_cli.chat.messages import Message, MessageReader
+from lookup_cli.corpus.omissions import Omissions
+from lookup_cli.corpus.token_files import checked_ids
+
+Kind = TypeVar("Kind")
+
+
+def of_kind(argument: str, value: object, kind: type[Kind]) -> Kind:
+    if not isinstance(value, kind):
+        raise UsageError(f"{argument}: {value!r:.60} is not a {kind.__name__}")
+    return value
+
+
+def texts(argument: str, given: object) -> list[str]:
+    return [of_kind(argument, text, str) for text in _listed(given)]
+
+
+def as_path(argument: str, name: object) -> Path:
+    if not isinstance(name, str | os.PathLike):
+        raise UsageError(f"{argument}: {name!r:.60} is not a file's name")
+    return Path(name)
+
+
+def as_paths(argument: str, given: object) -> list[Path]:
+    return [as_path(argument, name) for name in _listed(given)]
+
+
+def token_ids(argument: str, given: Any, vocabulary_size: int | None) -> Tokens:
+    try:
+        ids = np.asarray(given)
+    except ValueError:  # Its rows differ in length.
+        ids = np.empty((1, 1))
+    if ids.ndim != 1 or (len(ids) and (ids.dtype.kind not in "iuf" or np.any(ids % 1))):
+        raise UsageError(
+            f"{argument}: {' '.join(repr(given).split()):.60} is not one row of token ids"
+        )
+    return checked_ids(ids, vocabulary_size, argument)
+
+
+def messages(argument: str, given: object) -> list[Message]:
+    omissions = Omissions()
+    try:
+        read = MessageReader(f"{argument}:", omissions.parts).read(given)
+    except InputError as error:
+        raise UsageError(str(error)) from None
+    omissions.report()
+    return read
+
+
+def _listed(given: object) -> Iterable[object]:
+    """One thing counts as a list of it."""
+    if isinstance(given, Iterable) and not isinstance(given, str | bytes):
+        return given
+    return [] if given is None else [given]
