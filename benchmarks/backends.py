@@ -9,10 +9,10 @@ import numpy as np
 import psutil
 from harness import arguments, ours, print_machine, print_markdown
 
-from lookup_cli.model.context import Context
-from lookup_cli.model.gguf_model import GgufModel
-from lookup_cli.model.settings import Engine
-from lookup_cli.model.tokenizer import Tokenizer
+from lookup_cli.llama.context import Context
+from lookup_cli.llama.gguf_model import GgufModel
+from lookup_cli.llama.settings import Engine
+from lookup_cli.llama.tokenizer import Tokenizer
 
 KERNELS = ("own", "llama")
 WINDOW, NUM_WINDOWS, NUM_LOADS, ROUNDS = 500, 20, 50, 3

@@ -25,7 +25,7 @@ def step_from_python(tokens: Path, static: Path | None) -> float:
     from lookup_cli.decoding.replay import Request, replay, replay_limits
     from lookup_cli.drafting.catalog import make_drafter
     from lookup_cli.drafting.settings import Speculation
-    from lookup_cli.jobs.sources import Sources, open_knowledge
+    from lookup_cli.engine.sources import Sources, open_knowledge
 
     ids = np.load(tokens)
     requests = [Request(ids[:0], ids[start : start + 4096]) for start in range(0, len(ids), 4096)]

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 from harness import ROOT, arguments, print_markdown
 
-from lookup_cli.model.context import Context
-from lookup_cli.model.gguf_model import GgufModel
-from lookup_cli.model.native import llama
-from lookup_cli.model.settings import Engine
-from lookup_cli.model.tokenizer import Tokenizer
+from lookup_cli.llama.context import Context
+from lookup_cli.llama.gguf_model import GgufModel
+from lookup_cli.llama.native import llama
+from lookup_cli.llama.settings import Engine
+from lookup_cli.llama.tokenizer import Tokenizer
 
 CONTEXT = 400
 llamas = partial(Engine, kernels="llama")

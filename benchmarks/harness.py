@@ -51,7 +51,7 @@ def model_path(name: str) -> Path:
     if Path(name).exists():
         return Path(name)
     # In a process of its own, since a child's peak memory starts from its parent's.
-    fetch = "import sys, lookup_cli.model.hub as hub; print(hub.fetch_model(sys.argv[1]))"
+    fetch = "import sys, lookup_cli.models.hub as hub; print(hub.fetch_model(sys.argv[1]))"
     return Path(run(sys.executable, "-c", fetch, name).stdout.strip())
 
 

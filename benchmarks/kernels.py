@@ -16,10 +16,10 @@ from lookup_cli.kernels.code import Code, Module
 from lookup_cli.kernels.compiling import compiled
 from lookup_cli.kernels.isa import InstructionSet, pair_products
 from lookup_cli.kernels.values import I16, I32, I64, POINTER, vector
-from lookup_cli.model.context import Context
-from lookup_cli.model.gguf_model import GgufModel
-from lookup_cli.model.native import llama
-from lookup_cli.model.settings import Engine, round_context
+from lookup_cli.llama.context import Context
+from lookup_cli.llama.gguf_model import GgufModel
+from lookup_cli.llama.native import llama
+from lookup_cli.llama.settings import Engine, round_context
 
 SIZES = (1, 2, 4, 8, 16, 32)
 SUMS, TURNS, AHEAD = 12, 10_000_000, 4096

@@ -17,11 +17,11 @@ from lookup_cli.decoding.replay import Request, replay, replay_limits
 from lookup_cli.drafting.catalog import make_drafter
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation
+from lookup_cli.engine.loaded_model import Ask, LoadedModel
+from lookup_cli.engine.sources import Sources
 from lookup_cli.jobs.bench import Bench
-from lookup_cli.jobs.loaded_model import Ask, LoadedModel
 from lookup_cli.jobs.progress import SILENT
-from lookup_cli.jobs.sources import Sources
-from lookup_cli.model.settings import Engine, Sampling
+from lookup_cli.llama.settings import Engine, Sampling
 
 KINDS = ("conversation", "translation", "summarization", "qa", "math_reasoning", "rag")
 PER_KIND = 8

@@ -11,17 +11,17 @@ import numpy as np
 from harness import arguments, print_markdown
 
 from cache_formats.dynamic import add_to_dynamic
-from cache_formats.jit import clock
 from cache_formats.memory import MAX_HISTORY_TOKENS, History, Memory, Run
+from lookup_base.jit import clock
 from lookup_cli.corpus.settings import Reading
 from lookup_cli.drafting.catalog import make_drafter
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation
-from lookup_cli.jobs.loaded_model import Ask, LoadedModel
-from lookup_cli.jobs.session import Session
-from lookup_cli.jobs.sources import Sources, read_references
-from lookup_cli.model.binding_peer import BindingPeer
-from lookup_cli.model.settings import Engine, Sampling
+from lookup_cli.engine.loaded_model import Ask, LoadedModel
+from lookup_cli.engine.session import Session
+from lookup_cli.engine.sources import Sources, read_references
+from lookup_cli.llama.binding_peer import BindingPeer
+from lookup_cli.llama.settings import Engine, Sampling
 
 HELP = (sys.executable, "-m", "lookup_cli", "--help")
 

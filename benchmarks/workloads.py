@@ -24,7 +24,7 @@ from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation
 from lookup_cli.jobs.progress import SILENT
 from lookup_cli.jobs.requests import Chunking, Requests
-from lookup_cli.model.tokenizer import Tokenizer
+from lookup_cli.llama.tokenizer import Tokenizer
 
 COSTS = (0.25, 0.02)
 LENGTHS = (1, 2, 3, 4, 8, 16, 32)

@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import IO, BinaryIO
 
 from cache_formats import llama_format
-from cache_formats.atomic import replacing
 from cache_formats.container import MAGIC, Container, ContainerWriter, natural
-from cache_formats.errors import InputError, blaming
 from cache_formats.identity import Format, Vocabulary
 from cache_formats.memory import Memory, read_memory, write_memory
 from cache_formats.packed import Packed
 from cache_formats.packing import read_counts, view_counts, write_counts
 from cache_formats.tables import Table, Totals, add_streams, whole_keys
 from cache_formats.tally import scratch_file
+from lookup_base.atomic import replacing
+from lookup_base.errors import InputError, blaming
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from cache_formats.atomic import check_writable
 from cache_formats.cache import open_for, write_cache
-from cache_formats.errors import InputError, blaming
 from cache_formats.identity import Format, Vocabulary
 from cache_formats.memory import Memory
+from lookup_base.atomic import check_writable
+from lookup_base.errors import InputError, blaming
 
 _LOCK_SECONDS = 120
 

@@ -14,12 +14,12 @@ from cache_formats.cache import (
     write_cache,
 )
 from cache_formats.dynamic import holding_off_runs
-from cache_formats.errors import InputError
 from cache_formats.identity import Format, Vocabulary
 from cache_formats.llama_format import KEY_SLOTS, read_tables
 from cache_formats.memory import Memory
 from cache_formats.tables import Table, Totals
 from cache_formats.tally import Tally
+from lookup_base.errors import InputError
 
 
 def merge_caches(

@@ -8,8 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cache_formats.container import Container, ContainerWriter, Section
-from cache_formats.errors import InputError
-from cache_formats.jit import inline, kernel, wide
 from cache_formats.packed import (
     BEST_COUNT,
     DIGIT_BITS,
@@ -49,6 +47,8 @@ from cache_formats.tables import (
     put_token,
     token_at,
 )
+from lookup_base.errors import InputError
+from lookup_base.jit import inline, kernel, wide
 
 MAX_WORDS = 2**32 - 1
 _SURE_KEYS_PER_WORD = 3

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cache_formats.jit import inline, kernel
+from lookup_base.jit import inline, kernel
 
 Tokens = NDArray[np.int32]
 Rows = NDArray[np.int64]

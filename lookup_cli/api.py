@@ -15,26 +15,34 @@ from typing import Any, Self
 from cache_formats import cache as _cache
 from cache_formats import merge as _merge
 from cache_formats.cache import CacheSummary
-from cache_formats.errors import InputError, UsageError
 from cache_formats.identity import Format
 from cache_formats.tables import Tokens
+from lookup_base.errors import InputError, UsageError
+from lookup_cli.constraints.structure import Grammar, Schema, Structure, Tools
 from lookup_cli.corpus.documents import Corpus
 from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.drafting.settings import Speculation
+from lookup_cli.engine import session as _session
+from lookup_cli.engine.generation import Chunk
+from lookup_cli.engine.loaded_model import Ask, LoadedModel
+from lookup_cli.engine.sources import warn_of_unused
 from lookup_cli.jobs import create as _create
-from lookup_cli.jobs import session as _session
 from lookup_cli.jobs.adapter import LlamaDrafter
-from lookup_cli.jobs.arguments import as_path, as_paths, messages, of_kind, texts, token_ids
+from lookup_cli.jobs.arguments import PathLike as _PathLike
+from lookup_cli.jobs.arguments import (
+    as_path,
+    as_paths,
+    draft_files,
+    messages,
+    of_kind,
+    texts,
+    token_ids,
+)
 from lookup_cli.jobs.budget import DEFAULT_MEMORY, Budget
 from lookup_cli.jobs.configs import prepared
-from lookup_cli.jobs.generation import Chunk
-from lookup_cli.jobs.loaded_model import Ask, LoadedModel
-from lookup_cli.jobs.outputs import CACHE, check_output
-from lookup_cli.jobs.sources import PathLike as _PathLike
-from lookup_cli.jobs.sources import Sources, warn_of_unused
-from lookup_cli.model.hub import fetch_model
-from lookup_cli.model.settings import Engine, Sampling, whole_number
-from lookup_cli.model.structure import Grammar, Schema, Structure, Tools
+from lookup_cli.llama.settings import Engine, Sampling, whole_number
+from lookup_cli.models.hub import fetch_model
+from lookup_cli.outputs import CACHE, check_output
 
 __all__ = [
     "Cache",
@@ -94,7 +102,7 @@ class Model:
         dynamic: _PathLike | None = None,
         references: _PathLike | Sequence[_PathLike] = (),
     ) -> "Session":
-        sources = Sources.of(static, dynamic, references)
+        sources = draft_files(static, dynamic, references)
         speculation = prepared(
             of_kind("speculation", speculation or Speculation(), Speculation),
             self.path,

@@ -14,12 +14,12 @@ from vocabularies import fetch_from_llama_cpp
 from lookup_cli.api import Model
 from lookup_cli.commands.main import run
 from lookup_cli.decoding.cost_curve import CostCurve
-from lookup_cli.jobs import loaded_model
-from lookup_cli.jobs.loaded_model import LoadedModel
-from lookup_cli.model.hub import fetch_model
-from lookup_cli.model.native import llama
-from lookup_cli.model.settings import Engine
-from lookup_cli.model.tokenizer import Tokenizer
+from lookup_cli.engine import loaded_model
+from lookup_cli.engine.loaded_model import LoadedModel
+from lookup_cli.llama.native import llama
+from lookup_cli.llama.settings import Engine
+from lookup_cli.llama.tokenizer import Tokenizer
+from lookup_cli.models.hub import fetch_model
 
 ROOT = Path(__file__).parent.parent
 REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"

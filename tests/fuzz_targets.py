@@ -15,21 +15,21 @@ from test_configs import BASETEN, EDGE, NGRAM
 from test_logs import CHATS, lines, table
 
 from cache_formats.cache import Cache, write_cache
-from cache_formats.errors import InputError
 from cache_formats.identity import Format, Vocabulary
 from cache_formats.memory import History, Memory, Run
+from lookup_base.errors import InputError
 from lookup_cli.corpus.documents import Corpus
 from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.decoding.cost_curve import linear_cost
 from lookup_cli.decoding.replay import Request, replay, replay_limits
 from lookup_cli.drafting.catalog import make_drafter
 from lookup_cli.drafting.settings import Speculation
+from lookup_cli.engine.sources import Sources, open_knowledge
 from lookup_cli.jobs.configs import combine, load_config
 from lookup_cli.jobs.progress import SILENT
 from lookup_cli.jobs.requests import Chunking, Requests
-from lookup_cli.jobs.sources import Sources, open_knowledge
-from lookup_cli.model.hub import fetch_model
-from lookup_cli.model.tokenizer import Tokenizer
+from lookup_cli.llama.tokenizer import Tokenizer
+from lookup_cli.models.hub import fetch_model
 
 TOKENS = (np.random.default_rng(0).zipf(1.4, 400) % 40).astype(np.int32)
 INSERTS = [struct.pack("<i", n) for n in (0, -1, 1, 9, 2**21, 2**31 - 1, -(2**31))]

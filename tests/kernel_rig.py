@@ -15,7 +15,7 @@ from lookup_cli.kernels.ggml import Tensor
 from lookup_cli.kernels.graphs import Graph
 from lookup_cli.kernels.isa import INSTRUCTION_SETS, InstructionSet
 from lookup_cli.kernels.values import I8, I16, I32, Value, bits_of
-from lookup_cli.model.native_context import ggml
+from lookup_cli.llama.native_context import ggml
 
 PRESENT = instruction_sets.available()
 needs_kernels = pytest.mark.skipif(not PRESENT, reason="the kernels need x86-64 with AVX2")

@@ -30,11 +30,13 @@ PARSERS = {
 def instrument_plain_functions():
     """numba cannot compile an instrumented function, so kernels are checked but guide nothing."""
     for name, module in list(sys.modules.items()):
-        if name.startswith(("cache_formats.", "lookup_cli.corpus.", "lookup_cli.config.")):
+        if name.startswith(
+            ("cache_formats.", "lookup_cli.chat.", "lookup_cli.corpus.", "lookup_cli.config.")
+        ):
             own = [v for v in vars(module).values() if getattr(v, "__module__", None) == name]
             methods = [m for kind in own if isinstance(kind, type) for m in vars(kind).values()]
             for function in own + methods:
-                if type(function) is type(main) and module.__name__ != "cache_formats.jit":
+                if type(function) is type(main):
                     atheris.instrument_func(function)
 
 

@@ -19,7 +19,7 @@ from prompts import REPETITIVE
 
 from lookup_cli import api
 from lookup_cli.commands.main import make_app, run
-from lookup_cli.model.hub import fetch_model
+from lookup_cli.models.hub import fetch_model
 
 FACTS = Path(__file__).resolve().parent / "promised/facts.txt"
 _TYPES = {

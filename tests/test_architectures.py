@@ -9,10 +9,10 @@ from tiny_models import ARCHITECTURES, RECURRENT, write_model
 from lookup_cli.decoding.loop import decode
 from lookup_cli.drafting.interfaces import Draft, Source
 from lookup_cli.drafting.settings import Speculation
-from lookup_cli.jobs.loaded_model import Ask, LoadedModel
-from lookup_cli.jobs.session import Session
-from lookup_cli.jobs.sources import Sources
-from lookup_cli.model.settings import Engine, Sampling
+from lookup_cli.engine.loaded_model import Ask, LoadedModel
+from lookup_cli.engine.session import Session
+from lookup_cli.engine.sources import Sources
+from lookup_cli.llama.settings import Engine, Sampling
 
 ASK = Ask(max_tokens=60, sampling=Sampling(seed=1, temperature=0.3, ignore_eos=True))
 PROMPT = np.array([1, *(3 + byte for byte in b"abcabdfeabcabdfe" * 2)], np.int32)

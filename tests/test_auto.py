@@ -23,8 +23,8 @@ from lookup_cli.drafting.interfaces import ROOT, Source
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.prompt_lookup import PromptLookupDrafter
 from lookup_cli.drafting.settings import Speculation
-from lookup_cli.jobs.sources import Sources, open_knowledge
-from lookup_cli.model.rows import LogitRows
+from lookup_cli.engine.sources import Sources, open_knowledge
+from lookup_cli.llama.rows import LogitRows
 
 pytestmark = pytest.mark.kernels
 

@@ -13,10 +13,10 @@ from kernel_rig import PRESENT, needs_kernels
 from prompts import REPETITIVE
 from tiny_models import WIDE, Shape, write_model
 
-from lookup_cli.model import machine
-from lookup_cli.model.context import Context
-from lookup_cli.model.gguf_model import GgufModel
-from lookup_cli.model.settings import Engine
+from lookup_cli.llama import machine
+from lookup_cli.llama.context import Context
+from lookup_cli.llama.gguf_model import GgufModel
+from lookup_cli.llama.settings import Engine
 
 pytestmark = needs_kernels
 BESIDE_LLAMA = """
@@ -59,9 +59,9 @@ def test_the_choice_is_reported(generate, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "value", "cause", "says_why"),
     [
-        ("lookup_cli.model.backend.free_memory", 10**6, "GB of memory", True),
-        ("lookup_cli.model.backend.self_test", "a trial went wrong", "a trial went wrong", True),
-        ("lookup_cli.model.backend._uses_gpu", True, "GPU", False),
+        ("lookup_cli.llama.backend.free_memory", 10**6, "GB of memory", True),
+        ("lookup_cli.llama.backend.self_test", "a trial went wrong", "a trial went wrong", True),
+        ("lookup_cli.llama.backend._uses_gpu", True, "GPU", False),
         ("platform.machine", "arm64", "x86-64", False),
     ],
 )
@@ -89,7 +89,7 @@ def test_compiled_code_is_kept_and_damage_is_overcome():
     path = write_model("tiny.gguf", "llama", weights="Q8_0")
     program = (
         "import logging, pathlib; logging.basicConfig(level='INFO')\n"
-        "from lookup_cli.model.gguf_model import Engine, GgufModel\n"
+        "from lookup_cli.llama.gguf_model import Engine, GgufModel\n"
         f"print(GgufModel(pathlib.Path('{path}'), Engine(kernels='own')).backend.name)"
     )
 
@@ -122,7 +122,7 @@ def test_threads_give_way_to_a_busy_program_unless_they_were_chosen(monkeypatch)
     monkeypatch.setattr(machine, "time", fake_time)
     monkeypatch.setattr(psutil, "cpu_times", cores)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
-    monkeypatch.setattr("lookup_cli.model.settings.threads_or_cores", lambda *_: 2)
+    monkeypatch.setattr("lookup_cli.llama.settings.threads_or_cores", lambda *_: 2)
     model = GgufModel(write_model("tiny.gguf", "llama"), Engine())
     contexts = [Context(model, engine, 256, 1) for engine in (Engine(), Engine(threads=2))]
     for place, (load, expected) in enumerate([(0.1, 2), (0.7, 1), (5.0, 1), (0.0, 2)]):

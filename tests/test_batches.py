@@ -12,10 +12,10 @@ from tiny_models import RECURRENT, WIDE, Shape, write_model
 from weights import TYPES
 
 from lookup_cli.drafting.interfaces import ROOT, Draft, Source, common_prefix
-from lookup_cli.model.context import Context
-from lookup_cli.model.gguf_model import GgufModel
-from lookup_cli.model.settings import Engine
-from lookup_cli.model.target import LiveTarget
+from lookup_cli.engine.target import LiveTarget
+from lookup_cli.llama.context import Context
+from lookup_cli.llama.gguf_model import GgufModel
+from lookup_cli.llama.settings import Engine
 
 pytestmark = needs_kernels
 Q8_CACHE = {"cache_type_k": "q8_0", "cache_type_v": "q8_0"}

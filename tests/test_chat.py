@@ -12,10 +12,10 @@ import pytest
 from tiny_models import write_model
 
 from cache_formats.cache import Cache
-from lookup_cli.jobs.conversation import Conversation
-from lookup_cli.jobs.loaded_model import Ask
-from lookup_cli.model.chat_template import ChatTemplate
-from lookup_cli.model.tokenizer import Tokenizer
+from lookup_cli.chat.template import ChatTemplate
+from lookup_cli.engine.conversation import Conversation
+from lookup_cli.engine.loaded_model import Ask
+from lookup_cli.llama.tokenizer import Tokenizer
 from lookup_cli.report.answers import AnswerPrinter
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from lookup_cli.commands.main import make_app
-from lookup_cli.model import settings
+from lookup_cli.llama import settings
 
 COMMANDS = [command.callback.__name__ for command in make_app().registered_commands]
 

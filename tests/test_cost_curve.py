@@ -3,10 +3,9 @@ import pytest
 from tiny_models import write_model
 
 from lookup_cli.decoding.cost_curve import CostCurve
-from lookup_cli.jobs import loaded_model
-from lookup_cli.jobs.loaded_model import LoadedModel
-from lookup_cli.model import measuring
-from lookup_cli.model.settings import Engine
+from lookup_cli.engine import loaded_model, measuring
+from lookup_cli.engine.loaded_model import LoadedModel
+from lookup_cli.llama.settings import Engine
 from lookup_cli.report.terminal import show_log
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from conftest import REPO, ROOT
 
-from lookup_cli.model.settings import DEFAULT_REPO
+from lookup_cli.llama.settings import DEFAULT_REPO
 
 
 @pytest.fixture(autouse=True)

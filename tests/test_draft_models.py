@@ -8,16 +8,16 @@ import pytest
 from prompts import CODE
 from tiny_models import write_model
 
+from lookup_cli.constraints.structure import Schema
 from lookup_cli.decoding.cost_curve import CostCurve
 from lookup_cli.drafting.interfaces import Source
 from lookup_cli.drafting.settings import Speculation
-from lookup_cli.jobs import loaded_model
+from lookup_cli.engine import loaded_model
+from lookup_cli.engine.loaded_model import Ask, LoadedModel
+from lookup_cli.engine.session import Session
+from lookup_cli.engine.sources import Sources
 from lookup_cli.jobs.configs import combine, load_config, prepared
-from lookup_cli.jobs.loaded_model import Ask, LoadedModel
-from lookup_cli.jobs.session import Session
-from lookup_cli.jobs.sources import Sources
-from lookup_cli.model.settings import Engine, Sampling
-from lookup_cli.model.structure import Schema
+from lookup_cli.llama.settings import Engine, Sampling
 
 PEOPLE = '{"name": "Ada", "city": "London", "age": 36}\n' * 4
 SCHEMA = Schema({"type": "object", "required": ["name", "age"]}, "schema")

@@ -9,11 +9,11 @@ from tiny_models import WIDE, write_model
 from weights import TYPES
 
 from lookup_cli.drafting.interfaces import ROOT, Draft
-from lookup_cli.jobs.checking import check_against_plain
-from lookup_cli.jobs.loaded_model import Ask, LoadedModel
-from lookup_cli.model.context import Context
-from lookup_cli.model.gguf_model import GgufModel
-from lookup_cli.model.settings import Engine, Sampling
+from lookup_cli.engine.checking import check_against_plain
+from lookup_cli.engine.loaded_model import Ask, LoadedModel
+from lookup_cli.llama.context import Context
+from lookup_cli.llama.gguf_model import GgufModel
+from lookup_cli.llama.settings import Engine, Sampling
 
 LLAMA = Engine(kernels="llama")
 SIZES = (2, 3, 4, 7, 8, 32, 63, 64)

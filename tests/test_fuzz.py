@@ -8,9 +8,9 @@ from fuzz_targets import TARGETS, is_refused, mutated
 from real_schemas import SCHEMAS
 from test_logs import CHATS, lines
 
-from cache_formats.errors import InputError
-from lookup_cli.model.structure import Schema
-from lookup_cli.model.validation import why_invalid
+from lookup_base.errors import InputError
+from lookup_cli.constraints.structure import Schema
+from lookup_cli.constraints.validation import why_invalid
 
 pytestmark = pytest.mark.kernels
 

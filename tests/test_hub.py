@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
-from cache_formats.errors import InputError
-from lookup_cli.model.hub import fetch_model
+from lookup_base.errors import InputError
+from lookup_cli.models.hub import fetch_model
 
 FILES = ["m-F16.gguf", "m-IQ4_K_M.gguf", "m-Q4_K_M.gguf", "mmproj-Q8_0.gguf"]
 FILES += ["q8/m-Q8_0-00001-of-00002.gguf", "q8/m-Q8_0-00002-of-00002.gguf"]
@@ -59,7 +59,7 @@ def test_a_download_that_meets_a_new_commit_ends_whole(snapshot, monkeypatch):
         (newer / name).parent.mkdir(parents=True, exist_ok=True)
         (newer / name).touch()
 
-    monkeypatch.setattr("lookup_cli.model.hub._remote_files", lambda _: shards)
+    monkeypatch.setattr("lookup_cli.models.hub._remote_files", lambda _: shards)
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     assert fetch_model("a/b:Q8_0") == newer / shards[0]
     assert all((newer / name).exists() for name in shards)

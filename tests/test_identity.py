@@ -7,10 +7,10 @@ from prompts import CODE, PROMPTS, REPETITIVE
 
 from lookup_cli.drafting.catalog import METHODS
 from lookup_cli.drafting.settings import Speculation
-from lookup_cli.jobs.loaded_model import Ask
-from lookup_cli.jobs.session import Session
-from lookup_cli.jobs.sources import Sources
-from lookup_cli.model.settings import Sampling
+from lookup_cli.engine.loaded_model import Ask
+from lookup_cli.engine.session import Session
+from lookup_cli.engine.sources import Sources
+from lookup_cli.llama.settings import Sampling
 
 GREEDY = Sampling(temperature=0)
 DRAFTERS = [name for name in METHODS if name not in ("none", "draft-model")]

@@ -9,12 +9,12 @@ import pytest
 from conftest import ROOT
 from filelock import FileLock
 
-from cache_formats.atomic import replacing
+from lookup_base.atomic import replacing
 
 WRITER = """
 import os, sys, time
 from pathlib import Path
-from cache_formats.atomic import replacing
+from lookup_base.atomic import replacing
 with replacing(Path("out")) as file:
     file.write(b"half")
     file.flush()

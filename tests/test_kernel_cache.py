@@ -6,6 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+from lookup_base import jit
+
 PROGRAM = """
 import numpy as np
 from cache_formats.tables import _rows_up_to as kernel
@@ -28,3 +32,23 @@ def test_a_full_disk_and_a_cut_file_are_overcome():
     (index,) = Path("kept").rglob("*.nbi")
     os.truncate(index, 20)
     assert [result_and_hits(), result_and_hits()] == [b"3 0\n", b"3 1\n"]
+
+
+def test_a_kernels_key_follows_every_form_of_import(monkeypatch):
+    sources = {
+        "a": "from lookup_cli import b\nfrom lookup_cli.c import (\n    X,\n)\nimport lookup_cli.d\n",
+        **dict.fromkeys(("__init__", "b", "c", "d"), "X = 1\n"),
+    }
+    Path("lookup_cli").mkdir()
+    for name, source in sources.items():
+        Path(f"lookup_cli/{name}.py").write_text(source)
+    monkeypatch.setattr(jit, "_ROOT", Path())
+    monkeypatch.setattr(jit, "_read_module", jit._read_module.__wrapped__)
+    key, keys = jit._kernel_folder.__wrapped__, set()
+    for name in "abcd":
+        Path(f"lookup_cli/{name}.py").write_text(sources[name] + "Y = 2\n")
+        keys.add(key("lookup_cli.a"))
+    assert len(keys) == 4
+    Path("lookup_cli/c.py").unlink()
+    with pytest.raises(FileNotFoundError):
+        key("lookup_cli.a")

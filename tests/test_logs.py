@@ -11,12 +11,12 @@ import oracle
 import pytest
 from tiny_models import write_model
 
+from lookup_cli.chat.template import ChatTemplate
 from lookup_cli.corpus import json_records
 from lookup_cli.corpus.log_shapes import ShapeReader
 from lookup_cli.corpus.records import Record
 from lookup_cli.corpus.settings import Input, Reading
-from lookup_cli.model.chat_template import ChatTemplate
-from lookup_cli.model.tokenizer import Tokenizer
+from lookup_cli.llama.tokenizer import Tokenizer
 
 ANSWER = 'We open at nine, and shut at five; "late" on Fridays.\nCafé closed.'
 REQUESTS = [

@@ -14,7 +14,7 @@ from lookup_cli.decoding.replay import Request, replay, replay_limits
 from lookup_cli.drafting.interfaces import Source
 from lookup_cli.drafting.ngram_cache import NgramCacheDrafter
 from lookup_cli.drafting.settings import Speculation
-from lookup_cli.jobs.sources import Sources, open_knowledge
+from lookup_cli.engine.sources import Sources, open_knowledge
 
 pytestmark = pytest.mark.kernels
 

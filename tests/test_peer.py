@@ -7,7 +7,7 @@ import oracle
 import pytest
 from tiny_models import write_model
 
-from lookup_cli.model.tokenizer import Tokenizer
+from lookup_cli.llama.tokenizer import Tokenizer
 
 ROOT = Path(__file__).parent.parent
 SPECIALS = "<|im_start|>user\nHi <s> there</s> 你好 \\n<|im_end|> <|begin_of_text|>x\n"
@@ -15,7 +15,10 @@ SPECIALS = "<|im_start|>user\nHi <s> there</s> 你好 \\n<|im_end|> <|begin_of_t
 
 @pytest.fixture
 def text():
-    code = "".join(path.read_text() for path in sorted((ROOT / "cache_formats").glob("*.py")))
+    code = "".join(
+        path.read_text() for path in sorted((ROOT / "lookup_cli/drafting").rglob("*.py"))
+    )
+    assert len(code) > 50_000
     Path("a.txt").write_text((SPECIALS + code + SPECIALS) * 3)
     return "a.txt"
 

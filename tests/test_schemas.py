@@ -10,8 +10,8 @@ import pytest
 from real_schemas import CAT, DOG, SCHEMAS, TEXT, WHOLE, thing
 
 from lookup_cli.api import Sampling
-from lookup_cli.model.structure import Schema, Tools
-from lookup_cli.model.validation import why_invalid
+from lookup_cli.constraints.structure import Schema, Tools
+from lookup_cli.constraints.validation import why_invalid
 
 PING = {"name": "ping", "parameters": {"type": "object", "properties": {}}}
 DEAD_END = thing(count=WHOLE) | {

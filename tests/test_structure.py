@@ -9,9 +9,9 @@ import pytest
 
 from lookup_cli.api import Sampling, Speculation
 from lookup_cli.chat.tools import find_tool_calls
+from lookup_cli.constraints.pruning import prune
+from lookup_cli.constraints.structure import Grammar, Schema, Tools
 from lookup_cli.drafting.interfaces import ROOT, Draft, Source
-from lookup_cli.model.constraint import prune
-from lookup_cli.model.structure import Grammar, Schema, Tools
 
 SHORT = {"type": "string", "maxLength": 16}
 SMALL = {"type": "integer", "minimum": 1, "maximum": 99}

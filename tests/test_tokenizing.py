@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 from vocabularies import NAMES
 
-from cache_formats.errors import InputError
+from lookup_base.errors import InputError
 from lookup_cli.corpus.cuts import recut
 from lookup_cli.corpus.documents import Passage
 from lookup_cli.corpus.joints import find_joints
 from lookup_cli.corpus.tokenizing import PassageTokenizer
-from lookup_cli.model.native import llama
-from lookup_cli.model.tokenizer import MAX_RUN_BYTES, Tokenizer
+from lookup_cli.llama.native import llama
+from lookup_cli.llama.tokenizer import MAX_RUN_BYTES, Tokenizer
 
 ROOT = Path(__file__).parent.parent
 BITS = [
@@ -44,7 +44,9 @@ def mixed_text(tokenizer):
     specials = [tokenizer.decode([token]) for token in tokenizer.special_tokens[:6]]
     odd = "".join(rng.choices([*BITS, *specials], k=20_000))
     cjk = "".join(rng.choices("的一是不了人我在有他这中大来上国。，\n", k=15_000))
-    code = "".join(path.read_text() for path in sorted((ROOT / "cache_formats").glob("*.py")))
+    code = "".join(
+        path.read_text() for path in sorted((ROOT / "lookup_cli/drafting").rglob("*.py"))
+    )
     return (
         (ROOT / "data/corpus.txt").read_text() * 10 + code + odd + cjk + odd[::-1] + " \n"
     ).encode()

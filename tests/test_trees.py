@@ -10,7 +10,7 @@ from lookup_cli.decoding.cost_curve import linear_cost
 from lookup_cli.decoding.loop import decode
 from lookup_cli.decoding.replay import ReplayTarget, replay_limits
 from lookup_cli.drafting.interfaces import ROOT, Draft, Source
-from lookup_cli.jobs.loaded_model import Ask
+from lookup_cli.engine.loaded_model import Ask
 
 
 @st.composite

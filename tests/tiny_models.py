@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 from weights import TYPES, block_of, quantized
 
-from lookup_cli.model.convert import write_gguf
+from lookup_cli.models.convert import write_gguf
 
 LAYERS, STATE, CONV, RANK, EXPERTS = 2, 16, 4, 4, 8
 TEMPLATE = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}<s>assistant:"

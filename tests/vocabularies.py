@@ -7,9 +7,9 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from cache_formats.atomic import replacing
-from cache_formats.folders import user_cache_folder
-from lookup_cli.model.native import SUPPORTED_VERSION
+from lookup_base.atomic import replacing
+from lookup_base.folders import user_cache_folder
+from lookup_cli.llama.native import SUPPORTED_VERSION
 
 NAMES = (
     "llama-bpe",

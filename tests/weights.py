@@ -5,7 +5,7 @@ from ctypes import c_int64, c_void_p
 
 import numpy as np
 
-from lookup_cli.model.native_context import ggml
+from lookup_cli.llama.native_context import ggml
 
 
 def _weight_types():

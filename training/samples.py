@@ -12,6 +12,7 @@ from cache_formats.cache import Cache, write_cache
 from cache_formats.identity import Format
 from cache_formats.packed import Packed
 from cache_formats.tables import BREAK, Tokens, count_ngrams
+from lookup_cli.chat.template import ChatTemplate
 from lookup_cli.corpus.documents import Corpus
 from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.decoding.loop import decode
@@ -21,13 +22,12 @@ from lookup_cli.drafting.auto.layout import CANDIDATE_FEATURES, MAX_CANDIDATES, 
 from lookup_cli.drafting.interfaces import Limits
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation
-from lookup_cli.jobs.generation import Stopper
-from lookup_cli.jobs.loaded_model import Ask, LoadedModel
+from lookup_cli.engine.generation import Stopper
+from lookup_cli.engine.loaded_model import Ask, LoadedModel
 from lookup_cli.jobs.progress import SILENT
 from lookup_cli.jobs.requests import Chunking, Requests
-from lookup_cli.model.chat_template import ChatTemplate
-from lookup_cli.model.settings import Sampling
-from lookup_cli.model.tokenizer import Tokenizer
+from lookup_cli.llama.settings import Sampling
+from lookup_cli.llama.tokenizer import Tokenizer
 
 SCALE = 64  # Features are stored as bytes, in steps of 1/64.
 SAMPLE = np.dtype(

@@ -18,9 +18,9 @@ from fit import fit
 from samples import live_samples, random_samples, read_requests, replayed_samples
 
 from lookup_cli.decoding.replay import Request
-from lookup_cli.jobs.loaded_model import LoadedModel
-from lookup_cli.model.hub import fetch_model
-from lookup_cli.model.settings import Engine
+from lookup_cli.engine.loaded_model import LoadedModel
+from lookup_cli.llama.settings import Engine
+from lookup_cli.models.hub import fetch_model
 
 SHIPPED = Path(__file__).parent.parent / "lookup_cli/drafting/auto/weights.npy"
 # Each model, and how many prompts of each workload it answers. Prose gets twice as many.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from cache_formats.errors import InputError
+from lookup_base.errors import InputError
 from lookup_cli.chat.messages import Message, call_text, parsed
 from lookup_cli.chat.tools import CALL_END, CALL_START, Tool, as_tool
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from cache_formats.errors import InputError
+from lookup_base.errors import InputError
 
 Message = dict[str, Any]
 

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from cache_formats.errors import UsageError
+from lookup_base.errors import UsageError
+from lookup_cli.constraints.structure import MAX_STRUCTURE_BYTES, Grammar, Schema, Structure, Tools
 from lookup_cli.corpus.settings import Input, Reading
-from lookup_cli.model.settings import Sampling
-from lookup_cli.model.structure import MAX_STRUCTURE_BYTES, Grammar, Schema, Structure, Tools
+from lookup_cli.llama.settings import Sampling
 
 if TYPE_CHECKING:
-    from lookup_cli.jobs.loaded_model import Ask
+    from lookup_cli.engine.loaded_model import Ask
 
 _answer = partial(Option, rich_help_panel="Answer")
 _FILE_FLAGS = {"-j": "-jf", "--grammar": "--grammar-file"}
@@ -65,7 +65,7 @@ class AnswerOptions:
 
     def ask(self, sampling: Sampling, stop: list[str], reading: Reading) -> "Ask":
         structure = self._structure(Reading(encoding=reading.encoding))
-        from lookup_cli.jobs.loaded_model import Ask
+        from lookup_cli.engine.loaded_model import Ask
 
         return Ask(max_tokens=self.max_tokens, sampling=sampling, stop=stop, structure=structure)
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from lookup_cli.jobs.checking import check_against_plain
-from lookup_cli.jobs.session import Generation, Session
+from lookup_cli.engine.checking import check_against_plain
+from lookup_cli.engine.session import Generation, Session
 from lookup_cli.report.answers import AnswerPrinter, check_line, summary_of
 from lookup_cli.report.terminal import note, quiet_note
 

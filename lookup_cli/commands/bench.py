@@ -3,11 +3,11 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from cache_formats.errors import UsageError
+from lookup_base.errors import UsageError
 from lookup_cli.commands.drafting_options import DraftingOptions, SourceOptions
 from lookup_cli.commands.engine_options import EngineOptions, GreedySamplingOptions
 from lookup_cli.commands.options import CorpusOptions, ModelOptions, OutputOptions
-from lookup_cli.model.settings import MAX_CONTEXT, check_range
+from lookup_cli.llama.settings import MAX_CONTEXT, check_range
 from lookup_cli.report.benches import print_bench, print_curve
 from lookup_cli.report.progress import showing_progress
 from lookup_cli.report.terminal import note, print_json
@@ -55,10 +55,10 @@ def bench(
       lookup bench -f data/log.jsonl --limit 4 -n 64
       lookup bench --curve
     """
+    from lookup_cli.engine.loaded_model import Ask, LoadedModel
+    from lookup_cli.engine.sources import warn_of_unused
     from lookup_cli.jobs.bench import Bench, read_prompts
     from lookup_cli.jobs.configs import prepared
-    from lookup_cli.jobs.loaded_model import Ask, LoadedModel
-    from lookup_cli.jobs.sources import warn_of_unused
     from lookup_cli.jobs.step_costs import step_costs
 
     check_range("-n", max_tokens, 1, MAX_CONTEXT)

@@ -7,17 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cache_formats.errors import InputError, UsageError
+from lookup_base.errors import InputError, UsageError
+from lookup_base.signals import Terminated
 from lookup_cli.commands.answering import Presenter
 from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.corpus.text import MAX_PROMPT_BYTES, read_small_text
 from lookup_cli.drafting.catalog import METHODS
+from lookup_cli.engine.conversation import Conversation
+from lookup_cli.engine.loaded_model import Ask
+from lookup_cli.engine.sources import warn_of_unused
 from lookup_cli.jobs.configs import prepared
-from lookup_cli.jobs.conversation import Conversation
-from lookup_cli.jobs.loaded_model import Ask
 from lookup_cli.jobs.saved_chats import load_chat, save_chat
-from lookup_cli.jobs.signals import Terminated
-from lookup_cli.jobs.sources import warn_of_unused
 from lookup_cli.report.answers import ChatTotals, legend
 from lookup_cli.report.terminal import note, quiet_note, to_stderr, wrapped_note
 

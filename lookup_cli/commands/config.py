@@ -6,8 +6,8 @@ from typer import Argument, Option
 from lookup_cli.commands.drafting_options import DraftModelOptions
 from lookup_cli.commands.engine_options import Kernels
 from lookup_cli.commands.options import ModelOptions, OutputOptions
-from lookup_cli.jobs.models import open_tokenizer
-from lookup_cli.model.settings import Engine
+from lookup_cli.llama.opening import open_tokenizer
+from lookup_cli.llama.settings import Engine
 from lookup_cli.report.terminal import print_json, print_table
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from cache_formats.errors import UsageError
+from lookup_base.errors import UsageError
 from lookup_cli.corpus.settings import Reading
 from lookup_cli.drafting.catalog import LLAMA_NGRAMS, METHODS, NGRAM_METHODS
 from lookup_cli.drafting.settings import Speculation, flag_of
@@ -15,7 +15,7 @@ from lookup_cli.report.terminal import note
 
 if TYPE_CHECKING:
     from lookup_cli.config.fields import Config
-    from lookup_cli.jobs.sources import Sources
+    from lookup_cli.engine.sources import Sources
 
 _drafting = partial(Option, rich_help_panel="Drafting")
 _helper = partial(Option, rich_help_panel="Draft model")
@@ -56,7 +56,7 @@ class SourceOptions:
     ] = None
 
     def sources(self, reading: Reading) -> "Sources":
-        from lookup_cli.jobs.sources import Sources
+        from lookup_cli.engine.sources import Sources
 
         return Sources(self.static, self.dynamic, tuple(self.references or ()), reading)
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from lookup_cli.model.settings import Engine, Sampling
+from lookup_cli.llama.settings import Engine, Sampling
 
 _engine = partial(Option, rich_help_panel="Engine")
 _sampling = partial(Option, rich_help_panel="Sampling")

@@ -4,19 +4,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from cache_formats.errors import UsageError
+from lookup_base.errors import UsageError
 from lookup_cli.commands.answer_options import AnswerOptions
 from lookup_cli.commands.drafting_options import DraftingOptions, SourceOptions
 from lookup_cli.commands.engine_options import EngineOptions, SamplingOptions
 from lookup_cli.commands.options import InputOptions, ModelOptions, OutputOptions
 from lookup_cli.corpus.settings import STDIN
-from lookup_cli.model.settings import check_choice
+from lookup_cli.llama.settings import check_choice
 from lookup_cli.report.answers import AnswerPrinter, wants_colour
 from lookup_cli.report.terminal import note, print_json, quiet_note
 
 if TYPE_CHECKING:
     from lookup_cli.commands.answering import Presenter
-    from lookup_cli.jobs.loaded_model import Ask
+    from lookup_cli.engine.loaded_model import Ask
 
 
 def generate(
@@ -75,10 +75,10 @@ def generate(
     system = None if system is None else source.typed(system).decode(errors="replace")
 
     from lookup_cli.commands.answering import Presenter
+    from lookup_cli.engine.loaded_model import LoadedModel
+    from lookup_cli.engine.session import Session
+    from lookup_cli.engine.sources import warn_of_unused
     from lookup_cli.jobs.configs import plan_run, prepared
-    from lookup_cli.jobs.loaded_model import LoadedModel
-    from lookup_cli.jobs.session import Session
-    from lookup_cli.jobs.sources import warn_of_unused
 
     sources = caches.sources(source.reading())
     warn_of_unused([speculation], sources)

@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from cache_formats.errors import UsageError
+from lookup_base.errors import UsageError
 from lookup_cli.commands.options import ModelOptions, OutputOptions
-from lookup_cli.jobs.models import open_tokenizer
-from lookup_cli.model.settings import check_range
+from lookup_cli.llama.opening import open_tokenizer
+from lookup_cli.llama.settings import check_range
 from lookup_cli.report.caches import print_inspection
 from lookup_cli.report.terminal import note, print_json
 
 if TYPE_CHECKING:
-    from lookup_cli.model.tokenizer import Tokenizer
+    from lookup_cli.llama.tokenizer import Tokenizer
 
 
 def inspect(

@@ -8,7 +8,8 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from cache_formats.errors import InputError, UsageError
+from lookup_base.errors import InputError, UsageError
+from lookup_base.signals import unwind_on_termination
 from lookup_cli.commands.bench import bench
 from lookup_cli.commands.config import config
 from lookup_cli.commands.create import create
@@ -18,7 +19,6 @@ from lookup_cli.commands.merge import merge
 from lookup_cli.commands.parsing import LlamaStyleCommand, StandInCommand, with_groups
 from lookup_cli.commands.stats import stats
 from lookup_cli.commands.tokenize import tokenize
-from lookup_cli.jobs.signals import unwind_on_termination
 from lookup_cli.report.terminal import note, silence
 
 _COMMANDS = (generate, create, merge, stats, tokenize, inspect, bench, config)

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from typer import Argument
 
-from cache_formats.errors import UsageError
 from cache_formats.identity import Format
+from lookup_base.errors import UsageError
 from lookup_cli.commands.options import (
     BudgetOptions,
     Force,
@@ -13,7 +13,7 @@ from lookup_cli.commands.options import (
     OutputFormat,
     OutputOptions,
 )
-from lookup_cli.jobs.models import open_tokenizer
+from lookup_cli.llama.opening import open_tokenizer
 from lookup_cli.report.caches import print_written
 from lookup_cli.report.progress import showing_progress
 from lookup_cli.report.terminal import print_json
@@ -39,7 +39,7 @@ def merge(
       lookup merge notes.bin code.lkc all.lkc
     """
     from cache_formats.merge import merge_caches
-    from lookup_cli.jobs.outputs import CACHE, check_output
+    from lookup_cli.outputs import CACHE, check_output
 
     *inputs, result = paths
     if not inputs:

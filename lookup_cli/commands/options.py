@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from cache_formats.errors import InputError, UsageError
 from cache_formats.identity import Format
+from lookup_base.errors import InputError, UsageError
 from lookup_cli.corpus.settings import INPUT_FORMATS, Input, Reading
 from lookup_cli.jobs.budget import DEFAULT_MEMORY, Budget
-from lookup_cli.model.settings import DEFAULT_REPO
+from lookup_cli.llama.settings import DEFAULT_REPO
 from lookup_cli.report.terminal import note, show_log
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ class ModelOptions:
         return self._fetch(DEFAULT_REPO)
 
     def _fetch(self, repo: str) -> Path:
-        from lookup_cli.model.hub import fetch_model
+        from lookup_cli.models.hub import fetch_model
 
         return fetch_model(repo, self.hf_file, offline=self.offline)
 

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 from typer.core import TyperCommand
 
-from cache_formats.errors import UsageError
+from lookup_base.errors import UsageError
 from lookup_cli.report.terminal import note
 
 SWITCH_WORDS = {

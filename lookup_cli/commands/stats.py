@@ -3,11 +3,11 @@ from typing import Annotated
 
 from typer import Option
 
-from cache_formats.errors import UsageError
+from lookup_base.errors import UsageError
 from lookup_cli.commands.drafting_options import DraftingOptions, SourceOptions
 from lookup_cli.commands.options import CorpusOptions, Force, ModelOptions, OutputOptions, Threads
-from lookup_cli.jobs.models import open_tokenizer
-from lookup_cli.model.settings import MAX_CONTEXT, Engine, check_range, round_context
+from lookup_cli.llama.opening import open_tokenizer
+from lookup_cli.llama.settings import MAX_CONTEXT, Engine, check_range, round_context
 from lookup_cli.report.progress import showing_progress
 from lookup_cli.report.replays import print_comparison, print_replay
 from lookup_cli.report.terminal import note, print_json
@@ -61,10 +61,10 @@ def stats(
     Example:
       lookup stats -hf HuggingFaceTB/SmolLM2-360M-Instruct -f data/log.jsonl --compare
     """
-    from lookup_cli.jobs.outputs import PLOT, check_output
+    from lookup_cli.engine.sources import warn_of_unused
     from lookup_cli.jobs.requests import Chunking, Requests
-    from lookup_cli.jobs.sources import warn_of_unused
     from lookup_cli.jobs.stats import Replayer, step_costs
+    from lookup_cli.outputs import PLOT, check_output
     from lookup_cli.report.plots import check_plot_name, plot_lengths
 
     check_range("-c", ctx_size, 0, MAX_CONTEXT)

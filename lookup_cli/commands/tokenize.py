@@ -4,7 +4,7 @@ from typing import Annotated
 from typer import Option
 
 from lookup_cli.commands.options import CorpusOptions, Force, ModelOptions, OutputOptions, Threads
-from lookup_cli.model.settings import threads_or_cores
+from lookup_cli.llama.settings import threads_or_cores
 from lookup_cli.report.progress import showing_progress
 from lookup_cli.report.terminal import print_json, printable
 

@@ -16,12 +16,12 @@ from prompt_toolkit.document import Document
 from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 
+from lookup_base.signals import Terminated
 from lookup_cli.commands.chat import COMMANDS
 from lookup_cli.corpus.settings import STDIN, Input, Reading
 from lookup_cli.corpus.streams import read_arriving
 from lookup_cli.corpus.text import decode, numbered_lines
 from lookup_cli.drafting.catalog import METHODS
-from lookup_cli.jobs.signals import Terminated
 
 
 def piped_lines(reading: Reading) -> Iterator[str]:

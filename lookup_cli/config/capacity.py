@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from cache_formats.errors import UsageError
+from lookup_base.errors import UsageError
 from lookup_cli.drafting.settings import MAX_BRANCHES, MAX_DRAFT, Speculation
 
 _LARGE_LOOKAHEAD = 512

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from cache_formats.errors import InputError
+from lookup_base.errors import InputError
 from lookup_cli.config.documents import parse_document
 
 BLOCKS = ("speculator", "speculative_config", "speculative-config")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from cache_formats.errors import InputError
+from lookup_base.errors import InputError
 from lookup_cli.config.deployments import BLOCKS, all_names, find_block
 from lookup_cli.config.documents import parse_document
 from lookup_cli.config.fields import Config, Fields, short, suggestion

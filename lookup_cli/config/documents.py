@@ -5,8 +5,8 @@ from typing import Any
 
 import yaml
 
-from cache_formats.errors import InputError
-from lookup_cli.nesting import nesting
+from lookup_base.errors import InputError
+from lookup_base.nesting import nesting
 
 MAX_CONFIG_BYTES = 1_000_000
 MAX_DEPTH = 64

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from cache_formats.errors import InputError, UsageError
+from lookup_base.errors import InputError, UsageError
 from lookup_cli.drafting.settings import check_setting
 
 

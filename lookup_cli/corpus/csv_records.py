@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from cache_formats.errors import InputError
+from lookup_base.errors import InputError
 from lookup_cli.corpus.records import Record
 from lookup_cli.corpus.settings import Input
 from lookup_cli.corpus.text import MAX_LINE_CHARACTERS, numbered_lines

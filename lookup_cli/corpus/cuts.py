@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from cache_formats.errors import InputError, UsageError
+from lookup_base.errors import InputError, UsageError
 from lookup_cli.corpus.documents import Passage
 from lookup_cli.corpus.encoder import Encoder
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import AnyStr, NamedTuple
 
-from cache_formats.errors import InputError, UsageError, blaming
+from lookup_base.errors import InputError, UsageError, blaming
 from lookup_cli.corpus import log_formats
 from lookup_cli.corpus.folders import Choice, Found, LeftOut, walk
 from lookup_cli.corpus.log_formats import TEXT

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pathspec import GitIgnoreSpec
 
-from cache_formats.errors import InputError, UsageError, blaming
+from lookup_base.errors import InputError, UsageError, blaming
 from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.corpus.streams import read_blocks
 from lookup_cli.corpus.text import decode

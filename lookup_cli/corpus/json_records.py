@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from cache_formats.errors import InputError
+from lookup_base.errors import InputError
+from lookup_base.nesting import nesting
 from lookup_cli.corpus.records import Record
 from lookup_cli.corpus.settings import Input
 from lookup_cli.corpus.text import MAX_LINE_CHARACTERS, numbered_lines
-from lookup_cli.nesting import nesting
 
 MAX_NESTING = 100
 _DECODER = json.JSONDecoder(strict=False)

@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from pathlib import Path
 
-from cache_formats.errors import InputError
+from lookup_base.errors import InputError
 
 _MAX_NAMED = 5
 _MAX_SECRETS = 20

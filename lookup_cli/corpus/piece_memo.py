@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cache_formats.hashing import extend_hash
-from cache_formats.jit import inline, kernel
 from cache_formats.tables import NO_TOKENS, Tokens
+from lookup_base.jit import inline, kernel
 from lookup_cli.corpus.encoder import Encoder, encode_after
 
 Bytes = NDArray[np.uint8]

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from cache_formats.errors import InputError
 from cache_formats.tables import Tokens
+from lookup_base.errors import InputError
 from lookup_cli.chat.messages import parsed
 from lookup_cli.corpus.token_files import checked_ids
 

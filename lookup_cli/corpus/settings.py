@@ -4,7 +4,7 @@ import codecs
 from dataclasses import dataclass
 from pathlib import Path
 
-from cache_formats.errors import UsageError
+from lookup_base.errors import UsageError
 
 STDIN = Path("-")
 INPUT_FORMATS = ("text", "jsonl", "json", "csv")

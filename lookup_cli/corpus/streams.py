@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Callable, Generator, Iterator
 from typing import IO, Any
 
-from cache_formats.errors import InputError, blaming
+from lookup_base.errors import InputError, blaming
 from lookup_cli.corpus.settings import STDIN, Input
 
 if sys.version_info >= (3, 14):

@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 
-from cache_formats.errors import InputError
+from lookup_base.errors import InputError
 from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.corpus.streams import OnBytes, ignore_bytes, read_blocks
 

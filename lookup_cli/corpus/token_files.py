@@ -13,9 +13,9 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from cache_formats.atomic import replacing
-from cache_formats.errors import InputError
 from cache_formats.tables import MAX_TOKEN, Tokens
+from lookup_base.atomic import replacing
+from lookup_base.errors import InputError
 from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.corpus.streams import OnBytes, read_blocks, suffix_of
 from lookup_cli.corpus.text import decode

@@ -9,8 +9,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from cache_formats.errors import InputError
 from cache_formats.tables import Tokens
+from lookup_base.errors import InputError
 from lookup_cli.corpus.documents import Passage
 from lookup_cli.corpus.encoder import Encoder, encode_after
 from lookup_cli.corpus.joints import find_joints

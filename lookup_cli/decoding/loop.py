@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cache_formats.jit import clock
+from lookup_base.jit import clock
 from lookup_cli.drafting.interfaces import ROOT, Draft, Drafter, Target
 
 

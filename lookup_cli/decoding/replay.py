@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cache_formats.jit import clock
 from cache_formats.tables import NO_TOKENS, Tokens
+from lookup_base.jit import clock
 from lookup_cli.decoding.figures import Figures
 from lookup_cli.decoding.loop import Step, decode
 from lookup_cli.drafting.interfaces import Draft, Drafter, Limits, Source, num_in_place

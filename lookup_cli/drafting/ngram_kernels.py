@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cache_formats.hashing import extend_hash, place_of
-from cache_formats.jit import inline, kernel, wide
 from cache_formats.packed import (
     SURE_PERCENT,
     SURE_TOTAL,
@@ -20,6 +19,7 @@ from cache_formats.packed import (
     summarize,
 )
 from cache_formats.tables import Tokens
+from lookup_base.jit import inline, kernel, wide
 from lookup_cli.drafting.interfaces import Source
 from lookup_cli.drafting.trie import ABSENT, TOP, Trie, add, find, node_at
 

@@ -1,7 +1,7 @@
 """`prompt-lookup`: vLLM's `ngram` method."""
 
-from cache_formats.jit import kernel
 from cache_formats.tables import NO_TOKENS, Tokens
+from lookup_base.jit import kernel
 from lookup_cli.drafting.growing import with_room
 from lookup_cli.drafting.interfaces import Draft, Limits, Rows
 from lookup_cli.drafting.knowledge import Knowledge

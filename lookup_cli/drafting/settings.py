@@ -3,7 +3,7 @@
 import shlex
 from dataclasses import dataclass, fields
 
-from cache_formats.errors import UsageError
+from lookup_base.errors import UsageError
 from lookup_cli.drafting.catalog import ALIASES, METHODS, USUAL_DRAFT, Method
 
 MAX_DRAFT = 2048

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cache_formats.hashing import extend_hash, place_of
-from cache_formats.jit import inline, kernel
 from cache_formats.tables import MAX_COUNT, Counts, Rows, Table, token_at
+from lookup_base.jit import inline, kernel
 
 _NODE = np.dtype(
     [

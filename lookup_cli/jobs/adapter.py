@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cache_formats.errors import UsageError
 from cache_formats.tables import NO_TOKENS
+from lookup_base.errors import UsageError
 from lookup_cli.decoding.cost_curve import linear_cost
 from lookup_cli.decoding.replay import replay_limits
 from lookup_cli.drafting.catalog import make_drafter
 from lookup_cli.drafting.settings import Speculation
-from lookup_cli.jobs.models import open_tokenizer
-from lookup_cli.jobs.sources import PathLike, Sources, open_knowledge, read_references
-from lookup_cli.model.settings import check_range
+from lookup_cli.engine.sources import open_knowledge, read_references
+from lookup_cli.jobs.arguments import PathLike, draft_files
+from lookup_cli.llama.opening import open_tokenizer
+from lookup_cli.llama.settings import check_range
 
 
 class LlamaDrafter:
@@ -37,7 +38,10 @@ class LlamaDrafter:
         verify_cost: float = 0.25,
     ) -> None:
         check_range("verify_cost", verify_cost, 0, 100)
-        sources, speculation = Sources.of(static, dynamic, references), speculation or Speculation()
+        sources, speculation = (
+            draft_files(static, dynamic, references),
+            speculation or Speculation(),
+        )
         if speculation.needs_live_model:
             raise UsageError("LlamaDrafter: takes only the n-gram drafters")
         if sources.has_caches and model is None:

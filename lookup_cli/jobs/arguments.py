@@ -7,13 +7,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from cache_formats.errors import InputError, UsageError
 from cache_formats.tables import Tokens
+from lookup_base.errors import InputError, UsageError
 from lookup_cli.chat.messages import Message, MessageReader
 from lookup_cli.corpus.omissions import Omissions
 from lookup_cli.corpus.token_files import checked_ids
+from lookup_cli.engine.sources import Sources
 
 Kind = TypeVar("Kind")
+PathLike = str | os.PathLike[str]
 
 
 def of_kind(argument: str, value: object, kind: type[Kind]) -> Kind:
@@ -34,6 +36,14 @@ def as_path(argument: str, name: object) -> Path:
 
 def as_paths(argument: str, given: object) -> list[Path]:
     return [as_path(argument, name) for name in _listed(given)]
+
+
+def draft_files(static: object, dynamic: object, references: object) -> Sources:
+    return Sources(
+        as_path("static", static) if static else None,
+        as_path("dynamic", dynamic) if dynamic else None,
+        tuple(as_paths("references", references or ())),
+    )
 
 
 def token_ids(argument: str, given: Any, vocabulary_size: int | None) -> Tokens:

@@ -6,19 +6,19 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from cache_formats.errors import InputError
 from cache_formats.tables import Tokens
+from lookup_base.errors import InputError
 from lookup_cli.corpus.documents import Corpus
 from lookup_cli.corpus.log_formats import TEXT
 from lookup_cli.corpus.records import Record
 from lookup_cli.decoding.figures import ratio
 from lookup_cli.drafting.settings import PLAIN, Speculation
-from lookup_cli.jobs.loaded_model import Ask, LoadedModel
+from lookup_cli.engine.loaded_model import Ask, LoadedModel
+from lookup_cli.engine.session import Session
+from lookup_cli.engine.sources import Sources
 from lookup_cli.jobs.progress import Progress
-from lookup_cli.jobs.session import Session
-from lookup_cli.jobs.sources import Sources
-from lookup_cli.model.binding_peer import BindingPeer
-from lookup_cli.model.settings import Sampling
+from lookup_cli.llama.binding_peer import BindingPeer
+from lookup_cli.llama.settings import Sampling
 
 CONTROL, PEER = "plain (control)", "llama-cpp-python"
 _PEER_DRAFT = 16  # It drafts past the last token, and fails if that passes the context.

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from cache_formats.errors import UsageError
+from lookup_base.errors import UsageError
 
 MIN_MEMORY = 1 << 20
 DEFAULT_MEMORY = "2G"

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from cache_formats.errors import InputError
 from cache_formats.identity import Vocabulary
+from lookup_base.errors import InputError
 from lookup_cli.corpus.shards import Shard, ShardCounts, count_shard
 from lookup_cli.corpus.tokenizing import PassageTokenizer, in_order
-from lookup_cli.jobs.models import open_tokenizer
+from lookup_cli.llama.opening import open_tokenizer
 
 _CONNECT_SECONDS = 10
 _WORKER_MEMO_BYTES = 1 << 27

@@ -7,14 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cache_formats.errors import InputError, UsageError
+from lookup_base.errors import InputError, UsageError
 from lookup_cli.config.capacity import Plan, plan_for
 from lookup_cli.corpus.settings import Input
 from lookup_cli.corpus.text import read_small_text
 from lookup_cli.drafting.catalog import USUAL_DRAFT
 from lookup_cli.drafting.settings import Speculation, flag_of
-from lookup_cli.jobs.models import open_tokenizer
-from lookup_cli.model.settings import Engine, layers_of, round_context
+from lookup_cli.llama.opening import open_tokenizer
+from lookup_cli.llama.settings import Engine, layers_of, round_context
 
 if TYPE_CHECKING:
     from lookup_cli.config.fields import Config
@@ -81,7 +81,7 @@ def plan_run(
     if not speculation.uses_draft_model:
         return speculation, plan
     if speculation.draft_repo:
-        from lookup_cli.model.hub import fetch_model
+        from lookup_cli.models.hub import fetch_model
 
         path = fetch_model(speculation.draft_repo, offline=offline)
         speculation = replace(speculation, draft_repo=None, draft_model=str(path))
@@ -100,8 +100,8 @@ def step_warnings(plan: Plan, engine: Engine) -> list[str]:
     """Say if the steps are too large to be exact, whatever the model."""
     if plan.largest_step <= USUAL_DRAFT:  # Most are not, and then llama.cpp need not load.
         return []
-    from lookup_cli.model.backend import own_kernels_for
-    from lookup_cli.model.exactness import LLAMA_ATTENTION
+    from lookup_cli.llama.backend import own_kernels_for
+    from lookup_cli.llama.exactness import LLAMA_ATTENTION
 
     cause = f"a step holds up to {plan.largest_step + 1} tokens, and {LLAMA_ATTENTION.cause}"
     return [] if own_kernels_for(engine) else [cause]

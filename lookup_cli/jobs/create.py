@@ -5,19 +5,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cache_formats.cache import CacheSummary, write_cache
-from cache_formats.errors import InputError, UsageError
 from cache_formats.identity import Format
 from cache_formats.tables import MAX_COUNT, MAX_ORDER, Table
 from cache_formats.tally import Tally
+from lookup_base.errors import InputError, UsageError
 from lookup_cli.corpus.cuts import recut
 from lookup_cli.corpus.documents import Corpus
 from lookup_cli.corpus.shards import count_shard, into_shards, with_seams
 from lookup_cli.corpus.tokenizing import PassageTokenizer, on_threads
 from lookup_cli.jobs.budget import Budget
-from lookup_cli.jobs.models import open_tokenizer
-from lookup_cli.jobs.outputs import CACHE, Output, check_output
 from lookup_cli.jobs.progress import SILENT, Progress
-from lookup_cli.model.settings import check_range, threads_or_cores
+from lookup_cli.llama.opening import open_tokenizer
+from lookup_cli.llama.settings import check_range, threads_or_cores
+from lookup_cli.outputs import CACHE, Output, check_output
 
 _MIN_BYTES_PER_THREAD = 48 << 20
 

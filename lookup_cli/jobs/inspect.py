@@ -9,7 +9,7 @@ import numpy as np
 from cache_formats.cache import Cache
 
 if TYPE_CHECKING:
-    from lookup_cli.model.tokenizer import Tokenizer
+    from lookup_cli.llama.tokenizer import Tokenizer
 
 
 def describe(cache: Cache, tokenizer: "Tokenizer | None", top: int) -> dict[str, Any]:

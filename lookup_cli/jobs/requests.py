@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cache_formats.errors import InputError, UsageError
 from cache_formats.tables import NO_TOKENS, Tokens
+from lookup_base.errors import InputError, UsageError
 from lookup_cli.chat.messages import Message, spoken
 from lookup_cli.corpus.cuts import needs_model
 from lookup_cli.corpus.documents import Corpus, File, Passage
@@ -20,8 +20,8 @@ from lookup_cli.decoding.replay import Request
 from lookup_cli.jobs.progress import Progress
 
 if TYPE_CHECKING:
-    from lookup_cli.model.chat_template import ChatTemplate
-    from lookup_cli.model.tokenizer import Tokenizer
+    from lookup_cli.chat.template import ChatTemplate
+    from lookup_cli.llama.tokenizer import Tokenizer
 
 
 _log = logging.getLogger("lookup")
@@ -130,7 +130,7 @@ class Requests:
 
     @cached_property
     def _template(self) -> "ChatTemplate | None":
-        from lookup_cli.model.chat_template import ChatTemplate
+        from lookup_cli.chat.template import ChatTemplate
 
         tokenizer = self._tokenizer
         return ChatTemplate(tokenizer) if tokenizer and tokenizer.model.has_chat_template else None

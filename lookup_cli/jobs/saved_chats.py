@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from cache_formats.atomic import replacing
-from cache_formats.errors import InputError
+from lookup_base.atomic import replacing
+from lookup_base.errors import InputError
 from lookup_cli.chat.messages import Message, MessageReader
 from lookup_cli.corpus.json_records import parse_json
 from lookup_cli.corpus.log_shapes import ShapeReader
@@ -14,7 +14,7 @@ from lookup_cli.corpus.omissions import Omissions
 from lookup_cli.corpus.records import Record
 from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.corpus.text import read_small_text
-from lookup_cli.jobs.outputs import Kind, check_output
+from lookup_cli.outputs import Kind, check_output
 
 MAX_CHAT_BYTES = 1 << 26
 _ROLES = ("system", "developer", "user", "assistant", "tool")

@@ -6,19 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cache_formats.errors import UsageError
-from cache_formats.jit import clock
+from lookup_base.errors import UsageError
+from lookup_base.jit import clock
 from lookup_cli.decoding.cost_curve import Doubles, linear_cost
 from lookup_cli.decoding.figures import ratio
 from lookup_cli.decoding.replay import Request, replay, replay_limits
 from lookup_cli.drafting.catalog import make_drafter
 from lookup_cli.drafting.settings import Speculation
+from lookup_cli.engine.sources import Sources, open_knowledge, read_references
 from lookup_cli.jobs.progress import Progress
-from lookup_cli.jobs.sources import Sources, open_knowledge, read_references
-from lookup_cli.model.settings import Engine
+from lookup_cli.llama.settings import Engine
 
 if TYPE_CHECKING:
-    from lookup_cli.model.tokenizer import Tokenizer
+    from lookup_cli.llama.tokenizer import Tokenizer
 
 Result = dict[str, Any]  # The JSON of `stats`.
 
@@ -35,7 +35,7 @@ def step_costs(per_token: float | None, model: Path | None, engine: Engine) -> D
         raise UsageError(
             "--verify-cost measured: needs the model to time; give -m FILE or -hf REPO"
         )
-    from lookup_cli.jobs.loaded_model import LoadedModel
+    from lookup_cli.engine.loaded_model import LoadedModel
 
     return LoadedModel(model, engine).cost_curve().relative(_TYPICAL_CONTEXT)
 

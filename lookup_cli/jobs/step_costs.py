@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from cache_formats.errors import UsageError
-from lookup_cli.jobs.loaded_model import LoadedModel
+from lookup_base.errors import UsageError
+from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.jobs.progress import Progress
-from lookup_cli.model.context import Context
+from lookup_cli.llama.context import Context
 
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
 _ROUNDS = 5

@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from cache_formats.errors import InputError, UsageError
 from cache_formats.tables import Tokens
+from lookup_base.errors import InputError, UsageError
 from lookup_cli.corpus.cuts import recut
 from lookup_cli.corpus.documents import Corpus
 from lookup_cli.corpus.token_files import TOKEN_SUFFIXES, write_tokens
 from lookup_cli.corpus.tokenizing import MEMO_BYTES, PassageTokenizer, on_threads
-from lookup_cli.jobs.models import open_tokenizer
-from lookup_cli.jobs.outputs import TOKENS, check_output
 from lookup_cli.jobs.progress import SILENT, Progress
+from lookup_cli.llama.opening import open_tokenizer
+from lookup_cli.outputs import TOKENS, check_output
 
 
 def check_token_output(output: Path, corpus: Corpus, model: Path | None, *, force: bool) -> None:

@@ -13,9 +13,9 @@ from typing import Any
 import llvmlite
 from llvmlite import binding, ir
 
-from cache_formats.atomic import replacing
-from cache_formats.errors import InputError
-from cache_formats.folders import user_cache_folder
+from lookup_base.atomic import replacing
+from lookup_base.errors import InputError
+from lookup_base.folders import user_cache_folder
 from lookup_cli.kernels.isa import InstructionSet
 
 _DIGEST_SIZE = hashlib.sha256().digest_size

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from llvmlite import binding
 
-from cache_formats.errors import UsageError
+from lookup_base.errors import UsageError
 from lookup_cli.kernels.values import I8, I16, I32, Value, vector
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cache_formats.atomic import replacing
-from cache_formats.errors import UsageError
+from lookup_base.atomic import replacing
+from lookup_base.errors import UsageError
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

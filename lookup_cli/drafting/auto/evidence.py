@@ -1,6 +1,5 @@
 """Every token that some source suggests for one position, and what speaks for it."""
 
-from cache_formats.jit import inline, subroutine
 from cache_formats.packed import (
     NO_KEY,
     NUM_KEYS,
@@ -14,6 +13,7 @@ from cache_formats.packed import (
     summarize,
 )
 from cache_formats.tables import BREAK, MAX_ORDER, Tokens
+from lookup_base.jit import inline, subroutine
 from lookup_cli.drafting.auto.layout import (
     ALIGNED,
     CONTEXT_LOG,

@@ -7,8 +7,8 @@ import math
 
 import numpy as np
 
-from cache_formats.jit import inline, subroutine
 from cache_formats.packed import follower_count
+from lookup_base.jit import inline, subroutine
 from lookup_cli.drafting.auto.evidence import gather
 from lookup_cli.drafting.auto.layout import (
     ALIGNED,

@@ -7,8 +7,8 @@ millisecond. That is several per cent of a small model's step. Where only a sure
 
 import numpy as np
 
-from cache_formats.jit import kernel
 from cache_formats.packed import Packed, may_be_sure
+from lookup_base.jit import kernel
 from lookup_cli.drafting.auto.layout import (
     CONTEXT_LOG,
     CURSOR_IDLE,

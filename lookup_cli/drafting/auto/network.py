@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from cache_formats.hashing import extend_hash, place_of
-from cache_formats.jit import inline, subroutine
+from lookup_base.jit import inline, subroutine
 from lookup_cli.drafting.auto.layout import (
     CANDIDATE_FEATURES,
     MAX_CANDIDATES,

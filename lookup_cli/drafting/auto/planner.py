@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cache_formats.jit import inline, kernel, subroutine
 from cache_formats.tables import Tokens
+from lookup_base.jit import inline, kernel, subroutine
 from lookup_cli.drafting.auto.evidence import follow
 from lookup_cli.drafting.auto.features import describe, source_of
 from lookup_cli.drafting.auto.layout import (

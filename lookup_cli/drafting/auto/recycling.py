@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cache_formats.hashing import extend_hash, place_of
-from cache_formats.jit import inline, kernel
 from cache_formats.tables import Tokens
+from lookup_base.jit import inline, kernel
 
 Expectations = NDArray[Any]
 Floats = NDArray[np.float32]

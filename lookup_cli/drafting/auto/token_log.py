@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cache_formats.hashing import extend_hash, place_of
-from cache_formats.jit import inline, kernel, subroutine
 from cache_formats.tables import BREAK, Tokens
+from lookup_base.jit import inline, kernel, subroutine
 from lookup_cli.drafting.growing import with_room
 
 CHAIN_ORDERS = (1, 2, 4, 8)

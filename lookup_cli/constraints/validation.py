@@ -1,0 +1,57 @@
+"""Checking a finished answer against the whole of its schema."""
+
+import json
+from typing import Any
+
+import jsonschema
+from referencing import Registry
+
+from lookup_cli.chat.tools import CALL_END, CALL_START, find_tool_calls
+from lookup_cli.constraints.structure import Schema, Structure, Tools
+
+_CUTS = {"length": "-n", "context": "a full context", "stop": "--stop", None: "an interrupt"}
+_DRAFTS = (jsonschema.Draft202012Validator, jsonschema.Draft7Validator, jsonschema.Draft4Validator)
+
+
+def why_invalid(structure: Structure, text: str, stop_reason: str | None) -> str | None:
+    cut = f"the answer was cut short by {_CUTS[stop_reason]}" if stop_reason in _CUTS else None
+    if isinstance(structure, Tools):
+        if not structure.may_call:
+            return None
+        calls = [call["function"] for call in find_tool_calls(text)]
+        if cut and (
+            text.count(CALL_START) > text.count(CALL_END) or len(calls) < structure.must_call
+        ):
+            return cut
+        schemas = structure.schemas()
+        faults = (_fault(schemas[c["name"]], c["arguments"]) for c in calls if c["name"] in schemas)
+        return next(filter(None, faults), None)
+    if not isinstance(structure, Schema):
+        return None if stop_reason == "stop" else cut
+    fault = _fault(structure, text)
+    # A number may be valid, and yet have lost its last digits.
+    is_whole = not fault and text.rstrip().endswith(("}", "]", '"', "e", "l"))
+    return fault if is_whole else cut or fault
+
+
+def _fault(schema: Schema, text: str) -> str | None:
+    try:
+        value = json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        return "the answer is not valid JSON"
+    try:
+        error = jsonschema.exceptions.best_match(_validator(schema.schema).iter_errors(value))
+    except Exception as failure:  # A schema may hold any pattern, reference or oddity.
+        cause = " ".join(str(failure).split())[:200]
+        return f"the answer could not be checked against {schema.where}: {cause}"
+    if error is None:
+        return None
+    return f"the answer breaks {schema.where} at {error.json_path[:100]}: {error.message[:200]}"
+
+
+def _validator(given: Any) -> Any:
+    schema = json.loads(json.dumps(given if isinstance(given, bool) else dict(given)))
+    kinds: list[Any] = [jsonschema.validators.validator_for(schema, _DRAFTS[0]), *_DRAFTS]
+    kind = next((kind for kind in kinds if kind(kind.META_SCHEMA).is_valid(schema)), kinds[0])
+    # An empty registry fetches nothing.
+    return kind(schema, registry=Registry(), format_checker=kind.FORMAT_CHECKER)

@@ -1,0 +1,1 @@
+"""Running requests on a model, several in each step."""

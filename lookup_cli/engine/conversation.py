@@ -1,0 +1,117 @@
+"""A chat's turns, as tokens that extend those of the turn before."""
+
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from cache_formats.tables import Tokens
+from lookup_cli.chat.messages import Message
+from lookup_cli.drafting.interfaces import common_prefix
+from lookup_cli.engine.generation import Answer
+from lookup_cli.engine.loaded_model import Ask, LoadedModel
+
+_ANSWER_ROOM = 512  # Kept free for an answer without a limit.
+
+
+class _Spelled(NamedTuple):
+    text: str
+    tokens: Tokens
+
+
+class Turn(NamedTuple):
+    prompt: Tokens
+    num_known: int  # Its leading tokens that earlier turns have had learned.
+
+
+class Conversation:
+    def __init__(self, model: LoadedModel, ask: Ask, system: str | None) -> None:
+        self._model, self._ask = model, ask
+        self.messages: list[Message] = (
+            [{"role": "system", "content": system}] if system is not None else []
+        )
+        # A model's own tokens are not always those that its text would be given. So the
+        # last prompt and answer are kept as they were, or the KV cache would be lost.
+        self._spelled: list[_Spelled] = []
+        self._first_seen = 0  # Earlier messages have left the context, but not the transcript.
+
+    def replace(self, messages: Sequence[Message]) -> None:
+        self.messages, self._spelled, self._first_seen = list(messages), [], 0
+
+    def reset(self) -> None:
+        self.replace(self._system)
+
+    def take_back(self) -> str | None:
+        """Remove the last question and its answer, and return the question."""
+        for index in reversed(range(len(self.messages))):
+            if self.messages[index]["role"] == "user":
+                text: str = self.messages[index]["content"]
+                del self.messages[index:]
+                self._first_seen = min(self._first_seen, index)
+                return text
+        return None
+
+    def ask(self, text: str) -> Turn:
+        """Add a question. Old turns make room for it; if it cannot fit, nothing changes."""
+        question = {"role": "user", "content": text}
+        seen = self.messages[max(self._first_seen, len(self._system)) :]
+        messages = [*self._system, *seen, question]
+        spelled, size = self._spell(messages), self._model.context_size()
+        room = min(self._ask.max_tokens if self._ask.max_tokens >= 0 else _ANSWER_ROOM, size // 4)
+        num_dropped, is_known = 0, not self._spelled and len(self.messages) > len(self._system)
+        if len(spelled.tokens) + room > size:
+            # Down to half, since each drop means evaluating all that is left again.
+            messages, num_dropped = self._latest(messages, size // 2)
+            spelled = self._spell(messages)
+        # After a drop or a /load, all but the question has been learned, though its place is new.
+        unasked = [*messages[:-1], {"role": "user", "content": ""}]
+        is_known = is_known or num_dropped > 0
+        num_known = common_prefix(spelled.tokens, self._spell(unasked).tokens) if is_known else 0
+        self._model.target_for(len(spelled.tokens), self._ask.max_tokens)
+        if num_dropped:
+            turns = "turn" if num_dropped == 1 else f"{num_dropped} turns"
+            logging.getLogger("lookup").warning(
+                f"The context of {size} is full: dropped the oldest {turns}."
+            )
+        self.messages.append(question)
+        self._first_seen = len(self.messages) - len(messages) + len(self._system)
+        self._spelled = [spelled]
+        return Turn(spelled.tokens, num_known)
+
+    def add_answer(self, answer: Answer) -> None:
+        self.messages.append({"role": "assistant", "content": answer.text})
+        tokens = answer.tokens[:-1] if answer.stop_reason == "eos" else answer.tokens
+        if self._model.tokenizer.decode(tokens) == answer.text:
+            prompt = self._spelled[0]
+            joined = np.concatenate([prompt.tokens, np.array(tokens, np.int32)])
+            self._spelled.append(_Spelled(prompt.text + answer.text, joined))
+
+    @property
+    def _system(self) -> list[Message]:
+        return [
+            message for message in self.messages[:1] if message["role"] in ("system", "developer")
+        ]
+
+    def _spell(self, messages: Sequence[Message]) -> _Spelled:
+        template = self._model.template
+        text = template.render(messages, self._ask.offered_tools)
+        for known in reversed(self._spelled):
+            rest = text[len(known.text) :]
+            if text.startswith(known.text) and (not rest or template.can_resume(rest)):
+                return _Spelled(
+                    text, np.concatenate([known.tokens, template.tokenize(rest, opens=False)])
+                )
+        return _Spelled(text, template.tokenize(text))
+
+    def _latest(self, messages: list[Message], max_tokens: int) -> tuple[list[Message], int]:
+        """Return the latest turns that fit, or the last alone, and how many are left out."""
+        starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
+        low, high = 0, len(starts) - 1
+        while low < high:
+            middle = (low + high) // 2
+            if len(self._spell(self._system + messages[starts[middle] :]).tokens) > max_tokens:
+                low = middle + 1
+            else:
+                high = middle
+        return self._system + messages[starts[low] :], low

@@ -1,0 +1,135 @@
+"""One answer: its stream of text, and its figures."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from lookup_base.jit import clock
+from lookup_cli.chat.tools import find_tool_calls
+from lookup_cli.constraints.structure import Structure, Tools
+from lookup_cli.decoding.figures import Figures, ratio
+from lookup_cli.decoding.loop import Step
+from lookup_cli.drafting.interfaces import Source
+from lookup_cli.engine.text_stream import TextStream
+from lookup_cli.llama.exactness import Exactness
+from lookup_cli.llama.tokenizer import Tokenizer
+
+
+class Chunk(NamedTuple):
+    """One token of an answer."""
+
+    text: str  # Empty while a character is incomplete, or a stop string may be starting.
+    token: int
+    source: str | None  # Where it was drafted from. None if the model produced it alone.
+
+
+@dataclass
+class Answer:
+    """What has been generated so far. `stop_reason` is None until it ends by itself."""
+
+    n_prompt: int
+    tokens: list[int] = field(default_factory=list)
+    stop_reason: str | None = None
+    prompt_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    figures: Figures = field(default_factory=Figures)
+    texts: list[str] = field(default_factory=list)
+    n_evaluated: int = 0  # Of the prompt's tokens, those that the KV cache did not have.
+    structure: Structure | None = None
+    kernels: str | None = None
+    exactness: Exactness = Exactness(())
+    cost: float | None = None  # Of its steps, in plain steps, if the cost curve is known.
+
+    @property
+    def text(self) -> str:
+        return "".join(self.texts)
+
+    @property
+    def tokens_per_second(self) -> float:
+        return ratio(len(self.tokens), self.decode_seconds)
+
+    @property
+    def estimated_speedup(self) -> float | None:
+        """Over plain decoding: by the steps taken and the cost curve, less our own time."""
+        if not self.cost:
+            return None
+        own_share = ratio(self.figures.draft_seconds, self.decode_seconds)
+        return len(self.tokens) / self.cost * (1 - own_share)
+
+    def as_json(self) -> dict[str, Any]:
+        result: dict[str, Any] = {
+            "text": self.text,
+            "tokens": self.tokens,
+            "stop_reason": self.stop_reason,
+            "n_prompt": self.n_prompt,
+            "n_predict": len(self.tokens),
+            "n_steps": self.figures.num_steps,
+            "n_drafted": self.figures.num_drafted,
+            "n_accept": self.figures.num_accepted,
+            "t_prompt_ms": 1e3 * self.prompt_seconds,
+            "t_decode_ms": 1e3 * self.decode_seconds,
+            "t_draft_ms": 1e3 * self.figures.draft_seconds,
+            "tokens_per_second": self.tokens_per_second,
+            "estimated_speedup": self.estimated_speedup,
+            "sources": self.figures.by_source(),
+            "n_prompt_evaluated": self.n_evaluated,
+            "inexact": self._caveat(),
+            "kernels": self.kernels,
+        }
+        if isinstance(self.structure, Tools):
+            result["tool_calls"] = find_tool_calls(self.text) if self.structure.may_call else []
+        if self.structure:
+            from lookup_cli.constraints.validation import why_invalid  # Its import takes a while.
+
+            cause = why_invalid(self.structure, self.text, self.stop_reason)
+            result |= {"valid": cause is None, "invalid": cause}
+        return result
+
+    def _caveat(self) -> str | None:
+        if not self.figures.num_drafted:
+            return None
+        return self.exactness.why_inexact(max(self.figures.steps_by_sent) + 1)
+
+
+class Stopper:
+    """Sees each real token as it is picked, so nothing past a stop is shown or learned."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, stop_strings: Sequence[str], max_tokens: int, room: int
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._stream = TextStream(tokenizer, stop_strings)
+        is_limited = 0 <= max_tokens <= room
+        self._remaining = max_tokens if is_limited else room
+        self._reason_at_end = "length" if is_limited else "context"
+        self.reason: str | None = None if self._remaining else self._reason_at_end
+        self.texts: list[str] = []
+
+    def __call__(self, token: int) -> bool:
+        self._remaining -= 1
+        is_end = self._tokenizer.ends_generation(token)
+        text = "" if is_end else self._stream.push(token)
+        if is_end or self._stream.stopped:
+            self.reason = "eos" if is_end else "stop"
+        elif not self._remaining:
+            self.reason = self._reason_at_end
+        self.texts.append(text + self._stream.finish() if self.reason else text)
+        return self.reason is not None
+
+
+def stream_answer(answer: Answer, steps: Iterator[Step], stopper: Stopper) -> Iterator[Chunk]:
+    """Turn steps into chunks, filling `answer` in. The reader's time counts as decoding."""
+    started = clock()
+    while stopper.reason is None:
+        step = next(steps)
+        texts, stopper.texts = stopper.texts, []
+        answer.figures.add(step)
+        answer.tokens += step.tokens
+        if answer.cost is not None:
+            answer.cost += float(step.cost)
+        answer.texts += texts
+        answer.decode_seconds = clock() - started
+        answer.stop_reason = stopper.reason
+        sources = [Source(source).name.lower() for source in step.accepted_sources]
+        yield from map(Chunk, texts, step.tokens, [*sources, None])
+    answer.stop_reason = stopper.reason

@@ -1,0 +1,98 @@
+"""Measuring a model's cost curve, and keeping it in the user's cache folder."""
+
+import contextlib
+import hashlib
+import itertools
+import json
+import logging
+import platform
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from lookup_base.atomic import replacing
+from lookup_base.errors import InputError
+from lookup_base.folders import user_cache_folder
+from lookup_cli.decoding.cost_curve import NOISE, NUM_PARAMETERS, CostCurve
+from lookup_cli.drafting.interfaces import Draft
+from lookup_cli.engine.target import LiveTarget
+from lookup_cli.llama.gguf_model import GgufModel
+from lookup_cli.llama.native import llama
+from lookup_cli.llama.settings import Engine
+
+MEASURING_SECONDS = 3.0
+# Small sizes decide most drafts, and a slow model gets only through the first few of these.
+_SIZES = (2, 4, 3, 16, 5, 8, 6, 2, 12, 7, 32, 4, 9, 3, 24, 10, 2, 20, 14, 48)
+_MAX_STEPS = 400
+
+
+def curve_path(model: GgufModel, engine: Engine) -> Path:
+    """Name a file after all that changes the cost of a step."""
+    file = model.path.stat()
+    settings = replace(
+        engine,
+        ctx_size=0,
+        mmap=True,
+        mlock=False,
+        kernels="auto",
+        threads=engine.num_threads,
+        threads_batch=engine.num_batch_threads,
+    )
+    machine = (platform.node(), platform.machine(), llama.llama_print_system_info())
+    key = repr((model.name, file.st_size, file.st_mtime_ns, settings, model.backend.name, machine))
+    return user_cache_folder() / "costs" / f"{hashlib.sha256(key.encode()).hexdigest()[:20]}.json"
+
+
+def load_curve(path: Path) -> CostCurve | None:
+    """A file that is missing or damaged is measured again."""
+    try:
+        logs = np.array(json.loads(path.read_bytes()), np.float64)
+    except (OSError, ValueError, TypeError):
+        return None
+    is_sound = logs.shape == (NUM_PARAMETERS,) and np.all(np.abs(logs) < 50)
+    return CostCurve(logs.tolist(), doubt=0.08) if is_sound else None
+
+
+def save_curve(path: Path, curve: CostCurve) -> None:
+    with contextlib.suppress(OSError, InputError):  # A read-only cache only costs time.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
+            file.write(json.dumps([*curve.logs[:NOISE].tolist(), 0.0]).encode())
+
+
+def measure_curve(target: LiveTarget) -> CostCurve:
+    """Time real steps of many sizes, each beside a plain one, while the context grows."""
+    logging.getLogger("lookup").info(
+        f"Measuring what a step of {target.context.model.name} costs here. "
+        "This happens once, and takes a few seconds."
+    )
+    target.curve, target.end = None, target.context.size
+    target.sync(np.zeros(1, np.int32))
+    _time_step(target, 1)  # The first step pages the weights in.
+    deadline = time.perf_counter() + MEASURING_SECONDS
+    one, eight = (min(_time_step(target, size) for _ in range(2)) for size in (1, 8))
+    curve = target.curve = CostCurve.guess(one, eight)
+    for size in itertools.islice(itertools.cycle(_SIZES), _MAX_STEPS):
+        _time_step(target, 1)
+        _time_step(target, size)
+        if time.perf_counter() > deadline:
+            break
+    curve.catch_up()
+    return curve
+
+
+def _time_step(target: LiveTarget, size: int) -> float:
+    if target.context.length + size + 1 >= target.context.size:
+        target.sync(np.zeros(1, np.int32))
+    draft = Draft(size)
+    draft.size = min(size - 1, target.limits.max_nodes)
+    # Varied tokens, since a mixture of experts is cheaper on equal ones.
+    draft.tokens[:] = np.random.default_rng(target.context.length).integers(
+        target.context.vocabulary_size, size=size
+    )
+    started = time.perf_counter()
+    target.evaluate(draft)
+    target.keep(range(draft.size), [*draft.tokens[: draft.size].tolist(), int(draft.tokens[-1])])
+    return time.perf_counter() - started

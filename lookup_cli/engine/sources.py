@@ -1,0 +1,112 @@
+"""Opening the caches and references that a drafter draws on."""
+
+import logging
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cache_formats.cache import open_for
+from cache_formats.identity import Vocabulary
+from cache_formats.tables import Tokens
+from lookup_base.errors import InputError
+from lookup_cli.corpus.documents import Corpus
+from lookup_cli.corpus.encoder import Encoder
+from lookup_cli.corpus.reader import Reader
+from lookup_cli.corpus.settings import Input, Reading
+from lookup_cli.drafting.knowledge import Knowledge
+from lookup_cli.drafting.settings import Speculation, flag_of
+
+MAX_REFERENCE_TOKENS = 1 << 23
+
+
+class Baseline(NamedTuple):
+    """A row of a comparison, to be run once more without the caches and references."""
+
+    of: str
+    flags: list[str]
+
+    @property
+    def name(self) -> str:
+        return f"{self.of}, without {' and '.join(self.flags)}"
+
+    def brought(self, rows: Mapping[str, Mapping[str, Any]], key: str) -> dict[str, Any]:
+        with_them, without = rows[self.of][key], rows[self.name][key]
+        return {"name": self.of, "flags": self.flags, "with": with_them, "without": without}
+
+
+@dataclass(frozen=True)
+class Sources:
+    static: Path | None = None
+    dynamic: Path | None = None
+    references: tuple[Path, ...] = ()
+    reading: Reading = Reading()  # Of the references.
+
+    @property
+    def has_caches(self) -> bool:
+        return bool(self.static or self.dynamic)
+
+    def baseline_for(self, speculations: Mapping[str, Speculation]) -> Baseline | None:
+        """Choose the first way to draft that uses any of these, to run once more without them."""
+        for name, choice in speculations.items():
+            used = {
+                "-lcs": self.static and choice.uses("static_cache"),
+                "-lcd": self.dynamic and choice.uses("static_cache"),  # Caches are read alike.
+                "--reference": self.references and choice.uses("reference"),
+            }
+            if flags := [flag for flag, is_used in used.items() if is_used]:
+                return Baseline(name, flags)
+        return None
+
+
+def open_knowledge(sources: Sources, vocabulary: Vocabulary | None) -> Knowledge:
+    """Open the caches. A dynamic one that does not exist yet counts as empty."""
+    knowledge = Knowledge(has_dynamic=sources.dynamic is not None)
+    if sources.static:
+        static = open_for(sources.static, vocabulary)
+        vocabulary = vocabulary or static.vocabulary
+        knowledge = replace(knowledge, static=static.all_packed())
+    if sources.dynamic and sources.dynamic.exists():
+        dynamic = open_for(sources.dynamic, vocabulary)
+        knowledge = replace(
+            knowledge, dynamic=dynamic.packed, dynamic_tables=dynamic.tables, memory=dynamic.memory
+        )
+    return knowledge
+
+
+def read_references(
+    paths: Iterable[Path], reading: Reading, encoder: Encoder | None
+) -> tuple[Tokens, ...]:
+    reader, references, total = Reader(encoder), [], 0
+    for path in paths:
+        for tokens in reader.documents(
+            Corpus([Input(path)], reading).passages(reader.vocabulary_size),
+            MAX_REFERENCE_TOKENS - total,
+        ):
+            references.append(tokens)
+            total += len(tokens)
+            if total > MAX_REFERENCE_TOKENS:
+                raise InputError(
+                    f"--reference {path}: passes the limit of {MAX_REFERENCE_TOKENS:,} tokens; "
+                    "make a static cache of it with `lookup create`"
+                )
+    return tuple(references)
+
+
+def warn_of_unused(speculations: Collection[Speculation], sources: Sources) -> None:
+    """Name the options that none of the chosen methods reads.
+
+    They are no error, since users compare by "the same run with --spec-type none".
+    """
+    given = {name: flag_of(name) for choice in speculations for name in choice.given()}
+    given |= {"static_cache": "-lcs"} if sources.static else {}
+    given |= {"reference": "--reference"} if sources.references else {}
+    if unused := [
+        flag
+        for name, flag in given.items()
+        if not any(choice.uses(name) for choice in speculations)
+    ]:
+        names = ",".join(dict.fromkeys(choice.spec_type for choice in speculations))
+        logging.getLogger("lookup").warning(
+            f"--spec-type {names} does not use {', '.join(unused)}."
+        )

@@ -1,0 +1,1 @@
+"""All that calls llama.cpp: models, contexts, tokenizers and samplers."""

@@ -1,0 +1,195 @@
+"""Which kernels run a model: ours where they can, and otherwise llama.cpp's."""
+
+import ctypes
+import logging
+import os
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lookup_base.errors import InputError, UsageError
+from lookup_cli.kernels import isa as instruction_sets
+from lookup_cli.kernels import survey
+from lookup_cli.kernels.claims import Claims
+from lookup_cli.kernels.ggml import Tensor
+from lookup_cli.kernels.graphs import self_test
+from lookup_cli.kernels.isa import InstructionSet
+from lookup_cli.llama import exactness
+from lookup_cli.llama.exactness import Exactness
+from lookup_cli.llama.machine import FreeCores, free_memory
+from lookup_cli.llama.native import llama
+from lookup_cli.llama.native_context import can_read_graphs, ggml, new_context, operations
+from lookup_cli.llama.settings import USUAL_CONTEXT, Engine, layers_of
+
+LLAMA = "llama"
+_TRIAL_CONTEXT = 256
+_OTHER_MEMORY = 256 << 20  # Work buffers, logits, and the drafter.
+_ACCELERATOR = 3  # A kind of ggml device.
+_NO_DEVICES = (ctypes.c_void_p * 1)()
+_log = logging.getLogger("lookup")
+
+
+def own_kernels_for(engine: Engine) -> InstructionSet | None:
+    """Return the instruction set that our kernels would use, unless the model rules it out."""
+    if engine.kernels == LLAMA:
+        return None
+    obstacle: str | None
+    choices, is_expected = instruction_sets.available(), True
+    if _uses_gpu(engine):
+        obstacle = "the model is on a GPU (-ngl 0 keeps it off)"
+    elif not choices:
+        obstacle = "they need an x86-64 processor with AVX2"
+    elif obstacle := _obstacle_in_the_build(choices[-1]):
+        obstacle, is_expected = f"their self-test failed: {obstacle}", False
+    else:
+        return choices[-1]
+    _give_way(engine, obstacle, says_why=not is_expected)
+    return None
+
+
+class Backend:
+    """One model's kernels. It must outlive the model's contexts."""
+
+    _has_loaded_weights = False  # In this process.
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self.free_cores = (
+            FreeCores()
+        )  # It watches while the model loads, to know by the first step.
+        self.isa = own_kernels_for(engine)
+        self.cell_size = 0  # A token's bytes in the KV cache, where our kernels have looked.
+        self._weights: Claims | None = None
+
+    @property
+    def name(self) -> str:
+        return self.isa.name if self.isa else LLAMA
+
+    def configure(self, params: Any) -> None:
+        """Set llama.cpp's parameters for loading the model."""
+        params.n_gpu_layers = layers_of("-ngl", self._engine.gpu_layers)
+        if self._engine.mlock and not self.isa:  # Otherwise it is our packed copy that is locked.
+            params.load_mode = (
+                llama.LLAMA_LOAD_MODE_MMAP_MLOCK
+                if self._engine.mmap
+                else llama.LLAMA_LOAD_MODE_MLOCK
+            )
+        elif not self._engine.mmap:
+            params.load_mode = llama.LLAMA_LOAD_MODE_NONE
+        # llama.cpp's own repacking switches to other kernels for batches.
+        params.use_extra_bufts = not (self.isa or self._engine.exact)
+        if self.isa:
+            params.devices = ctypes.addressof(_NO_DEVICES)
+        else:
+            self._prepare_llamas_kernels()
+
+    def take_weights(self, model: int, path: Path) -> None:
+        """Pack what the loaded model multiplies by. A small context shows what that is."""
+        if not self.isa:
+            return
+        small = replace(self._engine, batch_size=2, ubatch_size=2)
+        try:
+            context = new_context(model, path, small, _TRIAL_CONTEXT, 1)
+        except InputError:
+            return  # Its tokenizer still works, and a real context will give the cause.
+        try:
+            uses = survey.multiplied_weights(ggml, operations(context))
+            self.cell_size = sum(_cell_sizes(context).values())
+        finally:
+            llama.llama_free(context)
+        claims = Claims(ggml, self.isa)
+        tuned = [use for use in uses if claims.can_pack(use.weights) and not use.as_a_view]
+        # A mapped file's pages come back if they are needed. Others would be lost.
+        spent = [use.weights for use in tuned if _is_mapped(use.weights) or not use.elsewhere]
+        added = sum(claims.packed_size(use.weights) for use in tuned if _is_mapped(use.weights))
+        if not self._has_room(model, added):
+            self.isa = None
+            self._prepare_llamas_kernels()
+            return
+        claims.pack([use.weights for use in tuned], spent, self._engine.num_threads)
+        general = [use.weights for use in uses if not use.weights.claim]
+        for weights in general:
+            claims.claim_general(weights)
+        if self._engine.mlock and not claims.lock(general):
+            _log.warning("--mlock: the system refused to lock the weights; raise `ulimit -l`.")
+        _note_slow_prompts(general, [use.weights for use in uses])
+        self._weights = claims
+        Backend._has_loaded_weights = True
+
+    def take_cache(self, context: int) -> Claims | None:
+        """Claim a new context's attention. What is returned must last as long as the context."""
+        if not self.isa:
+            return None
+        claims = Claims(ggml, self.isa)
+        for keys, values in survey.cached_attention(operations(context)):
+            if not keys.root.claim:
+                claims.claim_cache(keys, values)
+        return claims
+
+    def exactness_of(self, context: int) -> Exactness:
+        if not self.isa and _uses_gpu(self._engine):
+            return exactness.unknown("a GPU")
+        if not instruction_sets.is_x86() or not can_read_graphs():
+            return exactness.unknown("llama.cpp on this processor or system")
+        return exactness.judge(operations(context), has_own_kernels=bool(self.isa))
+
+    def _has_room(self, model: int, added: int) -> bool:
+        usual = min(llama.llama_model_n_ctx_train(model) or USUAL_CONTEXT, USUAL_CONTEXT)
+        needed = added + self.cell_size * (self._engine.ctx_size or usual) + _OTHER_MEMORY
+        if not added or needed <= (free := free_memory()):
+            return True
+        obstacle = (
+            f"packed weights and the KV cache need {needed / 1e9:.1f} GB of memory, "
+            f"and {free / 1e9:.1f} GB are free"
+        )
+        _give_way(self._engine, obstacle, says_why=True)
+        return False
+
+    def _prepare_llamas_kernels(self) -> None:
+        if self._engine.exact:
+            if Backend._has_loaded_weights and exactness.is_tiling():
+                raise UsageError("exact: must be set for the first model that a process loads")
+            os.environ[exactness.TILING] = "0"  # ggml reads it only once.
+        Backend._has_loaded_weights = True
+
+
+def _uses_gpu(engine: Engine) -> bool:
+    return bool(llama.llama_supports_gpu_offload() and layers_of("-ngl", engine.gpu_layers))
+
+
+def _obstacle_in_the_build(isa: InstructionSet) -> str | None:
+    if not can_read_graphs():
+        return "this build of llama.cpp hides its graphs"
+    if ggml.backend_dev_by_type(_ACCELERATOR):
+        return "this build of llama.cpp gives large batches to a BLAS library"
+    return self_test(ggml, isa)
+
+
+def _give_way(engine: Engine, obstacle: str, *, says_why: bool) -> None:
+    if engine.kernels == "own":
+        raise InputError(f"--kernels own: cannot run: {obstacle}")
+    if says_why:
+        _log.warning(f"llama.cpp's kernels run in place of ours: {obstacle}.")
+
+
+def _is_mapped(weights: Tensor) -> bool:
+    return ggml.backend_buffer_name(weights.buffer) == b"CPU_Mapped"
+
+
+def _cell_sizes(context: int) -> dict[int, int]:
+    """The bytes that a token takes in each tensor of the KV cache."""
+    views = (view for pair in survey.cached_attention(operations(context)) for view in pair)
+    return {view.root.address: view.root.nb[1] for view in views}
+
+
+def _note_slow_prompts(general: list[Tensor], all_weights: list[Tensor]) -> None:
+    sizes: Counter[str] = Counter()
+    for weights in general:
+        if exactness.TILED_TYPES.fullmatch(name := ggml.type_name(weights.type)):
+            sizes[name] += ggml.nbytes(weights)
+    if 4 * sizes.total() > sum(map(ggml.nbytes, all_weights)):
+        _log.warning(
+            f"{', '.join(sorted(sizes))} weights take the general path, which is exact, but "
+            "slow on long prompts; --kernels llama reads them faster."
+        )

@@ -1,0 +1,152 @@
+"""A llama.cpp context: its KV cache, and batches decoded into it."""
+
+import ctypes
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lookup_base.errors import InputError
+from lookup_cli.llama.gguf_model import GgufModel
+from lookup_cli.llama.native import first_error, llama
+from lookup_cli.llama.native_context import new_context
+from lookup_cli.llama.settings import Engine
+
+State = ctypes.Array[ctypes.c_uint8]
+
+_STATE_ONLY = llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+
+
+class Context:
+    def __init__(self, model: GgufModel, engine: Engine, size: int, num_sequences: int) -> None:
+        self.model = model
+        self._handle = new_context(model.handle, model.path, engine, size, num_sequences)
+        weakref.finalize(self, _free, self._handle, model).atexit = False
+        self._memory = llama.llama_get_memory(self._handle)
+        self._claims = model.backend.take_cache(self._handle)
+        self.exactness = model.backend.exactness_of(self._handle)
+        self.threads = self._most_threads = (engine.num_threads, engine.num_batch_threads)
+        # Only where no result depends on the number of threads.
+        self._yields_cores = self.exactness.keeps_branches and not engine.has_chosen_threads
+
+        self.num_sequences: int = llama.llama_n_seq_max(self._handle)
+        self.size = size
+        self.max_batch: int = llama.llama_n_batch(self._handle)
+        self.prompt_batch: int = llama.llama_n_ubatch(self._handle)
+        self.vocabulary_size: int = llama.llama_vocab_n_tokens(
+            llama.llama_model_get_vocab(model.handle)
+        )
+        self.num_decoded = 0
+        self._allocate_batch()
+
+    def decode(
+        self,
+        tokens: Sequence[int],
+        positions: Sequence[int],
+        num_outputs: int,
+        sequences: Sequence[Sequence[int]] | None = None,
+    ) -> NDArray[np.float32]:
+        """Evaluate tokens, in sequence 0 by default. Return the logits after the last few.
+
+        The logits are a view, which lasts until the next call.
+        """
+        size = len(tokens)
+        if size > self.max_batch:
+            raise InputError(f"a step of {size} tokens does not fit -b {self.max_batch}")
+        self._tokens[:size], self._positions[:size] = tokens, positions
+        self._wants_logits[:size] = 0
+        self._wants_logits[size - num_outputs : size] = 1
+        self._num_sequences[:size], self._sequences[:size, 0] = 1, 0
+        for row, ids in enumerate(sequences or ()):
+            self._num_sequences[row], self._sequences[row, : len(ids)] = len(ids), ids
+        self._batch.n_tokens = size
+        if self._yields_cores:
+            self._fit_threads()
+        if status := llama.llama_decode(self._handle, self._batch):
+            cause = "its context is full" if status == 1 else first_error()
+            raise InputError(f"{self.model.path}: a step failed: {cause}")
+        self.num_decoded += size
+        if not num_outputs:
+            llama.llama_synchronize(self._handle)
+            return np.empty((0, self.vocabulary_size), np.float32)
+        address = ctypes.addressof(llama.llama_get_logits(self._handle).contents)
+        # One fixed array type: ctypes would keep a new class for each size, for ever.
+        buffer: Any = _AnyLogits.from_address(address)
+        flat = np.frombuffer(buffer, np.float32, num_outputs * self.vocabulary_size)
+        return flat.reshape(num_outputs, -1)
+
+    @property
+    def length(self) -> int:
+        return int(llama.llama_memory_seq_pos_max(self._memory, 0)) + 1
+
+    def truncate(self, length: int) -> bool:
+        """Cut sequence 0 short. A running state refuses, and stays as it is."""
+        return bool(llama.llama_memory_seq_rm(self._memory, 0, length, -1))
+
+    def clear(self) -> None:
+        llama.llama_memory_clear(self._memory, False)
+
+    def adopt(self, source: int, length: int) -> None:
+        """Make sequence 0 go on as another one does, after the `length` tokens that they share."""
+        if source:
+            self.truncate(length)
+            llama.llama_memory_seq_cp(self._memory, source, 0, length, -1)
+
+    def fork(self, source: int, target: int, length: int) -> None:
+        llama.llama_memory_seq_cp(self._memory, source, target, 0, length)
+
+    def drop_forks(self) -> None:
+        llama.llama_memory_seq_keep(self._memory, 0)
+
+    def save_state(self) -> State:
+        """Copy the running state of sequence 0, without its KV cache."""
+        size = llama.llama_state_seq_get_size_ext(self._handle, 0, _STATE_ONLY)
+        state = (ctypes.c_uint8 * size)()
+        if llama.llama_state_seq_get_data_ext(self._handle, state, size, 0, _STATE_ONLY) != size:
+            raise InputError(f"{self.model.path}: cannot save its state: {first_error()}")
+        return state
+
+    def restore_state(self, state: State) -> None:
+        if not llama.llama_state_seq_set_data_ext(self._handle, state, len(state), 0, _STATE_ONLY):
+            raise InputError(f"{self.model.path}: cannot restore its state: {first_error()}")
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether it has left cores to other programs."""
+        return self.threads != self._most_threads
+
+    def _fit_threads(self) -> None:
+        free = self.model.backend.free_cores.count()
+        threads = (min(free, self._most_threads[0]), min(free, self._most_threads[1]))
+        if threads != self.threads:
+            llama.llama_set_n_threads(self._handle, *threads)
+            self.threads = threads
+
+    def _allocate_batch(self) -> None:
+        """Build llama.cpp's batch over numpy arrays, so that it is filled without a loop."""
+        self._tokens, self._positions, self._num_sequences = np.zeros((3, self.max_batch), np.int32)
+        self._wants_logits = np.zeros(self.max_batch, np.int8)
+        self._sequences = np.zeros((self.max_batch, self.num_sequences), np.int32)
+        self._sequence_pointers = np.arange(self.max_batch, dtype=np.uintp)
+        self._sequence_pointers *= self._sequences.strides[0]
+        self._sequence_pointers += self._sequences.ctypes.data
+        self._batch = llama.llama_batch()
+        types = dict(llama.llama_batch._fields_)
+        for name, array in (
+            ("token", self._tokens),
+            ("pos", self._positions),
+            ("n_seq_id", self._num_sequences),
+            ("seq_id", self._sequence_pointers),
+            ("logits", self._wants_logits),
+        ):
+            setattr(self._batch, name, array.ctypes.data_as(types[name]))
+
+
+_AnyLogits = ctypes.c_float * (1 << 36)
+
+
+def _free(handle: object, _model: GgufModel) -> None:
+    """The model is an argument so that it outlives its context."""
+    llama.llama_free(handle)

@@ -1,0 +1,59 @@
+"""A GGUF file, loaded: its weights, or its vocabulary alone."""
+
+import ctypes
+import os
+import weakref
+from pathlib import Path
+
+from lookup_base.errors import InputError, blaming
+from lookup_cli.llama.native import first_error, forget_errors, in_thread, llama
+from lookup_cli.llama.settings import Engine
+
+
+class GgufModel:
+    def __init__(self, path: Path, engine: Engine | None = None) -> None:
+        """Without `engine`, load the vocabulary alone."""
+        self.path = path
+        with blaming(path, "read the model"), path.open("rb") as file:
+            if file.read(4) != b"GGUF":
+                raise InputError(f"{path}: is not a GGUF model")
+        params = llama.llama_model_default_params()
+        params.vocab_only = engine is None
+        if engine:
+            from lookup_cli.llama.backend import Backend  # A tokenizer needs no compiler.
+
+            self.backend = Backend(engine)
+            self.backend.configure(params)
+        forget_errors()
+        self.handle = in_thread(lambda: llama.llama_model_load_from_file(os.fsencode(path), params))
+        if not self.handle:
+            raise InputError(f"{path}: cannot load the model: {first_error()}")
+        weakref.finalize(self, llama.llama_model_free, self.handle).atexit = False
+        if engine:
+            self.backend.take_weights(self.handle, path)
+
+    def metadata(self, key: str) -> str | None:
+        size = llama.llama_model_meta_val_str(self.handle, key.encode(), None, 0)
+        if size < 0:
+            return None
+        buffer = ctypes.create_string_buffer(size + 1)
+        llama.llama_model_meta_val_str(self.handle, key.encode(), buffer, len(buffer))
+        return buffer.value.decode(errors="replace")
+
+    @property
+    def name(self) -> str:
+        return self.metadata("general.name") or self.path.stem
+
+    @property
+    def trained_context(self) -> int:
+        return int(self.metadata(f"{self.metadata('general.architecture')}.context_length") or 0)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self.metadata("tokenizer.chat_template"))
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether some layers keep a running state, which cannot be cut short."""
+        handle = self.handle
+        return bool(llama.llama_model_is_recurrent(handle) or llama.llama_model_is_hybrid(handle))

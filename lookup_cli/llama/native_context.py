@@ -1,0 +1,62 @@
+"""Making a llama.cpp context, and reading the graphs that it would run."""
+
+import ctypes
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from lookup_base.errors import InputError
+from lookup_cli.kernels.ggml import Ggml, Tensor
+from lookup_cli.llama.native import first_error, forget_errors, in_thread, llama
+from lookup_cli.llama.settings import CACHE_TYPES, Engine
+
+ggml = Ggml(llama.llama_cpp._lib._name)
+
+_FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
+_RESERVE_GRAPH = "_Z19llama_graph_reserveP13llama_contextjjj"
+_HARD_PAUSE = 2
+
+if hasattr(ggml.library, "omp_pause_resource_all"):
+    # A child would wait for ever for OpenMP's threads, which a fork does not copy.
+    os.register_at_fork(before=lambda: ggml.library.omp_pause_resource_all(_HARD_PAUSE))
+
+
+def new_context(model: int, path: Path, engine: Engine, size: int, num_sequences: int) -> int:
+    """The caller frees it."""
+    params = llama.llama_context_default_params()
+    params.n_ctx = size
+    params.n_batch = min(engine.batch_size, size)
+    params.n_ubatch = min(engine.ubatch_size, params.n_batch)
+    params.n_seq_max = min(num_sequences, params.n_ubatch)
+    params.n_threads, params.n_threads_batch = engine.num_threads, engine.num_batch_threads
+    params.type_k = CACHE_TYPES[engine.cache_type_k]
+    params.type_v = CACHE_TYPES[engine.cache_type_v]
+    params.flash_attn_type = _FLASH_ATTENTION["on" if engine.exact else engine.flash_attn]
+    params.kv_unified = True  # Trees need it, and so do logits that equal plain decoding's.
+    params.swa_full = True  # Without it, a deep rollback succeeds and gives wrong logits.
+    params.no_perf = True
+    if llama.llama_model_has_encoder(model) or llama.llama_model_is_diffusion(model):
+        raise InputError(f"{path}: is not a model that generates token by token")
+    forget_errors()
+    context: int = in_thread(lambda: llama.llama_init_from_model(model, params))
+    if not context:
+        raise InputError(f"{path}: cannot make a context of -c {size}: {first_error()}")
+    if not llama.llama_get_memory(context):
+        llama.llama_free(context)
+        raise InputError(f"{path}: is an embedding model, and cannot generate")
+    return context
+
+
+def can_read_graphs() -> bool:
+    return hasattr(ggml.library, _RESERVE_GRAPH)
+
+
+def operations(context: int) -> Iterator[Tensor]:
+    """Those of a plain step, then of a full batch. Only weights and caches outlast their turn."""
+    reserve = ggml.function(_RESERVE_GRAPH, *[ctypes.c_void_p] * 2, *[ctypes.c_uint32] * 3)
+    # The largest goes last, since the context keeps its plan of the buffers.
+    for size in (1, llama.llama_n_ubatch(context)):
+        graph = in_thread(lambda size=size: reserve(context, size, 1, size))  # type: ignore[misc]
+        if not graph:
+            raise MemoryError
+        yield from ggml.nodes(graph)

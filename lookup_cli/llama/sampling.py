@@ -1,0 +1,110 @@
+"""Picking a token from logits, with llama.cpp's samplers in llama.cpp's order."""
+
+import ctypes
+import weakref
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lookup_base.errors import InputError
+from lookup_cli.llama.native import llama
+from lookup_cli.llama.settings import Sampling
+from lookup_cli.llama.tokenizer import Tokenizer
+
+Logits = NDArray[np.float32]
+
+_CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
+
+
+class Constraint(Protocol):
+    """What holds an answer to its structure, token by token."""
+
+    where: str
+
+    def num_allowed(self, tokens: Sequence[int]) -> int:
+        """Count how many of these tokens could come next, in a row."""
+
+    def allowed(self, logits: NDArray[np.float32]) -> NDArray[np.bool_]:
+        """Tell for every token whether it may come next. This is the slow one."""
+
+    def accept(self, token: int) -> None: ...
+
+
+class Candidates:
+    """The array that llama.cpp's samplers work on."""
+
+    def __init__(self, size: int) -> None:
+        self._ids = np.arange(size, dtype=np.int32)
+        self.entries = np.zeros(size, _CANDIDATE)
+
+    def apply(self, sampler: object, logits: Logits) -> int:
+        """Run a sampler over all tokens. Return the one that it selected, or -1."""
+        self.entries["id"], self.entries["logit"] = self._ids, logits
+        pointer = self.entries.ctypes.data_as(llama.llama_token_data_p)
+        array = llama.llama_token_data_array(pointer, len(self.entries), -1, False)
+        llama.llama_sampler_apply(sampler, ctypes.byref(array))
+        return int(array.data[array.selected].id) if array.selected >= 0 else -1
+
+
+class Sampler:
+    """Its state depends only on the tokens picked, so drafting cannot change its choices."""
+
+    def __init__(
+        self,
+        settings: Sampling,
+        tokenizer: Tokenizer,
+        context_size: int,
+        constraint: Constraint | None = None,
+    ) -> None:
+        self.constraint = constraint
+        self._banned = tokenizer.end_tokens if settings.ignore_eos else []
+        self._candidates = Candidates(tokenizer.size)
+        penalties = (settings.repeat_penalty, settings.frequency_penalty, settings.presence_penalty)
+        window = context_size if settings.repeat_last_n < 0 else settings.repeat_last_n
+        penalizes = window > 0 and penalties != (1, 0, 0)
+        self._is_argmax = settings.temperature <= 0 and not penalizes
+
+        stages = []
+        if penalizes:
+            stages.append(llama.llama_sampler_init_penalties(tokenizer.size, window, *penalties))
+        if settings.temperature <= 0:
+            stages.append(llama.llama_sampler_init_greedy())
+        else:
+            stages += [
+                llama.llama_sampler_init_top_k(settings.top_k),
+                llama.llama_sampler_init_top_p(settings.top_p, 0),
+                llama.llama_sampler_init_min_p(settings.min_p, 0),
+                llama.llama_sampler_init_temp(settings.temperature),
+                llama.llama_sampler_init_dist(settings.seed & llama.LLAMA_DEFAULT_SEED),
+            ]
+        self._chain = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
+        weakref.finalize(self, llama.llama_sampler_free, self._chain).atexit = False
+        for stage in stages:
+            llama.llama_sampler_chain_add(self._chain, stage)
+
+    def pick(self, logits: Logits) -> int:
+        if self._banned:
+            logits = logits.copy()
+            logits[self._banned] = -np.inf
+        token = self._choose(logits)
+        if constraint := self.constraint:
+            # Testing one token is far cheaper than testing all, and it usually passes.
+            if not constraint.num_allowed([token]):
+                allowed = constraint.allowed(logits)
+                if not allowed.any():
+                    raise InputError(
+                        f"{constraint.where}: allows no token of this model to come next"
+                    )
+                token = self._choose(
+                    np.where(allowed, np.nan_to_num(logits, neginf=-1e30), -np.inf)
+                )
+            constraint.accept(token)
+        llama.llama_sampler_accept(self._chain, token)
+        return token
+
+    def _choose(self, logits: Logits) -> int:
+        if self._is_argmax:
+            return int(logits.argmax())
+        return self._candidates.apply(self._chain, logits)

@@ -1,0 +1,171 @@
+"""Which model to run, and how. Light enough for `--help` to import."""
+
+import math
+import os
+from dataclasses import dataclass, fields
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from lookup_base.errors import UsageError
+
+DEFAULT_REPO = "HuggingFaceTB/SmolLM2-360M-Instruct"
+USUAL_CONTEXT = 8192
+MAX_CONTEXT = 1 << 24
+MAX_THREADS = 512
+CPU_QUOTA_FILE = Path("/sys/fs/cgroup/cpu.max")
+# ggml's type ids.
+CACHE_TYPES = {
+    "f32": 0,
+    "f16": 1,
+    "bf16": 30,
+    "q8_0": 8,
+    "q4_0": 2,
+    "q4_1": 3,
+    "iq4_nl": 20,
+    "q5_0": 6,
+    "q5_1": 7,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Engine:
+    """llama.cpp's settings. Sizes of 0 and thread counts of None are chosen for you."""
+
+    ctx_size: int = 0
+    batch_size: int = 2048
+    ubatch_size: int = 512
+    threads: int | None = None
+    threads_batch: int | None = None
+    gpu_layers: int | str = "auto"
+    mmap: bool = True
+    flash_attn: str = "auto"
+    cache_type_k: str = "f16"
+    cache_type_v: str = "f16"
+    exact: bool = False
+    kernels: str = "auto"
+    mlock: bool = False
+
+    def __post_init__(self) -> None:
+        _check_numbers(self)
+        check_range("-c", self.ctx_size, 0, MAX_CONTEXT)
+        check_range("-b", self.batch_size, 1, MAX_CONTEXT)
+        check_range("-ub", self.ubatch_size, 1, MAX_CONTEXT)
+        check_range("-t", self.threads or 0, -1, MAX_THREADS)
+        check_range("-tb", self.threads_batch or 0, -1, MAX_THREADS)
+        check_choice("-fa", self.flash_attn, ("on", "off", "auto"))
+        check_choice("--kernels", self.kernels, ("auto", "own", "llama"))
+        check_choice("-ctk", self.cache_type_k, tuple(CACHE_TYPES))
+        check_choice("-ctv", self.cache_type_v, tuple(CACHE_TYPES))
+        layers_of("-ngl", self.gpu_layers)
+        if self.flash_attn == "off" and self.exact:
+            raise UsageError("--exact needs flash attention, which -fa off forbids")
+        if self.flash_attn == "off" and self.cache_type_v not in ("f32", "f16", "bf16"):
+            raise UsageError(
+                f"-ctv {self.cache_type_v} needs flash attention, which -fa off forbids"
+            )
+
+    @property
+    def has_chosen_threads(self) -> bool:
+        return max(self.threads or 0, self.threads_batch or 0) > 0
+
+    @property
+    def num_threads(self) -> int:
+        return threads_or_cores(self.threads)
+
+    @property
+    def num_batch_threads(self) -> int:
+        return threads_or_cores(self.threads_batch, self.threads)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How a token is picked. The defaults are llama.cpp's; a seed of -1 is a random one."""
+
+    temperature: float = 0.8
+    top_k: int = 40
+    top_p: float = 0.95
+    min_p: float = 0.05
+    repeat_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repeat_last_n: int = 64
+    seed: int = -1
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        _check_numbers(self)
+        check_range("--temp", self.temperature, -1e6, 1e6)
+        check_range("--top-k", self.top_k, -1, 2**31 - 1)
+        check_range("--top-p", self.top_p, 0, 1)
+        check_range("--min-p", self.min_p, 0, 1)
+        check_range("--repeat-penalty", self.repeat_penalty, 1e-6, 1e6)
+        check_range("--presence-penalty", self.presence_penalty, -1e6, 1e6)
+        check_range("--frequency-penalty", self.frequency_penalty, -1e6, 1e6)
+        check_range("--repeat-last-n", self.repeat_last_n, -1, MAX_CONTEXT)
+        check_range("--seed", self.seed, -1, 2**32 - 1)
+
+    @property
+    def has_seed(self) -> bool:
+        return self.seed not in (-1, 2**32 - 1)  # To llama.cpp they are one number.
+
+
+def whole_number(name: str, value: Any) -> int:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not is_number or value % 1:
+        raise UsageError(f"{name}: {value!r:.60} is not a whole number")
+    return int(value)
+
+
+def _check_numbers(settings: Any) -> None:
+    """The Python API lets any value in, and llama.cpp would fail on it much later."""
+    for field in fields(settings):
+        value = getattr(settings, field.name)
+        if field.type is int or (field.type == int | None and value is not None):
+            object.__setattr__(settings, field.name, whole_number(field.name, value))
+        elif field.type is float and not isinstance(value, Real):
+            raise UsageError(f"{field.name}: {value!r:.60} is not a number")
+
+
+def check_range(flag: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:
+        raise UsageError(f"{flag}: {value} is not from {low:.10g} to {high:.10g}")
+
+
+def check_choice(flag: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise UsageError(f"{flag}: {value!r} is not one of {', '.join(choices)}")
+
+
+def layers_of(flag: str, value: int | str) -> int:
+    """Read a number of GPU layers. A negative one means all."""
+    try:
+        return -1 if value in ("auto", "all") else max(-1, min(int(value), 1 << 20))
+    except (ValueError, TypeError):
+        raise UsageError(f"{flag}: {value!r} is not a number, 'auto' or 'all'") from None
+
+
+def round_context(size: int) -> int:
+    """llama.cpp rounds a context up to a multiple of 256."""
+    return math.ceil(size / 256) * 256
+
+
+def threads_or_cores(*choices: int | None) -> int:
+    """Return the first positive choice, or else the physical cores that we may run on."""
+    if chosen := next((choice for choice in choices if choice and choice > 0), None):
+        return chosen
+    import psutil
+
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    return min(cores, _container_cores() or cores)
+
+
+def _container_cores() -> int | None:
+    """Read `docker run --cpus`. The engine's threads spin, so more of them would use it up."""
+    try:
+        quota, period = map(int, CPU_QUOTA_FILE.read_text().split())
+    except (OSError, ValueError):  # There is no such file, or it says "max".
+        return None
+    return max(1, quota // period)

@@ -1,1 +1,0 @@
-"""All that talks to the engine: models, tokenizers, sampling and the live target."""

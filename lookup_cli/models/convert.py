@@ -1,0 +1,137 @@
+"""Llama-architecture safetensors to GGUF, without PyTorch."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from lookup_base.atomic import replacing_by_name
+from lookup_base.errors import InputError
+
+QUANTS = {
+    "Q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,
+    "Q4_0": gguf.LlamaFileType.MOSTLY_Q4_0,
+    "F16": gguf.LlamaFileType.MOSTLY_F16,
+    "F32": gguf.LlamaFileType.ALL_F32,
+}
+# llama.cpp's names for the ways to split text before BPE, by the steps in tokenizer.json.
+_PRE_TOKENIZERS = {("Digits", "ByteLevel"): "smollm", ("ByteLevel",): "gpt-2"}
+
+
+def check_convertible(repo: str, folder: Path) -> None:
+    """Refuse, before the weights are fetched, what would convert into a wrong model."""
+    config, tokenizer = _read(folder / "config.json"), _read(folder / "tokenizer.json")
+    if config.get("model_type") != "llama":
+        obstacle = f"its architecture is {config.get('model_type')}, not llama"
+    elif config.get("rope_scaling") or _rope(config).get("rope_type", "default") != "default":
+        obstacle = "it uses RoPE scaling"
+    elif tokenizer["model"].get("type", "BPE") != "BPE" or not _pre_tokenizer(tokenizer):
+        obstacle = "its tokenizer is not a plain byte-level BPE"
+    else:
+        return
+    raise InputError(
+        f"-hf {repo}: has no GGUF, and cannot be converted: {obstacle}; look for a GGUF of it"
+    )
+
+
+def convert(repo: str, folder: Path, quant: str, output: Path) -> None:
+    config = _read(folder / "config.json")
+    num_heads, num_layers = config["num_attention_heads"], config["num_hidden_layers"]
+    num_kv_heads = config.get("num_key_value_heads", num_heads)
+    head_size = config.get("head_dim") or config["hidden_size"] // num_heads
+    with replacing_by_name(output) as temporary:
+        writer = gguf.GGUFWriter(temporary, "llama", use_temp_file=True)
+        writer.add_name(repo.split("/")[-1])
+        writer.add_file_type(QUANTS[quant])
+        writer.add_context_length(config["max_position_embeddings"])
+        writer.add_embedding_length(config["hidden_size"])
+        writer.add_feed_forward_length(config["intermediate_size"])
+        writer.add_block_count(num_layers)
+        writer.add_head_count(num_heads)
+        writer.add_head_count_kv(num_kv_heads)
+        writer.add_key_length(head_size)
+        writer.add_value_length(head_size)
+        writer.add_rope_dimension_count(head_size)
+        writer.add_rope_freq_base(_rope(config).get("rope_theta", 10000.0))
+        writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+        _add_vocabulary(writer, folder, config["vocab_size"])
+
+        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, num_layers)
+        for name, values in _tensors(folder):
+            if name.endswith("inv_freq"):
+                continue
+            if re.search(r"\.[qk]_proj\.", name):
+                # Hugging Face rotates the two halves of a head, llama.cpp neighbouring pairs.
+                by_half = values.reshape(-1, 2, head_size // 2, *values.shape[1:])
+                values = by_half.swapaxes(1, 2).reshape(values.shape)
+            kind = gguf.GGMLQuantizationType[quant if values.ndim == 2 else "F32"]
+            if values.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0]:
+                kind = gguf.GGMLQuantizationType.F16
+            known = names.get_name(name, try_suffixes=(".weight", ".bias"))
+            if known is None:
+                raise InputError(f"-hf {repo}: cannot convert its tensor {name}")
+            writer.add_tensor(known, gguf.quantize(values, kind), raw_dtype=kind)
+        write_gguf(writer)
+
+
+def write_gguf(writer: gguf.GGUFWriter) -> None:
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
+    tokenizer = _read(folder / "tokenizer.json")
+    spellings = [f"[PAD{token}]" for token in range(size)]
+    kinds = [gguf.TokenType.UNUSED] * size
+    for spelling, token in tokenizer["model"]["vocab"].items():
+        spellings[token], kinds[token] = spelling, gguf.TokenType.NORMAL
+    for added in tokenizer["added_tokens"]:
+        kind = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
+        spellings[added["id"]], kinds[added["id"]] = added["content"], kind
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(_pre_tokenizer(tokenizer))
+    writer.add_token_list(spellings)
+    writer.add_token_types(kinds)
+    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
+
+
+def _rope(config: dict[str, Any]) -> dict[str, Any]:
+    """Newer files have these settings in an object of their own."""
+    return config.get("rope_parameters") or config
+
+
+def _pre_tokenizer(tokenizer: dict[str, Any]) -> str:
+    top = tokenizer.get("pre_tokenizer") or {}
+    steps = top.get("pretokenizers", [top])
+    if tokenizer.get("normalizer") or any(step.get("add_prefix_space") for step in steps):
+        return ""
+    return _PRE_TOKENIZERS.get(tuple(step.get("type") for step in steps), "")
+
+
+def _tensors(folder: Path) -> Iterator[tuple[str, NDArray[np.float32]]]:
+    """Read safetensors by hand, as numpy's loader for them has no bfloat16."""
+    for path in sorted(folder.glob("model*.safetensors")):
+        raw = np.memmap(path, np.uint8, "r")
+        data_start = 8 + int(raw[:8].view("<u8")[0])
+        header = json.loads(raw[8:data_start].tobytes())
+        header.pop("__metadata__", None)
+        for name, entry in header.items():
+            start, stop = entry["data_offsets"]
+            data = np.asarray(raw[data_start + start : data_start + stop])
+            if entry["dtype"] == "BF16":
+                values = (data.view("<u2").astype(np.uint32) << 16).view(np.float32)
+            else:
+                values = data.view({"F16": "<f2", "F32": "<f4"}[entry["dtype"]]).astype(np.float32)
+            yield name, values.reshape(entry["shape"])
+
+
+def _read(path: Path) -> dict[str, Any]:
+    content: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
+    return content

@@ -1,0 +1,159 @@
+"""`-hf REPO[:QUANT]`: a GGUF from the Hugging Face Hub, converted once if need be."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from lookup_base.errors import InputError, UsageError, blaming
+from lookup_base.folders import user_cache_folder
+
+_SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+_CONVERTED_QUANT = "Q8_0"
+_DOWNLOADED_QUANT = "Q4_K_M"
+_HUB_SECONDS = 20
+_log = logging.getLogger("lookup")
+
+
+def fetch_model(reference: str, file: str | None = None, *, offline: bool = False) -> Path:
+    """Return the local file. A model that is here already needs no network."""
+    repo, _, quant = reference.partition(":")
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo) or not re.fullmatch(r"[\w.-]*", quant):
+        raise UsageError(f"-hf: {reference!r} is not of the form USER/MODEL or USER/MODEL:QUANT")
+    name = f"{repo.replace('/', '--')}-{quant.upper() or _CONVERTED_QUANT}.gguf"
+    converted = user_cache_folder() / "models" / name
+    if file is None and converted.exists():
+        return converted
+
+    with _hub_errors(reference):
+        if found := _already_here(repo, file, quant or _DOWNLOADED_QUANT):
+            return found
+        names = _local_files(repo) if offline else _remote_files(repo)
+        if offline and not names:
+            raise InputError(f"-hf {reference}: is not downloaded yet, and --offline forbids it")
+        if file or _ggufs(names):
+            wanted = _shards(_choose(reference, names, file, quant))
+            _log.info(f"Fetching {wanted[0]} from {repo}.")
+            return _download(repo, wanted, offline) / wanted[0]
+        return _convert(
+            reference, repo, names, quant.upper() or _CONVERTED_QUANT, converted, offline
+        )
+
+
+def _convert(
+    reference: str, repo: str, names: list[str], quant: str, output: Path, offline: bool
+) -> Path:
+    from lookup_cli.models.convert import QUANTS, check_convertible, convert
+
+    weights = [name for name in names if re.fullmatch(r"model[^/]*\.safetensors", name)]
+    if not weights or not {"config.json", "tokenizer.json"} <= set(names):
+        raise InputError(f"-hf {reference}: has neither a GGUF nor safetensors to convert")
+    if (shards := re.search(r"-of-(\d+)", weights[0])) and len(weights) < int(shards[1]):
+        raise InputError(f"-hf {reference}: is only partly downloaded; run this again when online")
+    if quant not in QUANTS:
+        raise UsageError(f"-hf {reference}: has no GGUF, and converts only to {', '.join(QUANTS)}")
+    small = [
+        name
+        for name in names
+        if re.fullmatch(r"(config|tokenizer\w*)\.json|chat_template\.jinja", name)
+    ]
+    check_convertible(repo, _download(repo, small, offline))
+    _log.info(f"Fetching {repo} and converting it to {quant}. This happens once.")
+    folder = _download(repo, small + weights, offline)
+    with blaming(output.parent, "make the folder"):
+        output.parent.mkdir(parents=True, exist_ok=True)
+    convert(repo, folder, quant, output)
+    return output
+
+
+def _ggufs(names: list[str]) -> list[str]:
+    """List the models: not vision projectors, and only the first file of a split one."""
+    return [
+        name
+        for name in sorted(names)
+        if name.endswith(".gguf") and "mmproj" not in name and _shards(name)[0] == name
+    ]
+
+
+def _with_quant(names: list[str], quant: str) -> list[str]:
+    pattern = re.compile(rf"(?<![a-z0-9]){re.escape(quant)}[.-]", re.IGNORECASE)
+    return [name for name in _ggufs(names) if pattern.search(name)]
+
+
+def _choose(reference: str, names: list[str], file: str | None, quant: str) -> str:
+    if file:
+        matches = [file] if file in names else []
+    else:
+        matches = _with_quant(names, quant or _DOWNLOADED_QUANT) or ([] if quant else _ggufs(names))
+    if not matches:
+        listed = ", ".join(_ggufs(names)) or "no GGUF"
+        raise InputError(f"-hf {reference}: has no {file or quant}; it has {listed}")
+    return matches[0]
+
+
+def _shards(name: str) -> list[str]:
+    if not (match := _SHARD.search(name)):
+        return [name]
+    stem, total = name[: match.start()], match[2]
+    return [f"{stem}-{number:05}-of-{total}.gguf" for number in range(1, max(int(total), 1) + 1)]
+
+
+def _already_here(repo: str, file: str | None, quant: str) -> Path | None:
+    names = _local_files(repo)
+    for name in [file] if file else _with_quant(names, quant):
+        if set(_shards(name)) <= set(names) and (folder := _local_folder(repo)):
+            return folder / name
+    return None
+
+
+def _local_folder(repo: str) -> Path | None:
+    from huggingface_hub import constants
+
+    root = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+    revision = root / "refs" / "main"
+    return root / "snapshots" / revision.read_text().strip() if revision.is_file() else None
+
+
+def _local_files(repo: str) -> list[str]:
+    folder = _local_folder(repo)
+    if folder is None:
+        return []
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+
+
+def _remote_files(repo: str) -> list[str]:
+    """List the repository, or, where the Hub cannot be reached, what we have of it."""
+    from huggingface_hub import model_info
+
+    try:
+        # list_repo_files has no timeout, and would wait for ever on a network that stays silent.
+        return [file.rfilename for file in model_info(repo, timeout=_HUB_SECONDS).siblings or ()]
+    except Exception:
+        if names := _local_files(repo):
+            return names
+        raise
+
+
+def _download(repo: str, names: list[str], offline: bool) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    if not set(names) <= set(_local_files(repo)):
+        # All of them: if the repository has a new commit, its folder lacks those that we had.
+        for name in names:
+            hf_hub_download(repo, name, local_files_only=offline)
+    folder = _local_folder(repo)
+    if folder is None:
+        raise InputError(f"-hf {repo}: the download left no files in the Hub's cache")
+    return folder
+
+
+@contextmanager
+def _hub_errors(reference: str) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # The client raises its own, its HTTP library's and the system's.
+        cause = " ".join(str(error).split())[:300] or type(error).__name__
+        raise InputError(f"-hf {reference}: cannot fetch it: {cause}") from error

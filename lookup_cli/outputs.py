@@ -1,0 +1,126 @@
+"""The one rule for every file that we write, checked before the work starts.
+
+An output may replace only an empty file or one of its own kind, and never an input. `--force` lifts
+the first half. Earlier runs are lost in no case.
+"""
+
+import itertools
+import logging
+import os
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from cache_formats.runs import holds_runs, is_cache, runs_are_in
+from lookup_base.atomic import check_writable
+from lookup_base.errors import InputError, UsageError, blaming
+from lookup_cli.corpus.settings import Input, Reading
+from lookup_cli.corpus.streams import ignore_bytes
+from lookup_cli.corpus.token_files import read_tokens
+
+_PLOT_EDGE_BYTES = 1 << 16
+
+
+class Kind(NamedTuple):
+    name: str
+    recognises: Callable[[Path], bool]  # It may raise InputError for "no".
+
+
+class Output(NamedTuple):
+    path: Path
+    backup: Path | None = None  # Where the file that it replaces is kept.
+
+
+def _is_token_file(path: Path) -> bool:
+    return next(read_tokens(Input(path), Reading(), None, ignore_bytes), None) is not None
+
+
+def _is_plot(path: Path) -> bool:
+    """A photograph or a paper has a plot's suffix too, but not its maker's name."""
+    with path.open("rb") as file:
+        start = file.read(_PLOT_EDGE_BYTES)
+        file.seek(max(0, path.stat().st_size - _PLOT_EDGE_BYTES))
+        marks = (b"Software\0Matplotlib", b"<dc:title>Matplotlib", b"/Creator (Matplotlib")
+        return any(mark in edge for edge in (start, file.read()) for mark in marks)
+
+
+CACHE = Kind("a lookup cache", is_cache)
+TOKENS = Kind("a token file", _is_token_file)
+PLOT = Kind("a plot", _is_plot)
+
+
+def check_output(
+    path: Path,
+    kind: Kind,
+    inputs: Iterable[Path | None],
+    *,
+    force: bool | None,
+    merged: Sequence[Path] = (),
+) -> Output:
+    """`force` is None where there is no such option. `merged` go into the output, and may be it."""
+    check_writable(path)
+    if not path.exists():
+        return Output(path)
+    if _is_among(path, inputs):
+        raise UsageError(f"{path}: is an input too, and would be overwritten")
+    if not path.stat().st_size or _is_among(path, merged):
+        return Output(path)
+    is_own_kind = _is_of(kind, path)
+    if not (is_own_kind or force):
+        remedy = "give another name" + ("" if force is None else ", or --force")
+        raise InputError(f"{path}: exists and is not {kind.name}, so it is left alone; {remedy}")
+    would_lose_runs = _would_lose_runs(path, merged)
+    if would_lose_runs and not (force and kind is CACHE):
+        remedy = "name it as an input too" if merged else "give another name, or delete it"
+        raise InputError(f"{path}: holds earlier runs, which would be lost; {remedy}")
+    # `merge a b` is the usual slip for `merge a b out`.
+    if would_lose_runs or (merged and is_own_kind):
+        return Output(path, _backup_for(path, merged))
+    return Output(path)
+
+
+def check_dynamic(path: Path, inputs: Iterable[Path | None]) -> None:
+    """For a cache that runs will be added to."""
+    check_output(path, CACHE, inputs, force=None, merged=[path])
+    if not path.exists() or not path.stat().st_size:
+        return
+    if os.geteuid() not in (0, path.stat().st_uid):
+        raise InputError(
+            f"-lcd {path}: is another user's, and saving would make it yours; to read it, use -lcs"
+        )
+    if not holds_runs(path):
+        logging.getLogger("lookup").warning(
+            f"-lcd {path}: is a static cache, and your text will be added to it. "
+            "To only draft from it, use -lcs."
+        )
+
+
+def _is_among(path: Path, others: Iterable[Path | None]) -> bool:
+    return any(other and os.path.exists(other) and other.samefile(path) for other in others)
+
+
+def _is_of(kind: Kind, path: Path) -> bool:
+    with blaming(path, "read"):
+        try:
+            return kind.recognises(path)
+        except InputError:
+            return False
+
+
+def _would_lose_runs(path: Path, merged: Sequence[Path]) -> bool:
+    return holds_runs(path) and not (merged and runs_are_in(path, merged))
+
+
+def _backup_for(path: Path, merged: Sequence[Path]) -> Path:
+    """An older backup gives way only if it could be made again."""
+    names = (f"{path.name}.bak{number if number > 1 else ''}" for number in itertools.count(1))
+    return next(
+        backup
+        for backup in map(path.with_name, names)
+        if not os.path.lexists(backup)
+        or (
+            is_cache(backup)
+            and not _is_among(backup, merged)
+            and not _would_lose_runs(backup, merged)
+        )
+    )
