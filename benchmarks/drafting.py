@@ -22,15 +22,15 @@ def step_from_python(tokens: Path, static: Path | None) -> float:
     import numpy as np
 
     from lookup_cli.decoding.cost_curve import linear_cost
-    from lookup_cli.decoding.replay import Request, replay, replay_limits
+    from lookup_cli.decoding.replay import Recording, replay, replay_limits
     from lookup_cli.drafting.catalog import make_drafter
     from lookup_cli.drafting.settings import Speculation
-    from lookup_cli.engine.sources import Sources, open_knowledge
+    from lookup_cli.engine.draft_files import DraftFiles, open_knowledge
 
     ids = np.load(tokens)
-    requests = [Request(ids[:0], ids[start : start + 4096]) for start in range(0, len(ids), 4096)]
+    requests = [Recording(ids[:0], ids[start : start + 4096]) for start in range(0, len(ids), 4096)]
     speculation = Speculation(spec_type="ngram-cache", draft_n_max=8)
-    drafter = make_drafter(speculation, open_knowledge(Sources(static), None))
+    drafter = make_drafter(speculation, open_knowledge(DraftFiles(static), None))
     figures = replay(drafter, requests, replay_limits(linear_cost(0.25)), compiled=False)
     return 1e6 * figures.draft_seconds / figures.num_steps
 

@@ -21,7 +21,7 @@ from harness import print_markdown
 
 from cache_formats.dynamic import add_to_dynamic
 from cache_formats.identity import Vocabulary
-from cache_formats.memory import History, Memory, Run
+from cache_formats.learned import History, Learned, Run
 from lookup_base.errors import InputError
 from lookup_cli.api import create_cache, merge_caches
 
@@ -37,7 +37,7 @@ def jobs(inputs: Path) -> dict[str, tuple[Job, str]]:
     np.save(inputs / "corpus.npy", TOKENS)
     create_cache([inputs / "corpus.npy"], inputs / "other.bin")
     create = partial(create_cache, [inputs / "corpus.npy"], memory="4M")
-    learned = Memory(History.of([Run(TOKENS[:1000], TOKENS[1000:100_000])]))
+    learned = Learned(History.of([Run(TOKENS[:1000], TOKENS[1000:100_000])]))
     save = partial(add_to_dynamic, learned=learned, vocabulary=VOCABULARY)
     return {
         "`create`": (create, "out.lkc"),

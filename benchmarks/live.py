@@ -13,19 +13,19 @@ import numpy as np
 from harness import arguments, model_path, print_machine, print_markdown
 
 from cache_formats.tables import Tokens
-from lookup_cli.decoding.replay import Request, replay, replay_limits
+from lookup_cli.decoding.replay import Recording, replay, replay_limits
 from lookup_cli.drafting.catalog import make_drafter
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation
-from lookup_cli.engine.loaded_model import Ask, LoadedModel
-from lookup_cli.engine.sources import Sources
+from lookup_cli.engine.draft_files import DraftFiles
+from lookup_cli.engine.loaded_model import LoadedModel, Request
 from lookup_cli.jobs.bench import Bench
 from lookup_cli.jobs.progress import SILENT
 from lookup_cli.llama.settings import Engine, Sampling
 
 KINDS = ("conversation", "translation", "summarization", "qa", "math_reasoning", "rag")
 PER_KIND = 8
-ASK = Ask(max_tokens=128, sampling=Sampling(temperature=0))
+REQUEST = Request(max_tokens=128, sampling=Sampling(temperature=0))
 FIXED = [
     Speculation(spec_type=name, draft_n_max=length)
     for name, length in itertools.product(
@@ -53,7 +53,7 @@ def best_fixed(model: LoadedModel, prompts: list[Tokens], answers: list[list[int
     for row, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
         cost = model.cost_curve().relative(len(prompt) + len(answer) // 2)
         for column, choice in enumerate(FIXED):
-            request = Request(prompt, np.array(answer, np.int32))
+            request = Recording(prompt, np.array(answer, np.int32))
             figures = replay(make_drafter(choice, Knowledge()), [request], replay_limits(cost))
             speedups[row, column] = len(answer) / sum(
                 cost[k] * n for k, n in figures.steps_by_sent.items()
@@ -88,7 +88,7 @@ def main() -> None:
             contenders = {"auto": Speculation()}
             if options.draft_model and name in KINDS:
                 contenders["helped"] = Speculation(draft_model=str(options.draft_model))
-            result = Bench(model, Sources(), ASK).run(prompts, contenders, False, SILENT)
+            result = Bench(model, DraftFiles(), REQUEST).run(prompts, contenders, False, SILENT)
             control, auto, *helped = result["results"]
             yield [
                 name,

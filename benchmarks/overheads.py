@@ -11,15 +11,15 @@ import numpy as np
 from harness import arguments, print_markdown
 
 from cache_formats.dynamic import add_to_dynamic
-from cache_formats.memory import MAX_HISTORY_TOKENS, History, Memory, Run
+from cache_formats.learned import MAX_HISTORY_TOKENS, History, Learned, Run
 from lookup_base.jit import clock
 from lookup_cli.corpus.settings import Reading
 from lookup_cli.drafting.catalog import make_drafter
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation
-from lookup_cli.engine.loaded_model import Ask, LoadedModel
+from lookup_cli.engine.draft_files import DraftFiles, read_references
+from lookup_cli.engine.loaded_model import LoadedModel, Request
 from lookup_cli.engine.session import Session
-from lookup_cli.engine.sources import Sources, read_references
 from lookup_cli.llama.binding_peer import BindingPeer
 from lookup_cli.llama.settings import Engine, Sampling
 
@@ -39,9 +39,9 @@ def plain_beside_the_binding(model: LoadedModel) -> str:
     peer = BindingPeer(model.gguf.path, model.engine, model.context_size(), prompt_lookup=False)
     prompt, ratios = model.tokenizer.encode_whole(b"The history of the bicycle begins"), []
     for _ in range(5):
-        session = Session(model, Speculation(spec_type="none"), Sources())
+        session = Session(model, Speculation(spec_type="none"), DraftFiles())
         mine = session.generate(
-            prompt, Ask(max_tokens=100, sampling=Sampling(temperature=0))
+            prompt, Request(max_tokens=100, sampling=Sampling(temperature=0))
         ).finish()
         theirs = peer.generate(prompt, 100, Sampling(temperature=0))
         ratios.append(mine.tokens_per_second * theirs.decode_seconds / len(theirs.tokens))
@@ -60,7 +60,7 @@ def main() -> None:
             Run(run[:200], run[200:])
             for run in np.resize(tokens, MAX_HISTORY_TOKENS).reshape(-1, 512)
         ]
-        add_to_dynamic(dynamic, Memory(History.of(runs)), model.tokenizer.vocabulary)
+        add_to_dynamic(dynamic, Learned(History.of(runs)), model.tokenizer.vocabulary)
         reference.write_text(model.tokenizer.decode(tokens[:100_000]))
         rows = [
             (
@@ -75,12 +75,12 @@ def main() -> None:
             ),
             (
                 "starting `auto` with a full dynamic `.lkc`",
-                seconds(lambda: Session(model, Speculation(), Sources(dynamic=dynamic))),
+                seconds(lambda: Session(model, Speculation(), DraftFiles(dynamic=dynamic))),
                 "0.3 s",
             ),
             (
                 "starting it with a reference of 100,000 tokens",
-                seconds(lambda: Session(model, Speculation(), Sources(references=(reference,)))),
+                seconds(lambda: Session(model, Speculation(), DraftFiles(references=(reference,)))),
                 "0.3 s",
             ),
             (

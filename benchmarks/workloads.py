@@ -12,18 +12,18 @@ from pathlib import Path
 import numpy as np
 from harness import arguments, print_markdown
 
-from cache_formats.memory import Memory
+from cache_formats.learned import Learned
 from lookup_cli.corpus.documents import Corpus
 from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.decoding.cost_curve import linear_cost
-from lookup_cli.decoding.replay import Request, replay, replay_limits
+from lookup_cli.decoding.replay import Recording, replay, replay_limits
 from lookup_cli.drafting.auto.drafter import AutoDrafter
 from lookup_cli.drafting.auto.network import NUM_ROWS, SHAPE_NAME
 from lookup_cli.drafting.catalog import make_drafter
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation
 from lookup_cli.jobs.progress import SILENT
-from lookup_cli.jobs.requests import Chunking, Requests
+from lookup_cli.jobs.recordings import Chunking, Recordings
 from lookup_cli.llama.tokenizer import Tokenizer
 
 COSTS = (0.25, 0.02)
@@ -43,11 +43,11 @@ MIN_SAMPLES = 500
 def held_out(folder: Path, workload: Path) -> Knowledge:
     trained = np.load(folder / f"without-{workload.stem}.npy")
     weights = np.pad(trained, [(0, NUM_ROWS - len(trained)), (0, 0)])
-    return Knowledge(has_dynamic=True, memory=Memory(weights={SHAPE_NAME: weights.ravel()}))
+    return Knowledge(has_dynamic=True, memory=Learned(weights={SHAPE_NAME: weights.ravel()}))
 
 
 def speedups(
-    speculation: Speculation, knowledge: Knowledge, requests: list[Request], branches: int = 64
+    speculation: Speculation, knowledge: Knowledge, requests: list[Recording], branches: int = 64
 ) -> list[float]:
     results, figures = [], None
     for cost in COSTS:
@@ -58,7 +58,7 @@ def speedups(
     return results
 
 
-def calibration_gap(knowledge: Knowledge, requests: list[Request]) -> float:
+def calibration_gap(knowledge: Knowledge, requests: list[Recording]) -> float:
     """Return the largest gap, in points, between a tenth's predicted and real hit rates."""
     drafter = AutoDrafter(Speculation(), knowledge)
     chances, hits = [], []
@@ -79,7 +79,7 @@ def measure(
     model: Path, weights: Path, with_peers: bool, workload: Path
 ) -> tuple[dict[str, list[float]], float]:
     corpus = Corpus([Input(workload)], Reading())
-    requests = list(Requests(corpus, Tokenizer.open(model), Chunking()).read(SILENT))
+    requests = list(Recordings(corpus, Tokenizer.open(model), Chunking()).read(SILENT))
     knowledge = held_out(weights, workload)
     rows = {
         name: np.max([speedups(choice, knowledge, requests) for choice in choices], axis=0).tolist()

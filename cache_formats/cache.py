@@ -13,7 +13,7 @@ from typing import IO, BinaryIO
 from cache_formats import llama_format
 from cache_formats.container import MAGIC, Container, ContainerWriter, natural
 from cache_formats.identity import Format, Vocabulary
-from cache_formats.memory import Memory, read_memory, write_memory
+from cache_formats.learned import Learned, read_learned, write_learned
 from cache_formats.packed import Packed
 from cache_formats.packing import read_counts, view_counts, write_counts
 from cache_formats.tables import Table, Totals, add_streams, whole_keys
@@ -62,12 +62,12 @@ class Cache:
             )
 
     @cached_property
-    def memory(self) -> Memory:
-        return read_memory(self._container)
+    def learned(self) -> Learned:
+        return read_learned(self._container)
 
     def check_fits(self, vocabulary: Vocabulary) -> None:
         check_same_tokenizer(self.path, self.vocabulary, vocabulary)
-        max_token = max(self._stored.max_token, int(self.memory.history.tokens.max(initial=-1)))
+        max_token = max(self._stored.max_token, int(self.learned.history.tokens.max(initial=-1)))
         check_ids_fit(self.path, max_token, vocabulary)
 
     def stored_tables(self) -> Iterator[Table]:
@@ -76,17 +76,17 @@ class Cache:
 
     def tables(self) -> Iterator[Table]:
         """Yield all counts, the history's too, as a sorted stream with whole keys."""
-        return with_tables(self.stored_tables(), self.memory.history.tables())
+        return with_tables(self.stored_tables(), self.learned.history.tables())
 
     def all_packed(self) -> Packed:
         """Like `packed`, with the history's counts too."""
-        if not self.memory.history:
+        if not self.learned.history:
             return self.packed
         return view_counts(_pack_in_memory(self.tables(), str(self.path)))
 
     def summary(self) -> CacheSummary:
         totals = self._stored
-        if self.memory.history:
+        if self.learned.history:
             totals = Totals()
             for table in self.tables():
                 totals.add(table)
@@ -156,29 +156,29 @@ def write_cache(
     blocks: Iterable[Table],
     *,
     vocabulary: Vocabulary | None = None,
-    memory: Memory | None = None,
+    learned: Learned | None = None,
     private: bool = False,
     backup: Path | None = None,
     scratch: Path | None = None,
 ) -> CacheSummary:
     """Write a sorted stream with whole keys, atomically.
 
-    llama.cpp's format takes a memory as the counts of its history.
+    llama.cpp's format takes what was learned as the counts of its history.
     """
-    memory = memory or Memory()
-    with replacing(path, private=private or bool(memory), backup=backup) as file:
+    learned = learned or Learned()
+    with replacing(path, private=private or bool(learned), backup=backup) as file:
         if cache_format is Format.LLAMA:
-            totals = llama_format.write_tables(file, with_tables(blocks, memory.history.tables()))
+            totals = llama_format.write_tables(file, with_tables(blocks, learned.history.tables()))
         else:
             folder = scratch or path.resolve().parent
-            totals = _write_mapped(file, blocks, vocabulary, memory, lambda: scratch_file(folder))
+            totals = _write_mapped(file, blocks, vocabulary, learned, lambda: scratch_file(folder))
         size = file.seek(0, 2)
     return CacheSummary.of(cache_format, totals, size)
 
 
 def _pack_in_memory(blocks: Iterable[Table], name: str) -> Container:
     file = io.BytesIO()
-    _write_mapped(file, _made_ahead(iter(blocks)), None, Memory(), io.BytesIO)
+    _write_mapped(file, _made_ahead(iter(blocks)), None, Learned(), io.BytesIO)
     return Container(file.getbuffer(), name)
 
 
@@ -197,11 +197,11 @@ def _write_mapped(
     file: BinaryIO,
     blocks: Iterable[Table],
     vocabulary: Vocabulary | None,
-    memory: Memory,
+    learned: Learned,
     open_scratch: Callable[[], IO[bytes]],
 ) -> Totals:
     writer = ContainerWriter(file)
     totals = write_counts(writer, blocks, open_scratch)
-    write_memory(writer, memory)
+    write_learned(writer, learned)
     writer.finish({**asdict(totals), "vocabulary": vocabulary and asdict(vocabulary)})
     return totals

@@ -8,24 +8,26 @@ from filelock import FileLock, Timeout
 
 from cache_formats.cache import open_for, write_cache
 from cache_formats.identity import Format, Vocabulary
-from cache_formats.memory import Memory
+from cache_formats.learned import Learned
 from lookup_base.atomic import check_writable
 from lookup_base.errors import InputError, blaming
 
 _LOCK_SECONDS = 120
 
 
-def add_to_dynamic(path: Path, learned: Memory, vocabulary: Vocabulary) -> None:
+def add_to_dynamic(path: Path, learned: Learned, vocabulary: Vocabulary) -> None:
     """Add what a run learned to whatever is on disk by now."""
     with _locked(path):
         check_writable(path)
         stored = open_for(path, vocabulary) if path.exists() else None
         cache_format = stored.format if stored and stored.size else Format.for_name(path)
         if cache_format is Format.MAPPED:
-            learned = (stored.memory if stored else Memory()).followed_by(learned)
+            learned = (stored.learned if stored else Learned()).followed_by(learned)
         vocabulary = (stored.vocabulary if stored else None) or vocabulary
         blocks = stored.stored_tables() if stored else ()
-        write_cache(path, cache_format, blocks, vocabulary=vocabulary, memory=learned, private=True)
+        write_cache(
+            path, cache_format, blocks, vocabulary=vocabulary, learned=learned, private=True
+        )
 
 
 def holding_off_runs(path: Path) -> contextlib.AbstractContextManager[None]:

@@ -18,7 +18,7 @@ from cache_formats.tables import (
     MAX_TOKEN,
     TOKEN_BITS,
     Counts,
-    Rows,
+    PackedRows,
     Table,
     Totals,
     compare_rows,
@@ -141,7 +141,7 @@ def _scan(words: Words, offsets: Offsets, orders: NDArray[np.int8]) -> tuple[int
 
 
 @kernel
-def _pack_keys(words: Words, offsets: Offsets, order: int, keys: Rows) -> bool:
+def _pack_keys(words: Words, offsets: Offsets, order: int, keys: PackedRows) -> bool:
     """Return whether the keys are in order already, as in the files that we write."""
     in_order = True
     for record in range(len(offsets)):
@@ -152,7 +152,7 @@ def _pack_keys(words: Words, offsets: Offsets, order: int, keys: Rows) -> bool:
 
 
 @kernel
-def _end_of_repeats(keys: Rows, record: int) -> int:
+def _end_of_repeats(keys: PackedRows, record: int) -> int:
     """A key can have several records, as in files that were joined with `cat`."""
     end = record + 1
     while end < len(keys) and compare_rows(keys, record, keys, end) == 0:
@@ -186,7 +186,7 @@ def _sort_by_token(pairs: Offsets, size: int, spare: Offsets, starts: Offsets) -
 
 @allocating_kernel
 def _gather(
-    words: Words, offsets: Offsets, keys: Rows, order: int, rows: Rows, counts: Counts
+    words: Words, offsets: Offsets, keys: PackedRows, order: int, rows: PackedRows, counts: Counts
 ) -> int:
     spare, starts = np.empty(len(counts), np.int64), np.empty(_RADIX_MASK + 2, np.int64)
     pairs = np.empty(len(counts), np.int64)
@@ -220,7 +220,7 @@ def _gather(
 
 
 @kernel
-def _encode(rows: Rows, counts: Counts, order: int, words: Words) -> int:
+def _encode(rows: PackedRows, counts: Counts, order: int, words: Words) -> int:
     size = start = 0
     while start < len(rows):
         end = end_of_key(rows, start, order)

@@ -15,8 +15,8 @@ from cache_formats.cache import (
 )
 from cache_formats.dynamic import holding_off_runs
 from cache_formats.identity import Format, Vocabulary
+from cache_formats.learned import Learned
 from cache_formats.llama_format import KEY_SLOTS, read_tables
-from cache_formats.memory import Memory
 from cache_formats.tables import Table, Totals
 from cache_formats.tally import Tally
 from lookup_base.errors import InputError
@@ -35,7 +35,7 @@ def merge_caches(
 ) -> CacheSummary:
     """Write the sum of `inputs`, among which `output` may be. Later inputs count as newer."""
     vocabulary = _common_vocabulary(inputs, cache_format, vocabulary)
-    memory = Memory()
+    learned = Learned()
     private, num_remembered = False, 0
     folder = scratch or output.resolve().parent
     with holding_off_runs(output), Tally(memory_bytes // 2, folder) as tally:
@@ -45,11 +45,11 @@ def merge_caches(
                 tables = read_tables(path, window_bytes=min(memory_bytes // 12, 1 << 27))
             elif cache_format is Format.LLAMA:
                 cache = Cache(path)
-                tables, private = cache.tables(), private or bool(cache.memory)
+                tables, private = cache.tables(), private or bool(cache.learned)
             else:
                 cache = Cache(path)
-                num_remembered += len(cache.memory.history)
-                tables, memory = cache.stored_tables(), memory.followed_by(cache.memory)
+                num_remembered += len(cache.learned.history)
+                tables, learned = cache.stored_tables(), learned.followed_by(cache.learned)
             seen = Totals()
             for table in tables:
                 seen.add(table)
@@ -57,7 +57,7 @@ def merge_caches(
             if vocabulary:
                 check_ids_fit(path, seen.max_token, vocabulary)
             on_input_done()
-        if num_dropped := num_remembered - len(memory.history):
+        if num_dropped := num_remembered - len(learned.history):
             logging.getLogger("lookup").warning(
                 f"{output} leaves out the oldest {num_dropped:,} "
                 "tokens of history, which is bounded."
@@ -71,12 +71,12 @@ def merge_caches(
             cache_format,
             tally.blocks(),
             vocabulary=vocabulary,
-            memory=memory,
+            learned=learned,
             private=private or not all(path.stat().st_mode & stat.S_IROTH for path in inputs),
             backup=backup,
             scratch=scratch,
         )
-    return Cache(output).summary() if memory else summary
+    return Cache(output).summary() if learned else summary
 
 
 def _common_vocabulary(

@@ -39,7 +39,7 @@ from cache_formats.tables import (
     MAX_ORDER,
     MAX_TOKEN,
     Counts,
-    Rows,
+    PackedRows,
     Table,
     Totals,
     compare_rows,
@@ -182,7 +182,7 @@ def read_counts(container: Container, packed: Packed) -> Iterator[Table]:
 
 
 @kernel
-def _sure_hashes(rows: Rows, counts: Counts, hashes: NDArray[np.int64]) -> int:
+def _sure_hashes(rows: PackedRows, counts: Counts, hashes: NDArray[np.int64]) -> int:
     size = start = 0
     while start < len(rows):
         end, total, best = end_of_key(rows, start, 2), 0, 0
@@ -203,7 +203,7 @@ def _mark(hashes: NDArray[np.int64], words: Words) -> None:
 
 @inline
 def _write_summary(
-    rows: Rows, counts: Counts, order: int, start: int, end: int, words: Words, at: int
+    rows: PackedRows, counts: Counts, order: int, start: int, end: int, words: Words, at: int
 ) -> None:
     total = 0
     first = second = third = 0  # Each ranks by count, and then by the lower id.
@@ -221,7 +221,7 @@ def _write_summary(
 
 @kernel
 def _pack(
-    rows: Rows,
+    rows: PackedRows,
     counts: Counts,
     order: int,
     keys_by_first: Words,
@@ -255,7 +255,13 @@ def _pack(
 
 @kernel
 def _unpack(
-    words: Words, layout: Layout, order: int, start: int, stop: int, rows: Rows, counts: Counts
+    words: Words,
+    layout: Layout,
+    order: int,
+    start: int,
+    stop: int,
+    rows: PackedRows,
+    counts: Counts,
 ) -> int:
     """Fill in the rows of keys `start` to `stop`. Return their number, or 0 if they are damaged."""
     size = first = 0

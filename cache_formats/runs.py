@@ -50,13 +50,13 @@ def runs_are_in(path: Path, others: Iterable[Path]) -> bool:
 
 
 def _has_history(path: Path) -> bool:
-    return detect_format(path) is Format.MAPPED and bool(Cache(path).memory.history)
+    return detect_format(path) is Format.MAPPED and bool(Cache(path).learned.history)
 
 
 def _tables(path: Path, only_history: bool = False) -> Iterator[Table]:
     if detect_format(path) is Format.LLAMA:
         return iter(()) if only_history else read_tables(path, _WINDOW_BYTES)
-    return Cache(path).memory.history.tables() if only_history else Cache(path).tables()
+    return Cache(path).learned.history.tables() if only_history else Cache(path).tables()
 
 
 def _hashes(table: Table) -> NDArray[np.uint64]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from lookup_base.jit import inline, kernel
 
 Tokens = NDArray[np.int32]
-Rows = NDArray[np.int64]
+PackedRows = NDArray[np.int64]
 Counts = NDArray[np.int32]
 
 TOKEN_BITS = 21
@@ -27,11 +27,11 @@ class Table:
     """How often each token followed each key of `order` tokens.
 
     A row is a key and then one follower, packed three tokens to a word with the first in
-    the highest bits. Rows are distinct and sorted.
+    the highest bits. PackedRows are distinct and sorted.
     """
 
     order: int
-    rows: Rows
+    rows: PackedRows
     counts: Counts
 
     @classmethod
@@ -90,7 +90,7 @@ def count_ngrams(tokens: Tokens, order: int) -> Table:
     return Table(order, rows[:size].copy(), table.counts[:size].copy())
 
 
-def sorting_order(rows: Rows) -> NDArray[np.int64]:
+def sorting_order(rows: PackedRows) -> NDArray[np.int64]:
     return np.argsort(rows[:, 0]) if rows.shape[1] == 1 else np.lexsort(rows.T[::-1])
 
 
@@ -140,18 +140,18 @@ def whole_keys(blocks: Iterable[Table]) -> Iterator[Table]:
 
 
 @inline
-def token_at(rows: Rows, row: int, column: int) -> int:
+def token_at(rows: PackedRows, row: int, column: int) -> int:
     return (rows[row, column // 3] >> (TOKEN_BITS * (2 - column % 3))) & MAX_TOKEN
 
 
 @inline
-def put_token(rows: Rows, row: int, column: int, token: int) -> None:
+def put_token(rows: PackedRows, row: int, column: int, token: int) -> None:
     """Fill a column that still holds zero."""
     rows[row, column // 3] |= np.int64(token) << (TOKEN_BITS * (2 - column % 3))
 
 
 @inline
-def same_key(rows: Rows, one: int, other: int, order: int) -> bool:
+def same_key(rows: PackedRows, one: int, other: int, order: int) -> bool:
     last = order // 3
     for word in range(last):
         if rows[one, word] != rows[other, word]:
@@ -160,7 +160,7 @@ def same_key(rows: Rows, one: int, other: int, order: int) -> bool:
 
 
 @inline
-def end_of_key(rows: Rows, start: int, order: int) -> int:
+def end_of_key(rows: PackedRows, start: int, order: int) -> int:
     end = start + 1
     while end < len(rows) and same_key(rows, start, end, order):
         end += 1
@@ -168,7 +168,7 @@ def end_of_key(rows: Rows, start: int, order: int) -> int:
 
 
 @inline
-def compare_rows(left: Rows, left_row: int, right: Rows, right_row: int) -> int:
+def compare_rows(left: PackedRows, left_row: int, right: PackedRows, right_row: int) -> int:
     for word in range(left.shape[1] - 1):
         if left[left_row, word] != right[right_row, word]:
             return left[left_row, word] - right[right_row, word]
@@ -176,13 +176,13 @@ def compare_rows(left: Rows, left_row: int, right: Rows, right_row: int) -> int:
 
 
 @inline
-def _copy_row(source: Rows, source_row: int, target: Rows, target_row: int) -> None:
+def _copy_row(source: PackedRows, source_row: int, target: PackedRows, target_row: int) -> None:
     for word in range(source.shape[1]):
         target[target_row, word] = source[source_row, word]
 
 
 @kernel
-def _pack_windows(tokens: Tokens, order: int, rows: Rows) -> int:
+def _pack_windows(tokens: Tokens, order: int, rows: PackedRows) -> int:
     size = unbroken = 0
     for end in range(len(tokens)):
         unbroken = 0 if tokens[end] == BREAK else unbroken + 1
@@ -194,7 +194,7 @@ def _pack_windows(tokens: Tokens, order: int, rows: Rows) -> int:
 
 
 @kernel
-def _count_repeats(rows: Rows, counts: Counts) -> int:
+def _count_repeats(rows: PackedRows, counts: Counts) -> int:
     size = 0
     for row in range(len(rows)):
         if size and compare_rows(rows, size - 1, rows, row) == 0:
@@ -208,7 +208,12 @@ def _count_repeats(rows: Rows, counts: Counts) -> int:
 
 @kernel
 def _add(
-    left: Rows, left_counts: Counts, right: Rows, right_counts: Counts, rows: Rows, counts: Counts
+    left: PackedRows,
+    left_counts: Counts,
+    right: PackedRows,
+    right_counts: Counts,
+    rows: PackedRows,
+    counts: Counts,
 ) -> int:
     on_left = on_right = size = 0
     while on_left < len(left) or on_right < len(right):
@@ -231,7 +236,7 @@ def _add(
 
 
 @kernel
-def _rows_up_to(rows: Rows, bound: Rows) -> int:
+def _rows_up_to(rows: PackedRows, bound: PackedRows) -> int:
     low, high = 0, len(rows)
     while low < high:
         middle = (low + high) // 2
@@ -243,7 +248,7 @@ def _rows_up_to(rows: Rows, bound: Rows) -> int:
 
 
 @kernel
-def _start_of_last_key(rows: Rows, order: int) -> int:
+def _start_of_last_key(rows: PackedRows, order: int) -> int:
     start = len(rows) - 1
     while start and same_key(rows, start - 1, start, order):
         start -= 1
@@ -251,7 +256,7 @@ def _start_of_last_key(rows: Rows, order: int) -> int:
 
 
 @kernel
-def _survey(rows: Rows, order: int) -> tuple[int, int]:
+def _survey(rows: PackedRows, order: int) -> tuple[int, int]:
     num_keys, max_token = 0, -1
     for row in range(len(rows)):
         num_keys += row == 0 or not same_key(rows, row - 1, row, order)

@@ -23,9 +23,9 @@ from lookup_cli.corpus.documents import Corpus
 from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.drafting.settings import Speculation
 from lookup_cli.engine import session as _session
+from lookup_cli.engine.draft_files import warn_of_unused
 from lookup_cli.engine.generation import Chunk
-from lookup_cli.engine.loaded_model import Ask, LoadedModel
-from lookup_cli.engine.sources import warn_of_unused
+from lookup_cli.engine.loaded_model import LoadedModel, Request
 from lookup_cli.jobs import create as _create
 from lookup_cli.jobs.adapter import LlamaDrafter
 from lookup_cli.jobs.arguments import PathLike as _PathLike
@@ -102,14 +102,14 @@ class Model:
         dynamic: _PathLike | None = None,
         references: _PathLike | Sequence[_PathLike] = (),
     ) -> "Session":
-        sources = draft_files(static, dynamic, references)
+        files = draft_files(static, dynamic, references)
         speculation = prepared(
             of_kind("speculation", speculation or Speculation(), Speculation),
             self.path,
             self._loaded.engine,
         )
-        warn_of_unused([speculation], sources)
-        return Session(_session.Session(self._loaded, speculation, sources))
+        warn_of_unused([speculation], files)
+        return Session(_session.Session(self._loaded, speculation, files))
 
 
 class Session:
@@ -160,21 +160,21 @@ class Session:
         )
         if len(structures) > 1 or (tools is None and tool_choice != "auto"):
             raise UsageError("give one of grammar, json_schema and tools; tool_choice needs tools")
-        ask = Ask(
+        request = Request(
             max_tokens=-1 if max_tokens is None else whole_number("max_tokens", max_tokens),
             sampling=of_kind("sampling", sampling or Sampling(), Sampling),
             stop=texts("stop", stop),
             structure=next(iter(structures), None),
         )
-        return Generation(self._inner.generate(self._tokens_of(prompt, ask), ask))
+        return Generation(self._inner.generate(self._tokens_of(prompt, request), request))
 
     def save(self) -> None:
         """Add the requests so far to the dynamic cache. Leaving a `with` block does it too."""
         self._inner.save()
 
-    def _tokens_of(self, prompt: Any, ask: Ask) -> Tokens:
+    def _tokens_of(self, prompt: Any, request: Request) -> Tokens:
         model = self._inner.model
-        tools = ask.offered_tools
+        tools = request.offered_tools
         if isinstance(prompt, Sequence) and any(isinstance(item, Mapping) for item in prompt):
             return model.template.encode(messages("prompt", prompt), tools)
         if tools is not None:

@@ -16,18 +16,18 @@ from test_logs import CHATS, lines, table
 
 from cache_formats.cache import Cache, write_cache
 from cache_formats.identity import Format, Vocabulary
-from cache_formats.memory import History, Memory, Run
+from cache_formats.learned import History, Learned, Run
 from lookup_base.errors import InputError
 from lookup_cli.corpus.documents import Corpus
 from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.decoding.cost_curve import linear_cost
-from lookup_cli.decoding.replay import Request, replay, replay_limits
+from lookup_cli.decoding.replay import Recording, replay, replay_limits
 from lookup_cli.drafting.catalog import make_drafter
 from lookup_cli.drafting.settings import Speculation
-from lookup_cli.engine.sources import Sources, open_knowledge
+from lookup_cli.engine.draft_files import DraftFiles, open_knowledge
 from lookup_cli.jobs.configs import combine, load_config
 from lookup_cli.jobs.progress import SILENT
-from lookup_cli.jobs.requests import Chunking, Requests
+from lookup_cli.jobs.recordings import Chunking, Recordings
 from lookup_cli.llama.tokenizer import Tokenizer
 from lookup_cli.models.hub import fetch_model
 
@@ -72,13 +72,15 @@ def flat_cache():
 
 def mapped_cache():
     Path("seed").write_bytes(flat_cache())
-    memory = Memory(History.of([Run(TOKENS[:9], TOKENS[9:30])]), {"other": np.ones(4, np.float32)})
+    learned = Learned(
+        History.of([Run(TOKENS[:9], TOKENS[9:30])]), {"other": np.ones(4, np.float32)}
+    )
     write_cache(
         Path("seed"),
         Format.MAPPED,
         Cache(Path("seed")).tables(),
         vocabulary=Vocabulary("a", "b", 40),
-        memory=memory,
+        learned=learned,
     )
     return Path("seed").read_bytes()
 
@@ -89,11 +91,11 @@ def npy():
 
 
 def use_cache(path):
-    knowledge = open_knowledge(Sources(path, path), None)
+    knowledge = open_knowledge(DraftFiles(path, path), None)
     for spec_type in ("auto", "ngram-cache"):
         with contextlib.suppress(InputError):
             drafter = make_drafter(Speculation(spec_type=spec_type), knowledge)
-            replay(drafter, [Request(TOKENS[:2], TOKENS[2:40])], replay_limits(linear_cost(0.25)))
+            replay(drafter, [Recording(TOKENS[:2], TOKENS[2:40])], replay_limits(linear_cost(0.25)))
     Cache(path).summary()
     Cache(path).verify()
 
@@ -110,11 +112,11 @@ def use_log(path):
     with contextlib.suppress(InputError):
         for record in corpus.records(corpus.files[0]):
             corpus.shapes(None).request(record)
-    list(Requests(corpus, tokenizer(), Chunking()).read(SILENT))
+    list(Recordings(corpus, tokenizer(), Chunking()).read(SILENT))
 
 
 def use_tokens(path):
-    list(Requests(Corpus([Input(path)], Reading()), None, Chunking()).read(SILENT))
+    list(Recordings(Corpus([Input(path)], Reading()), None, Chunking()).read(SILENT))
 
 
 def use_config(path):

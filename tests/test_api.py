@@ -9,7 +9,7 @@ from prompts import REPETITIVE
 
 from cache_formats.dynamic import add_to_dynamic
 from cache_formats.identity import Vocabulary
-from cache_formats.memory import History, Memory, Run
+from cache_formats.learned import History, Learned, Run
 from lookup_cli import api
 
 GREEDY = api.Sampling(temperature=0)
@@ -81,7 +81,7 @@ def test_fifty_seeds_equal_plain(api_model):
 def _save_often(path, token):
     for _ in range(10):
         run = Run(np.full(2, token), np.full(1, token))
-        add_to_dynamic(path, Memory(History.of([run])), Vocabulary("test", "0", 100))
+        add_to_dynamic(path, Learned(History.of([run])), Vocabulary("test", "0", 100))
 
 
 @pytest.mark.parametrize("name", ["d.bin", "d.lkc"])

@@ -9,12 +9,12 @@ from tiny_models import ARCHITECTURES, RECURRENT, write_model
 from lookup_cli.decoding.loop import decode
 from lookup_cli.drafting.interfaces import Draft, Source
 from lookup_cli.drafting.settings import Speculation
-from lookup_cli.engine.loaded_model import Ask, LoadedModel
+from lookup_cli.engine.draft_files import DraftFiles
+from lookup_cli.engine.loaded_model import LoadedModel, Request
 from lookup_cli.engine.session import Session
-from lookup_cli.engine.sources import Sources
 from lookup_cli.llama.settings import Engine, Sampling
 
-ASK = Ask(max_tokens=60, sampling=Sampling(seed=1, temperature=0.3, ignore_eos=True))
+REQUEST = Request(max_tokens=60, sampling=Sampling(seed=1, temperature=0.3, ignore_eos=True))
 PROMPT = np.array([1, *(3 + byte for byte in b"abcabdfeabcabdfe" * 2)], np.int32)
 
 
@@ -28,7 +28,9 @@ def tiny(request, tmp_path_factory):
 
 def generate(model, spec_type, prompt=PROMPT):
     return (
-        Session(model, Speculation(spec_type=spec_type), Sources()).generate(prompt, ASK).finish()
+        Session(model, Speculation(spec_type=spec_type), DraftFiles())
+        .generate(prompt, REQUEST)
+        .finish()
     )
 
 
@@ -58,7 +60,7 @@ class Scripted:
 def test_any_mix_of_accepted_rejected_and_empty_drafts(tiny, script):
     plain = generate(tiny, "none").tokens
     assert len(set(plain)) > 2
-    target, drafter, tokens = tiny.start(len(PROMPT), ASK), Scripted(plain, script), []
+    target, drafter, tokens = tiny.start(len(PROMPT), REQUEST), Scripted(plain, script), []
     target.sync(PROMPT)
     for step in decode(
         drafter, target, lambda token: tokens.append(token) or len(tokens) == len(plain)

@@ -14,17 +14,17 @@ from strategies import caches, few_tokens, texts
 from cache_formats.cache import Cache
 from cache_formats.dynamic import add_to_dynamic
 from cache_formats.identity import Vocabulary
-from cache_formats.memory import History, Memory, Run
+from cache_formats.learned import History, Learned, Run
 from lookup_cli.decoding.cost_curve import linear_cost
-from lookup_cli.decoding.replay import Request, replay, replay_limits
+from lookup_cli.decoding.replay import Recording, replay, replay_limits
 from lookup_cli.drafting.auto import layout, token_log
 from lookup_cli.drafting.auto.drafter import AutoDrafter
 from lookup_cli.drafting.interfaces import ROOT, Source
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.prompt_lookup import PromptLookupDrafter
 from lookup_cli.drafting.settings import Speculation
-from lookup_cli.engine.sources import Sources, open_knowledge
-from lookup_cli.llama.rows import LogitRows
+from lookup_cli.engine.draft_files import DraftFiles, open_knowledge
+from lookup_cli.llama.logits import NodeLogits
 
 pytestmark = pytest.mark.kernels
 
@@ -39,7 +39,7 @@ def as_array(tokens):
 
 def replayed(requests, knowledge=None, limits=CPU):
     drafter = AutoDrafter(Speculation(), knowledge or Knowledge())
-    return replay(drafter, [Request(*map(as_array, request)) for request in requests], limits)
+    return replay(drafter, [Recording(*map(as_array, request)) for request in requests], limits)
 
 
 @given(texts(max_size=12).filter(len), few_tokens)
@@ -71,7 +71,7 @@ def test_truncating_a_log_undoes_extending_it(kept, dropped):
 @given(texts(), caches(tokens=few_tokens), st.integers(0, 30), st.integers(0, 9), st.integers(1, 4))
 def test_a_draft_is_a_tree_within_its_limits(tokens, counts, max_nodes, max_depth, max_branches):
     path = oracle.write_llama("cache", counts)
-    drafter = AutoDrafter(Speculation(), open_knowledge(Sources(path, path), None))
+    drafter = AutoDrafter(Speculation(), open_knowledge(DraftFiles(path, path), None))
     drafter.sync(as_array(tokens))
     draft = drafter.propose(
         replace(GPU, max_nodes=max_nodes, max_depth=max_depth, max_branches=max_branches)
@@ -115,10 +115,10 @@ def test_each_source_is_drawn_on():
     counts = oracle.count([TEXT] * 9, (1, 2, 3, 4))
     path = oracle.write_llama("cache", counts)
     sources = {
-        Source.STATIC: open_knowledge(Sources(static=path), None),
-        Source.DYNAMIC: open_knowledge(Sources(dynamic=path), None),
+        Source.STATIC: open_knowledge(DraftFiles(static=path), None),
+        Source.DYNAMIC: open_knowledge(DraftFiles(dynamic=path), None),
         Source.REFERENCE: Knowledge(references=(TEXT,)),
-        Source.HISTORY: Knowledge(memory=Memory(History.of([Run(TEXT[:1], TEXT[1:])]))),
+        Source.HISTORY: Knowledge(learned=Learned(History.of([Run(TEXT[:1], TEXT[1:])]))),
     }
     assert replayed([([], TEXT)]).num_accepted == 0
     for source, knowledge in sources.items():
@@ -130,7 +130,7 @@ def test_logits_are_recycled():
     logits = np.zeros((1, 500), np.float32)
     logits[0, 77] = 20
     drafter.sync(as_array([1, 2, 3]))
-    drafter.commit(as_array([4]), LogitRows(logits, ROOT))
+    drafter.commit(as_array([4]), NodeLogits(logits, ROOT))
     drafter.sync(as_array([9, 2, 3]))
     draft = drafter.propose(GPU)
     assert Source(draft.source[draft.edges()[ROOT, 77]]) == Source.LOGITS
@@ -147,18 +147,18 @@ def test_a_napping_drafter_wakes_for_a_copy():
 
 def test_history_and_weights_last_and_merge(lookup):
     drafter = AutoDrafter(Speculation(), Knowledge())
-    replay(drafter, [Request(TEXT, TEXT)], CPU)
+    replay(drafter, [Recording(TEXT, TEXT)], CPU)
     for name, part in (("a.lkc", TEXT[:150]), ("b.lkc", TEXT[150:])):
         add_to_dynamic(
             Path(name),
-            Memory(History.of([Run(part[:1], part[1:])]), drafter.learned_weights()),
+            Learned(History.of([Run(part[:1], part[1:])]), drafter.learned_weights()),
             VOCABULARY,
         )
     assert lookup("merge", "a.lkc", "b.lkc", "both.lkc").status == 0
-    assert Cache(Path("both.lkc")).memory.history.tokens.tolist() == TEXT.tolist()
+    assert Cache(Path("both.lkc")).learned.history.tokens.tolist() == TEXT.tolist()
     assert Path("both.lkc").stat().st_mode & 0o777 == 0o600
     reopened = AutoDrafter(
-        Speculation(), open_knowledge(Sources(dynamic=Path("both.lkc")), VOCABULARY)
+        Speculation(), open_knowledge(DraftFiles(dynamic=Path("both.lkc")), VOCABULARY)
     )
     assert np.array_equal(reopened.weights, drafter.weights)
     assert not np.array_equal(reopened.weights, AutoDrafter(Speculation(), Knowledge()).weights)
@@ -195,7 +195,7 @@ def test_prompt_lookup_copies_the_earliest_longest_match(tokens, shortest, extra
 @given(st.lists(st.floats(-30, 30, width=32), min_size=1, max_size=400, unique=True))
 def test_top_logits_equal_a_softmax(values):
     logits = np.array([values], np.float32)
-    tokens, chances = LogitRows(logits, ROOT).top([ROOT], 4)
+    tokens, chances = NodeLogits(logits, ROOT).top([ROOT], 4)
     softmax = np.exp(logits[0] - logits.max()) / np.exp(logits[0] - logits.max()).sum()
     assert chances[0, : len(values)] == pytest.approx(np.sort(softmax)[::-1][:4], abs=0.02)
     assert softmax[tokens[0, 0]] == pytest.approx(softmax.max(), rel=1e-4)

@@ -13,9 +13,9 @@ from lookup_cli.decoding.cost_curve import CostCurve
 from lookup_cli.drafting.interfaces import Source
 from lookup_cli.drafting.settings import Speculation
 from lookup_cli.engine import loaded_model
-from lookup_cli.engine.loaded_model import Ask, LoadedModel
+from lookup_cli.engine.draft_files import DraftFiles
+from lookup_cli.engine.loaded_model import LoadedModel, Request
 from lookup_cli.engine.session import Session
-from lookup_cli.engine.sources import Sources
 from lookup_cli.jobs.configs import combine, load_config, prepared
 from lookup_cli.llama.settings import Engine, Sampling
 
@@ -62,10 +62,12 @@ def answer(model):
     @functools.cache
     def generate(speculation, prompt, seed, constrained):
         sampling = Sampling(temperature=0) if seed is None else Sampling(seed=seed)
-        ask = Ask(max_tokens=20, sampling=sampling, structure=SCHEMA if constrained else None)
+        request = Request(
+            max_tokens=20, sampling=sampling, structure=SCHEMA if constrained else None
+        )
         return (
-            Session(model, speculation, Sources())
-            .generate(model.tokenizer.encode(prompt.encode()), ask)
+            Session(model, speculation, DraftFiles())
+            .generate(model.tokenizer.encode(prompt.encode()), request)
             .finish()
         )
 
@@ -203,8 +205,8 @@ def test_auto_uses_a_draft_model_only_where_it_pays(monkeypatch, helper_seconds,
     session = Session(
         LoadedModel(path, Engine(threads=1)),
         Speculation(draft_model=str(path), draft_p_min=0),
-        Sources(),
+        DraftFiles(),
     )
-    ask = Ask(max_tokens=12, sampling=Sampling(temperature=0, ignore_eos=True))
-    figures = session.generate(np.arange(100, 110, dtype=np.int32), ask).finish().figures
+    request = Request(max_tokens=12, sampling=Sampling(temperature=0, ignore_eos=True))
+    figures = session.generate(np.arange(100, 110, dtype=np.int32), request).finish().figures
     assert (figures.accepted_by_source[Source.DRAFT_MODEL] > 0) == pays

@@ -10,7 +10,7 @@ from weights import TYPES
 
 from lookup_cli.drafting.interfaces import ROOT, Draft
 from lookup_cli.engine.checking import check_against_plain
-from lookup_cli.engine.loaded_model import Ask, LoadedModel
+from lookup_cli.engine.loaded_model import LoadedModel, Request
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.gguf_model import GgufModel
 from lookup_cli.llama.settings import Engine, Sampling
@@ -74,9 +74,12 @@ def test_another_processor_is_not_vouched_for(monkeypatch):
 
 
 def test_check_reports_the_first_difference(model):
-    prompt, ask = model.tokenizer.encode(REPETITIVE.encode()), Ask(sampling=Sampling(temperature=0))
+    prompt, request = (
+        model.tokenizer.encode(REPETITIVE.encode()),
+        Request(sampling=Sampling(temperature=0)),
+    )
     found = check_against_plain(
-        model, prompt, ask, model.tokenizer.encode(b" three four nine").tolist()
+        model, prompt, request, model.tokenizer.encode(b" three four nine").tolist()
     )
     assert (found["position"], found["text"], found["plain_text"]) == (2, " nine", " five")
     assert found["logit_gap"] > 1
@@ -118,7 +121,7 @@ def test_a_later_turn_is_cut_into_the_same_batches(model_path):
     first, new = (model.tokenizer.encode(text.encode()) for text in (REPETITIVE, CODE * 3))
     rows = []
     for num_accepted in (0, 1):
-        target = model.start(len(first), Ask())
+        target = model.start(len(first), Request())
         target.context.clear()
         target.sync(first)
         draft = Draft(1)

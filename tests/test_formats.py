@@ -16,7 +16,7 @@ from strategies import any_tokens, caches, texts
 from cache_formats import llama_format
 from cache_formats.cache import Cache, write_cache
 from cache_formats.identity import Format
-from cache_formats.memory import MAX_HISTORY_TOKENS, History, Run
+from cache_formats.learned import MAX_HISTORY_TOKENS, History, Run
 from cache_formats.tables import BREAK, count_ngrams
 from cache_formats.tally import Tally
 from lookup_base.errors import InputError

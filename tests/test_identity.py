@@ -7,9 +7,9 @@ from prompts import CODE, PROMPTS, REPETITIVE
 
 from lookup_cli.drafting.catalog import METHODS
 from lookup_cli.drafting.settings import Speculation
-from lookup_cli.engine.loaded_model import Ask
+from lookup_cli.engine.draft_files import DraftFiles
+from lookup_cli.engine.loaded_model import Request
 from lookup_cli.engine.session import Session
-from lookup_cli.engine.sources import Sources
 from lookup_cli.llama.settings import Sampling
 
 GREEDY = Sampling(temperature=0)
@@ -20,9 +20,9 @@ DRAFTERS = [name for name in METHODS if name not in ("none", "draft-model")]
 def answer(model):
     @functools.cache
     def generate(spec_type, prompt, max_tokens, sampling=GREEDY, stop=(), length=None):
-        session = Session(model, Speculation(spec_type=spec_type, draft_n_max=length), Sources())
-        ask = Ask(max_tokens=max_tokens, sampling=sampling, stop=stop)
-        return session.generate(model.tokenizer.encode_whole(prompt.encode()), ask).finish()
+        session = Session(model, Speculation(spec_type=spec_type, draft_n_max=length), DraftFiles())
+        request = Request(max_tokens=max_tokens, sampling=sampling, stop=stop)
+        return session.generate(model.tokenizer.encode_whole(prompt.encode()), request).finish()
 
     return generate
 

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from strategies import caches, few_tokens, texts
 
 from lookup_cli.decoding.cost_curve import linear_cost
-from lookup_cli.decoding.replay import Request, replay, replay_limits
+from lookup_cli.decoding.replay import Recording, replay, replay_limits
 from lookup_cli.drafting.interfaces import Source
 from lookup_cli.drafting.ngram_cache import NgramCacheDrafter
 from lookup_cli.drafting.settings import Speculation
-from lookup_cli.engine.sources import Sources, open_knowledge
+from lookup_cli.engine.draft_files import DraftFiles, open_knowledge
 
 pytestmark = pytest.mark.kernels
 
@@ -35,7 +35,7 @@ def make(static=None, dynamic=None, thresholds=oracle.THRESHOLDS, length=5):
         for name, (sample, percent) in thresholds.items():
             options |= {f"{name}_min_sample": sample, f"{name}_min_percent": percent}
     speculation = Speculation(spec_type="ngram-cache", draft_n_max=length, **options)
-    return NgramCacheDrafter(speculation, open_knowledge(Sources(*paths), None))
+    return NgramCacheDrafter(speculation, open_knowledge(DraftFiles(*paths), None))
 
 
 def proposal(drafter):
@@ -70,7 +70,7 @@ def test_every_draft_equals_the_oracles(requests, static, dynamic, thresholds):
     st.integers(0, 3),
 )
 def test_the_compiled_replay_equals_the_general_loop(pairs, static, length, min_draft):
-    requests = [Request(as_array(prompt), as_array(completion)) for prompt, completion in pairs]
+    requests = [Recording(as_array(prompt), as_array(completion)) for prompt, completion in pairs]
     fast, general = (
         replay(
             make(static, {}, length=length),

@@ -14,7 +14,7 @@ from tiny_models import write_model
 from cache_formats.cache import Cache
 from cache_formats.dynamic import add_to_dynamic
 from cache_formats.identity import Vocabulary
-from cache_formats.memory import History, Memory, Run
+from cache_formats.learned import History, Learned, Run
 from lookup_cli import api
 
 IDS = np.arange(60, dtype=np.int32)
@@ -22,7 +22,7 @@ SVG = '<svg xmlns="http://www.w3.org/2000/svg"><text>a drawing of my own</text><
 
 
 def learn(name, ids=IDS):
-    learned = Memory(History.of([Run(ids[:9], ids[9:])]))
+    learned = Learned(History.of([Run(ids[:9], ids[9:])]))
     add_to_dynamic(Path(name), learned, Vocabulary("test", "0" * 64, 200))
 
 
@@ -146,7 +146,7 @@ def test_a_static_cache_given_as_dynamic_is_named_and_keeps_its_owner(lookup):
     os.chown("a.lkc", owner, -1)
     line = ("-m", "model.gguf", "-p", "abc", "-n", 2, "-lcd", "a.lkc")
     assert "-lcs" in lookup(*line).err
-    assert (os.stat("a.lkc").st_uid, len(Cache(Path("a.lkc")).memory.history)) == (owner, 6)
+    assert (os.stat("a.lkc").st_uid, len(Cache(Path("a.lkc")).learned.history)) == (owner, 6)
     assert "-lcs" not in lookup(*line).err
 
 

@@ -30,7 +30,7 @@ def test_stored_files_open_whole(lookup, model_path, name, source):
     path = PROMISED / f"{name}.lkc"
     assert lookup("inspect", path, "-m", model_path, "--check").status == 0
     assert oracle.read_any(path) == oracle.read_llama(PROMISED / f"{name}.bin")
-    assert bool(Cache(path).memory.weights) == (source == "history")
+    assert bool(Cache(path).learned.weights) == (source == "history")
     flags = ("-f", PROMISED / f"{name}.tokens", "-lcs" if source == "static" else "-lcd", path)
     spec_type = "ngram-cache" if source == "static" else "auto"
     assert (

@@ -10,7 +10,7 @@ from lookup_cli.decoding.cost_curve import linear_cost
 from lookup_cli.decoding.loop import decode
 from lookup_cli.decoding.replay import ReplayTarget, replay_limits
 from lookup_cli.drafting.interfaces import ROOT, Draft, Source
-from lookup_cli.engine.loaded_model import Ask
+from lookup_cli.engine.loaded_model import Request
 
 
 @st.composite
@@ -64,7 +64,7 @@ def test_a_replay_accepts_the_best_branch(draft, truth):
 @given(draft=trees(tokens=(472, 1003, 198)), data=st.data())
 def test_live_logits_equal_each_branch_alone(model, grown_in_parts, draft, data):
     prompt = model.tokenizer.encode(CODE.encode())
-    target, size = model.start(len(prompt), Ask()), draft.size
+    target, size = model.start(len(prompt), Request()), draft.size
     target.sync(prompt)
     logits = {}
     for draft.size in sorted({data.draw(st.integers(0, size)), size}) if grown_in_parts else [size]:

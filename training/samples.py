@@ -16,16 +16,16 @@ from lookup_cli.chat.template import ChatTemplate
 from lookup_cli.corpus.documents import Corpus
 from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.decoding.loop import decode
-from lookup_cli.decoding.replay import Request
+from lookup_cli.decoding.replay import Recording
 from lookup_cli.drafting.auto.drafter import AutoDrafter
 from lookup_cli.drafting.auto.layout import CANDIDATE_FEATURES, MAX_CANDIDATES, SHARED_FEATURES
 from lookup_cli.drafting.interfaces import Limits
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation
 from lookup_cli.engine.generation import Stopper
-from lookup_cli.engine.loaded_model import Ask, LoadedModel
+from lookup_cli.engine.loaded_model import LoadedModel, Request
 from lookup_cli.jobs.progress import SILENT
-from lookup_cli.jobs.requests import Chunking, Requests
+from lookup_cli.jobs.recordings import Chunking, Recordings
 from lookup_cli.llama.settings import Sampling
 from lookup_cli.llama.tokenizer import Tokenizer
 
@@ -40,16 +40,16 @@ SAMPLE = np.dtype(
 )
 
 
-class Recording(NamedTuple):
+class Harvest(NamedTuple):
     samples: list[np.ndarray]
     share: float  # Of the positions, how many to keep.
     rng: np.random.Generator
 
 
 class Recorder(AutoDrafter):
-    def __init__(self, knowledge: Knowledge, recording: Recording) -> None:
+    def __init__(self, knowledge: Knowledge, harvest: Harvest) -> None:
         super().__init__(Speculation(), knowledge)
-        self._recording = recording
+        self._recording = harvest
 
     def _note_prices(self, limits: Limits) -> None:
         """Never nap: each position is wanted, with all its logits."""
@@ -70,22 +70,28 @@ class Recorder(AutoDrafter):
                 samples.append(np.array((len(candidates), truth, *scaled), SAMPLE))
 
 
-def read_requests(path: Path, tokenizer: Tokenizer) -> list[Request]:
-    return list(Requests(Corpus([Input(path)], Reading()), tokenizer, Chunking()).read(SILENT))
+def read_requests(path: Path, tokenizer: Tokenizer) -> list[Recording]:
+    return list(Recordings(Corpus([Input(path)], Reading()), tokenizer, Chunking()).read(SILENT))
 
 
-def _replay(requests: Iterable[Request], knowledge: Knowledge, recording: Recording) -> None:
-    drafter = Recorder(knowledge, recording)
-    for prompt, completion in requests:
+def _replay(recordings: Iterable[Recording], knowledge: Knowledge, harvest: Harvest) -> None:
+    drafter = Recorder(knowledge, harvest)
+    for prompt, completion in recordings:
         drafter.sync(prompt)
         drafter.commit(completion, None)
 
 
-def _counts(requests: Sequence[Request], orders: Iterable[int], *, with_prompts: bool) -> Packed:
+def _counts(
+    recordings: Sequence[Recording], orders: Iterable[int], *, with_prompts: bool
+) -> Packed:
     parts = [
         p
-        for request in requests
-        for p in (request.prompt[: len(request.prompt) * with_prompts], request.completion, [BREAK])
+        for recording in recordings
+        for p in (
+            recording.prompt[: len(recording.prompt) * with_prompts],
+            recording.completion,
+            [BREAK],
+        )
     ]
     tokens = np.concatenate(parts).astype(np.int32)
     with tempfile.TemporaryDirectory() as folder:
@@ -94,55 +100,59 @@ def _counts(requests: Sequence[Request], orders: Iterable[int], *, with_prompts:
         return Cache(path).packed
 
 
-def replayed_samples(requests: list[Request], foreign: list[Request], wanted: int) -> np.ndarray:
+def replayed_samples(
+    recordings: list[Recording], foreign: list[Recording], wanted: int
+) -> np.ndarray:
     """Replay one workload in each way that users run: with history, without, and with caches."""
-    num_tokens = sum(len(request.completion) for request in requests)
-    recording = Recording([], min(1, 0.5 * wanted / num_tokens), np.random.default_rng(0))
-    _replay(requests, Knowledge(), recording)
-    thirds = [requests[len(requests) * n // 3 : len(requests) * (n + 1) // 3] for n in range(3)]
+    num_tokens = sum(len(recording.completion) for recording in recordings)
+    harvest = Harvest([], min(1, 0.5 * wanted / num_tokens), np.random.default_rng(0))
+    _replay(recordings, Knowledge(), harvest)
+    thirds = [
+        recordings[len(recordings) * n // 3 : len(recordings) * (n + 1) // 3] for n in range(3)
+    ]
     unrelated = (
         _counts(foreign, [2], with_prompts=False),
         _counts(foreign, [2, 3, 4], with_prompts=False),
     )
     for index, third in enumerate(thirds):
-        others = [request for other in thirds if other is not third for request in other]
+        others = [recording for other in thirds if other is not third for recording in other]
         statics = [*unrelated, *(_counts(others, range(2, n), with_prompts=False) for n in (3, 6))]
         dynamic = _counts(others[: len(others) // (index + 1)], range(1, 5), with_prompts=True)
         choices = [Knowledge(static=static) for static in statics] + [Knowledge(dynamic=dynamic)]
         choices += [replace(choices[-1], static=statics[index])]
-        for request in third:
-            _replay([request], Knowledge(), recording._replace(share=recording.share * 0.4))
+        for recording in third:
+            _replay([recording], Knowledge(), harvest._replace(share=harvest.share * 0.4))
             _replay(
-                [request],
-                choices[recording.rng.integers(len(choices))],
-                recording._replace(share=recording.share * 0.4),
+                [recording],
+                choices[harvest.rng.integers(len(choices))],
+                harvest._replace(share=harvest.share * 0.4),
             )
-        _replay(third, choices[2 * index], recording._replace(share=recording.share * 0.2))
-    return np.stack(recording.samples)
+        _replay(third, choices[2 * index], harvest._replace(share=harvest.share * 0.2))
+    return np.stack(harvest.samples)
 
 
 def random_samples() -> np.ndarray:
     """Text with no pattern, so that chance matches are seen for what they are."""
-    recording = Recording([], 0.5, np.random.default_rng(0))
+    harvest = Harvest([], 0.5, np.random.default_rng(0))
     for size in (10, 100, 1000, 50_000):
-        ids = recording.rng.integers(0, size, (4, 3000), np.int32)
-        _replay((Request(row[:1], row[1:]) for row in ids), Knowledge(), recording)
-    return np.stack(recording.samples)
+        ids = harvest.rng.integers(0, size, (4, 3000), np.int32)
+        _replay((Recording(row[:1], row[1:]) for row in ids), Knowledge(), harvest)
+    return np.stack(harvest.samples)
 
 
 def live_samples(model: LoadedModel, prompts: Iterable[str], max_tokens: int) -> np.ndarray:
     """Let a real model answer, so that the weights learn what its logits are worth."""
-    recording = Recording([], 1, np.random.default_rng(0))
+    harvest = Harvest([], 1, np.random.default_rng(0))
     template = ChatTemplate(model.tokenizer)
     for number, text in enumerate(prompts):
         prompt = template.encode([{"role": "user", "content": text}])
         sampling = Sampling(temperature=0.8 if number % 3 == 2 else 0, seed=number)
         target = model.start(
-            len(prompt), Ask(max_tokens=max_tokens, sampling=sampling), Speculation()
+            len(prompt), Request(max_tokens=max_tokens, sampling=sampling), Speculation()
         )
-        drafter = Recorder(Knowledge(), recording)
+        drafter = Recorder(Knowledge(), harvest)
         drafter.sync(prompt)
         target.sync(prompt)
         for _ in decode(drafter, target, Stopper(model.tokenizer, (), max_tokens, max_tokens)):
             pass
-    return np.stack(recording.samples)
+    return np.stack(harvest.samples)

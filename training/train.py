@@ -17,7 +17,7 @@ import numpy as np
 from fit import fit
 from samples import live_samples, random_samples, read_requests, replayed_samples
 
-from lookup_cli.decoding.replay import Request
+from lookup_cli.decoding.replay import Recording
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.llama.settings import Engine
 from lookup_cli.models.hub import fetch_model
@@ -64,9 +64,9 @@ def collect(options: argparse.Namespace) -> dict[str, np.ndarray]:
     }
     tokenizer = next(iter(models)).tokenizer
     avoid = "".join(path.read_text() for path in options.avoid)
-    prose: list[Request] = read_requests(options.prose, tokenizer)
+    prose: list[Recording] = read_requests(options.prose, tokenizer)
     pieces = [
-        Request(r.completion[at : at + 300], r.completion[at + 300 : at + 700])
+        Recording(r.completion[at : at + 300], r.completion[at + 300 : at + 700])
         for r in prose[:12]
         for at in range(0, 3400, 700)
     ]
@@ -86,8 +86,8 @@ def collect(options: argparse.Namespace) -> dict[str, np.ndarray]:
         "prose": with_live("prose", make, prose_prompts(options.prose)),
     }
     for path in options.workloads:
-        requests = read_requests(path, tokenizer)
-        make = partial(replayed_samples, requests, prose, SAMPLES_PER_WORKLOAD)
+        recordings = read_requests(path, tokenizer)
+        make = partial(replayed_samples, recordings, prose, SAMPLES_PER_WORKLOAD)
         samples[path.stem] = with_live(path.stem, make, workload_prompts(path, avoid))
     return samples
 

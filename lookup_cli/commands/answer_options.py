@@ -14,7 +14,7 @@ from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.llama.settings import Sampling
 
 if TYPE_CHECKING:
-    from lookup_cli.engine.loaded_model import Ask
+    from lookup_cli.engine.loaded_model import Request
 
 _answer = partial(Option, rich_help_panel="Answer")
 _FILE_FLAGS = {"-j": "-jf", "--grammar": "--grammar-file"}
@@ -63,11 +63,13 @@ class AnswerOptions:
         ),
     ] = None
 
-    def ask(self, sampling: Sampling, stop: list[str], reading: Reading) -> "Ask":
+    def request(self, sampling: Sampling, stop: list[str], reading: Reading) -> "Request":
         structure = self._structure(Reading(encoding=reading.encoding))
-        from lookup_cli.engine.loaded_model import Ask
+        from lookup_cli.engine.loaded_model import Request
 
-        return Ask(max_tokens=self.max_tokens, sampling=sampling, stop=stop, structure=structure)
+        return Request(
+            max_tokens=self.max_tokens, sampling=sampling, stop=stop, structure=structure
+        )
 
     def _structure(self, reading: Reading) -> Structure | None:
         from lookup_cli.corpus.json_records import parse_json

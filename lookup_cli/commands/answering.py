@@ -36,7 +36,9 @@ class Presenter:
         self._summarize(result)
         if self.check:
             model, tokens = self.session.model, generation.answer.tokens
-            result["check"] = check_against_plain(model, generation.prompt, generation.ask, tokens)
+            result["check"] = check_against_plain(
+                model, generation.prompt, generation.request, tokens
+            )
             note(check_line(result["check"]))
         return result
 

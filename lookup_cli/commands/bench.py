@@ -4,7 +4,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from lookup_base.errors import UsageError
-from lookup_cli.commands.drafting_options import DraftingOptions, SourceOptions
+from lookup_cli.commands.drafting_options import DraftFileOptions, DraftingOptions
 from lookup_cli.commands.engine_options import EngineOptions, GreedySamplingOptions
 from lookup_cli.commands.options import CorpusOptions, ModelOptions, OutputOptions
 from lookup_cli.llama.settings import MAX_CONTEXT, check_range
@@ -41,7 +41,7 @@ def bench(
     output: OutputOptions,
     model: ModelOptions,
     source: CorpusOptions,
-    caches: SourceOptions,
+    caches: DraftFileOptions,
     drafting: DraftingOptions,
     sampling: GreedySamplingOptions,
     engine: EngineOptions,
@@ -55,8 +55,8 @@ def bench(
       lookup bench -f data/log.jsonl --limit 4 -n 64
       lookup bench --curve
     """
-    from lookup_cli.engine.loaded_model import Ask, LoadedModel
-    from lookup_cli.engine.sources import warn_of_unused
+    from lookup_cli.engine.draft_files import warn_of_unused
+    from lookup_cli.engine.loaded_model import LoadedModel, Request
     from lookup_cli.jobs.bench import Bench, read_prompts
     from lookup_cli.jobs.configs import prepared
     from lookup_cli.jobs.step_costs import step_costs
@@ -75,9 +75,9 @@ def bench(
         note("Without prompts, --curve reads only the model's and the engine's options.")
     speculations = drafting.several() if has_prompts else {}
     corpus = source.corpus(expects_logs=True) if has_prompts else None
-    sources = caches.sources(source.reading())
-    ask = Ask(max_tokens=max_tokens, sampling=sampling.sampling()).seeded(0)
-    warn_of_unused(speculations.values(), sources)
+    files = caches.files(source.reading())
+    request = Request(max_tokens=max_tokens, sampling=sampling.sampling()).seeded(0)
+    warn_of_unused(speculations.values(), files)
     settings = engine.engine()
     path = model.find_or_default()
     speculations = {
@@ -91,7 +91,7 @@ def bench(
             chat = loaded.tokenizer.model.has_chat_template if chat is None else chat
             prompts = list(islice(read_prompts(corpus, loaded, chat=chat), limit))
             corpus.omissions.report()
-            result |= Bench(loaded, sources, ask).run(prompts, speculations, peer, progress)
+            result |= Bench(loaded, files, request).run(prompts, speculations, peer, progress)
         if curve:
             result["curve"] = step_costs(loaded, _USUAL_DEPTH if depth is None else depth, progress)
     if output.as_json:

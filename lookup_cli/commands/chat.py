@@ -14,8 +14,8 @@ from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.corpus.text import MAX_PROMPT_BYTES, read_small_text
 from lookup_cli.drafting.catalog import METHODS
 from lookup_cli.engine.conversation import Conversation
-from lookup_cli.engine.loaded_model import Ask
-from lookup_cli.engine.sources import warn_of_unused
+from lookup_cli.engine.draft_files import warn_of_unused
+from lookup_cli.engine.loaded_model import Request
 from lookup_cli.jobs.configs import prepared
 from lookup_cli.jobs.saved_chats import load_chat, save_chat
 from lookup_cli.report.answers import ChatTotals, legend
@@ -38,11 +38,11 @@ KEYS = "Alt-Enter starts a new line, Ctrl-C stops an answer, Ctrl-D leaves."
 
 class Chat:
     def __init__(
-        self, presenter: Presenter, ask: Ask, system: str | None, reading: Reading
+        self, presenter: Presenter, request: Request, system: str | None, reading: Reading
     ) -> None:
         self._presenter, self._session = presenter, presenter.session
-        self._ask, self._reading = ask, reading
-        self._conversation = Conversation(self._session.model, ask, system)
+        self._request, self._reading = request, reading
+        self._conversation = Conversation(self._session.model, request, system)
         self._attached: list[str] = []
         self.has_input = self._has_quit = False
         self._num_retries = 0
@@ -97,12 +97,13 @@ class Chat:
         attached, self._attached = ([], self._attached) if is_retry else (self._attached, [])
         turn = self._conversation.ask("\n\n".join([*attached, text]))
         self._num_retries = self._num_retries + 1 if is_retry else 0
-        ask, seed = self._ask, self._ask.sampling.seed
-        if ask.sampling.has_seed:  # A retry with the same seed would say the same.
-            ask = replace(
-                ask, sampling=replace(ask.sampling, seed=(seed + self._num_retries) % (2**32 - 1))
+        request, seed = self._request, self._request.sampling.seed
+        if request.sampling.has_seed:  # A retry with the same seed would say the same.
+            request = replace(
+                request,
+                sampling=replace(request.sampling, seed=(seed + self._num_retries) % (2**32 - 1)),
             )
-        generation = self._session.generate(turn.prompt, ask, num_known=turn.num_known)
+        generation = self._session.generate(turn.prompt, request, num_known=turn.num_known)
         try:
             result = self._presenter.show(generation)
         finally:
@@ -145,20 +146,20 @@ class Chat:
         quiet_note(f"{path} goes with your next message.")
 
     def _reference(self, path: Path) -> None:
-        sources = self._session.sources
+        files = self._session.files
         self._session.reconfigure(
-            self._session.speculation, replace(sources, references=(*sources.references, path))
+            self._session.speculation, replace(files, references=(*files.references, path))
         )
         quiet_note(f"{path} is a reference now.")
-        warn_of_unused([self._session.speculation], self._session.sources)
+        warn_of_unused([self._session.speculation], self._session.files)
 
     def _spec(self, spec_type: str) -> None:
         session, wanted = self._session, replace(self._session.speculation, spec_type=spec_type)
         session.reconfigure(
-            prepared(wanted, session.model.gguf.path, session.model.engine), session.sources
+            prepared(wanted, session.model.gguf.path, session.model.engine), session.files
         )
         quiet_note(f"Drafting with {spec_type} now.")
-        warn_of_unused([session.speculation], session.sources)
+        warn_of_unused([session.speculation], session.files)
 
     def _save(self, path: Path) -> None:
         save_chat(path, self._conversation.messages)

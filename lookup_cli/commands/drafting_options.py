@@ -15,7 +15,7 @@ from lookup_cli.report.terminal import note
 
 if TYPE_CHECKING:
     from lookup_cli.config.fields import Config
-    from lookup_cli.engine.sources import Sources
+    from lookup_cli.engine.draft_files import DraftFiles
 
 _drafting = partial(Option, rich_help_panel="Drafting")
 _helper = partial(Option, rich_help_panel="Draft model")
@@ -29,7 +29,7 @@ _LENGTHS = ", ".join(
 
 
 @dataclass(frozen=True)
-class SourceOptions:
+class DraftFileOptions:
     static: Annotated[
         Path | None,
         _drafting(
@@ -55,10 +55,10 @@ class SourceOptions:
         ),
     ] = None
 
-    def sources(self, reading: Reading) -> "Sources":
-        from lookup_cli.engine.sources import Sources
+    def files(self, reading: Reading) -> "DraftFiles":
+        from lookup_cli.engine.draft_files import DraftFiles
 
-        return Sources(self.static, self.dynamic, tuple(self.references or ()), reading)
+        return DraftFiles(self.static, self.dynamic, tuple(self.references or ()), reading)
 
 
 @dataclass(frozen=True)

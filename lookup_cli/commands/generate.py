@@ -6,7 +6,7 @@ from typer import Option
 
 from lookup_base.errors import UsageError
 from lookup_cli.commands.answer_options import AnswerOptions
-from lookup_cli.commands.drafting_options import DraftingOptions, SourceOptions
+from lookup_cli.commands.drafting_options import DraftFileOptions, DraftingOptions
 from lookup_cli.commands.engine_options import EngineOptions, SamplingOptions
 from lookup_cli.commands.options import InputOptions, ModelOptions, OutputOptions
 from lookup_cli.corpus.settings import STDIN
@@ -16,7 +16,7 @@ from lookup_cli.report.terminal import note, print_json, quiet_note
 
 if TYPE_CHECKING:
     from lookup_cli.commands.answering import Presenter
-    from lookup_cli.engine.loaded_model import Ask
+    from lookup_cli.engine.loaded_model import Request
 
 
 def generate(
@@ -54,7 +54,7 @@ def generate(
     model: ModelOptions,
     source: InputOptions,
     answer: AnswerOptions,
-    caches: SourceOptions,
+    caches: DraftFileOptions,
     drafting: DraftingOptions,
     sampling: SamplingOptions,
     engine: EngineOptions,
@@ -70,33 +70,33 @@ def generate(
     check_choice("-co", colour, ("on", "off", "auto"))
     (speculation,), settings = drafting.one("auto").values(), engine.engine()
     stop = [source.typed(text).decode(errors="replace") for text in answer.stop or ()]
-    ask = answer.ask(sampling.sampling(), stop, source.reading())
+    request = answer.request(sampling.sampling(), stop, source.reading())
     text = _read_prompt(source, interactive)
     system = None if system is None else source.typed(system).decode(errors="replace")
 
     from lookup_cli.commands.answering import Presenter
+    from lookup_cli.engine.draft_files import warn_of_unused
     from lookup_cli.engine.loaded_model import LoadedModel
     from lookup_cli.engine.session import Session
-    from lookup_cli.engine.sources import warn_of_unused
     from lookup_cli.jobs.configs import plan_run, prepared
 
-    sources = caches.sources(source.reading())
-    warn_of_unused([speculation], sources)
+    files = caches.files(source.reading())
+    warn_of_unused([speculation], files)
     plan_run(speculation, None, settings)  # What needs no model is refused before a download.
     path = model.find_or_default()
     speculation = prepared(speculation, path, settings, offline=model.offline)
     loaded = LoadedModel(path, settings)
-    loaded.constraint(ask.structure)  # A bad one is refused before anything is typed.
-    session = Session(loaded, speculation, sources)
+    loaded.constraint(request.structure)  # A bad one is refused before anything is typed.
+    session = Session(loaded, speculation, files)
     presenter = Presenter(
         session, wants_colour(colour), output.as_json, check, interactive or text is None
     )
     if display_prompt and text and not output.as_json:
         AnswerPrinter(colour=False).write(text.decode(errors="replace"))
     if interactive or text is None:
-        result = _converse(presenter, ask, system, text, source)
+        result = _converse(presenter, request, system, text, source)
     else:
-        tools = ask.offered_tools
+        tools = request.offered_tools
         if chat or system is not None or tools is not None:
             contents = {"system": system, "user": text.decode(errors="replace")}
             messages = [
@@ -107,7 +107,7 @@ def generate(
             prompt = loaded.template.encode(messages, tools)
         else:
             prompt = loaded.tokenizer.encode_whole(text)
-        result = presenter.show(session.generate(prompt, ask))
+        result = presenter.show(session.generate(prompt, request))
     if output.as_json:
         print_json(result)
 
@@ -127,7 +127,7 @@ def _read_prompt(source: InputOptions, interactive: bool) -> bytes | None:
 
 def _converse(
     presenter: "Presenter",
-    ask: "Ask",
+    request: "Request",
     system: str | None,
     first: bytes | None,
     source: InputOptions,
@@ -138,7 +138,7 @@ def _converse(
     session, on_terminal = presenter.session, sys.stdin.isatty()
     # A template that cannot work is refused before anything is typed.
     session.model.template.render([{"role": "user", "content": "?"}])
-    chat = Chat(presenter, ask, system, source.reading())
+    chat = Chat(presenter, request, system, source.reading())
     if on_terminal:
         session.warm_up()
         quiet_note(f"{session.model.gguf.name}. /help lists the commands. {KEYS}")
@@ -146,7 +146,7 @@ def _converse(
     opening = [chat.as_message(first.decode(errors="replace"))] if first else []
     lines = typed_lines() if on_terminal else piped_lines(source.reading())
     chat.run(itertools.chain(opening, lines), on_terminal=on_terminal)
-    if on_terminal and (dynamic := session.sources.dynamic) and dynamic.exists():
+    if on_terminal and (dynamic := session.files.dynamic) and dynamic.exists():
         quiet_note(f"What was learned is kept in {dynamic}.")
     if not on_terminal and not chat.has_input:
         raise UsageError("there is no prompt: give -p or -f, or pipe lines in")

@@ -4,7 +4,7 @@ from typing import Annotated
 from typer import Option
 
 from lookup_base.errors import UsageError
-from lookup_cli.commands.drafting_options import DraftingOptions, SourceOptions
+from lookup_cli.commands.drafting_options import DraftFileOptions, DraftingOptions
 from lookup_cli.commands.options import CorpusOptions, Force, ModelOptions, OutputOptions, Threads
 from lookup_cli.llama.opening import open_tokenizer
 from lookup_cli.llama.settings import MAX_CONTEXT, Engine, check_range, round_context
@@ -52,7 +52,7 @@ def stats(
     output: OutputOptions,
     model: ModelOptions,
     source: CorpusOptions,
-    caches: SourceOptions,
+    caches: DraftFileOptions,
     drafting: DraftingOptions,
 ) -> None:
     """Replay a text or a log, and show what drafting would gain. No file is changed.
@@ -61,8 +61,8 @@ def stats(
     Example:
       lookup stats -hf HuggingFaceTB/SmolLM2-360M-Instruct -f data/log.jsonl --compare
     """
-    from lookup_cli.engine.sources import warn_of_unused
-    from lookup_cli.jobs.requests import Chunking, Requests
+    from lookup_cli.engine.draft_files import warn_of_unused
+    from lookup_cli.jobs.recordings import Chunking, Recordings
     from lookup_cli.jobs.stats import Replayer, step_costs
     from lookup_cli.outputs import PLOT, check_output
     from lookup_cli.report.plots import check_plot_name, plot_lengths
@@ -86,20 +86,20 @@ def stats(
                 raise UsageError(refusal)
             note(f"{refusal}.")
     corpus = source.corpus(expects_logs=True, prompt_field=prompt_field)
-    sources = caches.sources(source.reading())
+    files = caches.files(source.reading())
     if plot:
-        others = [model.model, sources.static, sources.dynamic, *sources.references]
+        others = [model.model, files.static, files.dynamic, *files.references]
         check_output(plot, PLOT, [*corpus.paths, *others], force=force)
-    warn_of_unused(speculations.values(), sources)
+    warn_of_unused(speculations.values(), files)
     tokenizer = open_tokenizer(model_path) if (model_path := model.find()) else None
     size = ctx_size or (tokenizer.model.trained_context if tokenizer else 0) or 4096
-    requests = Requests(corpus, tokenizer, Chunking(round_context(size), drop_last))
-    replayer = Replayer(sources, tokenizer, step_costs(cost, model_path, Engine(threads=threads)))
+    recordings = Recordings(corpus, tokenizer, Chunking(round_context(size), drop_last))
+    replayer = Replayer(files, tokenizer, step_costs(cost, model_path, Engine(threads=threads)))
 
     cost_name = f"--verify-cost {verify_cost}"
     with showing_progress() as progress:
         progress.begin("Replaying", corpus.size)
-        stream = requests.read(progress)
+        stream = recordings.read(progress)
         held = list(stream) if compare or plot else None
         if compare and held:
             result = replayer.compare(speculations, held, progress)
@@ -108,7 +108,7 @@ def stats(
             result = replayer.run(speculation, held or stream)
         if plot and held:
             plot_lengths(plot, replayer.sweep(speculations, held, progress), cost_name)
-    result |= {"n_requests": requests.count, "n_skipped": corpus.omissions.num_records}
+    result |= {"n_requests": recordings.count, "n_skipped": corpus.omissions.num_records}
     if output.as_json:
         print_json(result)
     else:

@@ -38,13 +38,13 @@ def decode(
             draft.size = 0
 
         num_refed = target.num_refed
-        rows = target.evaluate(draft)
+        logits = target.evaluate(draft)
         path, tokens, is_last = _verify(draft, target, stops)
         target.keep(path, tokens)
 
         sources = draft.source[: draft.size].tolist()
         started = clock()
-        drafter.commit(np.array(tokens, np.int32), rows)
+        drafter.commit(np.array(tokens, np.int32), logits)
         draft_seconds += clock() - started
         accepted_sources = [sources[node] for node in path]
         yield Step(

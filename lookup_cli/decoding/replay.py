@@ -15,7 +15,7 @@ from lookup_cli.drafting.ngram_cache import NgramCacheDrafter
 from lookup_cli.drafting.settings import MAX_DRAFT
 
 
-class Request(NamedTuple):
+class Recording(NamedTuple):
     prompt: Tokens
     completion: Tokens
 
@@ -55,7 +55,7 @@ def replay_limits(cost: NDArray[np.float64]) -> Limits:
 
 def replay(
     drafter: Drafter,
-    requests: Iterable[Request],
+    recordings: Iterable[Recording],
     limits: Limits,
     *,
     min_draft: int = 0,
@@ -63,7 +63,7 @@ def replay(
 ) -> Figures:
     """Replay each request from an empty context. The drafter may learn from earlier ones."""
     figures = Figures()
-    for prompt, completion in requests:
+    for prompt, completion in recordings:
         drafter.sync(NO_TOKENS)  # Untimed, like llama.cpp's merge into its dynamic cache.
         if len(completion) and not len(prompt):
             # Nothing can be drafted from nothing: the first token takes a plain step.

@@ -6,7 +6,7 @@ import numpy as np
 
 from cache_formats.tables import NO_TOKENS, Tokens
 from lookup_cli.drafting.growing import with_room
-from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, Rows, Source
+from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, Source, StepLogits
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation
 
@@ -51,7 +51,7 @@ class DraftModelDrafter:
             self._choose(guesses, min(self._max_nodes, limits.max_nodes), limits.max_branches)
         return self._draft
 
-    def commit(self, tokens: Tokens, rows: Rows | None) -> None:
+    def commit(self, tokens: Tokens, logits: StepLogits | None) -> None:
         known = np.where(tokens < self.model.vocabulary_size, tokens, 0)  # It may lack our padding.
         start, self._length = self._length, self._length + len(tokens)
         self._tokens = with_room(self._tokens, self._length)
@@ -84,10 +84,10 @@ class DraftModelDrafter:
         node_of = {ROOT: ROOT}
         frontier = [ROOT]
         for level in range(1, depth + 1):
-            rows = target.evaluate(grown)
-            assert rows is not None, "a model has logits"
+            logits = target.evaluate(grown)
+            assert logits is not None, "a model has logits"
             first = len(guesses)
-            tokens, chances = rows.top([node_of[parent] for parent in frontier], top_k)
+            tokens, chances = logits.top([node_of[parent] for parent in frontier], top_k)
             for parent, children, own in zip(
                 frontier, tokens.tolist(), chances.tolist(), strict=True
             ):

@@ -81,7 +81,7 @@ class Limits:
     plain_seconds: float = 0.0  # A plain step's time, where it was measured.
 
 
-class Rows(Protocol):
+class StepLogits(Protocol):
     """The logits after each node that was just evaluated."""
 
     def top(self, nodes: Sequence[int], count: int) -> tuple[Tokens, NDArray[np.float32]]:
@@ -95,8 +95,8 @@ class Drafter(Protocol):
     def propose(self, limits: Limits) -> Draft:
         """Guess what comes next. The caller may prune the draft, which lasts until `commit`."""
 
-    def commit(self, tokens: Tokens, rows: Rows | None) -> None:
-        """Append the tokens that really came. `rows` is None in a replay."""
+    def commit(self, tokens: Tokens, logits: StepLogits | None) -> None:
+        """Append the tokens that really came. `logits` is None in a replay."""
 
 
 @runtime_checkable
@@ -120,7 +120,7 @@ class Target(Protocol):
     def admit(self, draft: Draft) -> None:
         """Remove the nodes that could never be picked."""
 
-    def evaluate(self, draft: Draft) -> Rows | None:
+    def evaluate(self, draft: Draft) -> StepLogits | None:
         """Run one step. Called again before `keep`, it evaluates the nodes added since."""
 
     def pick(self, node: int) -> int:

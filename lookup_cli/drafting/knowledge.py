@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from cache_formats.memory import Memory
+from cache_formats.learned import Learned
 from cache_formats.packed import Packed
 from cache_formats.tables import Table, Tokens
 from lookup_cli.drafting.interfaces import Target
@@ -23,7 +23,7 @@ class Knowledge:
     dynamic: Packed = field(default_factory=Packed.empty)
     # The dynamic counts again, for a drafter that copies them so as to add to them.
     dynamic_tables: Callable[[], Iterable[Table]] = tuple
-    memory: Memory = field(default_factory=Memory)
+    learned: Learned = field(default_factory=Learned)
     references: tuple[Tokens, ...] = ()
     draft_model: DraftModel | None = None
     has_dynamic: bool = False  # Whether a request's counts outlive it.

@@ -8,7 +8,7 @@ The model's choice after a column completes an n-gram for the pool, and moves th
 from collections import deque
 
 from cache_formats.tables import Tokens
-from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, Rows, Source
+from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, Source, StepLogits
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation
 
@@ -55,12 +55,12 @@ class LookaheadDrafter:
             self._add_window()
         return draft
 
-    def commit(self, tokens: Tokens, rows: Rows | None) -> None:
+    def commit(self, tokens: Tokens, logits: StepLogits | None) -> None:
         self._read(tokens.tolist())
         size = self._draft.size
-        if rows is None or self._tips is None or max(self._tips) > size:
+        if logits is None or self._tips is None or max(self._tips) > size:
             return
-        choices, _ = rows.top([size - back if back else ROOT for back in self._tips], 1)
+        choices, _ = logits.top([size - back if back else ROOT for back in self._tips], 1)
         for column, (choice,) in zip(self._columns, choices.tolist(), strict=True):
             self._add_to_pool([*column, choice])
             column[:] = [*column[1:], choice]

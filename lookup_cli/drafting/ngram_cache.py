@@ -10,7 +10,7 @@ from lookup_cli.drafting import ngram_kernels as kernels
 from lookup_cli.drafting import trie
 from lookup_cli.drafting.direct_calls import direct
 from lookup_cli.drafting.growing import with_room
-from lookup_cli.drafting.interfaces import Draft, Limits, Rows, common_prefix
+from lookup_cli.drafting.interfaces import Draft, Limits, StepLogits, common_prefix
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.ngram_kernels import MAX_KEY, MIN_PERCENT, MIN_SAMPLE, Integers
 from lookup_cli.drafting.settings import Speculation
@@ -65,7 +65,7 @@ class NgramCacheDrafter:
         )
         return draft
 
-    def commit(self, tokens: Tokens, rows: Rows | None) -> None:
+    def commit(self, tokens: Tokens, logits: StepLogits | None) -> None:
         if self._length + len(tokens) > self._room:
             self._reserve(len(tokens))
         tokens = np.ascontiguousarray(tokens, np.int32)

@@ -1,7 +1,7 @@
 """`none`: plain decoding, as a drafter that never guesses."""
 
 from cache_formats.tables import Tokens
-from lookup_cli.drafting.interfaces import Draft, Limits, Rows
+from lookup_cli.drafting.interfaces import Draft, Limits, StepLogits
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation
 
@@ -16,5 +16,5 @@ class PlainDrafter:
     def propose(self, limits: Limits) -> Draft:
         return self._empty
 
-    def commit(self, tokens: Tokens, rows: Rows | None) -> None:
+    def commit(self, tokens: Tokens, logits: StepLogits | None) -> None:
         """There is nothing to learn."""

@@ -3,7 +3,7 @@
 from cache_formats.tables import NO_TOKENS, Tokens
 from lookup_base.jit import kernel
 from lookup_cli.drafting.growing import with_room
-from lookup_cli.drafting.interfaces import Draft, Limits, Rows
+from lookup_cli.drafting.interfaces import Draft, Limits, StepLogits
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation
 
@@ -32,7 +32,7 @@ class PromptLookupDrafter:
         draft.tokens[: draft.size] = context[start : start + draft.size]
         return draft
 
-    def commit(self, tokens: Tokens, rows: Rows | None) -> None:
+    def commit(self, tokens: Tokens, logits: StepLogits | None) -> None:
         start, self._length = self._length, self._length + len(tokens)
         self._tokens = with_room(self._tokens, self._length)
         self._tokens[start : self._length] = tokens

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cache_formats.hashing import extend_hash, place_of
-from cache_formats.tables import MAX_COUNT, Counts, Rows, Table, token_at
+from cache_formats.tables import MAX_COUNT, Counts, PackedRows, Table, token_at
 from lookup_base.jit import inline, kernel
 
 _NODE = np.dtype(
@@ -131,7 +131,7 @@ def _add_trie(trie: Trie, other: Trie, places: NDArray[np.int64]) -> None:
 
 
 @kernel
-def _add_rows(trie: Trie, rows: Rows, counts: Counts, order: int) -> int:
+def _add_rows(trie: Trie, rows: PackedRows, counts: Counts, order: int) -> int:
     """Add rows while there is room, and return how many."""
     for row in range(len(rows)):
         if trie.slots[-1] + order + 1 >= len(trie.nodes):

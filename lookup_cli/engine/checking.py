@@ -8,14 +8,14 @@ from lookup_cli.decoding.loop import decode
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.plain import PlainDrafter
 from lookup_cli.drafting.settings import PLAIN
-from lookup_cli.engine.loaded_model import Ask, LoadedModel
+from lookup_cli.engine.loaded_model import LoadedModel, Request
 
 
 def check_against_plain(
-    model: LoadedModel, prompt: Tokens, ask: Ask, tokens: Sequence[int]
+    model: LoadedModel, prompt: Tokens, request: Request, tokens: Sequence[int]
 ) -> dict[str, Any]:
     """`ask` must have the seed that gave `tokens`."""
-    target = model.start(len(prompt), ask)
+    target = model.start(len(prompt), request)
     target.sync(prompt)
     steps = decode(PlainDrafter(PLAIN, Knowledge()), target, lambda _: False)
     for position, (token, step) in enumerate(zip(tokens, steps, strict=False)):

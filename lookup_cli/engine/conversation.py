@@ -10,7 +10,7 @@ from cache_formats.tables import Tokens
 from lookup_cli.chat.messages import Message
 from lookup_cli.drafting.interfaces import common_prefix
 from lookup_cli.engine.generation import Answer
-from lookup_cli.engine.loaded_model import Ask, LoadedModel
+from lookup_cli.engine.loaded_model import LoadedModel, Request
 
 _ANSWER_ROOM = 512  # Kept free for an answer without a limit.
 
@@ -26,8 +26,8 @@ class Turn(NamedTuple):
 
 
 class Conversation:
-    def __init__(self, model: LoadedModel, ask: Ask, system: str | None) -> None:
-        self._model, self._ask = model, ask
+    def __init__(self, model: LoadedModel, request: Request, system: str | None) -> None:
+        self._model, self._request = model, request
         self.messages: list[Message] = (
             [{"role": "system", "content": system}] if system is not None else []
         )
@@ -58,7 +58,9 @@ class Conversation:
         seen = self.messages[max(self._first_seen, len(self._system)) :]
         messages = [*self._system, *seen, question]
         spelled, size = self._spell(messages), self._model.context_size()
-        room = min(self._ask.max_tokens if self._ask.max_tokens >= 0 else _ANSWER_ROOM, size // 4)
+        room = min(
+            self._request.max_tokens if self._request.max_tokens >= 0 else _ANSWER_ROOM, size // 4
+        )
         num_dropped, is_known = 0, not self._spelled and len(self.messages) > len(self._system)
         if len(spelled.tokens) + room > size:
             # Down to half, since each drop means evaluating all that is left again.
@@ -68,7 +70,7 @@ class Conversation:
         unasked = [*messages[:-1], {"role": "user", "content": ""}]
         is_known = is_known or num_dropped > 0
         num_known = common_prefix(spelled.tokens, self._spell(unasked).tokens) if is_known else 0
-        self._model.target_for(len(spelled.tokens), self._ask.max_tokens)
+        self._model.target_for(len(spelled.tokens), self._request.max_tokens)
         if num_dropped:
             turns = "turn" if num_dropped == 1 else f"{num_dropped} turns"
             logging.getLogger("lookup").warning(
@@ -95,7 +97,7 @@ class Conversation:
 
     def _spell(self, messages: Sequence[Message]) -> _Spelled:
         template = self._model.template
-        text = template.render(messages, self._ask.offered_tools)
+        text = template.render(messages, self._request.offered_tools)
         for known in reversed(self._spelled):
             rest = text[len(known.text) :]
             if text.startswith(known.text) and (not rest or template.can_resume(rest)):

@@ -30,7 +30,7 @@ _USUAL_BRANCHES = 64
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ask:
+class Request:
     """What is asked of one answer, besides its prompt."""
 
     max_tokens: int = -1  # Any negative number: until the end token or a full context.
@@ -55,7 +55,7 @@ class Ask:
         """The tools for the chat template to show."""
         return self.tools.offered() if self.tools else None
 
-    def seeded(self, seed: int) -> "Ask":
+    def seeded(self, seed: int) -> "Request":
         """Use `seed` unless there is one already."""
         return (
             self
@@ -94,16 +94,20 @@ class LoadedModel:
             return None
         return self._schemas.constraint(structure)
 
-    def start(self, num_prompt: int, ask: Ask, speculation: Speculation = PLAIN) -> LiveTarget:
+    def start(
+        self, num_prompt: int, request: Request, speculation: Speculation = PLAIN
+    ) -> LiveTarget:
         """Set the target up for a request. That ends any request before it."""
-        target = self.target_for(num_prompt, ask.max_tokens, speculation.max_branches)
+        target = self.target_for(num_prompt, request.max_tokens, speculation.max_branches)
         size = target.context.size
-        sampler = Sampler(ask.sampling, self.tokenizer, size, self.constraint(ask.structure))
+        sampler = Sampler(
+            request.sampling, self.tokenizer, size, self.constraint(request.structure)
+        )
         curve = self.cost_curve() if speculation.method.reads_cost else self._curve
         # Plain decoding pays for nothing that only drafting needs.
         target.curve = None if speculation.spec_type == PLAIN.spec_type else curve
         target.sampler = sampler
-        target.end = size if ask.max_tokens < 0 else min(size, num_prompt + ask.max_tokens)
+        target.end = size if request.max_tokens < 0 else min(size, num_prompt + request.max_tokens)
         # Tokens that are fed again must not take a step past what was asked for and is exact.
         exact = LLAMA_ATTENTION.largest_batch
         target.max_batch = exact if speculation.max_nodes < exact else 2 * MAX_DRAFT

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cache_formats.dynamic import add_to_dynamic
-from cache_formats.memory import History, Memory, Run
+from cache_formats.learned import History, Learned, Run
 from cache_formats.tables import NO_TOKENS, Tokens
 from lookup_base.errors import UsageError
 from lookup_base.jit import clock
@@ -17,9 +17,9 @@ from lookup_cli.decoding.loop import decode
 from lookup_cli.drafting.catalog import make_drafter
 from lookup_cli.drafting.interfaces import Learner, common_prefix
 from lookup_cli.drafting.settings import Speculation
+from lookup_cli.engine.draft_files import DraftFiles, open_knowledge, read_references
 from lookup_cli.engine.generation import Answer, Chunk, Stopper, stream_answer
-from lookup_cli.engine.loaded_model import Ask, LoadedModel
-from lookup_cli.engine.sources import Sources, open_knowledge, read_references
+from lookup_cli.engine.loaded_model import LoadedModel, Request
 from lookup_cli.outputs import check_dynamic
 
 
@@ -28,7 +28,7 @@ class Generation:
     """An answer under way. Iterate to stream it; `answer` holds what has come so far."""
 
     prompt: Tokens
-    ask: Ask  # With the seed that is really used.
+    request: Request  # With the seed that is really used.
     answer: Answer
     chunks: Iterator[Chunk]
 
@@ -43,20 +43,20 @@ class Generation:
 
 class Session:
     def __init__(
-        self, model: LoadedModel, speculation: Speculation, sources: Sources, *, saves: bool = True
+        self, model: LoadedModel, speculation: Speculation, files: DraftFiles, *, saves: bool = True
     ) -> None:
         self.model = model
         self._unsaved: list[tuple[Tokens, Answer, int]] = []  # With the answer's tokens saved.
         self._last: tuple[Tokens, Answer] = (NO_TOKENS, Answer(0))
-        self.reconfigure(speculation, sources)
-        if sources.dynamic and saves:
-            check_dynamic(sources.dynamic, sources.references)
+        self.reconfigure(speculation, files)
+        if files.dynamic and saves:
+            check_dynamic(files.dynamic, files.references)
 
-    def reconfigure(self, speculation: Speculation, sources: Sources) -> None:
+    def reconfigure(self, speculation: Speculation, files: DraftFiles) -> None:
         """Start a new drafter. If that fails, the old one stays."""
         tokenizer = self.model.tokenizer
-        knowledge = open_knowledge(sources, tokenizer.vocabulary if sources.has_caches else None)
-        references = read_references(sources.references, sources.reading, tokenizer)
+        knowledge = open_knowledge(files, tokenizer.vocabulary if files.has_caches else None)
+        references = read_references(files.references, files.reading, tokenizer)
         if speculation.is_tree and self.model.gguf.is_recurrent:
             logging.getLogger("lookup").warning(
                 f"{self.model.gguf.name} has a running state, so it "
@@ -66,27 +66,29 @@ class Session:
             knowledge, references=references, draft_model=self.model.draft_model(speculation)
         )
         self._drafter = make_drafter(speculation, knowledge)
-        self.speculation, self.sources = speculation, sources
+        self.speculation, self.files = speculation, files
 
-    def generate(self, prompt: Tokens, ask: Ask, *, num_known: int = 0) -> Generation:
+    def generate(self, prompt: Tokens, request: Request, *, num_known: int = 0) -> Generation:
         """`num_known` leading tokens of the prompt are in the dynamic cache already."""
         if not len(prompt):
             raise UsageError("the prompt is empty, and this model adds no BOS token; give -p or -f")
-        self.model.target_for(len(prompt), ask.max_tokens)
-        ask = ask.seeded(secrets.randbelow(2**32 - 1))
-        answer = Answer(len(prompt), structure=ask.structure, kernels=self.model.gguf.backend.name)
-        return Generation(prompt, ask, answer, self._stream(prompt, ask, answer, num_known))
+        self.model.target_for(len(prompt), request.max_tokens)
+        request = request.seeded(secrets.randbelow(2**32 - 1))
+        answer = Answer(
+            len(prompt), structure=request.structure, kernels=self.model.gguf.backend.name
+        )
+        return Generation(prompt, request, answer, self._stream(prompt, request, answer, num_known))
 
     def warm_up(self) -> None:
         """Do what happens only once now, and not in the middle of the first answer."""
-        scratch = Session(self.model, self.speculation, Sources())
-        scratch.generate(np.zeros(32, np.int32), Ask(max_tokens=4)).finish()
+        scratch = Session(self.model, self.speculation, DraftFiles())
+        scratch.generate(np.zeros(32, np.int32), Request(max_tokens=4)).finish()
 
     def save(self) -> None:
         """Add the requests since the last save to the dynamic cache, if there is one."""
         with uninterrupted():
             self.model.save_curve()
-            if self.sources.dynamic and self._unsaved:
+            if self.files.dynamic and self._unsaved:
                 runs = [
                     Run(new, np.array(answer.tokens[saved:], np.int32))
                     for new, answer, saved in self._unsaved
@@ -94,13 +96,15 @@ class Session:
                 weights = (
                     self._drafter.learned_weights() if isinstance(self._drafter, Learner) else {}
                 )
-                learned = Memory(History.of(runs), weights)
-                add_to_dynamic(self.sources.dynamic, learned, self.model.tokenizer.vocabulary)
+                learned = Learned(History.of(runs), weights)
+                add_to_dynamic(self.files.dynamic, learned, self.model.tokenizer.vocabulary)
                 last = self._unsaved[-1][1]
                 self._unsaved = [] if last.stop_reason else [(NO_TOKENS, last, len(last.tokens))]
 
-    def _stream(self, prompt: Tokens, ask: Ask, answer: Answer, num_known: int) -> Iterator[Chunk]:
-        target = self.model.start(len(prompt), ask, self.speculation)
+    def _stream(
+        self, prompt: Tokens, request: Request, answer: Answer, num_known: int
+    ) -> Iterator[Chunk]:
+        target = self.model.start(len(prompt), request, self.speculation)
         answer.cost = 0.0 if target.curve else None
         answer.exactness = target.context.exactness
         self._record(prompt, answer, num_known)
@@ -112,7 +116,7 @@ class Session:
         answer.n_evaluated = len(prompt) - target.num_reused
 
         room, sampler = target.context.size - len(prompt), target.sampler
-        stopper = Stopper(self.model.tokenizer, ask.stop, ask.max_tokens, room)
+        stopper = Stopper(self.model.tokenizer, request.stop, request.max_tokens, room)
         steps = decode(self._drafter, target, stopper, min_draft=self.speculation.draft_n_min or 0)
         for chunk in stream_answer(answer, steps, stopper):
             yield chunk
@@ -124,5 +128,5 @@ class Session:
         last_prompt, last_answer = self._last
         shared = common_prefix(prompt, np.concatenate([last_prompt, last_answer.tokens]))
         self._last = (prompt, answer)
-        if self.sources.dynamic:
+        if self.files.dynamic:
             self._unsaved.append((prompt[max(shared, num_known) :], answer, 0))

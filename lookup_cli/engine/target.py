@@ -13,7 +13,7 @@ from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, common_prefix, n
 from lookup_cli.drafting.settings import MAX_DRAFT
 from lookup_cli.llama.context import Context, State
 from lookup_cli.llama.exactness import LLAMA_ATTENTION
-from lookup_cli.llama.rows import LogitRows
+from lookup_cli.llama.logits import NodeLogits
 from lookup_cli.llama.sampling import Logits, Sampler
 
 _FREE = linear_cost(0)  # Until there is a curve.
@@ -41,7 +41,7 @@ class LiveTarget:
         self._pending: list[int] = []
         self._num_accepted_pending = 0
         self._checkpoint: State | None = None
-        self._rows: LogitRows
+        self._rows: NodeLogits
         self._branches: _Branches | None = None
 
     @property
@@ -131,7 +131,7 @@ class LiveTarget:
         if draft.size and self.sampler.constraint:
             prune(draft, self.sampler.constraint)
 
-    def evaluate(self, draft: Draft) -> LogitRows:
+    def evaluate(self, draft: Draft) -> NodeLogits:
         started = time.perf_counter()
         tokens: list[int] = []
         positions: list[int] = []
@@ -150,7 +150,7 @@ class LiveTarget:
         )
         if self.curve:
             self.curve.observe(len(tokens), len(self._cached), time.perf_counter() - started)
-        self._rows = LogitRows(logits, first_node)
+        self._rows = NodeLogits(logits, first_node)
         return self._rows
 
     def pick(self, node: int) -> int:

@@ -14,7 +14,7 @@ from lookup_cli.decoding.cost_curve import linear_cost
 from lookup_cli.decoding.replay import replay_limits
 from lookup_cli.drafting.catalog import make_drafter
 from lookup_cli.drafting.settings import Speculation
-from lookup_cli.engine.sources import open_knowledge, read_references
+from lookup_cli.engine.draft_files import open_knowledge, read_references
 from lookup_cli.jobs.arguments import PathLike, draft_files
 from lookup_cli.llama.opening import open_tokenizer
 from lookup_cli.llama.settings import check_range
@@ -38,19 +38,19 @@ class LlamaDrafter:
         verify_cost: float = 0.25,
     ) -> None:
         check_range("verify_cost", verify_cost, 0, 100)
-        sources, speculation = (
+        files, speculation = (
             draft_files(static, dynamic, references),
             speculation or Speculation(),
         )
         if speculation.needs_live_model:
             raise UsageError("LlamaDrafter: takes only the n-gram drafters")
-        if sources.has_caches and model is None:
+        if files.has_caches and model is None:
             raise UsageError(
                 "LlamaDrafter: a cache needs model=, so that its tokenizer can be checked"
             )
         tokenizer = open_tokenizer(Path(model)) if model else None
-        knowledge = open_knowledge(sources, tokenizer.vocabulary if tokenizer else None)
-        texts = read_references(sources.references, sources.reading, tokenizer)
+        knowledge = open_knowledge(files, tokenizer.vocabulary if tokenizer else None)
+        texts = read_references(files.references, files.reading, tokenizer)
         self._drafter = make_drafter(speculation, replace(knowledge, references=texts))
         self._limits = replace(replay_limits(linear_cost(verify_cost)), max_branches=1)
         self._min_size = speculation.draft_n_min or 0

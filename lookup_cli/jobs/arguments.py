@@ -12,7 +12,7 @@ from lookup_base.errors import InputError, UsageError
 from lookup_cli.chat.messages import Message, MessageReader
 from lookup_cli.corpus.omissions import Omissions
 from lookup_cli.corpus.token_files import checked_ids
-from lookup_cli.engine.sources import Sources
+from lookup_cli.engine.draft_files import DraftFiles
 
 Kind = TypeVar("Kind")
 PathLike = str | os.PathLike[str]
@@ -38,8 +38,8 @@ def as_paths(argument: str, given: object) -> list[Path]:
     return [as_path(argument, name) for name in _listed(given)]
 
 
-def draft_files(static: object, dynamic: object, references: object) -> Sources:
-    return Sources(
+def draft_files(static: object, dynamic: object, references: object) -> DraftFiles:
+    return DraftFiles(
         as_path("static", static) if static else None,
         as_path("dynamic", dynamic) if dynamic else None,
         tuple(as_paths("references", references or ())),

@@ -13,9 +13,9 @@ from lookup_cli.corpus.log_formats import TEXT
 from lookup_cli.corpus.records import Record
 from lookup_cli.decoding.figures import ratio
 from lookup_cli.drafting.settings import PLAIN, Speculation
-from lookup_cli.engine.loaded_model import Ask, LoadedModel
+from lookup_cli.engine.draft_files import DraftFiles
+from lookup_cli.engine.loaded_model import LoadedModel, Request
 from lookup_cli.engine.session import Session
-from lookup_cli.engine.sources import Sources
 from lookup_cli.jobs.progress import Progress
 from lookup_cli.llama.binding_peer import BindingPeer
 from lookup_cli.llama.settings import Sampling
@@ -40,13 +40,15 @@ def read_prompts(corpus: Corpus, model: LoadedModel, *, chat: bool) -> Iterator[
     """A log has a prompt in each record. In any other file, each line is a prompt itself."""
     shapes = corpus.shapes(model.tokenizer.size)
     for record in _records(corpus):
-        request = shapes.request(record)
-        if isinstance(request.prompt, bytes):
-            request.prompt = corpus.unescaped(request.prompt)
-        if isinstance(request.prompt, bytes) and chat:
-            request.prompt = [{"role": "user", "content": request.prompt.decode(errors="replace")}]
-        if isinstance(prompt := request.prompt, list):
-            prompt = model.template.encode(prompt, request.tools, is_logged=True)
+        exchange = shapes.request(record)
+        if isinstance(exchange.prompt, bytes):
+            exchange.prompt = corpus.unescaped(exchange.prompt)
+        if isinstance(exchange.prompt, bytes) and chat:
+            exchange.prompt = [
+                {"role": "user", "content": exchange.prompt.decode(errors="replace")}
+            ]
+        if isinstance(prompt := exchange.prompt, list):
+            prompt = model.template.encode(prompt, exchange.tools, is_logged=True)
         elif isinstance(prompt, bytes):
             prompt = model.tokenizer.encode_whole(prompt)
         if prompt is None or not len(prompt):
@@ -70,8 +72,8 @@ def _records(corpus: Corpus) -> Iterator[Record]:
 @dataclass(frozen=True)
 class Bench:
     model: LoadedModel
-    sources: Sources
-    ask: Ask
+    files: DraftFiles
+    request: Request
 
     def run(
         self,
@@ -83,13 +85,13 @@ class Bench:
         if not prompts:
             raise InputError("-f: holds no prompts")
         longest = max(map(len, prompts))
-        self.model.target_for(longest, self.ask.max_tokens)
+        self.model.target_for(longest, self.request.max_tokens)
         self.model.cost_curve()
         contenders = {name: self._ours(choice) for name, choice in speculations.items()}
-        bare = self.sources.baseline_for(speculations)
+        bare = self.files.baseline_for(speculations)
         if bare:
-            contenders[bare.name] = replace(self, sources=Sources())._ours(speculations[bare.of])
-        sampling = self.ask.sampling
+            contenders[bare.name] = replace(self, files=DraftFiles())._ours(speculations[bare.of])
+        sampling = self.request.sampling
         if with_peer and (sampling.ignore_eos or sampling.repeat_last_n != Sampling.repeat_last_n):
             logging.getLogger("lookup").warning(
                 f"{PEER} is left out: it is not run with --ignore-eos or --repeat-last-n."
@@ -122,8 +124,8 @@ class Bench:
         def run(prompt: Tokens) -> Timing:
             # A new session has no history, and one that is not saved changes no file.
             answer = (
-                Session(self.model, speculation, self.sources, saves=False)
-                .generate(prompt, self.ask)
+                Session(self.model, speculation, self.files, saves=False)
+                .generate(prompt, self.request)
                 .finish()
             )
             share = ratio(answer.figures.draft_seconds, answer.decode_seconds)
@@ -138,9 +140,11 @@ class Bench:
         return run
 
     def _peer(self, longest: int) -> Contender:
-        size = longest + self.ask.max_tokens + _PEER_DRAFT
+        size = longest + self.request.max_tokens + _PEER_DRAFT
         peer = BindingPeer(self.model.gguf.path, self.model.engine, size, prompt_lookup=True)
-        return lambda prompt: Timing(*peer.generate(prompt, self.ask.max_tokens, self.ask.sampling))
+        return lambda prompt: Timing(
+            *peer.generate(prompt, self.request.max_tokens, self.request.sampling)
+        )
 
 
 def _interleave(

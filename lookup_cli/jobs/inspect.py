@@ -14,14 +14,14 @@ if TYPE_CHECKING:
 
 def describe(cache: Cache, tokenizer: "Tokenizer | None", top: int) -> dict[str, Any]:
     """Return the sizes, and the `top` commonest n-grams, which takes a pass over the file."""
-    history = cache.memory.history
+    history = cache.learned.history
     facts: dict[str, Any] = {
         **asdict(cache.summary()),
         "tokenizer": cache.vocabulary and asdict(cache.vocabulary),
         "key_lengths": sorted({*cache.packed.orders, *history.orders}),
         "history_tokens": len(history),
         "history_runs": len(history.lengths),
-        "has_weights": bool(cache.memory.weights),
+        "has_weights": bool(cache.learned.weights),
     }
     if top:
         facts["top"] = [

@@ -10,10 +10,10 @@ from lookup_base.errors import UsageError
 from lookup_base.jit import clock
 from lookup_cli.decoding.cost_curve import Doubles, linear_cost
 from lookup_cli.decoding.figures import ratio
-from lookup_cli.decoding.replay import Request, replay, replay_limits
+from lookup_cli.decoding.replay import Recording, replay, replay_limits
 from lookup_cli.drafting.catalog import make_drafter
 from lookup_cli.drafting.settings import Speculation
-from lookup_cli.engine.sources import Sources, open_knowledge, read_references
+from lookup_cli.engine.draft_files import DraftFiles, open_knowledge, read_references
 from lookup_cli.jobs.progress import Progress
 from lookup_cli.llama.settings import Engine
 
@@ -43,28 +43,28 @@ def step_costs(per_token: float | None, model: Path | None, engine: Engine) -> D
 class Replayer:
     """Opens the caches once, and replays with a fresh drafter each time. No file is changed."""
 
-    def __init__(self, sources: Sources, tokenizer: "Tokenizer | None", cost: Doubles) -> None:
-        self._has_dynamic = sources.dynamic is not None
-        if sources.dynamic and not sources.dynamic.exists():
+    def __init__(self, files: DraftFiles, tokenizer: "Tokenizer | None", cost: Doubles) -> None:
+        self._has_dynamic = files.dynamic is not None
+        if files.dynamic and not files.dynamic.exists():
             logging.getLogger("lookup").warning(
-                f"-lcd {sources.dynamic}: does not exist, so it counts as empty."
+                f"-lcd {files.dynamic}: does not exist, so it counts as empty."
             )
-        vocabulary = tokenizer.vocabulary if tokenizer and sources.has_caches else None
-        references = read_references(sources.references, sources.reading, tokenizer)
+        vocabulary = tokenizer.vocabulary if tokenizer and files.has_caches else None
+        references = read_references(files.references, files.reading, tokenizer)
         started = clock()
-        knowledge = open_knowledge(sources, vocabulary)
+        knowledge = open_knowledge(files, vocabulary)
         self._open_seconds = clock() - started
         # As in llama.cpp, each chunk's counts join the dynamic cache even without -lcd.
         self._knowledge = replace(knowledge, has_dynamic=True, references=references)
-        self._cost, self._sources = cost, sources
+        self._cost, self._files = cost, files
 
-    def run(self, speculation: Speculation, requests: Iterable[Request]) -> Result:
+    def run(self, speculation: Speculation, recordings: Iterable[Recording]) -> Result:
         started = clock()
         drafter = make_drafter(speculation, self._knowledge)
         # A drafter may copy or index the dynamic cache, which is part of opening it.
         open_seconds = self._open_seconds + (clock() - started if self._has_dynamic else 0)
         limits = replay_limits(self._cost)
-        figures = replay(drafter, requests, limits, min_draft=speculation.draft_n_min or 0)
+        figures = replay(drafter, recordings, limits, min_draft=speculation.draft_n_min or 0)
         spent = sum(self._cost[sent] * steps for sent, steps in figures.steps_by_sent.items())
         return {
             "spec_type": speculation.spec_type,
@@ -84,21 +84,27 @@ class Replayer:
         }
 
     def compare(
-        self, speculations: dict[str, Speculation], requests: Sequence[Request], progress: Progress
+        self,
+        speculations: dict[str, Speculation],
+        recordings: Sequence[Recording],
+        progress: Progress,
     ) -> Result:
         """Return the best row's figures, with all rows, and what the caches brought."""
         progress.begin("Comparing", len(speculations) + 1, in_bytes=False)
-        rows = self._rows(speculations, requests, progress)
+        rows = self._rows(speculations, recordings, progress)
         ranked = {row["name"]: speculations[row["name"]] for row in rows}
         result = {**rows[0], "compare": rows, "advice": _advise(rows[0]), "brought": None}
-        if bare := self._sources.baseline_for(ranked):
-            alone = Replayer(Sources(), None, self._cost)
-            rows += alone._rows({bare.name: ranked[bare.of]}, requests, progress)
+        if bare := self._files.baseline_for(ranked):
+            alone = Replayer(DraftFiles(), None, self._cost)
+            rows += alone._rows({bare.name: ranked[bare.of]}, recordings, progress)
             result["brought"] = bare.brought({row["name"]: row for row in rows}, "modelled_speedup")
         return result
 
     def _rows(
-        self, speculations: dict[str, Speculation], requests: Sequence[Request], progress: Progress
+        self,
+        speculations: dict[str, Speculation],
+        recordings: Sequence[Recording],
+        progress: Progress,
     ) -> list[Result]:
         """Return a row for each, the fastest first. A length that was left open is tuned."""
         rows = []
@@ -109,7 +115,7 @@ class Replayer:
                 and not speculation.method.reads_cost
             )
             tried = [
-                self.run(choice, requests)
+                self.run(choice, recordings)
                 for choice in (_at_lengths(speculation) if is_open else [speculation])
             ]
             best = max(tried, key=lambda result: result["modelled_speedup"])
@@ -119,7 +125,10 @@ class Replayer:
         return sorted(rows, key=lambda row: -row["modelled_speedup"])
 
     def sweep(
-        self, speculations: dict[str, Speculation], requests: Sequence[Request], progress: Progress
+        self,
+        speculations: dict[str, Speculation],
+        recordings: Sequence[Recording],
+        progress: Progress,
     ) -> dict[str, list[Result]]:
         # The table's own lengths are among them.
         lengths = {*SWEPT_LENGTHS, *(choice.max_length or 1 for choice in speculations.values())}
@@ -127,7 +136,7 @@ class Replayer:
         series: dict[str, list[Result]] = {name: [] for name in speculations}
         for name, speculation in speculations.items():
             for choice in _at_lengths(speculation, lengths):
-                series[name].append(self.run(choice, requests))
+                series[name].append(self.run(choice, recordings))
                 progress.advance(1)
         return series
 

@@ -226,7 +226,7 @@ class _Attention:
             yield found, (start - first) * self._num_tokens, (stop - first) * self._num_tokens
 
     def _bundles(self, start: Value, stop: Value, most: int) -> Iterator[tuple[Value, int]]:
-        """Rows, as many at a time as fit in registers."""
+        """StepLogits, as many at a time as fit in registers."""
         for row in self._code.range(start, stop, most):
             for count in self._code.cases((stop - row).at_most(most), range(1, most + 1)):
                 yield row, count

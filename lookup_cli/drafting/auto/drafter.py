@@ -5,7 +5,7 @@ from importlib import resources
 
 import numpy as np
 
-from cache_formats.memory import MAX_HISTORY_TOKENS, History
+from cache_formats.learned import MAX_HISTORY_TOKENS, History
 from cache_formats.tables import BREAK, NO_TOKENS, Tokens
 from lookup_cli.drafting.auto import napping, planner, recycling
 from lookup_cli.drafting.auto.layout import (
@@ -16,13 +16,13 @@ from lookup_cli.drafting.auto.layout import (
     TRAIL_SIZE,
     WIDTH,
     Floats,
-    Memories,
+    Stores,
     new_position,
 )
 from lookup_cli.drafting.auto.network import NUM_ROWS, SHAPE_NAME, TRAINED_ROWS
 from lookup_cli.drafting.auto.stakes import Stakes
 from lookup_cli.drafting.auto.token_log import START, Log, extended, new_log, truncate, with_space
-from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, Rows, common_prefix
+from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, StepLogits, common_prefix
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation
 
@@ -57,13 +57,13 @@ class AutoDrafter:
         context = new_log()
         for reference in knowledge.references:
             context = extended(extended(context, reference), _BREAK)
-        self._memories = Memories(
+        self._stores = Stores(
             (context, new_log(), new_log()),
             (knowledge.dynamic, knowledge.static),
             recycling.new_expectations(),
             int(context.size[0]),
         )
-        self._remember(knowledge.memory.history)
+        self._remember(knowledge.learned.history)
         self._last_request = NO_TOKENS
         self._answer_start = 0
         self._make_room(0)
@@ -74,7 +74,7 @@ class AutoDrafter:
 
     def sync(self, tokens: Tokens) -> None:
         self._catch_up()
-        context, start = self._memories.logs[CONTEXT_LOG], self._memories.context_start
+        context, start = self._stores.logs[CONTEXT_LOG], self._stores.context_start
         current = context.tokens[start : context.size[0]]
         if len(current) > self._answer_start:
             known = min(common_prefix(current, self._last_request), self._answer_start)
@@ -107,14 +107,14 @@ class AutoDrafter:
             self._stakes.min_safety,
         )
         draft.size, self.rate = planner.plan(
-            self._memories, self.weights, self.position, self._tree, self._trail, shape, limits.cost
+            self._stores, self.weights, self.position, self._tree, self._trail, shape, limits.cost
         )
         planner.write_draft(self._tree, draft.size, draft.tokens, draft.parents, draft.source)
         return draft
 
-    def commit(self, tokens: Tokens, rows: Rows | None) -> None:
+    def commit(self, tokens: Tokens, logits: StepLogits | None) -> None:
         self._make_room(len(tokens))
-        context = self._memories.logs[CONTEXT_LOG]
+        context = self._stores.logs[CONTEXT_LOG]
         end = int(context.size[0]) + self._num_unlearned
         context.tokens[end : end + len(tokens)] = tokens
         self._num_unlearned += len(tokens)
@@ -124,14 +124,14 @@ class AutoDrafter:
             return
         self._is_first_step = False
         self._catch_up()
-        if rows is not None:
+        if logits is not None:
             self._recycle(
-                context.tokens[end - recycling.KEY_TOKENS : end].tolist(), tokens.tolist(), rows
+                context.tokens[end - recycling.KEY_TOKENS : end].tolist(), tokens.tolist(), logits
             )
 
     def _catch_up(self) -> None:
         """Learn from the real tokens that wait after the context's end."""
-        context = self._memories.logs[CONTEXT_LOG]
+        context = self._stores.logs[CONTEXT_LOG]
         size = self._num_unlearned
         self._num_unlearned = 0
         if size:
@@ -147,8 +147,8 @@ class AutoDrafter:
             self._may_nap
             and self._num_unlearned < napping.MAX_NAP
             and not napping.glance(
-                self._memories.logs,
-                self._memories.stored,
+                self._stores.logs,
+                self._stores.stored,
                 self._trail,
                 self._num_unlearned,
                 self._stakes.min_match,
@@ -157,10 +157,10 @@ class AutoDrafter:
 
     def learn(self, tokens: Tokens) -> None:
         self.num_candidates = planner.learn(
-            self._memories, self.weights, self.position, self._trail, tokens, self.rates
+            self._stores, self.weights, self.position, self._trail, tokens, self.rates
         )
 
-    def _recycle(self, ending: list[int], tokens: list[int], rows: Rows) -> None:
+    def _recycle(self, ending: list[int], tokens: list[int], logits: StepLogits) -> None:
         """Keep the logits after the last accepted nodes, and after the first rejected ones."""
         draft, endings, accepted, rejected = self._draft, {ROOT: ending}, [ROOT], []
         for (parent, token), node in draft.edges().items():
@@ -172,8 +172,8 @@ class AutoDrafter:
                 rejected.append(node)
         nodes = rejected[:_MAX_RECYCLED_ROWS] + accepted[-_MAX_RECYCLED_ROWS:]
         keys = np.array([endings[node] for node in nodes], np.int32)
-        expected, chances = rows.top(nodes, recycling.NUM_EXPECTED)
-        recycling.remember(self._memories.expectations, keys, expected, chances)
+        expected, chances = logits.top(nodes, recycling.NUM_EXPECTED)
+        recycling.remember(self._stores.expectations, keys, expected, chances)
 
     def _remember(self, history: History) -> None:
         prompts, answers, start = [], [], 0
@@ -184,7 +184,7 @@ class AutoDrafter:
             start = middle + num_answer
         for index, parts in ((PROMPT_LOG, prompts), (ANSWER_LOG, answers)):
             if parts:
-                log = extended(self._memories.logs[index], np.concatenate(parts))
+                log = extended(self._stores.logs[index], np.concatenate(parts))
                 if log.size[0] > START + 2 * MAX_HISTORY_TOKENS:
                     log = extended(
                         new_log(), log.tokens[log.size[0] - MAX_HISTORY_TOKENS : log.size[0]]
@@ -193,20 +193,20 @@ class AutoDrafter:
 
     def _make_room(self, num_tokens: int) -> None:
         """A draft's path is written after the context, so that needs room too."""
-        context = self._memories.logs[CONTEXT_LOG]
+        context = self._stores.logs[CONTEXT_LOG]
         larger = with_space(context, self._num_unlearned + num_tokens + self._max_nodes + 1)
         if larger is not context:
             self._set_log(CONTEXT_LOG, larger)
 
     def _set_log(self, index: int, log: Log) -> None:
-        logs = self._memories.logs
-        self._memories = self._memories._replace(logs=(*logs[:index], log, *logs[index + 1 :]))
+        logs = self._stores.logs
+        self._stores = self._stores._replace(logs=(*logs[:index], log, *logs[index + 1 :]))
 
 
 def _initial_weights(knowledge: Knowledge) -> Floats:
     """Take the dynamic cache's weights if they fit, and else the shipped ones."""
     weights = np.zeros((NUM_ROWS, WIDTH), np.float32)
-    stored = knowledge.memory.weights.get(SHAPE_NAME)
+    stored = knowledge.learned.weights.get(SHAPE_NAME)
     if stored is not None and stored.size == weights.size and np.abs(stored).max() < _MAX_WEIGHT:
         weights[:] = stored.reshape(weights.shape)
     else:

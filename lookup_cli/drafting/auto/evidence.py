@@ -46,8 +46,8 @@ from lookup_cli.drafting.auto.layout import (
     STORED,
     TRAIL_SIZE,
     Integers,
-    Memories,
     Position,
+    Stores,
 )
 from lookup_cli.drafting.auto.recycling import NUM_EXPECTED, NUM_KEY_KINDS, find_entry
 from lookup_cli.drafting.auto.token_log import CHAIN_ORDERS, START, Log, bucket_of, compare
@@ -61,9 +61,9 @@ _JUMP_LENGTHS = (4, 12)  # The match that takes each cursor elsewhere: one is ea
 
 
 @subroutine
-def gather(memories: Memories, position: Position, trail: Integers, end: int) -> None:
+def gather(stores: Stores, position: Position, trail: Integers, end: int) -> None:
     """Collect the evidence for what follows the context log's first `end` tokens."""
-    context = memories.logs[CONTEXT_LOG].tokens
+    context = stores.logs[CONTEXT_LOG].tokens
     for slot in range(len(position.slots)):
         position.slots[slot] = 0
     position.seen[0] = 0
@@ -71,10 +71,10 @@ def gather(memories: Memories, position: Position, trail: Integers, end: int) ->
         position.evidence[0, field] = 0
     for cursor in range(NUM_CURSORS):
         if trail[cursor * CURSOR_SIZE + CURSOR_RUN]:
-            _near_cursor(memories, position, trail, cursor, end)
+            _near_cursor(stores, position, trail, cursor, end)
     for kind in range(NUM_KEY_KINDS):
-        slot, key = find_entry(memories.expectations, context, end, kind)
-        entry = memories.expectations[slot]
+        slot, key = find_entry(stores.expectations, context, end, kind)
+        entry = stores.expectations[slot]
         for place in range(NUM_EXPECTED if entry.key == key else 0):
             if entry.chances[place] > 0:
                 position.evidence[_row_for(position, entry.tokens[place]), EXPECTED + kind] = (
@@ -82,9 +82,9 @@ def gather(memories: Memories, position: Position, trail: Integers, end: int) ->
                 )
                 position.evidence[0, EXPECTED + kind] += entry.chances[place]
     for cache in range(2):
-        _from_stored(memories, position, cache, end)
+        _from_stored(stores, position, cache, end)
     for index in range(NUM_LOGS):
-        _from_log(memories.logs[index], index * LOG_FIELDS, position, context, end)
+        _from_log(stores.logs[index], index * LOG_FIELDS, position, context, end)
 
 
 @inline
@@ -151,12 +151,12 @@ def _from_log(log: Log, base: int, position: Position, context: Tokens, end: int
 
 @subroutine
 def _near_cursor(
-    memories: Memories, position: Position, trail: Integers, cursor: int, end: int
+    stores: Stores, position: Position, trail: Integers, cursor: int, end: int
 ) -> None:
     """After an edit, a copy tends to resume at or just past the place where it broke off."""
     own, base = cursor * CURSOR_SIZE, CURSORS + cursor * CURSOR_FIELDS
-    log, at = memories.logs[trail[own + CURSOR_LOG]], trail[own + CURSOR_AT]
-    context, evidence = memories.logs[CONTEXT_LOG].tokens, position.evidence
+    log, at = stores.logs[trail[own + CURSOR_LOG]], trail[own + CURSOR_AT]
+    context, evidence = stores.logs[CONTEXT_LOG].tokens, position.evidence
     size = end if trail[own + CURSOR_LOG] == CONTEXT_LOG else log.size[0]
     aligned = at + trail[own + CURSOR_IDLE]
     if at < size:
@@ -173,9 +173,9 @@ def _near_cursor(
 
 
 @subroutine
-def _from_stored(memories: Memories, position: Position, cache: int, end: int) -> None:
-    words, layout = memories.stored[cache]
-    context, spans = memories.logs[CONTEXT_LOG].tokens, position.spans[cache]
+def _from_stored(stores: Stores, position: Position, cache: int, end: int) -> None:
+    words, layout = stores.stored[cache]
+    context, spans = stores.logs[CONTEXT_LOG].tokens, position.spans[cache]
     for band in range(NUM_BANDS):
         spans[band, 0] = spans[band, 1] = spans[band, 2] = 0
     for order in range(1, MAX_ORDER + 1):
@@ -203,7 +203,7 @@ def _from_stored(memories: Memories, position: Position, cache: int, end: int) -
 
 @subroutine
 def follow(
-    memories: Memories,
+    stores: Stores,
     position: Position,
     trail: Integers,
     token: int,
@@ -230,7 +230,7 @@ def follow(
         elif longest + 1 >= _JUMP_LENGTHS[cursor]:
             distance = int(evidence[best_log * LOG_FIELDS + DISTANCE])
             after[own + CURSOR_LOG], after[own + CURSOR_RUN] = best_log, longest
-            after[own + CURSOR_AT] = max(START, memories.logs[best_log].size[0] - distance + 1)
+            after[own + CURSOR_AT] = max(START, stores.logs[best_log].size[0] - distance + 1)
         else:
             after[own + CURSOR_IDLE] += 1
             continue

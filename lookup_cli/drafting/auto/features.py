@@ -39,8 +39,8 @@ from lookup_cli.drafting.auto.layout import (
     STORED,
     Floats,
     Integers,
-    Memories,
     Position,
+    Stores,
 )
 from lookup_cli.drafting.auto.recycling import NUM_KEY_KINDS
 from lookup_cli.drafting.auto.token_log import START, UNIGRAM_MASK, WINDOW, bucket_of
@@ -53,14 +53,14 @@ _DYNAMIC, _STATIC, _LOGITS = int(Source.DYNAMIC), int(Source.STATIC), int(Source
 
 
 @subroutine
-def describe(memories: Memories, position: Position, trail: Integers, end: int) -> int:
+def describe(stores: Stores, position: Position, trail: Integers, end: int) -> int:
     """Fill in the candidates and their features, and return how many there are."""
-    gather(memories, position, trail, end)
+    gather(stores, position, trail, end)
     size = _choose(position)
-    _describe_shared(memories, position, trail, end)
+    _describe_shared(stores, position, trail, end)
     for candidate in range(size):
         position.tokens[candidate] = position.seen[position.rows[candidate]]
-        _describe_candidate(memories, position, candidate, end)
+        _describe_candidate(stores, position, candidate, end)
     return size
 
 
@@ -115,10 +115,10 @@ def _choose(position: Position) -> int:
 
 
 @subroutine
-def source_of(memories: Memories, position: Position, candidate: int) -> int:
+def source_of(stores: Stores, position: Position, candidate: int) -> int:
     evidence, row = position.evidence, position.rows[candidate]
-    at = memories.logs[CONTEXT_LOG].size[0] - evidence[row, DISTANCE]
-    source = _REFERENCE if at < memories.context_start else _CONTEXT
+    at = stores.logs[CONTEXT_LOG].size[0] - evidence[row, DISTANCE]
+    source = _REFERENCE if at < stores.context_start else _CONTEXT
     best = _support(evidence, row, CONTEXT_LOG)
     for other, support in (
         (_HISTORY, float(max(_support(evidence, row, 1), _support(evidence, row, 2)))),
@@ -138,7 +138,7 @@ def _put(features: Floats, at: int, value: float) -> int:
 
 
 @subroutine
-def _describe_shared(memories: Memories, position: Position, trail: Integers, end: int) -> None:
+def _describe_shared(stores: Stores, position: Position, trail: Integers, end: int) -> None:
     out, totals = position.shared, position.evidence[0]
     at = _put(out, 0, 1.0)
     for base in range(0, CURSORS, LOG_FIELDS):
@@ -166,11 +166,11 @@ def _describe_shared(memories: Memories, position: Position, trail: Integers, en
 
 
 @subroutine
-def _describe_candidate(memories: Memories, position: Position, candidate: int, end: int) -> None:
+def _describe_candidate(stores: Stores, position: Position, candidate: int, end: int) -> None:
     out, token, at = position.features[candidate], position.tokens[candidate], 0
     own, totals = position.evidence[position.rows[candidate]], position.evidence[0]
     for index in range(NUM_LOGS):
-        base, log = index * LOG_FIELDS, memories.logs[index]
+        base, log = index * LOG_FIELDS, stores.logs[index]
         for level in range(len(LEVELS)):
             at = _put(out, at, own[base + level] / (totals[base + level] + 0.5))
             at = _put(out, at, _log(own[base + level]))
@@ -198,10 +198,10 @@ def _describe_candidate(memories: Memories, position: Position, candidate: int, 
             start = position.spans[cache, band, 0]
             stop = position.spans[cache, band, 1]
             total = position.spans[cache, band, 2]
-            count = follower_count(memories.stored[cache].words, start, stop, token) if total else 0
+            count = follower_count(stores.stored[cache].words, start, stop, token) if total else 0
             at = _put(out, at, min(count, total) / (total + 0.5))
             at = _put(out, at, _log(min(count, 1000)))
-    context = memories.logs[CONTEXT_LOG]
+    context = stores.logs[CONTEXT_LOG]
     at = _put(out, at, token == context.tokens[end - 1])
     at = _put(out, at, token == context.tokens[end - 2])
     last_seen = context.latest[0, bucket_of(position.tokens, candidate + 1, 1)]

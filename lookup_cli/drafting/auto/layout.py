@@ -50,7 +50,7 @@ SHARED_FEATURES = NUM_LOGS * (len(LEVELS) + 3) + NUM_CURSORS * 3 + NUM_KEY_KINDS
 WIDTH = 64
 
 
-class Memories(NamedTuple):
+class Stores(NamedTuple):
     """All that a guess can draw on."""
 
     logs: tuple[Log, ...]

@@ -16,8 +16,8 @@ from lookup_cli.drafting.auto.layout import (
     TRAIL_SIZE,
     Floats,
     Integers,
-    Memories,
     Position,
+    Stores,
 )
 from lookup_cli.drafting.auto.network import correct, predict
 from lookup_cli.drafting.auto.token_log import append
@@ -65,7 +65,7 @@ def new_tree(max_nodes: int) -> Tree:
 
 @kernel
 def plan(
-    memories: Memories,
+    stores: Stores,
     weights: Floats,
     position: Position,
     tree: Tree,
@@ -94,7 +94,7 @@ def plan(
             break
         if guesses[newest, DEPTH] < shape.max_depth:
             num_guesses = _expand(
-                memories, weights, position, tree, newest, num_guesses, shape.max_children
+                stores, weights, position, tree, newest, num_guesses, shape.max_children
             )
         newest = _likeliest(tree, num_guesses, num_branches < max_branches)
         if not newest:
@@ -151,7 +151,7 @@ def _likeliest(tree: Tree, num_guesses: int, may_branch: bool) -> int:
 
 @subroutine
 def _expand(
-    memories: Memories,
+    stores: Stores,
     weights: Floats,
     position: Position,
     tree: Tree,
@@ -159,13 +159,13 @@ def _expand(
     num_guesses: int,
     max_children: int,
 ) -> int:
-    guesses, context = tree.guesses, memories.logs[CONTEXT_LOG]
+    guesses, context = tree.guesses, stores.logs[CONTEXT_LOG]
     above = parent
     while above:  # The path goes after the context's end, where no chain leads.
         context.tokens[context.size[0] + guesses[above, DEPTH] - 1] = guesses[above, TOKEN]
         above = guesses[above, PARENT]
     end = context.size[0] + guesses[parent, DEPTH]
-    size = describe(memories, position, tree.trails[parent], end)
+    size = describe(stores, position, tree.trails[parent], end)
     predict(weights, position, size, context.tokens[end - 1])
     for candidate in range(size):
         num_likelier = 0
@@ -175,12 +175,12 @@ def _expand(
         if chance >= _MIN_CHANCE and num_likelier < max_children:
             guess, token = guesses[num_guesses], position.tokens[candidate]
             guess[TOKEN], guess[PARENT], guess[DEPTH] = token, parent, guesses[parent, DEPTH] + 1
-            guess[SOURCE] = source_of(memories, position, candidate)
+            guess[SOURCE] = source_of(stores, position, candidate)
             guess[HAS_CHILD] = False
             guess[PLACE] = 0
             tree.chances[num_guesses] = chance
             follow(
-                memories,
+                stores,
                 position,
                 tree.trails[parent],
                 token,
@@ -206,7 +206,7 @@ def write_draft(tree: Tree, size: int, tokens: Tokens, parents: Tokens, sources:
 
 @kernel
 def learn(
-    memories: Memories,
+    stores: Stores,
     weights: Floats,
     position: Position,
     trail: Integers,
@@ -217,12 +217,12 @@ def learn(
 
     Return the last one's number of candidates, which are left in `position`.
     """
-    context, size = memories.logs[CONTEXT_LOG], 0
+    context, size = stores.logs[CONTEXT_LOG], 0
     for token in tokens:
         end = context.size[0]
-        size = describe(memories, position, trail, end)
+        size = describe(stores, position, trail, end)
         predict(weights, position, size, context.tokens[end - 1])
         correct(weights, position, size, context.tokens[end - 1], token, weights, rates)
-        follow(memories, position, trail, token, size > 0 and position.tokens[0] == token, trail)
+        follow(stores, position, trail, token, size > 0 and position.tokens[0] == token, trail)
         append(context, token)
     return size

@@ -7,7 +7,7 @@ import numpy as np
 from cache_formats.tables import Tokens
 from lookup_cli.drafting.auto.drafter import AutoDrafter
 from lookup_cli.drafting.draft_model import DraftModelDrafter
-from lookup_cli.drafting.interfaces import Draft, Limits, Rows
+from lookup_cli.drafting.interfaces import Draft, Limits, StepLogits
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation
 
@@ -51,14 +51,14 @@ class AutoWithModel(AutoDrafter):
                 return helped
         return draft
 
-    def commit(self, tokens: Tokens, rows: Rows | None) -> None:
+    def commit(self, tokens: Tokens, logits: StepLogits | None) -> None:
         self._hits, self._tries = _MEMORY * self._hits, _MEMORY * self._tries
         if (helped := self._helped) is not None:
             # Giving up early counts as a miss, since its time was spent all the same.
             self._hits += len(tokens) - 1 if helped.size else 0
             self._tries += min(len(tokens), self._outlook[0]) if helped.size else 1
-        super().commit(tokens, rows)
-        self._helper.commit(tokens, rows)
+        super().commit(tokens, logits)
+        self._helper.commit(tokens, logits)
 
     def _best_depth(self, limits: Limits) -> tuple[int, float, float, float]:
         """Return the depth that pays best, its tokens and cost, and that of a token of lag."""

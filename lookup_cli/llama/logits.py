@@ -14,7 +14,7 @@ _STRIDE = 128
 _NEGLIGIBLE = 9.0  # A logit this far below the best has about a ten-thousandth of its probability.
 
 
-class LogitRows:
+class NodeLogits:
     def __init__(self, logits: Floats, first_node: int) -> None:
         self._logits = logits
         self._first_node = first_node

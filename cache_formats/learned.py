@@ -62,7 +62,7 @@ class History:
 
 
 @dataclass(frozen=True)
-class Memory:
+class Learned:
     history: History = field(default_factory=History)
     # By the name of the network's shape: weights fit only the shape that learned them.
     weights: dict[str, NDArray[np.float32]] = field(default_factory=dict)
@@ -70,19 +70,19 @@ class Memory:
     def __bool__(self) -> bool:
         return bool(self.history or self.weights)
 
-    def followed_by(self, later: "Memory") -> "Memory":
-        return Memory(self.history.followed_by(later.history), self.weights | later.weights)
+    def followed_by(self, later: "Learned") -> "Learned":
+        return Learned(self.history.followed_by(later.history), self.weights | later.weights)
 
 
-def write_memory(writer: ContainerWriter, memory: Memory) -> None:
-    if memory.history:
-        writer.add("history.tokens", [memory.history.tokens.astype("<i4").tobytes()])
-        writer.add("history.lengths", [memory.history.lengths.astype("<i4").tobytes()])
-    for shape, values in sorted(memory.weights.items()):
+def write_learned(writer: ContainerWriter, learned: Learned) -> None:
+    if learned.history:
+        writer.add("history.tokens", [learned.history.tokens.astype("<i4").tobytes()])
+        writer.add("history.lengths", [learned.history.lengths.astype("<i4").tobytes()])
+    for shape, values in sorted(learned.weights.items()):
         writer.add(_WEIGHTS + shape, [values.astype("<f4").tobytes()])
 
 
-def read_memory(container: Container) -> Memory:
+def read_learned(container: Container) -> Learned:
     weight_sections: Iterable[str] = [n for n in container.sections if n.startswith(_WEIGHTS)]
     container.verify(["history.tokens", "history.lengths", *weight_sections])
     tokens = container.array("history.tokens", "<i4").copy()
@@ -99,4 +99,4 @@ def read_memory(container: Container) -> Memory:
     }
     if not all(np.isfinite(values).all() for values in weights.values()):
         raise container.damaged("its weights are not all numbers")
-    return Memory(History(tokens, lengths.reshape(-1, 2)), weights)
+    return Learned(History(tokens, lengths.reshape(-1, 2)), weights)

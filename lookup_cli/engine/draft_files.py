@@ -36,7 +36,7 @@ class Baseline(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sources:
+class DraftFiles:
     static: Path | None = None
     dynamic: Path | None = None
     references: tuple[Path, ...] = ()
@@ -59,17 +59,20 @@ class Sources:
         return None
 
 
-def open_knowledge(sources: Sources, vocabulary: Vocabulary | None) -> Knowledge:
+def open_knowledge(files: DraftFiles, vocabulary: Vocabulary | None) -> Knowledge:
     """Open the caches. A dynamic one that does not exist yet counts as empty."""
-    knowledge = Knowledge(has_dynamic=sources.dynamic is not None)
-    if sources.static:
-        static = open_for(sources.static, vocabulary)
+    knowledge = Knowledge(has_dynamic=files.dynamic is not None)
+    if files.static:
+        static = open_for(files.static, vocabulary)
         vocabulary = vocabulary or static.vocabulary
         knowledge = replace(knowledge, static=static.all_packed())
-    if sources.dynamic and sources.dynamic.exists():
-        dynamic = open_for(sources.dynamic, vocabulary)
+    if files.dynamic and files.dynamic.exists():
+        dynamic = open_for(files.dynamic, vocabulary)
         knowledge = replace(
-            knowledge, dynamic=dynamic.packed, dynamic_tables=dynamic.tables, memory=dynamic.memory
+            knowledge,
+            dynamic=dynamic.packed,
+            dynamic_tables=dynamic.tables,
+            learned=dynamic.learned,
         )
     return knowledge
 
@@ -93,14 +96,14 @@ def read_references(
     return tuple(references)
 
 
-def warn_of_unused(speculations: Collection[Speculation], sources: Sources) -> None:
+def warn_of_unused(speculations: Collection[Speculation], files: DraftFiles) -> None:
     """Name the options that none of the chosen methods reads.
 
     They are no error, since users compare by "the same run with --spec-type none".
     """
     given = {name: flag_of(name) for choice in speculations for name in choice.given()}
-    given |= {"static_cache": "-lcs"} if sources.static else {}
-    given |= {"reference": "--reference"} if sources.references else {}
+    given |= {"static_cache": "-lcs"} if files.static else {}
+    given |= {"reference": "--reference"} if files.references else {}
     if unused := [
         flag
         for name, flag in given.items()

@@ -16,7 +16,7 @@ from lookup_cli.corpus.documents import Corpus, File, Passage
 from lookup_cli.corpus.log_formats import TEXT
 from lookup_cli.corpus.log_shapes import Exchange
 from lookup_cli.corpus.reader import Reader
-from lookup_cli.decoding.replay import Request
+from lookup_cli.decoding.replay import Recording
 from lookup_cli.jobs.progress import Progress
 
 if TYPE_CHECKING:
@@ -33,20 +33,20 @@ class Chunking:
     drop_last: bool = False
 
 
-class Requests:
+class Recordings:
     def __init__(self, corpus: Corpus, tokenizer: "Tokenizer | None", chunking: Chunking) -> None:
         self._corpus, self._tokenizer, self._chunking = corpus, tokenizer, chunking
         self._reader = Reader(tokenizer)
         self._has_missed_a_prompt = False
         self.count = 0
 
-    def read(self, progress: Progress) -> Iterator[Request]:
+    def read(self, progress: Progress) -> Iterator[Recording]:
         """Yield the requests, and refuse a corpus that has nothing to predict."""
         corpus, has_any = self._corpus, False
-        for request in self._read_all(progress):
-            has_any = has_any or len(request.completion) > 0
+        for recording in self._read_all(progress):
+            has_any = has_any or len(recording.completion) > 0
             self.count += 1
-            yield request
+            yield recording
         if not has_any and (cause := corpus.omissions.why_nothing_is_left()):
             raise InputError(f"{corpus.name}: {cause}")
         corpus.omissions.report()
@@ -58,7 +58,7 @@ class Requests:
         if not has_any:
             raise InputError(f"{corpus.name}: is empty: there is nothing to replay")
 
-    def _read_all(self, progress: Progress) -> Iterator[Request]:
+    def _read_all(self, progress: Progress) -> Iterator[Recording]:
         corpus = self._corpus
         yield from self._chunks(corpus.inline_passages())
         for file in corpus.files:
@@ -73,18 +73,18 @@ class Requests:
                     raise
                 corpus.omissions.skip_file(InputError(f"the rest of {error}"))
 
-    def _chunks(self, passages: Iterable[Passage]) -> Iterator[Request]:
+    def _chunks(self, passages: Iterable[Passage]) -> Iterator[Recording]:
         held, size = NO_TOKENS, self._chunking.size
         for tokens, closes in self._reader.stream(passages):
             held = np.concatenate([held, tokens])
             while len(held) >= size:
-                yield Request(NO_TOKENS, held[:size])
+                yield Recording(NO_TOKENS, held[:size])
                 held = held[size:]
             if closes and len(held) and not self._chunking.drop_last:
-                yield Request(NO_TOKENS, held)
+                yield Recording(NO_TOKENS, held)
             held = NO_TOKENS if closes else held
 
-    def _logged(self, file: File, progress: Progress) -> Iterator[Request]:
+    def _logged(self, file: File, progress: Progress) -> Iterator[Recording]:
         corpus = self._corpus
         shapes, field = corpus.shapes(self._reader.vocabulary_size), corpus.reading.field
         for record in corpus.records(file, progress.advance):
@@ -95,7 +95,7 @@ class Requests:
                     if isinstance(answer, dict)
                     else corpus.unescaped(answer)
                 )
-                yield Request(
+                yield Recording(
                     self._prompt(exchange), self._reader.part(said, record.where, opens=False)
                 )
             elif exchange.why_unanswered:
