@@ -23,8 +23,7 @@ def step_from_python(tokens: Path, static: Path | None) -> float:
 
     from lookup_cli.decoding.cost_curve import linear_cost
     from lookup_cli.decoding.replay import Recording, replay, replay_limits
-    from lookup_cli.drafting.catalog import make_drafter
-    from lookup_cli.drafting.settings import Speculation
+    from lookup_cli.drafting.settings import Speculation, make_drafter
     from lookup_cli.engine.draft_files import DraftFiles, open_knowledge
 
     ids = np.load(tokens)

@@ -14,11 +14,11 @@ from harness import arguments, model_path, print_machine, print_markdown
 
 from cache_formats.tables import Tokens
 from lookup_cli.decoding.replay import Recording, replay, replay_limits
-from lookup_cli.drafting.catalog import make_drafter
 from lookup_cli.drafting.knowledge import Knowledge
-from lookup_cli.drafting.settings import Speculation
+from lookup_cli.drafting.settings import Speculation, make_drafter
 from lookup_cli.engine.draft_files import DraftFiles
-from lookup_cli.engine.loaded_model import LoadedModel, Request
+from lookup_cli.engine.loaded_model import LoadedModel
+from lookup_cli.engine.request import Request
 from lookup_cli.jobs.bench import Bench
 from lookup_cli.jobs.progress import SILENT
 from lookup_cli.llama.settings import Engine, Sampling

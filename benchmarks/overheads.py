@@ -14,11 +14,11 @@ from cache_formats.dynamic import add_to_dynamic
 from cache_formats.learned import MAX_HISTORY_TOKENS, History, Learned, Run
 from lookup_base.jit import clock
 from lookup_cli.corpus.settings import Reading
-from lookup_cli.drafting.catalog import make_drafter
 from lookup_cli.drafting.knowledge import Knowledge
-from lookup_cli.drafting.settings import Speculation
+from lookup_cli.drafting.settings import Speculation, make_drafter
 from lookup_cli.engine.draft_files import DraftFiles, read_references
-from lookup_cli.engine.loaded_model import LoadedModel, Request
+from lookup_cli.engine.loaded_model import LoadedModel
+from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
 from lookup_cli.llama.binding_peer import BindingPeer
 from lookup_cli.llama.settings import Engine, Sampling

@@ -19,9 +19,8 @@ from lookup_cli.decoding.cost_curve import linear_cost
 from lookup_cli.decoding.replay import Recording, replay, replay_limits
 from lookup_cli.drafting.auto.drafter import AutoDrafter
 from lookup_cli.drafting.auto.network import NUM_ROWS, SHAPE_NAME
-from lookup_cli.drafting.catalog import make_drafter
 from lookup_cli.drafting.knowledge import Knowledge
-from lookup_cli.drafting.settings import Speculation
+from lookup_cli.drafting.settings import Speculation, make_drafter
 from lookup_cli.jobs.progress import SILENT
 from lookup_cli.jobs.recordings import Chunking, Recordings
 from lookup_cli.llama.tokenizer import Tokenizer

@@ -12,6 +12,10 @@ class UsageError(InputError):
     """Options are missing, out of range or at odds with each other."""
 
 
+def one_line(error: BaseException, most: int = 300) -> str:
+    return " ".join(str(error).split())[:most] or type(error).__name__
+
+
 @contextmanager
 def blaming(subject: object, action: str) -> Iterator[None]:
     """Turn an OSError into "subject: cannot action: cause"."""

@@ -1,5 +1,6 @@
 """Signals that end a run, and holding them off while a file is saved."""
 
+import _signal  # type: ignore[import-not-found]
 import contextlib
 import signal
 import threading
@@ -29,14 +30,15 @@ def uninterrupted() -> Iterator[None]:
         yield
         return
     received: list[int] = []
-    ours = [number for number in (signal.SIGINT, *_ENDING) if callable(signal.getsignal(number))]
+    # Each step comes through here, and `signal`'s wrappers cost many times the calls themselves.
+    ours = [number for number in (signal.SIGINT, *_ENDING) if callable(_signal.getsignal(number))]
     handlers = {
-        number: signal.signal(number, lambda got, _: received.append(got)) for number in ours
+        number: _signal.signal(number, lambda got, _: received.append(got)) for number in ours
     }
     try:
         yield
     finally:
         for number, handler in handlers.items():
-            signal.signal(number, handler)
+            _signal.signal(number, handler)
         if received:
             signal.raise_signal(received[-1])

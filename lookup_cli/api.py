@@ -6,8 +6,9 @@ with model.session() as session:
         print(chunk.text, end="")
 """
 
-import json
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -18,14 +19,15 @@ from cache_formats.cache import CacheSummary
 from cache_formats.identity import Format
 from cache_formats.tables import Tokens
 from lookup_base.errors import InputError, UsageError
-from lookup_cli.constraints.structure import Grammar, Schema, Structure, Tools
 from lookup_cli.corpus.documents import Corpus
+from lookup_cli.corpus.log_shapes import ShapeReader
 from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.drafting.settings import Speculation
 from lookup_cli.engine import session as _session
+from lookup_cli.engine.answer import Chunk
 from lookup_cli.engine.draft_files import warn_of_unused
-from lookup_cli.engine.generation import Chunk
-from lookup_cli.engine.loaded_model import LoadedModel, Request
+from lookup_cli.engine.loaded_model import LoadedModel
+from lookup_cli.engine.request import Request
 from lookup_cli.jobs import create as _create
 from lookup_cli.jobs.adapter import LlamaDrafter
 from lookup_cli.jobs.arguments import PathLike as _PathLike
@@ -35,12 +37,21 @@ from lookup_cli.jobs.arguments import (
     draft_files,
     messages,
     of_kind,
-    texts,
+    record_from,
+    request_from,
     token_ids,
 )
+from lookup_cli.jobs.batch import Batch
 from lookup_cli.jobs.budget import DEFAULT_MEMORY, Budget
 from lookup_cli.jobs.configs import prepared
-from lookup_cli.llama.settings import Engine, Sampling, whole_number
+from lookup_cli.llama.settings import (
+    MAX_PARALLEL,
+    USUAL_PARALLEL,
+    Engine,
+    Sampling,
+    check_range,
+    whole_number,
+)
 from lookup_cli.models.hub import fetch_model
 from lookup_cli.outputs import CACHE, check_output
 
@@ -65,7 +76,7 @@ _Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 
 class Model:
-    """A GGUF model. It runs one generation at a time, and is not for several threads at once."""
+    """A GGUF model. It and its sessions are safe in threads, whose answers then share steps."""
 
     def __init__(self, path: _PathLike, *, engine: Engine | None = None) -> None:
         self.path = as_path("path", path)
@@ -142,31 +153,31 @@ class Session:
         tool_choice: str = "auto",
     ) -> "Generation":
         """Continue text or token ids, or answer a list of chat messages."""
-        structures: list[Structure] = []
-        structures += (
-            [Grammar(of_kind("grammar", grammar, str), "grammar")] if grammar is not None else []
-        )
-        structures += [Schema.parse(json_schema, "json_schema")] if json_schema is not None else []
-        structures += (
-            [
-                Tools.parse(
-                    tools,
-                    json.dumps(tool_choice) if isinstance(tool_choice, dict) else str(tool_choice),
-                    "tools",
-                )
-            ]
-            if tools is not None
-            else []
-        )
-        if len(structures) > 1 or (tools is None and tool_choice != "auto"):
-            raise UsageError("give one of grammar, json_schema and tools; tool_choice needs tools")
-        request = Request(
-            max_tokens=-1 if max_tokens is None else whole_number("max_tokens", max_tokens),
-            sampling=of_kind("sampling", sampling or Sampling(), Sampling),
-            stop=texts("stop", stop),
-            structure=next(iter(structures), None),
-        )
+        request = request_from(max_tokens, sampling, stop, grammar, json_schema, tools, tool_choice)
         return Generation(self._inner.generate(self._tokens_of(prompt, request), request))
+
+    def generate_many(
+        self,
+        requests: Iterable[_Prompt | Mapping[str, Any]],
+        *,
+        parallel: int = USUAL_PARALLEL,
+        max_tokens: int = -1,
+        sampling: Sampling | None = None,
+        stop: Sequence[str] = (),
+        grammar: str | None = None,
+        json_schema: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str = "auto",
+    ) -> Iterator[dict[str, Any]]:
+        """Yield what `lookup generate --batch` prints. A request is a prompt, or a record."""
+        usual = request_from(max_tokens, sampling, stop, grammar, json_schema, tools, tool_choice)
+        check_range("parallel", parallel := whole_number("parallel", parallel), 1, MAX_PARALLEL)
+        if isinstance(requests, str | Mapping) or not isinstance(requests, Iterable):
+            raise UsageError("requests: is not a list of prompts or records")
+        shapes = ShapeReader(Reading(), self._inner.model.tokenizer.size, Counter())
+        return Batch(self._inner, shapes, usual, parallel).run(
+            map(record_from, itertools.count(1), requests)
+        )
 
     def save(self) -> None:
         """Add the requests so far to the dynamic cache. Leaving a `with` block does it too."""

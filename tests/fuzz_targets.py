@@ -22,8 +22,7 @@ from lookup_cli.corpus.documents import Corpus
 from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.decoding.cost_curve import linear_cost
 from lookup_cli.decoding.replay import Recording, replay, replay_limits
-from lookup_cli.drafting.catalog import make_drafter
-from lookup_cli.drafting.settings import Speculation
+from lookup_cli.drafting.settings import Speculation, make_drafter
 from lookup_cli.engine.draft_files import DraftFiles, open_knowledge
 from lookup_cli.jobs.configs import combine, load_config
 from lookup_cli.jobs.progress import SILENT

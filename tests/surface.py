@@ -104,6 +104,7 @@ def json_facts(model):
         "generate --check": (*text, "-n", 6, "--temp", 0, "--spec-type", "ngram-cache"),
         "generate --tools": ("tools.json", *text, "--tool-choice", "ping", "--temp", 0),
         "generate -i": ("-m", model, "-n", 2, "--spec-type", "none"),
+        "generate --batch": ("stdin", "-m", model, "-n", 2, "--spec-type", "none"),
         "bench": (*text, "-n", 4, "--no-peer", "--no-chat"),
         "config": ('{"method": "ngram", "num_speculative_tokens": 5}',),
     }.items():

@@ -18,13 +18,13 @@ GREEDY = api.Sampling(temperature=0)
 def test_streaming_can_stop_at_any_point(api_model):
     with api_model.session(dynamic="d.lkc") as session:
         chunks = list(session.generate(REPETITIVE, max_tokens=20, sampling=GREEDY))
-        abandoned = iter(session.generate("Once upon", sampling=GREEDY))
-        next(abandoned)
+        abandoned = iter(session.generate("Once upon", max_tokens=9, sampling=GREEDY))
+        first = next(abandoned)
         again = session.generate(
             api_model.tokenize(REPETITIVE), max_tokens=20, sampling=GREEDY
         ).result()
-        with pytest.raises(api.UsageError, match="another"):
-            list(abandoned)
+        whole = session.generate("Once upon", max_tokens=9, sampling=GREEDY).result()
+        assert [chunk.token for chunk in (first, *abandoned)] == whole["tokens"]
     assert (
         "".join(chunk.text for chunk in chunks)
         == again["text"]

@@ -6,11 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny_models import ARCHITECTURES, RECURRENT, write_model
 
-from lookup_cli.decoding.loop import decode
 from lookup_cli.drafting.interfaces import Draft, Source
 from lookup_cli.drafting.settings import Speculation
+from lookup_cli.engine.answer import Answer
 from lookup_cli.engine.draft_files import DraftFiles
-from lookup_cli.engine.loaded_model import LoadedModel, Request
+from lookup_cli.engine.drafters import Drafters
+from lookup_cli.engine.loaded_model import LoadedModel
+from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
 from lookup_cli.llama.settings import Engine, Sampling
 
@@ -40,6 +42,9 @@ class Scripted:
     def __init__(self, truth, script):
         self.truth, self.script, self.done = truth, script, 0
 
+    def sync(self, tokens):
+        self.done = 0
+
     def propose(self, limits):
         num_right, num_wrong = self.script[self.done % len(self.script)]
         tokens, draft = [*self.truth[self.done :][:num_right], *[200] * num_wrong], Draft(32)
@@ -60,13 +65,12 @@ class Scripted:
 def test_any_mix_of_accepted_rejected_and_empty_drafts(tiny, script):
     plain = generate(tiny, "none").tokens
     assert len(set(plain)) > 2
-    target, drafter, tokens = tiny.start(len(PROMPT), REQUEST), Scripted(plain, script), []
-    target.sync(PROMPT)
-    for step in decode(
-        drafter, target, lambda token: tokens.append(token) or len(tokens) == len(plain)
-    ):
-        assert step.tokens
-    assert tokens == plain
+    drafters, roomy = (
+        Drafters(lambda: Scripted(plain, script)),
+        Speculation(spec_type="ngram-cache"),
+    )
+    sequence = tiny.start(PROMPT, REQUEST, Answer(len(PROMPT)), drafters, roomy)
+    assert [chunk.token for chunk in tiny.scheduler.chunks(sequence)] == plain
 
 
 @pytest.mark.parametrize("spec_type", ["auto", "ngram-cache"])
@@ -78,5 +82,5 @@ def test_real_drafters_and_a_changed_prompt(tiny, spec_type):
     assert drafted[1].n_evaluated < 20
     assert sum(answer.figures.num_accepted for answer in drafted) > 0
     for prompt, answer in zip(prompts, drafted, strict=True):
-        tiny.target_for(1, 1).context.clear()
+        tiny.runner.slots.clear()
         assert generate(tiny, "none", prompt).tokens == answer.tokens

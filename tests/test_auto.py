@@ -158,7 +158,7 @@ def test_history_and_weights_last_and_merge(lookup):
     assert Cache(Path("both.lkc")).learned.history.tokens.tolist() == TEXT.tolist()
     assert Path("both.lkc").stat().st_mode & 0o777 == 0o600
     reopened = AutoDrafter(
-        Speculation(), open_knowledge(DraftFiles(dynamic=Path("both.lkc")), VOCABULARY)
+        Speculation(), open_knowledge(DraftFiles(dynamic=Path("both.lkc")), None)
     )
     assert np.array_equal(reopened.weights, drafter.weights)
     assert not np.array_equal(reopened.weights, AutoDrafter(Speculation(), Knowledge()).weights)

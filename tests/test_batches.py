@@ -12,7 +12,8 @@ from tiny_models import RECURRENT, WIDE, Shape, write_model
 from weights import TYPES
 
 from lookup_cli.drafting.interfaces import ROOT, Draft, Source, common_prefix
-from lookup_cli.engine.target import LiveTarget
+from lookup_cli.engine.runner import Runner
+from lookup_cli.engine.track import Track
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.gguf_model import GgufModel
 from lookup_cli.llama.settings import Engine
@@ -111,7 +112,8 @@ def test_beside_other_sequences_and_in_their_old_cells(subject, seed):
             range(3), map(list, texts), np.split(rows, np.cumsum(counts)[:-1]), strict=True
         )
         if turn == 2:
-            context.drop_forks()
+            context.truncate(0, 1)
+            context.truncate(0, 2)
             texts[1:] = [], []
     for _, text, rows in sorted(history, key=lambda entry: entry[0]):
         subject.assert_plain(text, rows)
@@ -123,22 +125,22 @@ def test_beside_other_sequences_and_in_their_old_cells(subject, seed):
 @few
 @given(seeds)
 def test_trees_whose_side_branches_stay_in_place(subject, seed):
-    random, target = np.random.default_rng(seed), LiveTarget(subject.context())
+    random, runner = np.random.default_rng(seed), Runner(subject.context())
     tokens = some_tokens(random, 5)
-    target.sync(np.array(tokens, np.int32))
+    track = Track(runner.slots, np.array(tokens, np.int32))
     for _ in range(4):
         draft, paths = Draft(10), {ROOT: []}
         for node, token in enumerate(some_tokens(random, 10)):
             parent = int(random.integers(ROOT, node))
             draft.add(token, parent, Source.CONTEXT)
             paths[node] = [*paths[parent], node]
-        rows = target.evaluate(draft)
+        (rows,) = runner.run([track.stage(draft)])
         for node, path in sorted(paths.items(), key=lambda pair: pair[1]):
             subject.assert_plain(tokens + draft.tokens[path].tolist(), [rows.logits(node)])
         path = paths[int(random.integers(10))]
         tokens += (new := [*draft.tokens[path].tolist(), 7])
-        target.keep(path, new)
-        assert target.num_refed == 0
+        track.keep(path, new)
+        assert track.num_refed == 0
 
 
 def test_each_instruction_set(subject, monkeypatch):

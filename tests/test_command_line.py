@@ -38,7 +38,7 @@ def test_entry_points(command):
         ("generate -p", ["-p", "needs a value"]),
         ("generate -p a -n many", ["-n", "integer"]),
         ("generate -p a -m a -hf b/c", ["-m", "-hf"]),
-        ("generate -p a -f b", ["-p", "-f"]),
+        ("generate -p a -np 4", ["-np", "--batch"]),
         ("generate -p a --spec-type eagle", ["--spec-type", "eagle"]),
         ("generate -p a --temp nan", ["--temp"]),
         ("generate -p a -ngl some", ["-ngl", "some"]),

@@ -5,7 +5,6 @@ import gzip
 import json
 import lzma
 import os
-import re
 from pathlib import Path
 
 import numpy as np
@@ -142,12 +141,10 @@ def test_token_files_round_trip_without_a_model(lookup, model_path, counts_of, n
     assert oracle.read_llama("out.bin") == oracle.count([ids]) == counts_of(TEXT)
 
 
-def test_a_long_job_shows_its_rate_and_time_left(lookup, monkeypatch):
+def test_a_long_job_shows_its_progress(lookup, monkeypatch):
     monkeypatch.setattr("lookup_cli.report.progress._FIRST_LINE_SECONDS", 0)
     np.save("a.npy", np.arange(1000))
-    assert re.search(
-        r"of 8.1 kB, .*B/s, \d+ s left", lookup("create", "-f", "a.npy", "-lcs", "out").err
-    )
+    assert "Counting: 16 bytes of 8.1 kB\n" in lookup("create", "-f", "a.npy", "-lcs", "out").err
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,8 @@ from lookup_cli.drafting.interfaces import Source
 from lookup_cli.drafting.settings import Speculation
 from lookup_cli.engine import loaded_model
 from lookup_cli.engine.draft_files import DraftFiles
-from lookup_cli.engine.loaded_model import LoadedModel, Request
+from lookup_cli.engine.loaded_model import LoadedModel
+from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
 from lookup_cli.jobs.configs import combine, load_config, prepared
 from lookup_cli.llama.settings import Engine, Sampling
@@ -162,7 +163,8 @@ def test_a_running_state_gets_a_chain(lookup, architectures):
     )
     assert outcome.json["check"]["identical"]
     assert ("chain" in outcome.err) == (architectures[0] != "llama")
-    assert outcome.json["n_accept"] >= (25 if len(set(architectures)) == 1 else 0)
+    # Another model's guesses are right only by chance.
+    assert outcome.json["n_accept" if len(set(architectures)) == 1 else "n_drafted"] >= 25
 
 
 @pytest.fixture

@@ -10,7 +10,10 @@ from weights import TYPES
 
 from lookup_cli.drafting.interfaces import ROOT, Draft
 from lookup_cli.engine.checking import check_against_plain
-from lookup_cli.engine.loaded_model import LoadedModel, Request
+from lookup_cli.engine.loaded_model import LoadedModel
+from lookup_cli.engine.request import Request
+from lookup_cli.engine.runner import Runner
+from lookup_cli.engine.track import Track
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.gguf_model import GgufModel
 from lookup_cli.llama.settings import Engine, Sampling
@@ -121,13 +124,13 @@ def test_a_later_turn_is_cut_into_the_same_batches(model_path):
     first, new = (model.tokenizer.encode(text.encode()) for text in (REPETITIVE, CODE * 3))
     rows = []
     for num_accepted in (0, 1):
-        target = model.start(len(first), Request())
-        target.context.clear()
-        target.sync(first)
+        runner = Runner(Context(model.gguf, LLAMA, 512, 1))
+        runner.read(track := Track(runner.slots, first))
         draft = Draft(1)
         draft.size, draft.tokens[0] = num_accepted, 77
-        target.evaluate(draft)
-        target.keep([0] * num_accepted, [77])
-        target.sync(np.concatenate([first, [77], new]))
-        rows.append(target.evaluate(Draft(0)).logits(ROOT).copy())
+        runner.run([track.stage(draft)])
+        track.keep([0] * num_accepted, [77])
+        track.close()
+        runner.read(track := Track(runner.slots, np.concatenate([first, [77], new])))
+        rows.append(runner.run([track.stage(Draft(0))])[0].logits(ROOT).copy())
     assert np.array_equal(*rows)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from lookup_cli.corpus import folders
+from lookup_cli.corpus import documents, folders
 
 TEXT = "one two three four"
 
@@ -100,3 +100,17 @@ def test_a_phrase_that_is_too_short_for_a_key(create, lookup, model_path):
     short = lookup("inspect", "out", "-m", model_path, "--after", "two")
     assert "need two tokens" in short.err and "seen 0" not in short.out
     assert "seen 5 times" in lookup("inspect", "out", "-m", model_path, "--after", "two three").out
+
+
+def test_a_large_file_is_read_once_as_far_as_it_is_sound(create, monkeypatch):
+    Path("src/large.txt").write_bytes(b"one two " * 200_000 + b"caf\xe9")
+    opened, read_text = [], documents.read_text
+    monkeypatch.setattr(
+        documents,
+        "read_text",
+        lambda file, *rest: opened.append(file.path.name) or read_text(file, *rest),
+    )
+    outcome = create("-f", "src")
+    assert opened.count("large.txt") == 1
+    assert "the rest of src/large.txt" in outcome.err
+    assert 250_000 < outcome.json["n_tokens"] < 400_000

@@ -153,7 +153,8 @@ def test_a_closed_pipe_ends_quietly(spawn, model_path):
 def test_without_a_model_the_default_is_named(lookup, model_path, monkeypatch):
     asked = []
     monkeypatch.setattr(
-        "lookup_cli.models.hub.fetch_model", lambda repo, *_, **__: asked.append(repo) or model_path
+        "lookup_cli.commands.options.fetch_model",
+        lambda repo, *_, **__: asked.append(repo) or model_path,
     )
     outcome = lookup("generate", "-p", "a", "-n", 1, "--json")
     assert json.loads(outcome.out)["n_predict"] == 1

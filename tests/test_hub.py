@@ -1,7 +1,10 @@
 """`-hf` on a Hub cache that the test lays out, and the conversion on the real model."""
 
+import json
 from pathlib import Path
 
+import gguf
+import numpy as np
 import pytest
 from huggingface_hub import constants
 
@@ -42,12 +45,41 @@ def test_another_architecture_is_not_converted(snapshot):
         fetch_model("a/b", offline=True)
 
 
-def test_a_converted_model_is_kept(model_path):
-    modified = model_path.stat().st_mtime_ns
-    assert (
-        fetch_model("HuggingFaceTB/SmolLM2-135M-Instruct", offline=True).stat().st_mtime_ns
-        == modified
+def test_a_model_is_converted_once_and_rightly(snapshot, monkeypatch):
+    monkeypatch.setenv("LOOKUP_CACHE_DIR", "kept")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 2}
+    config = {"model_type": "llama", "num_hidden_layers": 1, "max_position_embeddings": 9, **sizes}
+    (snapshot / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 1e-5}))
+    vocabulary = {"model": {"vocab": {"a": 0, "b": 1}, "merges": ["a b"]}, "added_tokens": []}
+    (snapshot / "tokenizer.json").write_text(
+        json.dumps(vocabulary | {"pre_tokenizer": {"type": "ByteLevel"}})
     )
+    values = np.arange(64, dtype="<f4").reshape(8, 8)
+    stored = {
+        "q": ("BF16", values.view("<u2")[:, 1::2]),
+        "v": ("F16", values.astype("<f2")),
+        "o": ("F32", values),
+    }
+    header, data = {"__metadata__": {}}, b""
+    for name, (kind, array) in stored.items():
+        place = [len(data), len(data := data + array.tobytes())]
+        header[f"model.layers.0.self_attn.{name}_proj.weight"] = {
+            "dtype": kind,
+            "shape": [8, 8],
+            "data_offsets": place,
+        }
+    text = json.dumps(header).encode()
+    (snapshot / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + data)
+
+    path = fetch_model("a/b:F32", offline=True)
+    found = {tensor.name: tensor.data.tolist() for tensor in gguf.GGUFReader(path).tensors}
+    assert found == {
+        "blk.0.attn_q.weight": values[[0, 2, 1, 3, 4, 6, 5, 7]].tolist(),  # Halves become pairs.
+        "blk.0.attn_v.weight": values.tolist(),
+        "blk.0.attn_output.weight": values.tolist(),
+    }
+    (snapshot / "model.safetensors").unlink()
+    assert fetch_model("a/b:F32", offline=True) == path
 
 
 def test_a_download_that_meets_a_new_commit_ends_whole(snapshot, monkeypatch):

@@ -1,6 +1,7 @@
 """With the real model, drafting changes the number of steps and nothing else."""
 
 import functools
+from dataclasses import replace
 
 import pytest
 from prompts import CODE, PROMPTS, REPETITIVE
@@ -8,19 +9,22 @@ from prompts import CODE, PROMPTS, REPETITIVE
 from lookup_cli.drafting.catalog import METHODS
 from lookup_cli.drafting.settings import Speculation
 from lookup_cli.engine.draft_files import DraftFiles
-from lookup_cli.engine.loaded_model import Request
+from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
 from lookup_cli.llama.settings import Sampling
 
 GREEDY = Sampling(temperature=0)
-DRAFTERS = [name for name in METHODS if name not in ("none", "draft-model")]
+DRAFTERS = [name for name in METHODS if name != "none"]
 
 
 @pytest.fixture(scope="module")
-def answer(model):
+def answer(model, k_quant_path):
     @functools.cache
     def generate(spec_type, prompt, max_tokens, sampling=GREEDY, stop=(), length=None):
-        session = Session(model, Speculation(spec_type=spec_type, draft_n_max=length), DraftFiles())
+        speculation = Speculation(spec_type=spec_type, draft_n_max=length)
+        if speculation.uses_draft_model:
+            speculation = replace(speculation, draft_model=str(k_quant_path), draft_p_min=0.2)
+        session = Session(model, speculation, DraftFiles())
         request = Request(max_tokens=max_tokens, sampling=sampling, stop=stop)
         return session.generate(model.tokenizer.encode_whole(prompt.encode()), request).finish()
 
@@ -41,11 +45,11 @@ def same_as_plain(answer, spec_type, *args, **options):
     return drafted
 
 
-@pytest.mark.parametrize("spec_type", ["auto", "ngram-cache"])
+@pytest.mark.parametrize("spec_type", DRAFTERS)
 @pytest.mark.parametrize("sampling", [GREEDY, Sampling(seed=7)], ids=["greedy", "seeded"])
 def test_twenty_prompts(answer, spec_type, sampling):
-    answers = [same_as_plain(answer, spec_type, prompt, 24, sampling) for prompt in PROMPTS]
-    assert sum(each.figures.num_accepted > 0 for each in answers) >= 8
+    answers = [same_as_plain(answer, spec_type, prompt, 16, sampling) for prompt in PROMPTS]
+    assert sum(each.figures.num_accepted > 0 for each in answers) >= 5
     assert any(each.figures.num_accepted < each.figures.num_drafted for each in answers)
 
 

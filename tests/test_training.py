@@ -9,11 +9,11 @@ from lookup_cli.drafting.auto.network import TRAINED_ROWS
 
 def test_live_samples_can_be_trained_on(model, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "training")
-    from fit import fit
+    from fit import blank_weights, fit, mean_loss
     from samples import live_samples
 
     samples = live_samples(model, ["Repeat this three times: one two three four five six"], 24)
     assert (samples["truth"] >= 0).any()
-    weights = fit(samples, np.arange(len(samples)), epochs=40)
+    weights = fit(samples, np.arange(len(samples)), epochs=3000)
     assert weights.shape == (TRAINED_ROWS, WIDTH)
-    assert np.isfinite(weights).all()
+    assert mean_loss(weights, samples) < 0.5 * mean_loss(blank_weights(), samples)

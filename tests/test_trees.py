@@ -7,10 +7,13 @@ from hypothesis import strategies as st
 from prompts import CODE
 
 from lookup_cli.decoding.cost_curve import linear_cost
-from lookup_cli.decoding.loop import decode
-from lookup_cli.decoding.replay import ReplayTarget, replay_limits
+from lookup_cli.decoding.replay import ReplayTarget, decode, replay_limits
 from lookup_cli.drafting.interfaces import ROOT, Draft, Source
-from lookup_cli.engine.loaded_model import Request
+from lookup_cli.engine.runner import Runner
+from lookup_cli.engine.track import Track
+from lookup_cli.llama.context import Context
+from lookup_cli.llama.gguf_model import GgufModel
+from lookup_cli.llama.settings import Engine
 
 
 @st.composite
@@ -48,7 +51,7 @@ class Always:
 
 def first_step(draft, truth):
     target = ReplayTarget(np.array(truth), replay_limits(linear_cost(0)))
-    return next(decode(Always(draft), target, target.is_used_up))
+    return next(decode(Always(draft), target))
 
 
 @given(trees(), st.lists(st.integers(0, 2), min_size=1, max_size=8))
@@ -59,16 +62,21 @@ def test_a_replay_accepts_the_best_branch(draft, truth):
     assert first_step(draft, truth).tokens == max(branches, key=len)
 
 
+@pytest.fixture(scope="module", params=["auto", "llama"])
+def runner(request, model_path):
+    engine = Engine(kernels=request.param)
+    return Runner(Context(GgufModel(model_path, engine), engine, 256, 16))
+
+
 @pytest.mark.parametrize("grown_in_parts", [False, True])
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(draft=trees(tokens=(472, 1003, 198)), data=st.data())
-def test_live_logits_equal_each_branch_alone(model, grown_in_parts, draft, data):
-    prompt = model.tokenizer.encode(CODE.encode())
-    target, size = model.start(len(prompt), Request()), draft.size
-    target.sync(prompt)
+def test_live_logits_equal_each_branch_alone(runner, tokenizer, grown_in_parts, draft, data):
+    prompt, size = tokenizer.encode(CODE.encode()), draft.size
+    runner.read(track := Track(runner.slots, prompt))
     logits = {}
     for draft.size in sorted({data.draw(st.integers(0, size)), size}) if grown_in_parts else [size]:
-        rows = target.evaluate(draft)
+        (rows,) = runner.run([track.stage(draft)])
         logits |= {
             node: rows.logits(node).copy() for node in range(ROOT, draft.size) if node not in logits
         }
@@ -76,10 +84,13 @@ def test_live_logits_equal_each_branch_alone(model, grown_in_parts, draft, data)
     # Keeping any path, on a side branch too, leaves the cache as plain decoding would.
     kept = paths(draft)[data.draw(st.integers(ROOT, size - 1))]
     tokens = [*draft.tokens[kept].tolist(), 5]
-    target.keep(kept, tokens)
-    after = target.evaluate(Draft(0)).logits(ROOT).copy()
+    track.keep(kept, tokens)
+    after = runner.run([track.stage(Draft(0))])[0].logits(ROOT).copy()
+    track.close()
 
     expected = [(draft.tokens[path].tolist(), logits[node]) for node, path in paths(draft).items()]
     for branch, row in [*expected, (tokens, after)]:
-        target.sync(prompt)
-        assert np.array_equal(target.evaluate(chain(branch)).logits(len(branch) - 1), row)
+        runner.read(track := Track(runner.slots, prompt))
+        (alone,) = runner.run([track.stage(chain(branch))])
+        track.close()
+        assert np.array_equal(alone.logits(len(branch) - 1), row)

@@ -39,6 +39,14 @@ def blank_weights() -> Floats:
     return weights
 
 
+def mean_loss(trained: Floats, samples: np.ndarray) -> float:
+    weights, changes = np.zeros((2, NUM_ROWS, WIDTH), np.float32)
+    weights[:TRAINED_ROWS] = trained
+    return _gradient(weights, new_position(), samples, np.arange(len(samples)), changes) / len(
+        samples
+    )
+
+
 def fit(samples: np.ndarray, usable: np.ndarray, epochs: int) -> Floats:
     """Train from blank weights on the samples with these indices."""
     rng, position = np.random.default_rng(0), new_position()

@@ -15,15 +15,16 @@ from cache_formats.tables import BREAK, Tokens, count_ngrams
 from lookup_cli.chat.template import ChatTemplate
 from lookup_cli.corpus.documents import Corpus
 from lookup_cli.corpus.settings import Input, Reading
-from lookup_cli.decoding.loop import decode
 from lookup_cli.decoding.replay import Recording
 from lookup_cli.drafting.auto.drafter import AutoDrafter
 from lookup_cli.drafting.auto.layout import CANDIDATE_FEATURES, MAX_CANDIDATES, SHARED_FEATURES
 from lookup_cli.drafting.interfaces import Limits
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation
-from lookup_cli.engine.generation import Stopper
-from lookup_cli.engine.loaded_model import LoadedModel, Request
+from lookup_cli.engine.answer import Answer
+from lookup_cli.engine.drafters import Drafters
+from lookup_cli.engine.loaded_model import LoadedModel
+from lookup_cli.engine.request import Request
 from lookup_cli.jobs.progress import SILENT
 from lookup_cli.jobs.recordings import Chunking, Recordings
 from lookup_cli.llama.settings import Sampling
@@ -147,12 +148,9 @@ def live_samples(model: LoadedModel, prompts: Iterable[str], max_tokens: int) ->
     for number, text in enumerate(prompts):
         prompt = template.encode([{"role": "user", "content": text}])
         sampling = Sampling(temperature=0.8 if number % 3 == 2 else 0, seed=number)
-        target = model.start(
-            len(prompt), Request(max_tokens=max_tokens, sampling=sampling), Speculation()
-        )
-        drafter = Recorder(Knowledge(), harvest)
-        drafter.sync(prompt)
-        target.sync(prompt)
-        for _ in decode(drafter, target, Stopper(model.tokenizer, (), max_tokens, max_tokens)):
+        drafters = Drafters(lambda: Recorder(Knowledge(), harvest))
+        request = Request(max_tokens=max_tokens, sampling=sampling)
+        sequence = model.start(prompt, request, Answer(len(prompt)), drafters, Speculation())
+        for _ in model.scheduler.chunks(sequence):
             pass
     return np.stack(harvest.samples)

@@ -25,7 +25,7 @@ class ChatTemplate:
     """A template comes with a downloaded file, so it runs in Jinja's sandbox."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._path = tokenizer.model.path
         source = tokenizer.model.metadata("tokenizer.chat_template")
         if not source:
@@ -107,16 +107,16 @@ class ChatTemplate:
             if index % 2:
                 parts.append(np.array([self._controls[part]], np.int32))
             else:
-                if index and self._tokenizer.strips_after(parts[-1][0]):
+                if index and self.tokenizer.strips_after(parts[-1][0]):
                     part = part.lstrip()
                 parts += self._plain(part.replace(self._mark, ""))
-        tokens, opening = np.concatenate(parts), self._tokenizer.opening
+        tokens, opening = np.concatenate(parts), self.tokenizer.opening
         if opens and not np.array_equal(tokens[: len(opening)], opening):
             return np.concatenate([opening, tokens])
         return tokens
 
     def _plain(self, text: str) -> list[Tokens]:
-        encode = functools.partial(self._tokenizer.encode, parse_special=False)
+        encode = functools.partial(self.tokenizer.encode, parse_special=False)
         first, *rest = (piece.encode(errors="replace") for piece in text.split(self._cut))
         # After a line end, so that no tokenizer puts a space in front.
         return [encode(first), *(encode(b"\n" + piece)[len(encode(b"\n")) :] for piece in rest)]
@@ -132,7 +132,7 @@ class ChatTemplate:
         return value
 
     def _render(self, messages: Sequence[Message], tools: Sequence[Tool] | None) -> str:
-        tokenizer = self._tokenizer
+        tokenizer = self.tokenizer
         bos, eos = (tokenizer.decode([t]) if t >= 0 else "" for t in (tokenizer.bos, tokenizer.eos))
         try:
             return self._template.render(

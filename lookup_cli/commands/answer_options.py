@@ -14,7 +14,7 @@ from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.llama.settings import Sampling
 
 if TYPE_CHECKING:
-    from lookup_cli.engine.loaded_model import Request
+    from lookup_cli.engine.request import Request
 
 _answer = partial(Option, rich_help_panel="Answer")
 _FILE_FLAGS = {"-j": "-jf", "--grammar": "--grammar-file"}
@@ -65,7 +65,7 @@ class AnswerOptions:
 
     def request(self, sampling: Sampling, stop: list[str], reading: Reading) -> "Request":
         structure = self._structure(Reading(encoding=reading.encoding))
-        from lookup_cli.engine.loaded_model import Request
+        from lookup_cli.engine.request import Request
 
         return Request(
             max_tokens=self.max_tokens, sampling=sampling, stop=stop, structure=structure

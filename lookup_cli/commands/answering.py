@@ -30,6 +30,7 @@ class Presenter:
             self._summarize(generation.answer.as_json())
             raise
         finally:
+            generation.chunks.close()
             self.session.save()
         printer.end_line(even_in_a_pipe=self.in_chat and not self.as_json)
         result = generation.answer.as_json()

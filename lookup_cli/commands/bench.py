@@ -56,7 +56,8 @@ def bench(
       lookup bench --curve
     """
     from lookup_cli.engine.draft_files import warn_of_unused
-    from lookup_cli.engine.loaded_model import LoadedModel, Request
+    from lookup_cli.engine.loaded_model import LoadedModel
+    from lookup_cli.engine.request import Request
     from lookup_cli.jobs.bench import Bench, read_prompts
     from lookup_cli.jobs.configs import prepared
     from lookup_cli.jobs.step_costs import step_costs

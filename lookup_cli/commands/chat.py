@@ -9,13 +9,13 @@ from typing import Any
 
 from lookup_base.errors import InputError, UsageError
 from lookup_base.signals import Terminated
+from lookup_cli.chat.conversation import Conversation
 from lookup_cli.commands.answering import Presenter
 from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.corpus.text import MAX_PROMPT_BYTES, read_small_text
 from lookup_cli.drafting.catalog import METHODS
-from lookup_cli.engine.conversation import Conversation
 from lookup_cli.engine.draft_files import warn_of_unused
-from lookup_cli.engine.loaded_model import Request
+from lookup_cli.engine.request import Request
 from lookup_cli.jobs.configs import prepared
 from lookup_cli.jobs.saved_chats import load_chat, save_chat
 from lookup_cli.report.answers import ChatTotals, legend
@@ -42,7 +42,13 @@ class Chat:
     ) -> None:
         self._presenter, self._session = presenter, presenter.session
         self._request, self._reading = request, reading
-        self._conversation = Conversation(self._session.model, request, system)
+        self._conversation = Conversation(
+            (model := self._session.model).template,
+            lambda num_prompt: model.reserve(num_prompt, request.max_tokens),
+            system=system,
+            tools=request.offered_tools,
+            max_tokens=request.max_tokens,
+        )
         self._attached: list[str] = []
         self.has_input = self._has_quit = False
         self._num_retries = 0
@@ -51,7 +57,11 @@ class Chat:
 
     def run(self, lines: Iterable[str], *, on_terminal: bool) -> None:
         """On a terminal, a mistake or Ctrl-C ends the turn. In a pipe it ends the run."""
+        num_turns = 0
         for line in lines:
+            num_turns += (is_turn := bool(line.strip()) and not line.startswith("/"))
+            if is_turn and num_turns == 2 and not on_terminal:
+                note("Piped lines are turns of one chat. For separate answers, use --batch FILE.")
             try:
                 self.take(line)
             except Terminated:
@@ -107,7 +117,9 @@ class Chat:
         try:
             result = self._presenter.show(generation)
         finally:
-            self._conversation.add_answer(generation.answer)
+            answer = generation.answer
+            own = answer.tokens[:-1] if answer.stop_reason == "eos" else answer.tokens
+            self._conversation.add_answer(answer.text, own)
             self._totals.add(generation.answer.as_json())
         if self._presenter.as_json:
             self.results.append(result)

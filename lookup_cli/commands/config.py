@@ -40,13 +40,14 @@ def config(
         Engine(ctx_size=ctx_size, batch_size=batch_size, kernels=kernels),
     )
     speculation, path = combine(helper.given(), read, "auto"), model.find()
+    tokenizer = open_tokenizer(path) if path else None
     _, plan = plan_run(speculation, path, engine, offline=model.offline)
     warnings = [*read.warnings, *plan.warnings, *step_warnings(plan, engine)]
     if speculation.has_draft_model and not speculation.uses_draft_model:
         warnings.append(f"{speculation.spec_type} does not use the draft model")
     if speculation.uses_draft_model and not speculation.has_draft_model:
         warnings.append("it needs a draft model, by -md or -hfd")
-    if speculation.is_tree and path and open_tokenizer(path).model.is_recurrent:
+    if speculation.is_tree and tokenizer and tokenizer.model.is_recurrent:
         warnings.append("this model cannot verify a tree, so it gets a chain")
     facts = {
         "dialect": read.dialect,

@@ -1,6 +1,6 @@
 """Options that say how to draft, and from what."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, make_dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,8 +9,8 @@ from typer import Option
 
 from lookup_base.errors import UsageError
 from lookup_cli.corpus.settings import Reading
-from lookup_cli.drafting.catalog import LLAMA_NGRAMS, METHODS, NGRAM_METHODS
-from lookup_cli.drafting.settings import Speculation, flag_of
+from lookup_cli.drafting.catalog import LLAMA_NGRAMS, METHODS, NGRAM_METHODS, MethodOptions
+from lookup_cli.drafting.settings import SETTINGS, Speculation, flag_of
 from lookup_cli.report.terminal import note
 
 if TYPE_CHECKING:
@@ -20,9 +20,6 @@ if TYPE_CHECKING:
 _drafting = partial(Option, rich_help_panel="Drafting")
 _helper = partial(Option, rich_help_panel="Draft model")
 _trees = partial(Option, rich_help_panel="Trees and lookahead")
-_rules = partial(
-    Option, rich_help_panel="Thresholds of ngram-cache (lists are for keys of 1 to 4 tokens)"
-)
 _LENGTHS = ", ".join(
     f"{m.default_length} for {name}" for name, m in METHODS.items() if m.default_length
 )
@@ -114,7 +111,7 @@ class DraftModelOptions:
 
 
 @dataclass(frozen=True)
-class DraftingOptions(DraftModelOptions):
+class _CommonOptions(DraftModelOptions):
     configs: Annotated[
         list[str] | None,
         _drafting(
@@ -145,22 +142,6 @@ class DraftingOptions(DraftModelOptions):
             "--spec-draft-n-min", "--draft-min", metavar="N", help="A shorter draft is not sent."
         ),
     ] = None
-    prompt_lookup_min: Annotated[
-        int | None,
-        _drafting(
-            "--prompt-lookup-min",
-            metavar="N",
-            help="prompt-lookup's shortest match. [default: the longest, or 5]",
-        ),
-    ] = None
-    prompt_lookup_max: Annotated[
-        int | None,
-        _drafting(
-            "--prompt-lookup-max",
-            metavar="N",
-            help="Its longest match. [default: the shortest, or 5]",
-        ),
-    ] = None
     draft_top_k: Annotated[
         int | None,
         _trees(
@@ -180,51 +161,30 @@ class DraftingOptions(DraftModelOptions):
             help="How many of its likeliest tokens are verified.",
         ),
     ] = None
-    lookahead_window: Annotated[
-        int | None,
-        _trees(
-            "--lookahead-window", metavar="W", help="Guesses refined in each step. [default: 3]"
-        ),
-    ] = None
-    lookahead_ngram: Annotated[
-        int | None,
-        _trees("--lookahead-ngram", metavar="N", help="Tokens in an n-gram. [default: 5]"),
-    ] = None
-    lookahead_verify: Annotated[
-        int | None,
-        _trees(
-            "--lookahead-verify", metavar="G", help="N-grams verified in each step. [default: 3]"
-        ),
-    ] = None
-    context_min_sample: Annotated[
-        str | None,
-        _rules(
-            "--context-min-sample",
-            metavar="LIST",
-            help="Times that a key was seen. [default: 2,2,1,1]",
-        ),
-    ] = None
-    context_min_percent: Annotated[
-        str | None,
-        _rules(
-            "--context-min-percent",
-            metavar="LIST",
-            help="Its follower's share. [default: 66,50,50,50]",
-        ),
-    ] = None
-    dynamic_min_sample: Annotated[
-        str | None, _rules("--dynamic-min-sample", metavar="LIST", help="[default: 4,3,2,2]")
-    ] = None
-    dynamic_min_percent: Annotated[
-        str | None, _rules("--dynamic-min-percent", metavar="LIST", help="[default: 75,66,66,66]")
-    ] = None
-    static_min_sample: Annotated[
-        int | None, _rules("--static-min-sample", metavar="N", help="[default: 2]")
-    ] = None
-    static_min_percent: Annotated[
-        int | None, _rules("--static-min-percent", metavar="N", help="[default: 50]")
-    ] = None
 
+
+def _flag_for(name: str) -> tuple[str, Any, None]:
+    known = SETTINGS[name]
+    option = Option(
+        flag_of(name), metavar=known.metavar, help=known.help, rich_help_panel=known.panel
+    )
+    kind = str if known.by_key_length else type(known.high)
+    return name, Annotated[kind | None, option], None
+
+
+if TYPE_CHECKING:
+    _AllOptions = _CommonOptions
+else:
+    _AllOptions = make_dataclass(
+        "_AllOptions",
+        [_flag_for(f.name) for f in fields(MethodOptions)],
+        bases=(_CommonOptions,),
+        frozen=True,
+    )
+
+
+@dataclass(frozen=True)
+class DraftingOptions(_AllOptions):
     def one(self, default_type: str) -> dict[str, Speculation]:
         from lookup_cli.jobs.configs import combine
 
@@ -287,7 +247,7 @@ class DraftingOptions(DraftModelOptions):
 
 
 def _parsed(name: str, value: Any) -> Any:
-    if not name.startswith(("context_", "dynamic_")):
+    if name not in SETTINGS or not SETTINGS[name].by_key_length:
         return value
     try:
         numbers = tuple(int(part) for part in value.split(","))

@@ -1,22 +1,25 @@
+import fcntl
 import itertools
 import sys
+import termios
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from lookup_base.errors import UsageError
 from lookup_cli.commands.answer_options import AnswerOptions
+from lookup_cli.commands.batching import BatchOptions, print_batch
 from lookup_cli.commands.drafting_options import DraftFileOptions, DraftingOptions
 from lookup_cli.commands.engine_options import EngineOptions, SamplingOptions
 from lookup_cli.commands.options import InputOptions, ModelOptions, OutputOptions
 from lookup_cli.corpus.settings import STDIN
-from lookup_cli.llama.settings import check_choice
+from lookup_cli.llama.settings import USUAL_PARALLEL, check_choice
 from lookup_cli.report.answers import AnswerPrinter, wants_colour
 from lookup_cli.report.terminal import note, print_json, quiet_note
 
 if TYPE_CHECKING:
     from lookup_cli.commands.answering import Presenter
-    from lookup_cli.engine.loaded_model import Request
+    from lookup_cli.engine.request import Request
 
 
 def generate(
@@ -53,6 +56,7 @@ def generate(
     output: OutputOptions,
     model: ModelOptions,
     source: InputOptions,
+    many: BatchOptions,
     answer: AnswerOptions,
     caches: DraftFileOptions,
     drafting: DraftingOptions,
@@ -61,7 +65,8 @@ def generate(
 ) -> None:
     """Generate text, or chat: the same as plain decoding, in fewer steps.
 
-    -p or -f alone continues raw text. With piped input and no prompt, each line is a turn.
+    -p or -f alone continues raw text. Together, -p is an instruction for the file. With piped input
+    and no prompt, each line is a turn.
 
     \b
     Example:
@@ -71,6 +76,9 @@ def generate(
     (speculation,), settings = drafting.one("auto").values(), engine.engine()
     stop = [source.typed(text).decode(errors="replace") for text in answer.stop or ()]
     request = answer.request(sampling.sampling(), stop, source.reading())
+    corpus = many.corpus(source.encoding)
+    if corpus and (interactive or source.inputs or display_prompt):
+        raise UsageError("--batch holds the prompts, so it takes no -f, -i or --display-prompt")
     text = _read_prompt(source, interactive)
     system = None if system is None else source.typed(system).decode(errors="replace")
 
@@ -78,7 +86,9 @@ def generate(
     from lookup_cli.engine.draft_files import warn_of_unused
     from lookup_cli.engine.loaded_model import LoadedModel
     from lookup_cli.engine.session import Session
+    from lookup_cli.jobs.batch import Batch
     from lookup_cli.jobs.configs import plan_run, prepared
+    from lookup_cli.jobs.prompts import Framing
 
     files = caches.files(source.reading())
     warn_of_unused([speculation], files)
@@ -88,6 +98,13 @@ def generate(
     loaded = LoadedModel(path, settings)
     loaded.constraint(request.structure)  # A bad one is refused before anything is typed.
     session = Session(loaded, speculation, files)
+    if corpus:
+        shapes, framing = corpus.shapes(loaded.tokenizer.size), Framing(chat, system, text)
+        parallel = many.parallel or USUAL_PARALLEL
+        print_batch(Batch(session, shapes, request, parallel, framing, check), corpus)
+        return
+    if source.prompt is not None and not (interactive or source.inputs) and _input_waits():
+        note("Standard input is left unread. To give it after the -p text, add `-f -`.")
     presenter = Presenter(
         session, wants_colour(colour), output.as_json, check, interactive or text is None
     )
@@ -96,33 +113,36 @@ def generate(
     if interactive or text is None:
         result = _converse(presenter, request, system, text, source)
     else:
-        tools = request.offered_tools
-        if chat or system is not None or tools is not None:
-            contents = {"system": system, "user": text.decode(errors="replace")}
-            messages = [
-                {"role": role, "content": said}
-                for role, said in contents.items()
-                if said is not None
-            ]
-            prompt = loaded.template.encode(messages, tools)
-        else:
-            prompt = loaded.tokenizer.encode_whole(text)
+        prompt = Framing(chat, system).encode(loaded, text, request.offered_tools)
         result = presenter.show(session.generate(prompt, request))
     if output.as_json:
         print_json(result)
 
 
 def _read_prompt(source: InputOptions, interactive: bool) -> bytes | None:
+    from lookup_cli.corpus.log_formats import BY_SUFFIX, recognise
+    from lookup_cli.corpus.streams import suffix_of
     from lookup_cli.corpus.text import MAX_PROMPT_BYTES, read_small_text
 
-    if source.prompt is not None and source.inputs:
-        raise UsageError("-p and -f both give the prompt; give one")
     if interactive and any(file.path == STDIN for file in source.inputs):
         raise UsageError("-f - and -i both read standard input; give one")
-    if source.prompt is not None:
-        return source.typed(source.prompt)
-    texts = [read_small_text(file, MAX_PROMPT_BYTES, source.reading()) for file in source.inputs]
-    return b"\n".join(texts) if texts else None
+    texts = []
+    for file in source.inputs:
+        texts.append(text := read_small_text(file, MAX_PROMPT_BYTES, source.reading()))
+        if BY_SUFFIX.get(suffix_of(file)) == "jsonl" or recognise(
+            text[:4096].decode(errors="replace")
+        ):
+            note(f"{file} is one prompt here. To answer each of its records, use --batch.")
+    parts = [] if source.prompt is None else [source.typed(source.prompt)]
+    parts += [b"\n".join(texts)] if texts else []
+    return b"\n\n".join(parts) if parts else None
+
+
+def _input_waits() -> bool:
+    try:
+        return not sys.stdin.isatty() and any(fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4)))
+    except (OSError, ValueError):  # It is no pipe or file.
+        return False
 
 
 def _converse(

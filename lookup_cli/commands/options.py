@@ -1,7 +1,6 @@
 """Options that several commands share: output, model, input and budget."""
 
 import os
-import re
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,6 +13,7 @@ from lookup_base.errors import InputError, UsageError
 from lookup_cli.corpus.settings import INPUT_FORMATS, Input, Reading
 from lookup_cli.jobs.budget import DEFAULT_MEMORY, Budget
 from lookup_cli.llama.settings import DEFAULT_REPO
+from lookup_cli.models.hub import fetch_model, looks_like_a_repository
 from lookup_cli.report.terminal import note, show_log
 
 if TYPE_CHECKING:
@@ -67,8 +67,7 @@ class ModelOptions:
     def __post_init__(self) -> None:
         if self.model and self.hf_repo:
             raise UsageError("-m and -hf both name a model; give one")
-        name = str(self.model)
-        if re.fullmatch(r"\w[\w.-]*/[\w.:-]+(?<!\.gguf)", name) and not os.path.exists(name):
+        if looks_like_a_repository(name := str(self.model)):
             raise InputError(f"{name}: no such file; for a Hugging Face repository use -hf, not -m")
         if self.hf_file and not self.hf_repo:
             raise UsageError("-hff names a file in a repository, so it needs -hf")
@@ -83,8 +82,6 @@ class ModelOptions:
         return self._fetch(DEFAULT_REPO)
 
     def _fetch(self, repo: str) -> Path:
-        from lookup_cli.models.hub import fetch_model
-
         return fetch_model(repo, self.hf_file, offline=self.offline)
 
 

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 
 from lookup_base.errors import UsageError
-from lookup_cli.drafting.settings import MAX_BRANCHES, MAX_DRAFT, Speculation
-
-_LARGE_LOOKAHEAD = 512
+from lookup_cli.drafting.method import MAX_BRANCHES, MAX_DRAFT
+from lookup_cli.drafting.settings import Speculation
 
 
 @dataclass(frozen=True)
@@ -30,25 +29,8 @@ def plan_for(speculation: Speculation, batch_size: int, context_size: int | None
     # In a tree, each token that the draft engine reads may need a sequence of its own.
     proposal = min(runtime_batch, MAX_BRANCHES) if speculation.is_tree else runtime_batch
 
-    if speculation.spec_type == "lookahead":
-        window, ngram, _ = shape = speculation.lookahead_shape
-        subject = f"lookahead with (W, N, G) = {shape} sends {step} tokens a step"
-        if step > MAX_DRAFT:
-            raise UsageError(
-                f"{subject}, and the limit is {MAX_DRAFT}; lower "
-                "--lookahead-window, --lookahead-ngram or --lookahead-verify"
-            )
-        if step > verification:
-            raise UsageError(f"{subject}, and the engine verifies {verification}; raise {option}")
-        if ngram > 2 and window >= MAX_BRANCHES:
-            raise UsageError(
-                f"--lookahead-window {window}: the engine's limit is "
-                f"{MAX_BRANCHES - 1}, one sequence each"
-            )
-        if step > _LARGE_LOOKAHEAD:
-            warnings.append(f"{subject}; past {_LARGE_LOOKAHEAD} it is unlikely to pay")
-        if ngram == 1:
-            warnings.append("lookahead with n-grams of 1 token drafts nothing; use auto")
+    if check := speculation.method.check:
+        warnings += check(speculation, verification, option)
     elif speculation.has_tree_shape:
         steps, top_k = speculation.max_length, speculation.draft_top_k or 1
         if steps * top_k > proposal and (speculation.draft_steps or speculation.uses_draft_model):

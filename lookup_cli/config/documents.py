@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from lookup_base.errors import InputError
+from lookup_base.errors import InputError, one_line
 from lookup_base.nesting import nesting
 
 MAX_CONFIG_BYTES = 1_000_000
@@ -44,7 +44,7 @@ def parse_document(text: str, where: str) -> Any:
         OverflowError,
     ) as error:
         # PyYAML lets Python's own errors out, for a value such as the date 2024-13-45.
-        raise InputError(f"{where}: cannot be read: {' '.join(str(error).split())[:200]}") from None
+        raise InputError(f"{where}: cannot be read: {one_line(error)}") from None
 
 
 def _unique(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:

@@ -40,7 +40,8 @@ class SchemaCompiler:
         self._last: tuple[str, LLMatcher] | None = None
 
     def constraint(self, structure: Schema | Tools) -> "SchemaConstraint":
-        if self._last is None or self._last[0] != repr(structure):
+        last = self._last  # Another thread may replace it.
+        if last is None or last[0] != repr(structure):
             schemas = structure.schemas() if isinstance(structure, Tools) else {"": structure}
             loosened = {name: loosen(schema, self) for name, schema in schemas.items()}
             rules = {name: _rule(found.schema) for name, found in loosened.items()}
@@ -58,8 +59,8 @@ class SchemaCompiler:
                     f"{structure.where}: cannot enforce {', '.join(unenforced)}, "
                     "so each answer is checked afterwards."
                 )
-            self._last = repr(structure), matcher
-        return SchemaConstraint(self._last[1].deep_copy(), structure.where)
+            last = self._last = repr(structure), matcher
+        return SchemaConstraint(last[1].deep_copy(), structure.where)
 
     def fault(self, schema: object) -> str | None:
         return _fault_of(self._matcher(f"start: {_rule(schema)}"))

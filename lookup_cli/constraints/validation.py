@@ -6,6 +6,7 @@ from typing import Any
 import jsonschema
 from referencing import Registry
 
+from lookup_base.errors import one_line
 from lookup_cli.chat.tools import CALL_END, CALL_START, find_tool_calls
 from lookup_cli.constraints.structure import Schema, Structure, Tools
 
@@ -42,8 +43,7 @@ def _fault(schema: Schema, text: str) -> str | None:
     try:
         error = jsonschema.exceptions.best_match(_validator(schema.schema).iter_errors(value))
     except Exception as failure:  # A schema may hold any pattern, reference or oddity.
-        cause = " ".join(str(failure).split())[:200]
-        return f"the answer could not be checked against {schema.where}: {cause}"
+        return f"the answer could not be checked against {schema.where}: {one_line(failure)}"
     if error is None:
         return None
     return f"the answer breaks {schema.where} at {error.json_path[:100]}: {error.message[:200]}"

@@ -32,7 +32,9 @@ def find_header(lines: Sequence[str], known: Collection[str]) -> Header | None:
     return max(found, key=lambda h: (h.num_known, -h.line, len(h.cells)), default=None)
 
 
-def read_csv(source: Input, texts: Iterator[str], known: Collection[str]) -> Iterator[Record]:
+def read_csv(
+    source: Input, texts: Iterator[str], known: Collection[str]
+) -> Iterator[Record | InputError]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     lines = (line + "\n" for _, line in numbered_lines(source, texts))
     first = list(itertools.islice(lines, MAX_HEADER_LINE))
@@ -65,10 +67,11 @@ def read_csv(source: Input, texts: Iterator[str], known: Collection[str]) -> Ite
         if not any(map(str.strip, used)) or list(map(_name, cells)) == names:
             continue
         if any(map(str.strip, cells[len(names) :])):
-            raise InputError(
+            yield InputError(
                 f"{where}: has {len(cells)} cells, and the header {len(names)}; "
                 f"a cell that holds {header.separator!r} needs quotes"
             )
+            continue
         yield Record(dict(itertools.zip_longest(names, cells[: len(names)], fillvalue="")), where)
 
 

@@ -22,7 +22,6 @@ from lookup_cli.corpus.text import decode, looks_binary, numbered_lines, read_te
 from lookup_cli.corpus.token_files import TOKEN_SUFFIXES, read_tokens
 
 _MAX_HELD_BYTES = 1 << 20
-_NOTABLE_BYTES = 1 << 25
 _log = logging.getLogger("lookup")
 
 
@@ -90,15 +89,35 @@ class Corpus:
         return sum(sizes) if len(sizes) == len(self.files) else None
 
     def records(self, file: File, on_bytes: OnBytes = ignore_bytes) -> Iterator[Record]:
-        texts = decode(file.source, read_blocks(file.source, on_bytes), self.reading)
-        return log_formats.read_records(file.source, texts, file.input_format, self.reading)
+        for record in self._records(file, on_bytes):
+            if isinstance(record, InputError):
+                raise record
+            yield record
+
+    def requests(self) -> Iterator[Record | InputError]:
+        """A log has a request in each record. In a text, each line is a prompt itself."""
+        field = self.reading.field or "prompt"
+        for passage in self.inline_passages():
+            yield Record({field: bytes(passage.content).decode(errors="replace")}, "-p")
+        for file in self.files:
+            if file.input_format != TEXT:
+                yield from self._records(file, ignore_bytes)
+                continue
+            texts = decode(file.source, read_blocks(file.source), self.reading)
+            for number, line in numbered_lines(file.source, self._watching_for_a_log(file, texts)):
+                if line.strip():
+                    yield Record({field: line.strip()}, f"{file.source}: line {number}")
+
+    def count_records(self) -> int | None:
+        """For logs that can be read twice."""
+        if self.size is None or any(file.input_format == TEXT for file in self.files):
+            return None
+        with contextlib.suppress(InputError):
+            return sum(1 for _ in self.requests())
+        return None
 
     def shapes(self, vocabulary_size: int | None) -> ShapeReader:
         return ShapeReader(self.reading, vocabulary_size, self.omissions.parts)
-
-    def lines(self, file: File) -> Iterator[tuple[int, str]]:
-        texts = decode(file.source, read_blocks(file.source), self.reading)
-        return numbered_lines(file.source, self._watching_for_a_log(file, texts))
 
     def passages(
         self, vocabulary_size: int | None, on_bytes: OnBytes = ignore_bytes
@@ -115,16 +134,19 @@ class Corpus:
     ) -> Iterable[Passage]:
         if not file.in_folder:
             return self._read(file, vocabulary_size, on_bytes)
-        # One odd file must not end a run over a whole tree, so each is tried before it counts.
+        may_be_binary = not file.source.binary and suffix_of(file.source) != ".npy"
         try:
-            held = self._try_reading(file, vocabulary_size)
+            if not (may_be_binary and looks_binary(self._start_of(file), self.reading)):
+                return self._as_far_as_sound(self._read(file, vocabulary_size, on_bytes))
+            self.omissions.leave_out(file.source.path, "binary")
         except InputError as error:
             self.omissions.skip_file(error)
-            held = []
-        if held is None:
-            return self._read(file, vocabulary_size, on_bytes)
         on_bytes(file.size or 0)
-        return held
+        return []
+
+    def _records(self, file: File, on_bytes: OnBytes) -> Iterator[Record | InputError]:
+        texts = decode(file.source, read_blocks(file.source, on_bytes), self.reading)
+        return log_formats.read_records(file.source, texts, file.input_format, self.reading)
 
     def _list(self, source: Input, choice: Choice) -> Iterator[File]:
         if source.path == STDIN:
@@ -184,20 +206,22 @@ class Corpus:
         with contextlib.closing(read_blocks(file.source)) as blocks:
             return next(blocks, b"")
 
-    def _try_reading(self, file: File, vocabulary_size: int | None) -> list[Passage] | None:
-        """Read a file through. Return its passages, or None if they are too many to hold."""
-        may_be_binary = not file.source.binary and suffix_of(file.source) != ".npy"
-        if may_be_binary and looks_binary(self._start_of(file), self.reading):
-            self.omissions.leave_out(file.source.path, "binary")
-            return []
-        if (file.size or 0) > _NOTABLE_BYTES:
-            _log.info(f"Checking {file.source} before it is counted.")
-        held, size = [], 0
-        for passage in self._read(file, vocabulary_size, ignore_bytes):
-            size += len(passage.content) + 100
-            if size <= _MAX_HELD_BYTES:
+    def _as_far_as_sound(self, passages: Iterator[Passage]) -> Iterator[Passage]:
+        """One odd file must not end a run over a whole tree. A small one is left out whole."""
+        held: list[Passage] = []
+        size = 0
+        try:
+            for passage in passages:
+                size += len(passage.content) + 100
+                if size > _MAX_HELD_BYTES:
+                    yield from held
+                    held = []
                 held.append(passage)
-        return held if size <= _MAX_HELD_BYTES else None
+        except InputError as error:
+            is_large = size > _MAX_HELD_BYTES
+            self.omissions.skip_file(InputError(f"the rest of {error}") if is_large else error)
+            held = [held[-1]._replace(closes=True)] if is_large else []
+        yield from held
 
     def _read(
         self, file: File, vocabulary_size: int | None, on_bytes: OnBytes

@@ -18,18 +18,24 @@ _WRAPPERS = ("data", "requests", "records", "rows", "items", "logs", "examples",
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
 
 
-def read_json_lines(source: Input, texts: Iterator[str]) -> Iterator[Record]:
+def read_json_lines(source: Input, texts: Iterator[str]) -> Iterator[Record | InputError]:
     for number, line in numbered_lines(source, texts):
         # Joining files with `cat` leaves a byte order mark in the middle.
         if line := line.strip().lstrip("\ufeff"):
             where = f"{source}: line {number}"
-            fields = parse_json(line, where)
-            if not isinstance(fields, dict):
-                raise InputError(f"{where}: is not a JSON object; a .jsonl has one on each line")
-            yield Record(fields, where)
+            try:
+                yield _record(parse_json(line, where), where, "a .jsonl has one on each line")
+            except InputError as error:
+                yield error
 
 
-def read_json(source: Input, texts: Iterator[str]) -> Iterator[Record]:
+def _record(fields: object, where: str, rule: str) -> Record | InputError:
+    if isinstance(fields, dict):
+        return Record(fields, where)
+    return InputError(f"{where}: is not a JSON object; {rule}")
+
+
+def read_json(source: Input, texts: Iterator[str]) -> Iterator[Record | InputError]:
     """Read arrays of objects, and objects, one after another."""
     scanner, in_array = _Scanner(source, texts), False
     while mark := scanner.peek():
@@ -43,9 +49,7 @@ def read_json(source: Input, texts: Iterator[str]) -> Iterator[Record]:
         )
         for number, fields in enumerate([value] if listed is None else listed, 1):
             place = where if listed is None else f"{source}: record {number}"
-            if not isinstance(fields, dict):
-                raise InputError(f"{place}: is not a JSON object; a log is an array of them")
-            yield Record(fields, place)
+            yield _record(fields, place, "a log is an array of them")
     if in_array:
         raise InputError(f"{source}: is not valid JSON: it ends inside its array")
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from lookup_base.errors import InputError
 from lookup_cli.corpus.csv_records import MAX_HEADER_LINE, find_header, read_csv
 from lookup_cli.corpus.json_records import read_json, read_json_lines
 from lookup_cli.corpus.log_shapes import NAMES
@@ -17,7 +18,8 @@ _KNOWN_KEY = re.compile(rf'[{{,]\s*"({"|".join(sorted(NAMES))}|role)"\s*:', re.I
 
 def read_records(
     source: Input, texts: Iterator[str], input_format: str, reading: Reading
-) -> Iterator[Record]:
+) -> Iterator[Record | InputError]:
+    """A bad record gives its error. One that hides where the next begins is raised."""
     if input_format == "csv":
         named = filter(None, (reading.field, reading.prompt_field))
         columns = {part.lower() for name in named for part in (name, name.split(".")[0])}

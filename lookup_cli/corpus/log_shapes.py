@@ -40,6 +40,7 @@ class Exchange:
     answer: Content | Message | None = None
     tools: list[Tool] = field(default_factory=list)
     later: list[Message] = field(default_factory=list)  # Messages after the answer.
+    is_a_message: bool = False  # Its prompt is text, in a field that says it is a user's.
     is_document: bool = False  # Its answer is a text that nobody asked for.
     why_unanswered: str | None = None  # None if the record has no place for an answer.
 
@@ -111,11 +112,12 @@ class ShapeReader:
         """Read a request to run again. `field` is then the prompt's."""
         request = _opened(record)
         prompt = self._prompt(request, self._field, is_alone=True)
-        if prompt is None:
+        if prompt is None or (isinstance(prompt, list) and not prompt):
             raise record.lacks(*([self._field] if self._field else ["prompt", "messages", "text"]))
         while isinstance(prompt, list) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
             prompt.pop()
-        return Exchange(record, prompt, tools=self._tools(request))
+        is_a_message = not (self._field or request.first_of("prompt", "text", "input"))
+        return Exchange(request, prompt, tools=self._tools(request), is_a_message=is_a_message)
 
     def _chat_field(self, request: Record) -> str | None:
         names = [self._prompt_field] if self._prompt_field else ["prompt", *_CHATS]

@@ -10,11 +10,12 @@ whatever else the machine is doing, which slows all sizes alike.
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lookup_cli.drafting.settings import MAX_DRAFT
+from lookup_cli.drafting.method import MAX_DRAFT
 
 Doubles = NDArray[np.float64]
 
@@ -57,13 +58,32 @@ class CostCurve:
         attention = [0.2 * per_token / 2000, per_token / 2000]
         return cls([*np.log([*base, *attention]), 0.0], doubt=0.3)
 
-    def seconds(self, length: int, max_size: int = NUM_SIZES) -> Doubles:
-        """Return the time of batches of 1 to `max_size` tokens, after `length` others."""
+    def seconds(
+        self, length: int, max_size: int = NUM_SIZES, num_sharing: int = 1, num_reading: int = 0
+    ) -> Doubles:
+        """Return the time of 1 to `max_size` tokens, after `length` others.
+
+        That is one text's part of a step in which `num_sharing` send as many tokens each, beside
+        `num_reading` of a prompt, which would have paid for the step anyway.
+        """
         values, sizes = np.exp(self.logs), _SIZES[:max_size]
-        base = values[: min(max_size, NUM_SIZES)]
-        if max_size > NUM_SIZES:
-            base = np.concatenate([base, base[-1] * sizes[NUM_SIZES:] / NUM_SIZES])
-        return base + length * values[PER_STEP] + length * values[PER_TOKEN] * sizes
+
+        def base(batch: Any) -> Any:
+            return values[np.minimum(batch, NUM_SIZES) - 1] * np.maximum(batch / NUM_SIZES, 1)
+
+        own = base(num_reading + num_sharing * sizes) / num_sharing
+        if num_reading:
+            least = 0.5 * sizes * base(NUM_SIZES) / NUM_SIZES  # The curve may dip.
+            own = np.maximum(own - base(num_reading) / num_sharing, least)
+        return own + length * values[PER_STEP] + length * values[PER_TOKEN] * sizes
+
+    def common_length(self, parts: Sequence[tuple[int, int]]) -> int:
+        """Of one text whose attention would cost as much as that of these (size, length)."""
+        if len(parts) == 1:
+            return parts[0][1]
+        per_step, per_token = np.exp(self.logs[[PER_STEP, PER_TOKEN]]).tolist()
+        total = sum(length * (per_step + size * per_token) for size, length in parts)
+        return round(total / (per_step + per_token * sum(size for size, _ in parts)))
 
     def relative(self, length: int) -> Doubles:
         """Return the cost of a step by the tokens sent with it, in plain steps."""

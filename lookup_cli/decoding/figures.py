@@ -48,9 +48,9 @@ class Figures:
     def tokens_per_step(self) -> float:
         return ratio(self.num_predicted, self.num_steps)
 
-    def by_source(self) -> dict[str, dict[str, int]]:
+    def by_source(self, own_name: str) -> dict[str, dict[str, int]]:
         return {
-            Source(source).name.lower(): {
+            Source(source).label(own_name): {
                 "n_drafted": num_drafted,
                 "n_accept": self.accepted_by_source[source],
             }

@@ -1,12 +1,23 @@
-"""Draft, verify, commit: the one loop behind every drafter and every target."""
+"""Draft, verify, commit: the two halves of a step, for every drafter and every target.
 
-from collections.abc import Callable, Iterator
+Between them, a live model evaluates the draft.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from lookup_base.jit import clock
-from lookup_cli.drafting.interfaces import ROOT, Draft, Drafter, Target
+from lookup_cli.drafting.interfaces import ROOT, Draft, Drafter, Limits, StepLogits, Target
+
+
+class Proposal(NamedTuple):
+    draft: Draft
+    num_refed: int
+    seconds: float
+    cost: float
 
 
 @dataclass(slots=True)
@@ -20,42 +31,34 @@ class Step:
     cost: float = 1.0  # By the target's curve, in plain steps.
 
 
-def decode(
-    drafter: Drafter, target: Target, stops: Callable[[int], bool], *, min_draft: int = 0
-) -> Iterator[Step]:
-    """Run steps until `stops`, which sees each real token once, says so.
+def propose(drafter: Drafter, target: Target, limits: Limits, min_draft: int) -> Proposal:
+    started = clock()
+    draft = drafter.propose(limits)
+    seconds = clock() - started
+    target.admit(draft)
+    if draft.size < min_draft:
+        draft.size = 0
+    return Proposal(draft, target.num_refed, seconds, limits.cost[draft.size])
 
-    The drafter and the target must have been synced to the same context.
-    """
-    is_last = False
-    while not is_last:
-        limits = target.limits
-        started = clock()
-        draft = drafter.propose(limits)
-        draft_seconds = clock() - started
-        target.admit(draft)
-        if draft.size < min_draft:
-            draft.size = 0
 
-        num_refed = target.num_refed
-        logits = target.evaluate(draft)
-        path, tokens, is_last = _verify(draft, target, stops)
-        target.keep(path, tokens)
-
-        sources = draft.source[: draft.size].tolist()
-        started = clock()
-        drafter.commit(np.array(tokens, np.int32), logits)
-        draft_seconds += clock() - started
-        accepted_sources = [sources[node] for node in path]
-        yield Step(
-            tokens,
-            accepted_sources,
-            sources,
-            num_refed,
-            draft_seconds,
-            is_last,
-            limits.cost[len(sources)],
-        )
+def settle(
+    drafter: Drafter,
+    target: Target,
+    proposal: Proposal,
+    logits: StepLogits | None,
+    stops: Callable[[int], bool],
+) -> Step:
+    """`stops` sees each real token once, and says whether it is the last."""
+    draft, num_refed, seconds, cost = proposal
+    path, tokens, is_last = _verify(draft, target, stops)
+    target.keep(path, tokens)
+    sources = draft.source[: draft.size].tolist()
+    started = clock()
+    drafter.commit(np.array(tokens, np.int32), logits)
+    seconds += clock() - started
+    return Step(
+        tokens, [sources[node] for node in path], sources, num_refed, seconds, is_last, cost
+    )
 
 
 def _verify(

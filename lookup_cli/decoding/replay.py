@@ -1,6 +1,6 @@
 """Replay: a recording plays the target, to show what a drafter would gain on it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from cache_formats.tables import NO_TOKENS, Tokens
 from lookup_base.jit import clock
 from lookup_cli.decoding.figures import Figures
-from lookup_cli.decoding.loop import Step, decode
+from lookup_cli.decoding.loop import Step, propose, settle
 from lookup_cli.drafting.interfaces import Draft, Drafter, Limits, Source, num_in_place
+from lookup_cli.drafting.method import MAX_DRAFT
 from lookup_cli.drafting.ngram_cache import NgramCacheDrafter
-from lookup_cli.drafting.settings import MAX_DRAFT
 
 
 class Recording(NamedTuple):
@@ -31,14 +31,8 @@ class ReplayTarget:
     def is_used_up(self, _token: int) -> bool:
         return not self._upcoming
 
-    def sync(self, tokens: Tokens) -> None:
-        """The recording follows its own prompt."""
-
     def admit(self, draft: Draft) -> None:
         """A recording can hold any token."""
-
-    def evaluate(self, draft: Draft) -> None:
-        """A recording has no logits."""
 
     def pick(self, node: int) -> int:
         token: int = self._upcoming.pop()
@@ -46,6 +40,15 @@ class ReplayTarget:
 
     def keep(self, path: Sequence[int], tokens: Sequence[int]) -> None:
         self.num_refed = len(path) - num_in_place(path)
+
+
+def decode(drafter: Drafter, target: ReplayTarget, min_draft: int = 0) -> Iterator[Step]:
+    """Run steps to the recording's end. The drafter must have been synced to its prompt."""
+    is_last = False
+    while not is_last:
+        proposal = propose(drafter, target, target.limits, min_draft)
+        yield (step := settle(drafter, target, proposal, None, target.is_used_up))
+        is_last = step.is_last
 
 
 def replay_limits(cost: NDArray[np.float64]) -> Limits:
@@ -76,7 +79,7 @@ def replay(
             _replay_compiled(drafter, completion, min_draft, figures)
         elif len(completion):
             target = ReplayTarget(completion, limits)
-            for step in decode(drafter, target, target.is_used_up, min_draft=min_draft):
+            for step in decode(drafter, target, min_draft):
                 figures.add(step)
     return figures
 

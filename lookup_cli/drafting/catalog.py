@@ -1,26 +1,91 @@
-"""The list of drafters. A new one is a file of its own, and one entry here."""
+"""The list of drafters. A new one is a file of its own, and one entry here.
 
-import importlib
+A method's own options are a class here too. They become fields of Speculation, and flags.
+"""
+
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import partial
 
-if TYPE_CHECKING:
-    from lookup_cli.drafting.interfaces import Drafter
-    from lookup_cli.drafting.knowledge import Knowledge
-    from lookup_cli.drafting.settings import Speculation
-
+from lookup_base.errors import UsageError
+from lookup_cli.drafting.method import MAX_BRANCHES, MAX_DRAFT, Method, Size, setting
 
 # The most that `auto` drafts unasked. Steps of this size are exact on llama.cpp's kernels too.
 USUAL_DRAFT = 62
 
+_LARGE_LOOKAHEAD = 512
+_RULES = "Thresholds of ngram-cache (lists are for keys of 1 to 4 tokens)"
+_length = partial(setting, 1, MAX_DRAFT)
+_sample = partial(setting, 1, 2**31 - 1, panel=_RULES)
+_percent = partial(setting, 0, 100, panel=_RULES)
+_tree = partial(_length, panel="Trees and lookahead")
 
-@dataclass(frozen=True)
-class Method:
-    drafter: str  # "file.Class", imported on use, and called with a Speculation and a Knowledge.
-    default_length: int
-    uses: tuple[str, ...]  # Prefixes of the settings and knowledge that it reads.
-    reads_cost: bool = False
-    reads_logits: bool = False  # It cannot work without them, so it cannot replay.
+
+@dataclass(frozen=True, kw_only=True)
+class PromptLookupOptions:
+    prompt_lookup_min: int | None = _length(
+        "N", "prompt-lookup's shortest match. [default: the longest, or 5]"
+    )
+    prompt_lookup_max: int | None = _length("N", "Its longest match. [default: the shortest, or 5]")
+
+
+@dataclass(frozen=True, kw_only=True)
+class NgramCacheOptions:
+    context_min_sample: tuple[int, ...] | None = _sample(
+        "LIST", "Times that a key was seen. [default: 2,2,1,1]", by_key_length=True
+    )
+    context_min_percent: tuple[int, ...] | None = _percent(
+        "LIST", "Its follower's share. [default: 66,50,50,50]", by_key_length=True
+    )
+    dynamic_min_sample: tuple[int, ...] | None = _sample(
+        "LIST", "[default: 4,3,2,2]", by_key_length=True
+    )
+    dynamic_min_percent: tuple[int, ...] | None = _percent(
+        "LIST", "[default: 75,66,66,66]", by_key_length=True
+    )
+    static_min_sample: int | None = _sample("N", "[default: 2]")
+    static_min_percent: int | None = _percent("N", "[default: 50]")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LookaheadOptions:
+    lookahead_window: int | None = _tree("W", "Guesses refined in each step. [default: 3]")
+    lookahead_ngram: int | None = _tree("N", "Tokens in an n-gram. [default: 5]")
+    lookahead_verify: int | None = _tree("G", "N-grams verified in each step. [default: 3]")
+
+    @property
+    def lookahead_shape(self) -> tuple[int, int, int]:
+        return self.lookahead_window or 3, self.lookahead_ngram or 5, self.lookahead_verify or 3
+
+
+def _lookahead_size(options: LookaheadOptions) -> Size:
+    window, ngram, verify = options.lookahead_shape
+    nodes = max(ngram - 2, 0) + (window - 1 + verify) * (ngram - 1)
+    return Size(ngram - 1, nodes, min(MAX_BRANCHES, window + verify), is_tree=True)
+
+
+def _check_lookahead(options: LookaheadOptions, verification: int, flag: str) -> list[str]:
+    window, ngram, _ = shape = options.lookahead_shape
+    step = _lookahead_size(options).nodes
+    subject = f"lookahead with (W, N, G) = {shape} sends {step} tokens a step"
+    if step > MAX_DRAFT:
+        raise UsageError(
+            f"{subject}, and the limit is {MAX_DRAFT}; lower "
+            "--lookahead-window, --lookahead-ngram or --lookahead-verify"
+        )
+    if step > verification:
+        raise UsageError(f"{subject}, and the engine verifies {verification}; raise {flag}")
+    if ngram > 2 and window >= MAX_BRANCHES:
+        raise UsageError(
+            f"--lookahead-window {window}: the limit is {MAX_BRANCHES - 1}, one sequence each"
+        )
+    if ngram == 1:
+        return ["lookahead with n-grams of 1 token drafts nothing; use auto"]
+    return [f"{subject}; past {_LARGE_LOOKAHEAD} it is unlikely to pay"] * (step > _LARGE_LOOKAHEAD)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MethodOptions(NgramCacheOptions, LookaheadOptions, PromptLookupOptions):
+    """Those of all methods."""
 
 
 METHODS = {
@@ -35,9 +100,15 @@ METHODS = {
         "ngram_cache.NgramCacheDrafter", 3, ("draft_n_", "context_", "dynamic_", "static_")
     ),
     "prompt-lookup": Method("prompt_lookup.PromptLookupDrafter", 5, ("draft_n_", "prompt_lookup_")),
-    "draft-model": Method("draft_model.DraftModelDrafter", 16, ("draft_",)),
+    "draft-model": Method("draft_model.DraftModelDrafter", 16, ("draft_",), colour=92),
     "lookahead": Method(
-        "lookahead.LookaheadDrafter", 0, ("draft_n_min", "lookahead_"), reads_logits=True
+        "lookahead.LookaheadDrafter",
+        0,
+        ("draft_n_min", "lookahead_"),
+        reads_logits=True,
+        colour=96,
+        size=_lookahead_size,
+        check=_check_lookahead,
     ),
 }
 NGRAM_METHODS = ("auto", "ngram-cache", "prompt-lookup")  # What is compared by default.
@@ -45,9 +116,5 @@ LLAMA_NGRAMS = ("ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod")
 ALIASES = {"draft-simple": "draft-model", **dict.fromkeys(LLAMA_NGRAMS, "auto")}
 
 
-def make_drafter(speculation: "Speculation", knowledge: "Knowledge") -> "Drafter":
-    file, name = speculation.method.drafter.rsplit(".", 1)
-    drafter: Drafter = getattr(importlib.import_module(f"{__package__}.{file}"), name)(
-        speculation, knowledge
-    )
-    return drafter
+def source_name(spec_type: str) -> str:
+    return spec_type.replace("-", "_")

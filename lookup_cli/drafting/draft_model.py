@@ -7,7 +7,7 @@ import numpy as np
 from cache_formats.tables import NO_TOKENS, Tokens
 from lookup_cli.drafting.growing import with_room
 from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, Source, StepLogits
-from lookup_cli.drafting.knowledge import Knowledge
+from lookup_cli.drafting.knowledge import Exploring, Knowledge
 from lookup_cli.drafting.settings import Speculation
 
 _DEFAULT_P_MIN = 0.75
@@ -34,21 +34,31 @@ class DraftModelDrafter:
         self._tokens: Tokens = NO_TOKENS
         self._length = self._start = 0  # It sees the tokens from `_start` on.
         self.lag = 0  # Real tokens that it has not been given.
-        self._is_open = False
+        self._has_proposed = False
+
+    @property
+    def length(self) -> int:
+        return self._length - self._start
 
     def sync(self, tokens: Tokens) -> None:
         self._length = self._start = self.lag = 0
-        self._is_open = False
+        self._has_proposed = False
         self.commit(tokens, None)
 
     def propose(self, limits: Limits) -> Draft:
         self._draft.size = 0
         if limits.max_nodes and limits.max_depth and self._max_depth:
-            self._catch_up()
-            guesses = self._grow(
-                min(self._max_depth, limits.max_depth), min(self._top_k, limits.max_branches)
+            size = self.model.context_size
+            if self.length + min(len(self._grown.tokens), size // 4) >= size:
+                self._start = self._length - size // 2  # A shorter context keeps the latest half.
+            depth, top_k = (
+                min(self._max_depth, limits.max_depth),
+                min(self._top_k, limits.max_branches),
             )
+            with self.model.after(self._tokens[self._start : self._length]) as exploring:
+                guesses = self._grow(exploring, depth, top_k)
             self._choose(guesses, min(self._max_nodes, limits.max_nodes), limits.max_branches)
+            self._has_proposed = True
         return self._draft
 
     def commit(self, tokens: Tokens, logits: StepLogits | None) -> None:
@@ -56,36 +66,17 @@ class DraftModelDrafter:
         start, self._length = self._length, self._length + len(tokens)
         self._tokens = with_room(self._tokens, self._length)
         self._tokens[start : self._length] = known
-        if not self._is_open:
-            self.lag += len(tokens)
-            return
-        path, edges = [ROOT], self._grown.edges()
-        for token in known[:-1].tolist():
-            if (path[-1], token) not in edges:
-                break
-            path.append(edges[path[-1], token])
-        self.model.target.keep(path[1:], known.tolist())
-        self.lag = len(known) - len(path)  # What it did not guess may be more than a batch.
-        self._is_open = False
+        self.lag = 0 if self._has_proposed else self.lag + len(tokens)
+        self._has_proposed = False
 
-    def _catch_up(self) -> None:
-        size = self.model.context_size
-        if self._length - self._start + min(len(self._grown.tokens), size // 4) >= size:
-            self._start = self._length - size // 2  # A shorter context keeps the latest half.
-            self.lag = 1
-        if self.lag:
-            self.model.target.sync(self._tokens[self._start : self._length])
-            self.lag = 0
-
-    def _grow(self, depth: int, top_k: int) -> list[Guess]:
-        target, grown, room = self.model.target, self._grown, self.model.target.limits
-        top_k, grown.size, self._is_open = min(top_k, max(1, room.max_branches // depth)), 0, True
+    def _grow(self, exploring: Exploring, depth: int, top_k: int) -> list[Guess]:
+        grown, room = self._grown, exploring.limits
+        top_k, grown.size = min(top_k, max(1, room.max_branches // depth)), 0
         guesses: list[Guess] = []
         node_of = {ROOT: ROOT}
         frontier = [ROOT]
         for level in range(1, depth + 1):
-            logits = target.evaluate(grown)
-            assert logits is not None, "a model has logits"
+            logits = exploring.evaluate(grown)
             first = len(guesses)
             tokens, chances = logits.top([node_of[parent] for parent in frontier], top_k)
             for parent, children, own in zip(

@@ -23,8 +23,11 @@ class Source(IntEnum):
     REFERENCE = 4
     LOGITS = 5
     DRAFT_MODEL = 6
-    LOOKAHEAD = 7
+    OWN = 7  # The method's own guess, which goes by its name and has its colour.
     PROBE = 8  # Evaluated for its logits, and never accepted.
+
+    def label(self, own_name: str) -> str:
+        return own_name if self is Source.OWN else self.name.lower()
 
 
 class Draft:
@@ -84,6 +87,8 @@ class Limits:
 class StepLogits(Protocol):
     """The logits after each node that was just evaluated."""
 
+    def logits(self, node: int) -> NDArray[np.float32]: ...
+
     def top(self, nodes: Sequence[int], count: int) -> tuple[Tokens, NDArray[np.float32]]:
         """Return the likeliest tokens after each node, best first, and their probabilities."""
 
@@ -101,27 +106,24 @@ class Drafter(Protocol):
 
 @runtime_checkable
 class Learner(Protocol):
-    """A drafter with weights, which a dynamic .lkc keeps."""
+    """A drafter that learns from each request. A dynamic .lkc keeps its weights."""
+
+    def sibling(self) -> Drafter:
+        """Return a drafter for another request at the same time, which shares what is learned."""
+
+    def finish(self) -> None:
+        """The request has ended, so the others may draw on it."""
 
     def learned_weights(self) -> dict[str, NDArray[np.float32]]: ...
 
 
 class Target(Protocol):
     @property
-    def limits(self) -> Limits: ...
-
-    @property
     def num_refed(self) -> int:
-        """How many accepted tokens the next `evaluate` will feed again."""
-
-    def sync(self, tokens: Tokens) -> None:
-        """Take `tokens` as the whole context, reusing the common prefix."""
+        """How many accepted tokens the next step will feed again."""
 
     def admit(self, draft: Draft) -> None:
         """Remove the nodes that could never be picked."""
-
-    def evaluate(self, draft: Draft) -> StepLogits | None:
-        """Run one step. Called again before `keep`, it evaluates the nodes added since."""
 
     def pick(self, node: int) -> int:
         """Return the real token after `node`. It is called once for each real token."""

@@ -1,20 +1,33 @@
 """What a drafter may draw on besides the context."""
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from cache_formats.learned import Learned
 from cache_formats.packed import Packed
 from cache_formats.tables import Table, Tokens
-from lookup_cli.drafting.interfaces import Target
+from lookup_cli.drafting.interfaces import Draft, Limits, StepLogits
 
 
-@dataclass(frozen=True)
-class DraftModel:
-    target: Target
+class Exploring(Protocol):
+    @property
+    def limits(self) -> Limits: ...
+
+    def evaluate(self, draft: Draft) -> StepLogits:
+        """Run one step. Called again, it evaluates the nodes that were added since."""
+
+
+class DraftModel(Protocol):
     context_size: int
     vocabulary_size: int
     shared_size: int  # Ids below this are in the main model too. The rest is padding.
+
+    def seconds(self, length: int) -> tuple[float, float]:
+        """Return the time of a plain step after so many tokens, and of one more token in it."""
+
+    def after(self, tokens: Tokens) -> AbstractContextManager[Exploring]: ...
 
 
 @dataclass(frozen=True)
@@ -27,3 +40,4 @@ class Knowledge:
     references: tuple[Tokens, ...] = ()
     draft_model: DraftModel | None = None
     has_dynamic: bool = False  # Whether a request's counts outlive it.
+    open_seconds: float = 0.0  # That the caches took.

@@ -83,7 +83,7 @@ class LookaheadDrafter:
                 if (parent, token) not in edges:
                     if draft.size == max_nodes:
                         return
-                    edges[parent, token] = draft.add(token, parent, Source.LOOKAHEAD)
+                    edges[parent, token] = draft.add(token, parent, Source.OWN)
                 parent = edges[parent, token]
 
     def _add_window(self) -> None:

@@ -1,42 +1,38 @@
 """How to draft. Flags, config files and the Python API all end up here."""
 
+import importlib
 import shlex
 from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from lookup_base.errors import UsageError
-from lookup_cli.drafting.catalog import ALIASES, METHODS, USUAL_DRAFT, Method
+from lookup_cli.drafting.catalog import ALIASES, METHODS, USUAL_DRAFT, MethodOptions, source_name
+from lookup_cli.drafting.method import MAX_BRANCHES, MAX_DRAFT, Method, Setting, Size, setting
 
-MAX_DRAFT = 2048
-MAX_BRANCHES = 256  # llama.cpp's most sequences.
-_USUAL_LOOKAHEAD = (3, 5, 3)
+if TYPE_CHECKING:
+    from lookup_cli.drafting.interfaces import Drafter
+    from lookup_cli.drafting.knowledge import Knowledge
 
 
 @dataclass(frozen=True, kw_only=True)
-class Speculation:
-    """A drafting method and its settings. None leaves a setting to the method."""
-
+class _CommonOptions:
     spec_type: str = "auto"
-    draft_n_max: int | None = None
-    draft_n_min: int | None = None
-    prompt_lookup_min: int | None = None
-    prompt_lookup_max: int | None = None
+    draft_n_max: int | None = setting(0, MAX_DRAFT)
+    draft_n_min: int | None = setting(0, MAX_DRAFT)
     draft_model: str | None = None
     draft_repo: str | None = None
     draft_gpu_layers: str | None = None
-    draft_batch_size: int | None = None
-    draft_p_min: float | None = None
-    draft_top_k: int | None = None
-    draft_steps: int | None = None
-    draft_verify_size: int | None = None
-    lookahead_window: int | None = None
-    lookahead_ngram: int | None = None
-    lookahead_verify: int | None = None
-    context_min_sample: tuple[int, ...] | None = None
-    context_min_percent: tuple[int, ...] | None = None
-    dynamic_min_sample: tuple[int, ...] | None = None
-    dynamic_min_percent: tuple[int, ...] | None = None
-    static_min_sample: int | None = None
-    static_min_percent: int | None = None
+    draft_batch_size: int | None = setting(1, 1 << 24)
+    draft_p_min: float | None = setting(0.0, 1.0)
+    draft_top_k: int | None = setting(1, MAX_BRANCHES)
+    draft_steps: int | None = setting(1, MAX_DRAFT)
+    draft_verify_size: int | None = setting(1, MAX_DRAFT)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Speculation(MethodOptions, _CommonOptions):
+    """A drafting method and its settings. None leaves a setting to the method."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "spec_type", ALIASES.get(self.spec_type, self.spec_type))
@@ -86,49 +82,39 @@ class Speculation:
         )
 
     @property
-    def is_tree(self) -> bool:
-        """Whether branches were asked for. `auto` may add them unasked."""
-        return self.spec_type == "lookahead" or (
-            self.has_tree_shape and (self.draft_top_k or 1) > 1
-        )
+    def source_name(self) -> str:
+        return source_name(self.spec_type)
 
     @property
-    def lookahead_shape(self) -> tuple[int, int, int]:
-        window, ngram, verify = _USUAL_LOOKAHEAD
-        return (
-            self.lookahead_window or window,
-            self.lookahead_ngram or ngram,
-            self.lookahead_verify or verify,
-        )
+    def is_tree(self) -> bool:
+        return self._size.is_tree
 
     @property
     def max_length(self) -> int:
         """The most tokens along one branch of a draft."""
-        if self.spec_type == "lookahead":
-            return self.lookahead_shape[1] - 1
-        if self.has_tree_shape and self.draft_steps:
-            return self.draft_steps
-        return self.method.default_length if self.draft_n_max is None else self.draft_n_max
+        return self._size.length
 
     @property
     def max_nodes(self) -> int:
         """The most tokens in a draft, all branches together."""
-        if self.spec_type == "lookahead":
-            window, ngram, verify = self.lookahead_shape
-            return max(ngram - 2, 0) + (window - 1 + verify) * (ngram - 1)
-        if self.has_tree_shape and self.draft_verify_size:
-            return self.draft_verify_size
-        if self.method.reads_cost:
-            return max(self.max_length, USUAL_DRAFT)
-        width = (self.draft_top_k or 1) if self.has_tree_shape else 1
-        return min(MAX_DRAFT, self.max_length * width)
+        return self._size.nodes
 
     @property
     def max_branches(self) -> int:
-        if self.spec_type == "lookahead":
-            window, _, verify = self.lookahead_shape
-            return min(MAX_BRANCHES, window + verify)
-        return min(MAX_BRANCHES, self.max_nodes) if self.is_tree else 1
+        return self._size.branches
+
+    @cached_property
+    def _size(self) -> Size:
+        if self.method.size:
+            return self.method.size(self)
+        shape = (self.draft_top_k, self.draft_steps, self.draft_verify_size)
+        width, steps, verify_size = shape if self.has_tree_shape else (None, None, None)
+        length = steps or (
+            self.method.default_length if self.draft_n_max is None else self.draft_n_max
+        )
+        nodes = max(length, USUAL_DRAFT) if self.method.reads_cost else length * (width or 1)
+        nodes, is_tree = verify_size or min(MAX_DRAFT, nodes), (width or 1) > 1
+        return Size(length, nodes, min(MAX_BRANCHES, nodes) if is_tree else 1, is_tree)
 
     def as_flags(self) -> str:
         words = ["--spec-type", self.spec_type]
@@ -153,21 +139,8 @@ class Speculation:
 _FOR_A_DRAFT_MODEL = ("draft_gpu_layers", "draft_batch_size", "draft_p_min")
 _NAMES = {"draft_model": "-md", "draft_repo": "-hfd", "draft_gpu_layers": "-ngld"}
 _SHORT_FLAGS = {**_NAMES, "max_nodes": "--spec-draft-n-max"}
-_RANGES: dict[str, tuple[float, float]] = {
-    "draft_n_max": (0, MAX_DRAFT),
-    "draft_n_min": (0, MAX_DRAFT),
-    "prompt_lookup_min": (1, MAX_DRAFT),
-    "prompt_lookup_max": (1, MAX_DRAFT),
-    "draft_batch_size": (1, 1 << 24),
-    "draft_p_min": (0.0, 1.0),
-    "draft_top_k": (1, MAX_BRANCHES),
-    "draft_steps": (1, MAX_DRAFT),
-    "draft_verify_size": (1, MAX_DRAFT),
-    "lookahead_window": (1, MAX_DRAFT),
-    "lookahead_ngram": (1, MAX_DRAFT),
-    "lookahead_verify": (1, MAX_DRAFT),
-    "min_sample": (1, 2**31 - 1),
-    "min_percent": (0, 100),
+SETTINGS: dict[str, Setting] = {
+    field.name: field.metadata["setting"] for field in fields(Speculation) if field.metadata
 }
 
 
@@ -178,10 +151,9 @@ def flag_of(name: str) -> str:
 
 def check_setting(name: str, value: object, subject: str) -> None:
     """Refuse a value out of range, under the name by which the user gave it."""
-    if name in _NAMES:
+    if name not in SETTINGS:
         return
-    low, high = next(limits for suffix, limits in _RANGES.items() if name.endswith(suffix))
-    by_key_length = name.startswith(("context_", "dynamic_"))
+    low, high, by_key_length = SETTINGS[name].low, SETTINGS[name].high, SETTINGS[name].by_key_length
     if by_key_length and not (isinstance(value, tuple) and len(value) == 4):
         raise UsageError(f"{subject}: needs four numbers, for keys of 1, 2, 3 and 4 tokens")
     kinds = (int, float) if isinstance(high, float) else (int,)
@@ -189,6 +161,13 @@ def check_setting(name: str, value: object, subject: str) -> None:
         if type(number) not in kinds or not low <= number <= high:
             kind = "a number" if float in kinds else "a whole number"
             raise UsageError(f"{subject}: {number!r} is not {kind} from {low} to {high}")
+
+
+def make_drafter(speculation: Speculation, knowledge: "Knowledge") -> "Drafter":
+    file, name = speculation.method.drafter.rsplit(".", 1)
+    module = importlib.import_module(f"{__package__}.{file}")
+    drafter: Drafter = getattr(module, name)(speculation, knowledge)
+    return drafter
 
 
 PLAIN = Speculation(spec_type="none")

@@ -4,18 +4,21 @@ import logging
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cache_formats.cache import open_for
-from cache_formats.identity import Vocabulary
 from cache_formats.tables import Tokens
 from lookup_base.errors import InputError
+from lookup_base.jit import clock
 from lookup_cli.corpus.documents import Corpus
 from lookup_cli.corpus.encoder import Encoder
 from lookup_cli.corpus.reader import Reader
 from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation, flag_of
+
+if TYPE_CHECKING:
+    from lookup_cli.llama.tokenizer import Tokenizer
 
 MAX_REFERENCE_TOKENS = 1 << 23
 
@@ -59,9 +62,12 @@ class DraftFiles:
         return None
 
 
-def open_knowledge(files: DraftFiles, vocabulary: Vocabulary | None) -> Knowledge:
-    """Open the caches. A dynamic one that does not exist yet counts as empty."""
-    knowledge = Knowledge(has_dynamic=files.dynamic is not None)
+def open_knowledge(files: DraftFiles, tokenizer: "Tokenizer | None") -> Knowledge:
+    """A dynamic cache that does not exist yet counts as empty."""
+    vocabulary = tokenizer.vocabulary if tokenizer and files.has_caches else None
+    references = _read_references(files.references, files.reading, tokenizer)
+    started = clock()
+    knowledge = Knowledge(has_dynamic=files.dynamic is not None, references=references)
     if files.static:
         static = open_for(files.static, vocabulary)
         vocabulary = vocabulary or static.vocabulary
@@ -74,10 +80,10 @@ def open_knowledge(files: DraftFiles, vocabulary: Vocabulary | None) -> Knowledg
             dynamic_tables=dynamic.tables,
             learned=dynamic.learned,
         )
-    return knowledge
+    return replace(knowledge, open_seconds=clock() - started)
 
 
-def read_references(
+def _read_references(
     paths: Iterable[Path], reading: Reading, encoder: Encoder | None
 ) -> tuple[Tokens, ...]:
     reader, references, total = Reader(encoder), [], 0

@@ -1,78 +1,50 @@
 """A model that is ready to generate."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import logging
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from lookup_base.errors import InputError, UsageError
+from cache_formats.tables import Tokens
+from lookup_base.errors import InputError
 from lookup_cli.chat.template import ChatTemplate
 from lookup_cli.constraints.gbnf import GbnfConstraint
 from lookup_cli.constraints.structure import Grammar, Structure, Tools
 from lookup_cli.decoding.cost_curve import CostCurve
-from lookup_cli.drafting.knowledge import DraftModel
-from lookup_cli.drafting.settings import MAX_BRANCHES, MAX_DRAFT, PLAIN, Speculation
+from lookup_cli.drafting.method import MAX_BRANCHES, MAX_DRAFT
+from lookup_cli.drafting.settings import PLAIN, Speculation
+from lookup_cli.engine.answer import Answer, Stopper
+from lookup_cli.engine.drafters import Drafters
+from lookup_cli.engine.helper import Helper
 from lookup_cli.engine.measuring import curve_path, load_curve, measure_curve, save_curve
-from lookup_cli.engine.target import LiveTarget
+from lookup_cli.engine.request import Request
+from lookup_cli.engine.runner import Pricing, Runner
+from lookup_cli.engine.scheduler import Scheduler, why_one_at_a_time
+from lookup_cli.engine.sequence import Sequence
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.exactness import LLAMA_ATTENTION
 from lookup_cli.llama.gguf_model import GgufModel
 from lookup_cli.llama.sampling import Constraint, Sampler
-from lookup_cli.llama.settings import USUAL_CONTEXT, Engine, Sampling, round_context
+from lookup_cli.llama.settings import USUAL_CONTEXT, Engine, round_context
 from lookup_cli.llama.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from lookup_cli.constraints.schemas import SchemaCompiler
 
 _USUAL_ANSWER = 1024
-_USUAL_BRANCHES = 64
-
-
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    """What is asked of one answer, besides its prompt."""
-
-    max_tokens: int = -1  # Any negative number: until the end token or a full context.
-    sampling: Sampling = Sampling()
-    stop: Sequence[str] = ()
-    structure: Structure | None = None
-
-    def __post_init__(self) -> None:
-        if "" in self.stop:
-            raise UsageError("--stop: is empty, so it would match before any text")
-        if self.structure and self.sampling.ignore_eos:
-            raise UsageError(
-                f"--ignore-eos leaves no way to end an answer that follows {self.structure.where}"
-            )
-
-    @property
-    def tools(self) -> Tools | None:
-        return self.structure if isinstance(self.structure, Tools) else None
-
-    @property
-    def offered_tools(self) -> list[dict[str, Any]] | None:
-        """The tools for the chat template to show."""
-        return self.tools.offered() if self.tools else None
-
-    def seeded(self, seed: int) -> "Request":
-        """Use `seed` unless there is one already."""
-        return (
-            self
-            if self.sampling.has_seed
-            else replace(self, sampling=replace(self.sampling, seed=seed))
-        )
+_USUAL_IDS = 64  # For slots and branches together.
 
 
 class LoadedModel:
-    """The weights, and one KV cache that consecutive requests share."""
+    """The weights, and one KV cache that all requests share. Any thread may use it."""
 
     def __init__(self, path: Path, engine: Engine) -> None:
         self.engine = engine
         self.gguf = GgufModel(path, engine)
         self.tokenizer = Tokenizer(self.gguf)
-        self._target: LiveTarget | None = None
-        self._num_branches = _USUAL_BRANCHES
+        self.scheduler = Scheduler()
+        self._size, self._num_ids = 0, _USUAL_IDS
         self._helper: tuple[object, LoadedModel] | None = None
         self._curve_path = curve_path(self.gguf, engine)
         self._curve = load_curve(self._curve_path)
@@ -95,86 +67,126 @@ class LoadedModel:
         return self._schemas.constraint(structure)
 
     def start(
-        self, num_prompt: int, request: Request, speculation: Speculation = PLAIN
-    ) -> LiveTarget:
-        """Set the target up for a request. That ends any request before it."""
-        target = self.target_for(num_prompt, request.max_tokens, speculation.max_branches)
-        size = target.context.size
-        sampler = Sampler(
-            request.sampling, self.tokenizer, size, self.constraint(request.structure)
-        )
+        self,
+        prompt: Tokens,
+        request: Request,
+        answer: Answer,
+        drafters: Drafters,
+        speculation: Speculation = PLAIN,
+        *,
+        streams: bool = True,
+    ) -> Sequence:
+        """Hand a request to the scheduler. It runs when someone waits for it, or for another."""
+        size = self.reserve(len(prompt), request.max_tokens, speculation.max_branches)
         curve = self.cost_curve() if speculation.method.reads_cost else self._curve
         # Plain decoding pays for nothing that only drafting needs.
-        target.curve = None if speculation.spec_type == PLAIN.spec_type else curve
-        target.sampler = sampler
-        target.end = size if request.max_tokens < 0 else min(size, num_prompt + request.max_tokens)
+        curve = None if speculation.spec_type == PLAIN.spec_type else curve
+        answer.cost = 0.0 if curve else None
         # Tokens that are fed again must not take a step past what was asked for and is exact.
         exact = LLAMA_ATTENTION.largest_batch
-        target.max_batch = exact if speculation.max_nodes < exact else 2 * MAX_DRAFT
-        return target
+        sequence = Sequence(
+            prompt,
+            answer,
+            sampler=Sampler(
+                request.sampling, self.tokenizer, size, self.constraint(request.structure)
+            ),
+            stopper=Stopper(self.tokenizer, request.stop, request.max_tokens, size - len(prompt)),
+            drafters=drafters,
+            pricing=Pricing(curve, exact if speculation.max_nodes < exact else 2 * MAX_DRAFT),
+            min_draft=speculation.draft_n_min or 0,
+            streams=streams,
+        )
+        self.scheduler.submit(sequence)
+        return sequence
 
-    def draft_model(self, speculation: Speculation) -> DraftModel | None:
+    def allow_parallel(self, parallel: int) -> None:
+        """Let that many requests run at once, or say why they cannot."""
+        self.reserve(0, 0, 2 * parallel)
+        self.scheduler.parallel = max(self.scheduler.parallel, parallel)
+        if parallel > 1 and (cause := why_one_at_a_time(self.runner.context)):
+            logging.getLogger("lookup").warning(f"Requests run one at a time: {cause}.")
+
+    def draft_model(self, speculation: Speculation) -> Helper | None:
         """Load the speculation's draft model, with a KV cache of its own. The last one is kept."""
         if not speculation.uses_draft_model or speculation.draft_model is None:
             return None
-        engine = replace(
-            self.engine,
-            ctx_size=0,
-            gpu_layers=speculation.draft_gpu_layers or "auto",
-            batch_size=min(
-                self.engine.batch_size, speculation.draft_batch_size or self.engine.batch_size
-            ),
+        batch_size = min(
+            self.engine.batch_size, speculation.draft_batch_size or self.engine.batch_size
         )
-        if self._helper is None or self._helper[0] != (speculation.draft_model, engine):
-            self._helper = (
-                (speculation.draft_model, engine),
-                LoadedModel(Path(speculation.draft_model), engine),
-            )
-        helper = self._helper[1]
-        size = min(self.context_size(), helper.gguf.trained_context or USUAL_CONTEXT)
-        helper.engine = replace(engine, ctx_size=size)
-        num_branches = (
+        layers = speculation.draft_gpu_layers or "auto"
+        engine = replace(self.engine, ctx_size=0, gpu_layers=layers, batch_size=batch_size)
+        num_ids = (
             speculation.max_length * (speculation.draft_top_k or 1) if speculation.is_tree else 1
         )
-        target = helper.target_for(0, 0, min(num_branches, MAX_BRANCHES))
-        target.curve = helper.cost_curve() if speculation.method.reads_cost else None
-        target.is_drafter = True
-        sizes = (helper.tokenizer.size, self.tokenizer.size)
-        return DraftModel(target, target.context.size, sizes[0], min(sizes))
+        scheduler, key = self.scheduler, (speculation.draft_model, engine)
+        with scheduler.alone():
+            if self._helper is None or self._helper[0] != key:
+                self._helper = key, LoadedModel(Path(speculation.draft_model), engine)
+            helper = self._helper[1]
+            size = min(self.context_size(), helper.gguf.trained_context or USUAL_CONTEXT)
+            helper.engine = replace(engine, ctx_size=size)
+            helper.reserve(0, 0, num_ids)
+            curve = helper.cost_curve() if speculation.method.reads_cost else None
+        shared_size = min(helper.tokenizer.size, self.tokenizer.size)
+        return Helper(helper.runner, curve, shared_size, lambda: scheduler.most_at_once)
 
     def cost_curve(self) -> CostCurve:
         if self._curve is None:
-            self._curve = measure_curve(self.target_for(1, 1))
+            self.reserve(1, 1)
+            with self.scheduler.alone():
+                self.scheduler.vacate()
+                self._curve = self._curve or measure_curve(self.runner)
             self.save_curve()
         return self._curve
 
     def save_curve(self) -> None:
         """Keep the corrections that real steps have made, unless the machine is busy."""
-        if self._curve and not (self._target and self._target.context.is_crowded):
+        runner = self.scheduler.runner
+        if self._curve and not (runner and runner.context.is_crowded):
             save_curve(self._curve_path, self._curve)
+
+    @property
+    def runner(self) -> Runner:
+        assert self.scheduler.runner, "`reserve` comes first"
+        return self.scheduler.runner
 
     def context_size(self, num_prompt: int = 0, max_tokens: int = -1) -> int:
         """Return `-c`, or else the model's own size, up to 8,192 or what the request needs."""
         if self.engine.ctx_size:
             return round_context(self.engine.ctx_size)
-        wanted = num_prompt + (max_tokens if max_tokens >= 0 else _USUAL_ANSWER)
-        wanted = max(wanted, USUAL_CONTEXT, self._target.context.size if self._target else 0)
+        wanted = max(
+            num_prompt + (max_tokens if max_tokens >= 0 else _USUAL_ANSWER),
+            USUAL_CONTEXT,
+            self._size,
+        )
         return round_context(min(wanted, self.gguf.trained_context or USUAL_CONTEXT))
 
-    def target_for(self, num_prompt: int, max_tokens: int, num_branches: int = 1) -> LiveTarget:
-        size = self.context_size(num_prompt, max_tokens)
+    def reserve(self, num_prompt: int, max_tokens: int, num_ids: int = 1) -> int:
+        """Make the KV cache large enough for a request, and return the context that it gets."""
+        size, num_ids = self.context_size(num_prompt, max_tokens), min(num_ids, MAX_BRANCHES)
         if num_prompt >= size:
             raise InputError(
                 f"the prompt has {num_prompt} tokens, which leaves no room in a context of {size}; "
                 "raise -c, or shorten it"
             )
-        if (
-            self._target is None
-            or self._target.context.size < size
-            or num_branches > self._num_branches
-        ):
-            self._num_branches = max(self._num_branches, num_branches)
-            self._target = None  # Free the old cache before making a larger one.
-            num_sequences = 1 if self.gguf.is_recurrent else self._num_branches
-            self._target = LiveTarget(Context(self.gguf, self.engine, size, num_sequences))
-        return self._target
+        if size > self._size or num_ids > self._num_ids:
+            with self.scheduler.alone():
+                self._enlarge(max(size, self._size), max(num_ids, self._num_ids))
+        return size
+
+    def _enlarge(self, size: int, num_ids: int) -> None:
+        if (size, num_ids) == (self._size, self._num_ids):
+            return  # Another thread has done it.
+        self.scheduler.vacate()
+        self.scheduler.runner = None  # Free the old cache before making a larger one.
+        try:
+            self.scheduler.runner = self._new_runner(size, num_ids)
+            self._size, self._num_ids = size, num_ids
+        finally:
+            if self.scheduler.runner is None and self._size:  # The other requests go on.
+                self.scheduler.runner = self._new_runner(self._size, self._num_ids)
+
+    def _new_runner(self, size: int, num_ids: int) -> Runner:
+        return Runner(
+            Context(self.gguf, self.engine, size, 1 if self.gguf.is_recurrent else num_ids)
+        )

@@ -17,7 +17,8 @@ from lookup_base.errors import InputError
 from lookup_base.folders import user_cache_folder
 from lookup_cli.decoding.cost_curve import NOISE, NUM_PARAMETERS, CostCurve
 from lookup_cli.drafting.interfaces import Draft
-from lookup_cli.engine.target import LiveTarget
+from lookup_cli.engine.runner import Runner
+from lookup_cli.engine.track import Track
 from lookup_cli.llama.gguf_model import GgufModel
 from lookup_cli.llama.native import llama
 from lookup_cli.llama.settings import Engine
@@ -62,37 +63,46 @@ def save_curve(path: Path, curve: CostCurve) -> None:
             file.write(json.dumps([*curve.logs[:NOISE].tolist(), 0.0]).encode())
 
 
-def measure_curve(target: LiveTarget) -> CostCurve:
+def measure_curve(runner: Runner) -> CostCurve:
     """Time real steps of many sizes, each beside a plain one, while the context grows."""
     logging.getLogger("lookup").info(
-        f"Measuring what a step of {target.context.model.name} costs here. "
+        f"Measuring what a step of {runner.context.model.name} costs here. "
         "This happens once, and takes a few seconds."
     )
-    target.curve, target.end = None, target.context.size
-    target.sync(np.zeros(1, np.int32))
-    _time_step(target, 1)  # The first step pages the weights in.
-    deadline = time.perf_counter() + MEASURING_SECONDS
-    one, eight = (min(_time_step(target, size) for _ in range(2)) for size in (1, 8))
-    curve = target.curve = CostCurve.guess(one, eight)
-    for size in itertools.islice(itertools.cycle(_SIZES), _MAX_STEPS):
-        _time_step(target, 1)
-        _time_step(target, size)
-        if time.perf_counter() > deadline:
-            break
+    try:
+        steps = _Steps(runner)
+        steps.time(1)  # The first step pages the weights in.
+        deadline = time.perf_counter() + MEASURING_SECONDS
+        curve = CostCurve.guess(*(min(steps.time(size) for _ in range(2)) for size in (1, 8)))
+        for size in itertools.islice(itertools.cycle(_SIZES), _MAX_STEPS):
+            steps.time(1, curve)
+            steps.time(size, curve)
+            if time.perf_counter() > deadline:
+                break
+    finally:
+        runner.slots.clear()
     curve.catch_up()
     return curve
 
 
-def _time_step(target: LiveTarget, size: int) -> float:
-    if target.context.length + size + 1 >= target.context.size:
-        target.sync(np.zeros(1, np.int32))
-    draft = Draft(size)
-    draft.size = min(size - 1, target.limits.max_nodes)
-    # Varied tokens, since a mixture of experts is cheaper on equal ones.
-    draft.tokens[:] = np.random.default_rng(target.context.length).integers(
-        target.context.vocabulary_size, size=size
-    )
-    started = time.perf_counter()
-    target.evaluate(draft)
-    target.keep(range(draft.size), [*draft.tokens[: draft.size].tolist(), int(draft.tokens[-1])])
-    return time.perf_counter() - started
+class _Steps:
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._track = self._start()
+
+    def time(self, size: int, curve: CostCurve | None = None) -> float:
+        context = self._runner.context
+        if self._track.length + size >= context.size:
+            self._track = self._start()
+        draft, random = Draft(size), np.random.default_rng(self._track.length)
+        draft.size = min(size, context.max_batch) - 1
+        # Varied tokens, since a mixture of experts is cheaper on equal ones.
+        draft.tokens[:] = random.integers(context.vocabulary_size, size=size)
+        started = time.perf_counter()
+        self._runner.run([self._track.stage(draft)], curve)
+        self._track.keep(range(draft.size), draft.tokens[: draft.size + 1].tolist())
+        return time.perf_counter() - started
+
+    def _start(self) -> Track:
+        self._runner.slots.clear()
+        return Track(self._runner.slots, np.zeros(1, np.int32))

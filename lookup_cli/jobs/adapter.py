@@ -12,9 +12,8 @@ from cache_formats.tables import NO_TOKENS
 from lookup_base.errors import UsageError
 from lookup_cli.decoding.cost_curve import linear_cost
 from lookup_cli.decoding.replay import replay_limits
-from lookup_cli.drafting.catalog import make_drafter
-from lookup_cli.drafting.settings import Speculation
-from lookup_cli.engine.draft_files import open_knowledge, read_references
+from lookup_cli.drafting.settings import Speculation, make_drafter
+from lookup_cli.engine.draft_files import open_knowledge
 from lookup_cli.jobs.arguments import PathLike, draft_files
 from lookup_cli.llama.opening import open_tokenizer
 from lookup_cli.llama.settings import check_range
@@ -49,9 +48,7 @@ class LlamaDrafter:
                 "LlamaDrafter: a cache needs model=, so that its tokenizer can be checked"
             )
         tokenizer = open_tokenizer(Path(model)) if model else None
-        knowledge = open_knowledge(files, tokenizer.vocabulary if tokenizer else None)
-        texts = read_references(files.references, files.reading, tokenizer)
-        self._drafter = make_drafter(speculation, replace(knowledge, references=texts))
+        self._drafter = make_drafter(speculation, open_knowledge(files, tokenizer))
         self._limits = replace(replay_limits(linear_cost(verify_cost)), max_branches=1)
         self._min_size = speculation.draft_n_min or 0
         self._context = NO_TOKENS

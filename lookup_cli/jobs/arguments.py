@@ -1,7 +1,8 @@
 """The Python API's arguments, checked before anything is changed by them."""
 
+import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,9 +11,13 @@ import numpy as np
 from cache_formats.tables import Tokens
 from lookup_base.errors import InputError, UsageError
 from lookup_cli.chat.messages import Message, MessageReader
+from lookup_cli.constraints.structure import Grammar, Schema, Structure, Tools
 from lookup_cli.corpus.omissions import Omissions
+from lookup_cli.corpus.records import Record
 from lookup_cli.corpus.token_files import checked_ids
 from lookup_cli.engine.draft_files import DraftFiles
+from lookup_cli.engine.request import Request
+from lookup_cli.llama.settings import Sampling, whole_number
 
 Kind = TypeVar("Kind")
 PathLike = str | os.PathLike[str]
@@ -66,6 +71,39 @@ def messages(argument: str, given: object) -> list[Message]:
         raise UsageError(str(error)) from None
     omissions.report()
     return read
+
+
+def request_from(
+    max_tokens: object,
+    sampling: object,
+    stop: object,
+    grammar: object,
+    json_schema: object,
+    tools: object,
+    tool_choice: object,
+) -> Request:
+    choice = json.dumps(tool_choice) if isinstance(tool_choice, dict) else str(tool_choice)
+    structures: list[Structure] = []
+    structures += [] if grammar is None else [Grammar(of_kind("grammar", grammar, str), "grammar")]
+    structures += [] if json_schema is None else [Schema.parse(json_schema, "json_schema")]
+    structures += [] if tools is None else [Tools.parse(tools, choice, "tools")]
+    if len(structures) > 1 or (tools is None and choice != "auto"):
+        raise UsageError("give one of grammar, json_schema and tools; tool_choice needs tools")
+    return Request(
+        max_tokens=-1 if max_tokens is None else whole_number("max_tokens", max_tokens),
+        sampling=of_kind("sampling", sampling or Sampling(), Sampling),
+        stop=texts("stop", stop),
+        structure=next(iter(structures), None),
+    )
+
+
+def record_from(number: int, given: object) -> Record:
+    if isinstance(given, Mapping):
+        return Record({str(name): value for name, value in given.items()}, f"request {number}")
+    given = given.tolist() if isinstance(given, np.ndarray) else given
+    return Record(
+        {"prompt": list(given) if isinstance(given, tuple) else given}, f"request {number}"
+    )
 
 
 def _listed(given: object) -> Iterable[object]:

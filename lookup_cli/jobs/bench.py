@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 from cache_formats.tables import Tokens
 from lookup_base.errors import InputError
 from lookup_cli.corpus.documents import Corpus
-from lookup_cli.corpus.log_formats import TEXT
-from lookup_cli.corpus.records import Record
 from lookup_cli.decoding.figures import ratio
 from lookup_cli.drafting.settings import PLAIN, Speculation
 from lookup_cli.engine.draft_files import DraftFiles
-from lookup_cli.engine.loaded_model import LoadedModel, Request
+from lookup_cli.engine.loaded_model import LoadedModel
+from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
 from lookup_cli.jobs.progress import Progress
+from lookup_cli.jobs.prompts import Framing
 from lookup_cli.llama.binding_peer import BindingPeer
 from lookup_cli.llama.settings import Sampling
 
@@ -37,36 +37,21 @@ Pair = tuple[Timing, Timing]  # A plain run, and the run beside it.
 
 
 def read_prompts(corpus: Corpus, model: LoadedModel, *, chat: bool) -> Iterator[Tokens]:
-    """A log has a prompt in each record. In any other file, each line is a prompt itself."""
     shapes = corpus.shapes(model.tokenizer.size)
-    for record in _records(corpus):
+    for record in corpus.requests():
+        if isinstance(record, InputError):
+            raise record
         exchange = shapes.request(record)
-        if isinstance(exchange.prompt, bytes):
-            exchange.prompt = corpus.unescaped(exchange.prompt)
-        if isinstance(exchange.prompt, bytes) and chat:
-            exchange.prompt = [
-                {"role": "user", "content": exchange.prompt.decode(errors="replace")}
-            ]
-        if isinstance(prompt := exchange.prompt, list):
-            prompt = model.template.encode(prompt, exchange.tools, is_logged=True)
-        elif isinstance(prompt, bytes):
-            prompt = model.tokenizer.encode_whole(prompt)
-        if prompt is None or not len(prompt):
+        said = (
+            corpus.unescaped(exchange.prompt)
+            if isinstance(exchange.prompt, bytes)
+            else exchange.prompt
+        )
+        assert said is not None, "`request` has found one"
+        prompt = Framing(chat).encode(model, said, exchange.tools or None, is_logged=True)
+        if not len(prompt):
             raise record.error("the prompt is empty")
         yield prompt
-
-
-def _records(corpus: Corpus) -> Iterator[Record]:
-    field = corpus.reading.field or "prompt"
-    for passage in corpus.inline_passages():
-        yield Record({field: bytes(passage.content).decode(errors="replace")}, "-p")
-    for file in corpus.files:
-        if file.input_format != TEXT:
-            yield from corpus.records(file)
-            continue
-        for number, line in corpus.lines(file):
-            if line.strip():
-                yield Record({field: line.strip()}, f"{file.source}: line {number}")
 
 
 @dataclass(frozen=True)
@@ -85,7 +70,7 @@ class Bench:
         if not prompts:
             raise InputError("-f: holds no prompts")
         longest = max(map(len, prompts))
-        self.model.target_for(longest, self.request.max_tokens)
+        self.model.reserve(longest, self.request.max_tokens)
         self.model.cost_curve()
         contenders = {name: self._ours(choice) for name, choice in speculations.items()}
         bare = self.files.baseline_for(speculations)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cache_formats.identity import Vocabulary
-from lookup_base.errors import InputError
+from lookup_base.errors import InputError, one_line
 from lookup_cli.corpus.shards import Shard, ShardCounts, count_shard
 from lookup_cli.corpus.tokenizing import PassageTokenizer, in_order
 from lookup_cli.llama.opening import open_tokenizer
@@ -54,7 +54,7 @@ def count_on_cluster(
         except (InputError, MemoryError):
             raise
         except Exception as error:  # Dask's own share no base, and a worker's are raised here.
-            cause = " ".join(str(error).split())[:300] or type(error).__name__
+            cause = one_line(error)
             raise InputError(f"--scheduler {address}: the cluster failed: {cause}") from error
 
 

@@ -1,7 +1,6 @@
 """Flags and a config file to one Speculation, checked against the models before they load."""
 
 import logging
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +14,7 @@ from lookup_cli.drafting.catalog import USUAL_DRAFT
 from lookup_cli.drafting.settings import Speculation, flag_of
 from lookup_cli.llama.opening import open_tokenizer
 from lookup_cli.llama.settings import Engine, layers_of, round_context
+from lookup_cli.models.hub import fetch_model, looks_like_a_repository
 
 if TYPE_CHECKING:
     from lookup_cli.config.fields import Config
@@ -34,7 +34,7 @@ def load_config(argument: str) -> "Config":
     if (model := config.settings.get("draft_model")) and not _exists(Path(model)):
         if _exists(folder / model):
             config.settings["draft_model"] = str(folder / model)
-        elif re.fullmatch(r"\w[\w.-]*/[\w.:-]+", model) and not model.endswith(".gguf"):
+        elif looks_like_a_repository(model):
             config.settings["draft_repo"] = config.settings.pop("draft_model")
     return config
 
@@ -81,8 +81,6 @@ def plan_run(
     if not speculation.uses_draft_model:
         return speculation, plan
     if speculation.draft_repo:
-        from lookup_cli.models.hub import fetch_model
-
         path = fetch_model(speculation.draft_repo, offline=offline)
         speculation = replace(speculation, draft_repo=None, draft_model=str(path))
     if speculation.draft_model is None:

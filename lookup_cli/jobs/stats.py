@@ -11,9 +11,8 @@ from lookup_base.jit import clock
 from lookup_cli.decoding.cost_curve import Doubles, linear_cost
 from lookup_cli.decoding.figures import ratio
 from lookup_cli.decoding.replay import Recording, replay, replay_limits
-from lookup_cli.drafting.catalog import make_drafter
-from lookup_cli.drafting.settings import Speculation
-from lookup_cli.engine.draft_files import DraftFiles, open_knowledge, read_references
+from lookup_cli.drafting.settings import Speculation, make_drafter
+from lookup_cli.engine.draft_files import DraftFiles, open_knowledge
 from lookup_cli.jobs.progress import Progress
 from lookup_cli.llama.settings import Engine
 
@@ -49,20 +48,17 @@ class Replayer:
             logging.getLogger("lookup").warning(
                 f"-lcd {files.dynamic}: does not exist, so it counts as empty."
             )
-        vocabulary = tokenizer.vocabulary if tokenizer and files.has_caches else None
-        references = read_references(files.references, files.reading, tokenizer)
-        started = clock()
-        knowledge = open_knowledge(files, vocabulary)
-        self._open_seconds = clock() - started
         # As in llama.cpp, each chunk's counts join the dynamic cache even without -lcd.
-        self._knowledge = replace(knowledge, has_dynamic=True, references=references)
+        self._knowledge = replace(open_knowledge(files, tokenizer), has_dynamic=True)
         self._cost, self._files = cost, files
 
     def run(self, speculation: Speculation, recordings: Iterable[Recording]) -> Result:
         started = clock()
         drafter = make_drafter(speculation, self._knowledge)
         # A drafter may copy or index the dynamic cache, which is part of opening it.
-        open_seconds = self._open_seconds + (clock() - started if self._has_dynamic else 0)
+        open_seconds = self._knowledge.open_seconds + (
+            clock() - started if self._has_dynamic else 0
+        )
         limits = replay_limits(self._cost)
         figures = replay(drafter, recordings, limits, min_draft=speculation.draft_n_min or 0)
         spent = sum(self._cost[sent] * steps for sent, steps in figures.steps_by_sent.items())
@@ -79,7 +75,7 @@ class Replayer:
             "t_draft_flat_ms": 1e3 * open_seconds,
             "t_draft_ms": 1e3 * figures.draft_seconds,
             "t_draft_us_per_token": ratio(1e6 * figures.draft_seconds, figures.num_drafted),
-            "sources": figures.by_source(),
+            "sources": figures.by_source(speculation.source_name),
             "accepted_lengths": figures.accepted_lengths(),
         }
 

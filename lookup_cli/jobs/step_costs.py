@@ -53,7 +53,8 @@ def step_costs(model: LoadedModel, depth: int, progress: Progress) -> dict[str, 
         raise UsageError(
             f"-d {depth}: leaves no room in a context of {size}; lower it, or raise -c"
         )
-    context = model.target_for(depth, max(SIZES)).context
+    model.reserve(depth, max(SIZES))
+    context = model.runner.context
     sizes = [size for size in SIZES if size <= min(context.max_batch, context.size - depth)]
     timer = StepTimer(context, depth)
     progress.begin("Timing steps", _ROUNDS, in_bytes=False)
@@ -62,7 +63,7 @@ def step_costs(model: LoadedModel, depth: int, progress: Progress) -> dict[str, 
     for _ in range(_ROUNDS):
         rounds.append([timer.time_step(size) for size in sizes])
         progress.advance(1)
-    context.clear()
+    model.runner.slots.clear()
     seconds = [statistics.median(times) for times in zip(*rounds, strict=True)]
     return {
         "n_depth": depth,

@@ -45,22 +45,26 @@ class Context:
         self,
         tokens: Sequence[int],
         positions: Sequence[int],
-        num_outputs: int,
+        outputs: int | Sequence[bool],
         sequences: Sequence[Sequence[int]] | None = None,
     ) -> NDArray[np.float32]:
-        """Evaluate tokens, in sequence 0 by default. Return the logits after the last few.
+        """Evaluate tokens, in sequence 0 by default. Return the logits after some of them.
 
-        The logits are a view, which lasts until the next call.
+        `outputs` marks those, or counts them from the end. The logits are a view, which lasts until
+        the next call.
         """
         size = len(tokens)
         if size > self.max_batch:
             raise InputError(f"a step of {size} tokens does not fit -b {self.max_batch}")
         self._tokens[:size], self._positions[:size] = tokens, positions
-        self._wants_logits[:size] = 0
-        self._wants_logits[size - num_outputs : size] = 1
-        self._num_sequences[:size], self._sequences[:size, 0] = 1, 0
+        if isinstance(outputs, int):
+            outputs = [False] * (size - outputs) + [True] * outputs
+        self._wants_logits[:size], num_outputs = outputs, sum(outputs)
+        self._num_sequences[:size] = 1
+        self._sequences[:size, 0] = [ids[0] for ids in sequences] if sequences else 0
         for row, ids in enumerate(sequences or ()):
-            self._num_sequences[row], self._sequences[row, : len(ids)] = len(ids), ids
+            if len(ids) > 1:
+                self._num_sequences[row], self._sequences[row, : len(ids)] = len(ids), ids
         self._batch.n_tokens = size
         if self._yields_cores:
             self._fit_threads()
@@ -77,28 +81,33 @@ class Context:
         flat = np.frombuffer(buffer, np.float32, num_outputs * self.vocabulary_size)
         return flat.reshape(num_outputs, -1)
 
-    @property
-    def length(self) -> int:
-        return int(llama.llama_memory_seq_pos_max(self._memory, 0)) + 1
+    def truncate(self, length: int, sequence: int = 0) -> bool:
+        """Cut a sequence short. A running state refuses, and stays as it is."""
+        return bool(llama.llama_memory_seq_rm(self._memory, sequence, length, -1))
 
-    def truncate(self, length: int) -> bool:
-        """Cut sequence 0 short. A running state refuses, and stays as it is."""
-        return bool(llama.llama_memory_seq_rm(self._memory, 0, length, -1))
+    def rewind(self, sequence: int, length: int) -> bool:
+        """Cut a sequence short, and say whether it has all that the next token attends to."""
+        if not self.truncate(length, sequence):
+            return False
+        if llama.llama_memory_seq_pos_max(self._memory, sequence) != length - 1:
+            return False
+        # Cells that have left a sliding window may have been written over.
+        window = llama.llama_model_n_swa(self.model.handle)
+        if not window or self.model.is_recurrent:
+            return True
+        return llama.llama_memory_seq_pos_min(self._memory, sequence) <= max(0, length - window + 1)
 
     def clear(self) -> None:
         llama.llama_memory_clear(self._memory, False)
 
-    def adopt(self, source: int, length: int) -> None:
-        """Make sequence 0 go on as another one does, after the `length` tokens that they share."""
-        if source:
-            self.truncate(length)
-            llama.llama_memory_seq_cp(self._memory, source, 0, length, -1)
+    def adopt(self, source: int, target: int, length: int) -> None:
+        """Make one sequence go on as another does, after the `length` tokens that they share."""
+        if source != target:
+            self.truncate(length, target)
+            llama.llama_memory_seq_cp(self._memory, source, target, length, -1)
 
     def fork(self, source: int, target: int, length: int) -> None:
         llama.llama_memory_seq_cp(self._memory, source, target, 0, length)
-
-    def drop_forks(self) -> None:
-        llama.llama_memory_seq_keep(self._memory, 0)
 
     def save_state(self) -> State:
         """Copy the running state of sequence 0, without its KV cache."""

@@ -10,10 +10,16 @@ from lookup_cli.llama.native import first_error, forget_errors, in_thread, llama
 from lookup_cli.llama.settings import Engine
 
 
+def file_identity(path: Path) -> tuple[object, ...]:
+    with blaming(path, "read the model"):
+        status = path.stat()
+    return path, status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
 class GgufModel:
     def __init__(self, path: Path, engine: Engine | None = None) -> None:
         """Without `engine`, load the vocabulary alone."""
-        self.path = path
+        self.path, self.identity = path, file_identity(path)
         with blaming(path, "read the model"), path.open("rb") as file:
             if file.read(4) != b"GGUF":
                 raise InputError(f"{path}: is not a GGUF model")

@@ -32,6 +32,11 @@ class NodeLogits:
         return tokens, probabilities
 
 
+def warm_up() -> None:
+    """Load or compile the kernel now, and not in mid-answer."""
+    NodeLogits(np.zeros((1, 1), np.float32), 0).top([0], 1)
+
+
 @kernel
 def _top(logits: Floats, floor: float, tokens: Tokens, probabilities: Floats) -> None:
     """Softmax over the logits above `floor`. Places that none fills keep probability 0."""

@@ -33,7 +33,7 @@ if llama_cpp.__version__ != SUPPORTED_VERSION:
 llama: Any = llama_cpp
 _errors: deque[str] = deque(maxlen=8)
 _log = logging.getLogger("lookup.engine")
-_stack_size_lock = threading.Lock()
+_stack_size_lock, _stderr_lock = threading.Lock(), threading.Lock()
 
 
 def _on_log(level: int, text: bytes, _user_data: object) -> None:
@@ -59,8 +59,8 @@ def first_error() -> str:
 @contextlib.contextmanager
 def native_stderr() -> Iterator[None]:
     """Take what C code prints on stderr during the block as an error that it logged."""
-    forget_errors()
-    with tempfile.TemporaryFile() as capture:
+    with _stderr_lock, tempfile.TemporaryFile() as capture:
+        forget_errors()
         saved = os.dup(2)
         os.dup2(capture.fileno(), 2)
         try:

@@ -58,7 +58,7 @@ class Sampler:
         context_size: int,
         constraint: Constraint | None = None,
     ) -> None:
-        self.constraint = constraint
+        self.constraint, self.size = constraint, tokenizer.size
         self._banned = tokenizer.end_tokens if settings.ignore_eos else []
         self._candidates = Candidates(tokenizer.size)
         penalties = (settings.repeat_penalty, settings.frequency_penalty, settings.presence_penalty)

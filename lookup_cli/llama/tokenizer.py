@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import re
+import weakref
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +13,7 @@ import numpy as np
 from cache_formats.identity import Vocabulary
 from cache_formats.tables import Tokens
 from lookup_base.errors import InputError
-from lookup_cli.llama.gguf_model import GgufModel
+from lookup_cli.llama.gguf_model import GgufModel, file_identity
 from lookup_cli.llama.native import in_thread, llama
 
 # Some tokenizers recurse once for each character of a run that is all white space, or has none.
@@ -25,6 +26,7 @@ _PAST_UNICODE = re.compile(rb"(?:\xf4[\x90-\xbf]|[\xf5-\xf7][\x80-\xbf])[\x80-\x
 _ORDINARY = llama.LLAMA_TOKEN_ATTR_NORMAL | llama.LLAMA_TOKEN_ATTR_BYTE
 _CONTROL = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
 _SPECIAL = _CONTROL | llama.LLAMA_TOKEN_ATTR_USER_DEFINED
+_open: "weakref.WeakValueDictionary[object, Tokenizer]" = weakref.WeakValueDictionary()
 
 
 class Tokenizer:
@@ -42,10 +44,12 @@ class Tokenizer:
         wrapping = self._call(b"", add_special=True, parse_special=False)
         leads = llama.llama_vocab_get_add_bos(self.handle) or kind == llama.LLAMA_VOCAB_TYPE_WPM
         self.opening, self.closing = wrapping[: int(leads)], wrapping[int(leads) :]
+        _open[model.identity] = self
 
     @classmethod
     def open(cls, path: Path) -> "Tokenizer":
-        return cls(GgufModel(path))
+        """A model that is open already, with or without its weights, is not read again."""
+        return _open.get(file_identity(path)) or cls(GgufModel(path))
 
     def encode(self, text: bytes, *, parse_special: bool = True) -> Tokens:
         """Tokenize `text` alone, without BOS."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import gguf
 import numpy as np
+from gguf.utility import SafetensorsLocal
 from numpy.typing import NDArray
 
 from lookup_base.atomic import replacing_by_name
@@ -116,20 +117,10 @@ def _pre_tokenizer(tokenizer: dict[str, Any]) -> str:
 
 
 def _tensors(folder: Path) -> Iterator[tuple[str, NDArray[np.float32]]]:
-    """Read safetensors by hand, as numpy's loader for them has no bfloat16."""
     for path in sorted(folder.glob("model*.safetensors")):
-        raw = np.memmap(path, np.uint8, "r")
-        data_start = 8 + int(raw[:8].view("<u8")[0])
-        header = json.loads(raw[8:data_start].tobytes())
-        header.pop("__metadata__", None)
-        for name, entry in header.items():
-            start, stop = entry["data_offsets"]
-            data = np.asarray(raw[data_start + start : data_start + stop])
-            if entry["dtype"] == "BF16":
-                values = (data.view("<u2").astype(np.uint32) << 16).view(np.float32)
-            else:
-                values = data.view({"F16": "<f2", "F32": "<f4"}[entry["dtype"]]).astype(np.float32)
-            yield name, values.reshape(entry["shape"])
+        for name, tensor in SafetensorsLocal(path).tensors.items():
+            data, kind = np.asarray(tensor.mmap_bytes()), gguf.GGMLQuantizationType[tensor.dtype]
+            yield name, gguf.dequantize(data, kind).reshape(tensor.shape)
 
 
 def _read(path: Path) -> dict[str, Any]:

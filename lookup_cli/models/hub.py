@@ -1,25 +1,31 @@
 """`-hf REPO[:QUANT]`: a GGUF from the Hugging Face Hub, converted once if need be."""
 
 import logging
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from lookup_base.errors import InputError, UsageError, blaming
+from lookup_base.errors import InputError, UsageError, blaming, one_line
 from lookup_base.folders import user_cache_folder
 
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+_REFERENCE = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]*)?")
 _CONVERTED_QUANT = "Q8_0"
 _DOWNLOADED_QUANT = "Q4_K_M"
 _HUB_SECONDS = 20
 _log = logging.getLogger("lookup")
 
 
+def looks_like_a_repository(name: str) -> bool:
+    return bool(_REFERENCE.fullmatch(name)) and not (name.endswith(".gguf") or os.path.exists(name))
+
+
 def fetch_model(reference: str, file: str | None = None, *, offline: bool = False) -> Path:
     """Return the local file. A model that is here already needs no network."""
     repo, _, quant = reference.partition(":")
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo) or not re.fullmatch(r"[\w.-]*", quant):
+    if not _REFERENCE.fullmatch(reference):
         raise UsageError(f"-hf: {reference!r} is not of the form USER/MODEL or USER/MODEL:QUANT")
     name = f"{repo.replace('/', '--')}-{quant.upper() or _CONVERTED_QUANT}.gguf"
     converted = user_cache_folder() / "models" / name
@@ -108,11 +114,13 @@ def _already_here(repo: str, file: str | None, quant: str) -> Path | None:
 
 
 def _local_folder(repo: str) -> Path | None:
-    from huggingface_hub import constants
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
 
-    root = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
-    revision = root / "refs" / "main"
-    return root / "snapshots" / revision.read_text().strip() if revision.is_file() else None
+    try:  # With no file asked for, a snapshot that has only some of them will do.
+        return Path(snapshot_download(repo, local_files_only=True, ignore_patterns="*"))
+    except LocalEntryNotFoundError:
+        return None
 
 
 def _local_files(repo: str) -> list[str]:
@@ -155,5 +163,4 @@ def _hub_errors(reference: str) -> Iterator[None]:
     except (InputError, MemoryError):
         raise
     except Exception as error:  # The client raises its own, its HTTP library's and the system's.
-        cause = " ".join(str(error).split())[:300] or type(error).__name__
-        raise InputError(f"-hf {reference}: cannot fetch it: {cause}") from error
+        raise InputError(f"-hf {reference}: cannot fetch it: {one_line(error)}") from error

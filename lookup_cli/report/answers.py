@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from lookup_cli.drafting.catalog import METHODS, source_name
 from lookup_cli.report.terminal import colour_is_welcome, note, printable
 
 SOURCE_COLOURS = {
@@ -14,8 +15,7 @@ SOURCE_COLOURS = {
     "history": 32,
     "reference": 34,
     "logits": 95,
-    "draft_model": 92,
-    "lookahead": 96,
+    **{source_name(name): method.colour for name, method in METHODS.items() if method.colour},
 }
 _STOPS = {
     "length": "stopped at -n",
@@ -29,7 +29,7 @@ def wants_colour(choice: str) -> bool:
 
 
 def coloured(text: str, source: str | None) -> str:
-    return f"\x1b[{SOURCE_COLOURS[source]}m{text}\x1b[0m" if source and text else text
+    return f"\x1b[{SOURCE_COLOURS.get(source, 1)}m{text}\x1b[0m" if source and text else text
 
 
 def legend() -> str:

@@ -25,6 +25,10 @@ def print_bench(result: Mapping[str, Any]) -> None:
     ]
     print_table([header, *rows], "<>>>>>")
     print("\nSpeed-ups are medians. The control's range is this machine's noise.")
+    if result["kernels"] != "llama" and any(
+        row["name"] == "llama-cpp-python" for row in result["results"]
+    ):
+        print("llama-cpp-python runs llama.cpp's kernels, so its answers may part from ours.")
     print_brought(result["brought"])
     if result["looping"]:
         numbers = ", ".join(map(str, result["looping"]))

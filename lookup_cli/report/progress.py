@@ -84,8 +84,8 @@ class _Bar:
 
 
 @contextlib.contextmanager
-def showing_progress() -> Iterator[_Lines | _Bar]:
-    if sys.stderr.isatty():
+def showing_progress(*, as_lines: bool = False) -> Iterator[_Lines | _Bar]:
+    if sys.stderr.isatty() and not as_lines:
         bar = _Bar()
         with bar.display:
             yield bar

@@ -1,97 +1,99 @@
-"""The `auto` drafter: its logs and weights, and the calls into its kernels."""
+"""The `auto` drafter: one request's context, and the calls into its kernels."""
 
 import math
-from importlib import resources
 
 import numpy as np
 
-from cache_formats.learned import MAX_HISTORY_TOKENS, History
-from cache_formats.tables import BREAK, NO_TOKENS, Tokens
+from cache_formats.learned import History
+from cache_formats.tables import NO_TOKENS, Tokens
 from lookup_cli.drafting.auto import napping, planner, recycling
+from lookup_cli.drafting.auto.experience import ONE_BREAK, Experience
 from lookup_cli.drafting.auto.layout import (
-    ANSWER_LOG,
-    CONTEXT_LOG,
     MAX_CANDIDATES,
-    PROMPT_LOG,
     TRAIL_SIZE,
-    WIDTH,
     Floats,
     Stores,
     new_position,
 )
-from lookup_cli.drafting.auto.network import NUM_ROWS, SHAPE_NAME, TRAINED_ROWS
+from lookup_cli.drafting.auto.network import SHAPE_NAME
 from lookup_cli.drafting.auto.stakes import Stakes
-from lookup_cli.drafting.auto.token_log import START, Log, extended, new_log, truncate, with_space
+from lookup_cli.drafting.auto.token_log import extended, new_log, truncate, with_space
 from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, StepLogits, common_prefix
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation
 
 LEARNING_RATES = (0.003, 0.1)  # Of the network, and of the tokens' biases.
-_LEAD_IN = 8  # An answer is kept with the end of its prompt, so that its start can be guessed.
 # Of accepted tokens, and again of rejected ones. Each takes a pass over the vocabulary.
 _MAX_RECYCLED_ROWS = 4
-_MAX_WEIGHT = 1e3
-_BREAK = np.array([BREAK], np.int32)
 
 
 class AutoDrafter:
-    def __init__(self, speculation: Speculation, knowledge: Knowledge) -> None:
+    def __init__(
+        self, speculation: Speculation, knowledge: Knowledge, experience: Experience | None = None
+    ) -> None:
+        self._made_from = speculation, knowledge
+        self._experience = experience or Experience(knowledge)
         self._max_depth = speculation.max_length
         self._min_nodes = speculation.draft_n_min or 0
         self._max_nodes = speculation.max_nodes
         self._max_children = speculation.draft_top_k or MAX_CANDIDATES
-        self.weights = _initial_weights(knowledge)
+        self.weights = self._experience.weights
         self.rates = LEARNING_RATES
         self.position = new_position()
         self.num_candidates = 0
         self.rate = 1.0  # The last draft's expected tokens per plain step.
         self._num_unlearned = 0
         self._is_steep = self._may_nap = False
-        self._is_first_step = True  # It runs every kernel, so that none compiles in mid-answer.
         self._stakes = Stakes()
         self._cost = np.ones(1)
         self._tree = planner.new_tree(self._max_nodes)
         self._draft = Draft(self._max_nodes)
         self._trail = np.zeros(TRAIL_SIZE, np.int64)
 
-        context = new_log()
+        self._context = new_log()
         for reference in knowledge.references:
-            context = extended(extended(context, reference), _BREAK)
-        self._stores = Stores(
-            (context, new_log(), new_log()),
-            (knowledge.dynamic, knowledge.static),
-            recycling.new_expectations(),
-            int(context.size[0]),
-        )
-        self._remember(knowledge.learned.history)
+            self._context = extended(extended(self._context, reference), ONE_BREAK)
+        self._context_start = int(self._context.size[0])
+        self._stored = knowledge.dynamic, knowledge.static
         self._last_request = NO_TOKENS
         self._answer_start = 0
         self._make_room(0)
+        self._warm_up()
+
+    def sibling(self) -> "AutoDrafter":
+        return type(self)(*self._made_from, self._experience)
 
     def learned_weights(self) -> dict[str, Floats]:
         self._catch_up()
         return {SHAPE_NAME: self.weights.ravel().copy()}
 
-    def sync(self, tokens: Tokens) -> None:
+    def finish(self) -> None:
         self._catch_up()
-        context, start = self._stores.logs[CONTEXT_LOG], self._stores.context_start
-        current = context.tokens[start : context.size[0]]
+        current = self._text()
         if len(current) > self._answer_start:
             known = min(common_prefix(current, self._last_request), self._answer_start)
             lengths = [[self._answer_start - known, len(current) - self._answer_start]]
-            self._last_request = current.copy()
-            self._remember(History(self._last_request[known:], np.array(lengths, np.int32)))
-        kept = common_prefix(current, tokens)
-        truncate(context, start + kept)
-        self._set_log(CONTEXT_LOG, extended(context, tokens[kept:]))
+            self._last_request, self._answer_start = current.copy(), len(current)
+            self._experience.remember(
+                History(self._last_request[known:], np.array(lengths, np.int32))
+            )
+
+    def sync(self, tokens: Tokens) -> None:
+        self.finish()
+        kept = common_prefix(self._text(), tokens)
+        truncate(self._context, self._context_start + kept)
+        self._context = extended(self._context, tokens[kept:])
         self._answer_start = len(tokens)
         self._trail[:] = 0
         self._make_room(0)
 
+    def _text(self) -> Tokens:
+        return self._context.tokens[self._context_start : self._context.size[0]]
+
     def propose(self, limits: Limits) -> Draft:
         draft = self._draft
         self._note_prices(limits)
-        if self._naps() and not self._is_first_step:
+        if self._naps():
             draft.size, self.rate = 0, 1.0
             return draft
         self._catch_up()
@@ -114,15 +116,14 @@ class AutoDrafter:
 
     def commit(self, tokens: Tokens, logits: StepLogits | None) -> None:
         self._make_room(len(tokens))
-        context = self._stores.logs[CONTEXT_LOG]
+        context = self._context
         end = int(context.size[0]) + self._num_unlearned
         context.tokens[end : end + len(tokens)] = tokens
         self._num_unlearned += len(tokens)
         if self._draft.size:
             self._stakes.settle(len(tokens), float(self._cost[self._draft.size] / self._cost[0]))
-        elif self._may_nap and not self._is_first_step:
+        elif self._may_nap:
             return
-        self._is_first_step = False
         self._catch_up()
         if logits is not None:
             self._recycle(
@@ -131,7 +132,7 @@ class AutoDrafter:
 
     def _catch_up(self) -> None:
         """Learn from the real tokens that wait after the context's end."""
-        context = self._stores.logs[CONTEXT_LOG]
+        context = self._context
         size = self._num_unlearned
         self._num_unlearned = 0
         if size:
@@ -175,41 +176,26 @@ class AutoDrafter:
         expected, chances = logits.top(nodes, recycling.NUM_EXPECTED)
         recycling.remember(self._stores.expectations, keys, expected, chances)
 
-    def _remember(self, history: History) -> None:
-        prompts, answers, start = [], [], 0
-        for num_prompt, num_answer in history.lengths.tolist():
-            middle = start + num_prompt
-            prompts += [history.tokens[start:middle], _BREAK]
-            answers += [history.tokens[max(start, middle - _LEAD_IN) : middle + num_answer], _BREAK]
-            start = middle + num_answer
-        for index, parts in ((PROMPT_LOG, prompts), (ANSWER_LOG, answers)):
-            if parts:
-                log = extended(self._stores.logs[index], np.concatenate(parts))
-                if log.size[0] > START + 2 * MAX_HISTORY_TOKENS:
-                    log = extended(
-                        new_log(), log.tokens[log.size[0] - MAX_HISTORY_TOKENS : log.size[0]]
-                    )
-                self._set_log(index, log)
-
     def _make_room(self, num_tokens: int) -> None:
         """A draft's path is written after the context, so that needs room too."""
-        context = self._stores.logs[CONTEXT_LOG]
-        larger = with_space(context, self._num_unlearned + num_tokens + self._max_nodes + 1)
-        if larger is not context:
-            self._set_log(CONTEXT_LOG, larger)
+        needed = self._num_unlearned + num_tokens + self._max_nodes + 1
+        self._context = with_space(self._context, needed)
 
-    def _set_log(self, index: int, log: Log) -> None:
-        logs = self._stores.logs
-        self._stores = self._stores._replace(logs=(*logs[:index], log, *logs[index + 1 :]))
+    @property
+    def _stores(self) -> Stores:
+        """Logs move as they grow, the shared ones also when another request ends."""
+        shared = self._experience
+        logs = (self._context, *shared.logs)
+        return Stores(logs, self._stored, shared.expectations, self._context_start)
 
-
-def _initial_weights(knowledge: Knowledge) -> Floats:
-    """Take the dynamic cache's weights if they fit, and else the shipped ones."""
-    weights = np.zeros((NUM_ROWS, WIDTH), np.float32)
-    stored = knowledge.learned.weights.get(SHAPE_NAME)
-    if stored is not None and stored.size == weights.size and np.abs(stored).max() < _MAX_WEIGHT:
-        weights[:] = stored.reshape(weights.shape)
-    else:
-        with resources.files(__package__).joinpath("weights.npy").open("rb") as file:
-            weights[:TRAINED_ROWS] = np.load(file)
-    return weights
+    def _warm_up(self) -> None:
+        """Run every kernel on nothing, so that none loads or compiles in mid-answer."""
+        stores, draft, nothing = self._stores, self._draft, np.empty((0, 0), np.int32)
+        shape = planner.Shape(0, 0, 0, 1, 1, 0.0, False, 0.0, 0.0)
+        planner.plan(
+            stores, self.weights, self.position, self._tree, self._trail, shape, self._cost
+        )
+        planner.write_draft(self._tree, 0, draft.tokens, draft.parents, draft.source)
+        planner.learn(stores, self.weights, self.position, self._trail, nothing.ravel(), self.rates)
+        napping.glance(stores.logs, stores.stored, self._trail, 0, 1)
+        recycling.remember(stores.expectations, nothing, nothing, nothing.astype(np.float32))

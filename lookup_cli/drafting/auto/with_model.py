@@ -6,6 +6,7 @@ import numpy as np
 
 from cache_formats.tables import Tokens
 from lookup_cli.drafting.auto.drafter import AutoDrafter
+from lookup_cli.drafting.auto.experience import Experience
 from lookup_cli.drafting.draft_model import DraftModelDrafter
 from lookup_cli.drafting.interfaces import Draft, Limits, StepLogits
 from lookup_cli.drafting.knowledge import Knowledge
@@ -24,8 +25,10 @@ def make_auto(speculation: Speculation, knowledge: Knowledge) -> AutoDrafter:
 
 
 class AutoWithModel(AutoDrafter):
-    def __init__(self, speculation: Speculation, knowledge: Knowledge) -> None:
-        super().__init__(speculation, knowledge)
+    def __init__(
+        self, speculation: Speculation, knowledge: Knowledge, experience: Experience | None = None
+    ) -> None:
+        super().__init__(speculation, knowledge, experience)
         p_min = 0.3 if speculation.draft_p_min is None else speculation.draft_p_min
         self._helper = DraftModelDrafter(replace(speculation, draft_p_min=p_min), knowledge)
         self._helped: Draft | None = None
@@ -62,11 +65,15 @@ class AutoWithModel(AutoDrafter):
 
     def _best_depth(self, limits: Limits) -> tuple[int, float, float, float]:
         """Return the depth that pays best, its tokens and cost, and that of a token of lag."""
-        own = self._helper.model.target.limits
+        plain_seconds, token_seconds = self._helper.model.seconds(self._helper.length)
         depths = np.arange(1, min(_MAX_DEPTH, len(limits.cost) - 1) + 1)
-        step = own.plain_seconds / limits.plain_seconds
+        step = plain_seconds / limits.plain_seconds
         hit_rate = (self._hits + _PRIOR_WEIGHT * _USUAL_HIT_RATE) / (self._tries + _PRIOR_WEIGHT)
         gains, costs = 1 + np.cumsum(hit_rate**depths), limits.cost[depths] + step * depths
         best = int(np.argmax(gains / costs))
-        per_token = (own.cost[8] - own.cost[0]) / 8
-        return best + 1, gains[best], costs[best], step * per_token / _STEPS_TO_REPAY
+        return (
+            best + 1,
+            gains[best],
+            costs[best],
+            token_seconds / limits.plain_seconds / _STEPS_TO_REPAY,
+        )

@@ -1,16 +1,16 @@
 """A chat's turns, as tokens that extend those of the turn before."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from cache_formats.tables import Tokens
 from lookup_cli.chat.messages import Message
+from lookup_cli.chat.template import ChatTemplate
+from lookup_cli.chat.tools import Tool
 from lookup_cli.drafting.interfaces import common_prefix
-from lookup_cli.engine.generation import Answer
-from lookup_cli.engine.loaded_model import LoadedModel, Request
 
 _ANSWER_ROOM = 512  # Kept free for an answer without a limit.
 
@@ -26,8 +26,19 @@ class Turn(NamedTuple):
 
 
 class Conversation:
-    def __init__(self, model: LoadedModel, request: Request, system: str | None) -> None:
-        self._model, self._request = model, request
+    """`reserve` makes room for a prompt of so many tokens, and returns the context's size."""
+
+    def __init__(
+        self,
+        template: ChatTemplate,
+        reserve: Callable[[int], int],
+        *,
+        system: str | None = None,
+        tools: Sequence[Tool] | None = None,
+        max_tokens: int = -1,
+    ) -> None:
+        self._template, self._reserve, self._tools = template, reserve, tools
+        self._answer_room = max_tokens if max_tokens >= 0 else _ANSWER_ROOM
         self.messages: list[Message] = (
             [{"role": "system", "content": system}] if system is not None else []
         )
@@ -57,10 +68,8 @@ class Conversation:
         question = {"role": "user", "content": text}
         seen = self.messages[max(self._first_seen, len(self._system)) :]
         messages = [*self._system, *seen, question]
-        spelled, size = self._spell(messages), self._model.context_size()
-        room = min(
-            self._request.max_tokens if self._request.max_tokens >= 0 else _ANSWER_ROOM, size // 4
-        )
+        spelled, size = self._spell(messages), self._reserve(0)
+        room = min(self._answer_room, size // 4)
         num_dropped, is_known = 0, not self._spelled and len(self.messages) > len(self._system)
         if len(spelled.tokens) + room > size:
             # Down to half, since each drop means evaluating all that is left again.
@@ -70,7 +79,7 @@ class Conversation:
         unasked = [*messages[:-1], {"role": "user", "content": ""}]
         is_known = is_known or num_dropped > 0
         num_known = common_prefix(spelled.tokens, self._spell(unasked).tokens) if is_known else 0
-        self._model.target_for(len(spelled.tokens), self._request.max_tokens)
+        self._reserve(len(spelled.tokens))
         if num_dropped:
             turns = "turn" if num_dropped == 1 else f"{num_dropped} turns"
             logging.getLogger("lookup").warning(
@@ -81,13 +90,13 @@ class Conversation:
         self._spelled = [spelled]
         return Turn(spelled.tokens, num_known)
 
-    def add_answer(self, answer: Answer) -> None:
-        self.messages.append({"role": "assistant", "content": answer.text})
-        tokens = answer.tokens[:-1] if answer.stop_reason == "eos" else answer.tokens
-        if self._model.tokenizer.decode(tokens) == answer.text:
+    def add_answer(self, text: str, tokens: Sequence[int]) -> None:
+        """`tokens` are the model's own, without an end token."""
+        self.messages.append({"role": "assistant", "content": text})
+        if self._template.tokenizer.decode(tokens) == text:
             prompt = self._spelled[0]
             joined = np.concatenate([prompt.tokens, np.array(tokens, np.int32)])
-            self._spelled.append(_Spelled(prompt.text + answer.text, joined))
+            self._spelled.append(_Spelled(prompt.text + text, joined))
 
     @property
     def _system(self) -> list[Message]:
@@ -96,8 +105,8 @@ class Conversation:
         ]
 
     def _spell(self, messages: Sequence[Message]) -> _Spelled:
-        template = self._model.template
-        text = template.render(messages, self._request.offered_tools)
+        template = self._template
+        text = template.render(messages, self._tools)
         for known in reversed(self._spelled):
             rest = text[len(known.text) :]
             if text.startswith(known.text) and (not rest or template.can_resume(rest)):

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from lookup_base.jit import clock
 from lookup_cli.chat.tools import find_tool_calls
 from lookup_cli.constraints.structure import Structure, Tools
 from lookup_cli.decoding.figures import Figures, ratio
@@ -37,8 +36,19 @@ class Answer:
     n_evaluated: int = 0  # Of the prompt's tokens, those that the KV cache did not have.
     structure: Structure | None = None
     kernels: str | None = None
+    own_source: str = ""  # The name that the method's own guesses go by.
     exactness: Exactness = Exactness(())
     cost: float | None = None  # Of its steps, in plain steps, if the cost curve is known.
+
+    def add(self, step: Step, texts: list[str], decode_seconds: float) -> Iterator[Chunk]:
+        self.figures.add(step)
+        self.tokens += step.tokens
+        self.texts += texts
+        self.decode_seconds = decode_seconds
+        if self.cost is not None:
+            self.cost += float(step.cost)
+        sources = [Source(source).label(self.own_source) for source in step.accepted_sources]
+        return map(Chunk, texts, step.tokens, [*sources, None])
 
     @property
     def text(self) -> str:
@@ -71,7 +81,7 @@ class Answer:
             "t_draft_ms": 1e3 * self.figures.draft_seconds,
             "tokens_per_second": self.tokens_per_second,
             "estimated_speedup": self.estimated_speedup,
-            "sources": self.figures.by_source(),
+            "sources": self.figures.by_source(self.own_source),
             "n_prompt_evaluated": self.n_evaluated,
             "inexact": self._caveat(),
             "kernels": self.kernels,
@@ -100,36 +110,22 @@ class Stopper:
         self._tokenizer = tokenizer
         self._stream = TextStream(tokenizer, stop_strings)
         is_limited = 0 <= max_tokens <= room
-        self._remaining = max_tokens if is_limited else room
+        self.remaining = max_tokens if is_limited else room
         self._reason_at_end = "length" if is_limited else "context"
-        self.reason: str | None = None if self._remaining else self._reason_at_end
-        self.texts: list[str] = []
+        self.reason: str | None = None if self.remaining else self._reason_at_end
+        self._texts: list[str] = []
 
     def __call__(self, token: int) -> bool:
-        self._remaining -= 1
+        self.remaining -= 1
         is_end = self._tokenizer.ends_generation(token)
         text = "" if is_end else self._stream.push(token)
         if is_end or self._stream.stopped:
             self.reason = "eos" if is_end else "stop"
-        elif not self._remaining:
+        elif not self.remaining:
             self.reason = self._reason_at_end
-        self.texts.append(text + self._stream.finish() if self.reason else text)
+        self._texts.append(text + self._stream.finish() if self.reason else text)
         return self.reason is not None
 
-
-def stream_answer(answer: Answer, steps: Iterator[Step], stopper: Stopper) -> Iterator[Chunk]:
-    """Turn steps into chunks, filling `answer` in. The reader's time counts as decoding."""
-    started = clock()
-    while stopper.reason is None:
-        step = next(steps)
-        texts, stopper.texts = stopper.texts, []
-        answer.figures.add(step)
-        answer.tokens += step.tokens
-        if answer.cost is not None:
-            answer.cost += float(step.cost)
-        answer.texts += texts
-        answer.decode_seconds = clock() - started
-        answer.stop_reason = stopper.reason
-        sources = [Source(source).name.lower() for source in step.accepted_sources]
-        yield from map(Chunk, texts, step.tokens, [*sources, None])
-    answer.stop_reason = stopper.reason
+    def take_texts(self) -> list[str]:
+        texts, self._texts = self._texts, []
+        return texts

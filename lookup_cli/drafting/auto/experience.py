@@ -1,0 +1,57 @@
+"""What all of a session's `auto` drafters share: weights, earlier runs, and the model's habits."""
+
+from importlib import resources
+
+import numpy as np
+
+from cache_formats.learned import MAX_HISTORY_TOKENS, History
+from cache_formats.tables import BREAK, Tokens
+from lookup_cli.drafting.auto import recycling
+from lookup_cli.drafting.auto.layout import WIDTH, Floats
+from lookup_cli.drafting.auto.network import NUM_ROWS, SHAPE_NAME, TRAINED_ROWS
+from lookup_cli.drafting.auto.token_log import START, Log, extended, new_log
+from lookup_cli.drafting.knowledge import Knowledge
+
+_LEAD_IN = 8  # An answer is kept with the end of its prompt, so that its start can be guessed.
+_MAX_WEIGHT = 1e3
+ONE_BREAK = np.array([BREAK], np.int32)
+
+
+class Experience:
+    def __init__(self, knowledge: Knowledge) -> None:
+        self.weights = _initial_weights(knowledge)
+        self.expectations = recycling.new_expectations()
+        self.logs = new_log(), new_log()  # Earlier answers, and earlier prompts.
+        self.remember(knowledge.learned.history)
+
+    def remember(self, history: History) -> None:
+        prompts, answers, start = [], [], 0
+        for num_prompt, num_answer in history.lengths.tolist():
+            middle = start + num_prompt
+            prompts += [history.tokens[start:middle], ONE_BREAK]
+            answers += [
+                history.tokens[max(start, middle - _LEAD_IN) : middle + num_answer],
+                ONE_BREAK,
+            ]
+            start = middle + num_answer
+        if answers:
+            self.logs = _with_more(self.logs[0], answers), _with_more(self.logs[1], prompts)
+
+
+def _with_more(log: Log, parts: list[Tokens]) -> Log:
+    log = extended(log, np.concatenate(parts))
+    if log.size[0] > START + 2 * MAX_HISTORY_TOKENS:
+        return extended(new_log(), log.tokens[log.size[0] - MAX_HISTORY_TOKENS : log.size[0]])
+    return log
+
+
+def _initial_weights(knowledge: Knowledge) -> Floats:
+    """Take the dynamic cache's weights if they fit, and else the shipped ones."""
+    weights = np.zeros((NUM_ROWS, WIDTH), np.float32)
+    stored = knowledge.learned.weights.get(SHAPE_NAME)
+    if stored is not None and stored.size == weights.size and np.abs(stored).max() < _MAX_WEIGHT:
+        weights[:] = stored.reshape(weights.shape)
+    else:
+        with resources.files(__package__).joinpath("weights.npy").open("rb") as file:
+            weights[:TRAINED_ROWS] = np.load(file)
+    return weights

@@ -1,0 +1,68 @@
+"""A draft model, as its drafters use it."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from cache_formats.tables import Tokens
+from lookup_cli.decoding.cost_curve import CostCurve
+from lookup_cli.drafting.interfaces import ROOT, Draft
+from lookup_cli.engine.runner import Pricing, Runner
+from lookup_cli.engine.track import Track
+from lookup_cli.llama.logits import NodeLogits
+
+
+class Helper:
+    """It holds no slot between proposals, so all requests can share its one KV cache."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        curve: CostCurve | None,
+        shared_size: int,
+        num_users: Callable[[], int],
+    ) -> None:
+        self._runner, self._num_users = runner, num_users
+        self._pricing = Pricing(curve, runner.context.max_batch)
+        self.context_size, self.vocabulary_size = (
+            runner.context.size,
+            runner.context.vocabulary_size,
+        )
+        self.shared_size = shared_size
+
+    def seconds(self, length: int) -> tuple[float, float]:
+        _, token_cost, plain_seconds = self._pricing.prices(length, 1, self._runner.share())
+        return plain_seconds, token_cost * plain_seconds
+
+    @contextlib.contextmanager
+    def after(self, tokens: Tokens) -> Iterator["_Exploring"]:
+        runner = self._runner
+        if runner.context.exactness.keeps_branches:
+            runner.slots.capacity = self._num_users()
+        track = Track(runner.slots, tokens)
+        try:
+            runner.read(track)
+            exploring = _Exploring(runner, track, self._pricing)
+            yield exploring
+            exploring.keep_trunk()
+        finally:
+            track.close()
+
+
+class _Exploring:
+    def __init__(self, runner: Runner, track: Track, pricing: Pricing) -> None:
+        self._runner, self._track, self._curve = runner, track, pricing.curve
+        self.limits = pricing.limits(track, runner.share(), runner.context.size)
+        self._draft: Draft | None = None
+
+    def evaluate(self, draft: Draft) -> NodeLogits:
+        self._draft = draft
+        return self._runner.run([self._track.stage(draft, will_grow=True)], self._curve)[0]
+
+    def keep_trunk(self) -> None:
+        """The next proposal reuses as much of it as proves right. A running state cannot."""
+        if (draft := self._draft) is None:
+            return
+        path = [ROOT]
+        for node, parent in enumerate(draft.parents[: draft.size].tolist()):
+            path += [node] if parent == path[-1] and not self._track.rewinds else []
+        self._track.keep(path[1:], draft.tokens[path[1:]].tolist())

@@ -1,0 +1,42 @@
+"""What is asked of one answer, besides its prompt."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lookup_base.errors import UsageError
+from lookup_cli.constraints.structure import Structure, Tools
+from lookup_cli.llama.settings import Sampling
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    max_tokens: int = -1  # Any negative number: until the end token or a full context.
+    sampling: Sampling = Sampling()
+    stop: Sequence[str] = ()
+    structure: Structure | None = None
+
+    def __post_init__(self) -> None:
+        if "" in self.stop:
+            raise UsageError("--stop: is empty, so it would match before any text")
+        if self.structure and self.sampling.ignore_eos:
+            raise UsageError(
+                f"--ignore-eos leaves no way to end an answer that follows {self.structure.where}"
+            )
+
+    @property
+    def tools(self) -> Tools | None:
+        return self.structure if isinstance(self.structure, Tools) else None
+
+    @property
+    def offered_tools(self) -> list[dict[str, Any]] | None:
+        """The tools for the chat template to show."""
+        return self.tools.offered() if self.tools else None
+
+    def seeded(self, seed: int) -> "Request":
+        """Use `seed` unless there is one already."""
+        return (
+            self
+            if self.sampling.has_seed
+            else replace(self, sampling=replace(self.sampling, seed=seed))
+        )

@@ -1,0 +1,181 @@
+"""Continuous batching: which sequences run in a step, and the step itself.
+
+There is no thread in the background. Whoever waits for an answer runs the next step, for everyone.
+"""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+
+from lookup_base.signals import uninterrupted
+from lookup_cli.engine.answer import Chunk
+from lookup_cli.engine.runner import Runner
+from lookup_cli.engine.sequence import Sequence
+from lookup_cli.engine.track import MAX_CARRIED, Part, Track
+from lookup_cli.llama.context import Context
+from lookup_cli.llama.logits import NodeLogits
+from lookup_cli.llama.settings import USUAL_PARALLEL
+
+_CHUNK_BESIDE_OTHERS = 64  # Of a prompt. Answers under way wait for each chunk.
+_HEADROOM = 16  # Cells for each answer to grow into, or a newcomer would soon give way again.
+
+
+class Scheduler:
+    def __init__(self) -> None:
+        self.runner: Runner | None = None
+        self.parallel = USUAL_PARALLEL
+        self.most_at_once = 1  # So far. That many finished texts are kept for their prefixes.
+        self._arrived: deque[Sequence] = deque()
+        self._sequences: list[Sequence] = []  # The oldest is first.
+        self._lock, self._turnstile = threading.Lock(), threading.Lock()
+
+    def submit(self, sequence: Sequence) -> None:
+        self._arrived.append(sequence)
+
+    def chunks(self, sequence: Sequence) -> Generator[Chunk, None, None]:
+        """Stream an answer. Closing or dropping the iterator cancels it."""
+        chunks = sequence.chunks
+        assert chunks is not None, "it streams"
+        try:
+            while True:
+                sequence.note_reader()
+                self.run_until(lambda: bool(chunks) or sequence.is_done, sequence)
+                if not chunks:
+                    break
+                yield chunks.popleft()
+        finally:
+            sequence.cancel()
+        if sequence.error:
+            raise sequence.error
+
+    def run_until(self, is_ready: Callable[[], bool], awaited: Sequence | None = None) -> None:
+        while not is_ready():
+            # Ctrl-C waits for the end of the step, which other requests are part of.
+            with uninterrupted(), self.alone():
+                if not is_ready():
+                    self._step(awaited)
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """No step runs during the block."""
+        with self._turnstile:  # So that the last holder cannot go again at once.
+            self._lock.acquire()
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+    def vacate(self) -> None:
+        """While `alone`, make all sequences give way, to use or replace the runner."""
+        for sequence in self._sequences:
+            sequence.suspend()
+
+    def _step(self, awaited: Sequence | None) -> None:
+        assert self.runner, "a request has reserved its context"
+        runner, running = self.runner, self._schedule(self.runner, awaited)
+        reader = next((sequence for sequence in running if _track(sequence).is_reading), None)
+        writers = [sequence for sequence in running if sequence is not reader]
+        parts: dict[Sequence, Part] = {}
+        if reader:
+            most = min(_CHUNK_BESIDE_OTHERS, runner.context.max_batch // 2) if writers else 1 << 30
+            parts[reader] = _track(reader).next_chunk(min(most, runner.context.prompt_batch))
+        num_reading = sum(len(part.tokens) for part in parts.values())
+        share = runner.share(
+            max(1, len(writers)), num_reading, len(_track(reader).pending) if reader else 0
+        )
+        # An error goes to whoever reads that sequence, and the others go on.
+        for sequence in writers:
+            try:
+                parts[sequence] = sequence.propose(share)
+            except Exception as error:
+                sequence.finish(error)
+        for sequence, logits in zip(parts, _run(runner, parts), strict=False):
+            try:
+                if sequence is reader:
+                    sequence.note_read(parts[sequence])
+                else:
+                    sequence.settle(logits)
+            except Exception as error:
+                sequence.finish(error)
+
+    def _schedule(self, runner: Runner, awaited: Sequence | None) -> list[Sequence]:
+        while self._arrived:
+            self._sequences.append(self._arrived.popleft())
+        wanted = []
+        for sequence in self._sequences:
+            if sequence.is_cancelled and not sequence.is_done:
+                sequence.finish()
+            elif not sequence.is_done and (sequence is awaited or sequence.runs_unasked):
+                wanted.append(sequence)
+            else:
+                sequence.suspend()
+        self._sequences = [sequence for sequence in self._sequences if not sequence.is_done]
+        running = [sequence for sequence in wanted if sequence.track]
+        while len(running) > 1 and _num_needed(running) > runner.slots.num_spare_cells:
+            running.pop().suspend()
+        for newcomer in (sequence for sequence in wanted if not sequence.track):
+            if running and not self._has_room(runner, running, newcomer):
+                break
+            self._admit(runner, newcomer, len(running) + 1)
+            running += [newcomer] if newcomer.track else []
+        return running
+
+    def _has_room(self, runner: Runner, running: list[Sequence], newcomer: Sequence) -> bool:
+        """Prompts are read one at a time, so that each can reuse the ones before it."""
+        if len(running) >= self._most_running(runner.context):
+            return False
+        if any(_track(sequence).is_reading for sequence in running):
+            return False
+        needed = _num_needed(running) + runner.slots.cells_to_add(newcomer.tokens)
+        return needed + _HEADROOM * (len(running) + 1) <= runner.slots.num_spare_cells
+
+    def _admit(self, runner: Runner, newcomer: Sequence, num_running: int) -> None:
+        context = runner.context
+        if not why_one_at_a_time(context):
+            self.most_at_once = max(self.most_at_once, num_running)
+            num_paused = sum(
+                s.has_started and not s.track for s in self._sequences if s is not newcomer
+            )
+            runner.slots.capacity = self.most_at_once + num_paused
+        max_carried = context.max_batch // (2 * self._most_running(context))
+        try:
+            newcomer.resume(runner.slots, max(1, min(MAX_CARRIED, max_carried)))
+        except Exception as error:
+            newcomer.finish(error)
+
+    def _most_running(self, context: Context) -> int:
+        if why_one_at_a_time(context):
+            return 1
+        return max(1, min(self.parallel, context.num_sequences // 2, context.max_batch // 2))
+
+
+def why_one_at_a_time(context: Context) -> str | None:
+    if context.model.is_recurrent:
+        return f"{context.model.name} has a running state"
+    if not context.exactness.keeps_branches:
+        return "on llama.cpp's kernels or attention, an answer would depend on its neighbours"
+    return None
+
+
+def _num_needed(running: list[Sequence]) -> int:
+    """Each gets an equal share of the spare cells, which must hold its pending tokens."""
+    tracks = list(map(_track, running))
+    carried = [len(track.pending) for track in tracks if not track.is_reading]
+    unread = sum(len(track.pending) for track in tracks if track.is_reading)
+    return unread + len(carried) * max(carried, default=0)
+
+
+def _track(sequence: Sequence) -> Track:
+    assert sequence.track, "it is running"
+    return sequence.track
+
+
+def _run(runner: Runner, parts: dict[Sequence, Part]) -> list[NodeLogits]:
+    curve = next((sequence.curve for sequence in parts if sequence.curve), None)
+    try:
+        return runner.run(list(parts.values()), curve) if parts else []
+    except Exception as error:
+        for sequence in parts:
+            sequence.finish(error)
+        return []

@@ -1,0 +1,151 @@
+"""All that belongs to one request while it runs."""
+
+import threading
+from collections import deque
+from collections.abc import Sequence as Ordered
+
+import numpy as np
+
+from cache_formats.tables import Tokens
+from lookup_base.errors import InputError
+from lookup_base.jit import clock
+from lookup_cli.constraints.pruning import prune
+from lookup_cli.decoding import loop
+from lookup_cli.drafting.interfaces import Draft, Drafter
+from lookup_cli.engine.answer import Answer, Chunk, Stopper
+from lookup_cli.engine.drafters import Drafters
+from lookup_cli.engine.runner import Pricing, Share
+from lookup_cli.engine.slots import Slots
+from lookup_cli.engine.track import Part, Track
+from lookup_cli.llama.logits import NodeLogits
+from lookup_cli.llama.sampling import Sampler
+
+_MAX_UNREAD = 256  # Tokens. Past these it waits for its reader.
+
+
+class Sequence:
+    """It holds a track only while it runs, so giving way costs it nothing but time."""
+
+    def __init__(
+        self,
+        prompt: Tokens,
+        answer: Answer,
+        *,
+        sampler: Sampler,
+        stopper: Stopper,
+        drafters: Drafters,
+        pricing: Pricing,
+        min_draft: int,
+        streams: bool,
+    ) -> None:
+        self.answer, self.curve = answer, pricing.curve
+        self._prompt, self._sampler, self._stopper = prompt, sampler, stopper
+        self._drafters, self._pricing, self._min_draft = drafters, pricing, min_draft
+        self._end = len(prompt) + stopper.remaining
+        self.chunks: deque[Chunk] | None = deque() if streams else None
+        self.error: Exception | None = None
+        self.is_cancelled = self.is_done = False
+        self._reader = threading.get_ident()
+        self._drafter: Drafter | None = None
+        self.track: Track | None = None
+        self._started = self._decoding_since = 0.0
+
+    @property
+    def tokens(self) -> Tokens:
+        return np.concatenate([self._prompt, np.array(self.answer.tokens, np.int32)])
+
+    @property
+    def has_started(self) -> bool:
+        return self._drafter is not None
+
+    @property
+    def runs_unasked(self) -> bool:
+        """Not so if its reader is far behind, or is this thread, which wants another just now."""
+        if self.chunks is None:
+            return True
+        return self._reader != threading.get_ident() and len(self.chunks) < _MAX_UNREAD
+
+    def note_reader(self) -> None:
+        self._reader = threading.get_ident()
+
+    def cancel(self) -> None:
+        """Any thread may call this at any time. The next step frees what it holds."""
+        self.is_cancelled = True
+
+    def resume(self, slots: Slots, max_carried: int) -> None:
+        is_new = self._drafter is None
+        if is_new:
+            self._started, self._drafter = clock(), self._drafters.take(self._prompt)
+            self._drafter.sync(self._prompt)
+        self.track = Track(slots, self.tokens, max_carried)
+        if is_new:
+            self.answer.n_evaluated = len(self._prompt) - self.track.num_reused
+            self.answer.exactness = slots.context.exactness
+        self._note_if_read()
+
+    def suspend(self) -> None:
+        if track := self.track:
+            self.track = None
+            track.close()
+
+    def finish(self, error: Exception | None = None) -> None:
+        try:
+            self.suspend()
+            if drafter := self._drafter:
+                self._drafter = None
+                self._drafters.give_back(drafter, self.tokens)
+        finally:
+            self.error, self.is_done = error, True
+
+    def note_read(self, chunk: Part) -> None:
+        assert self.track
+        self.track.note_read(chunk)
+        self._note_if_read()
+
+    def propose(self, share: Share) -> Part:
+        assert self.track and self._drafter
+        limits = self._pricing.limits(self.track, share, self._end)
+        self._proposal = loop.propose(self._drafter, self, limits, self._min_draft)
+        return self.track.stage(self._proposal.draft)
+
+    def settle(self, logits: NodeLogits) -> None:
+        assert self._drafter
+        self._logits, stopper = logits, self._stopper
+        step = loop.settle(self._drafter, self, self._proposal, logits, stopper)
+        chunks = self.answer.add(step, stopper.take_texts(), clock() - self._decoding_since)
+        self.answer.stop_reason = stopper.reason
+        if self.chunks is not None:
+            self.chunks += chunks
+        if stopper.reason:
+            self.finish()
+
+    # The rest is what the loop asks of its target.
+
+    @property
+    def num_refed(self) -> int:
+        return self.track.num_refed if self.track else 0
+
+    def admit(self, draft: Draft) -> None:
+        if draft.size and (token := draft.tokens[: draft.size].max()) >= self._sampler.size:
+            raise InputError(
+                f"a cache gave token id {token}, which the model lacks; "
+                "test it with `lookup inspect --check`"
+            )
+        if draft.size and self._sampler.constraint:
+            prune(draft, self._sampler.constraint)
+
+    def pick(self, node: int) -> int:
+        return self._sampler.pick(self._logits.logits(node))
+
+    def keep(self, path: Ordered[int], tokens: Ordered[int]) -> None:
+        assert self.track
+        self.track.keep(path, tokens)
+
+    def _note_if_read(self) -> None:
+        if self._decoding_since or (self.track and self.track.is_reading):
+            return
+        self._decoding_since = clock()
+        self.answer.prompt_seconds = self._decoding_since - self._started
+        if self._stopper.reason:  # No token was asked for.
+            self.answer.stop_reason = self._stopper.reason
+            self.finish()

@@ -1,0 +1,129 @@
+"""Who holds what in the KV cache: texts under way, finished ones kept for reuse, and branches."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from cache_formats.tables import NO_TOKENS, Tokens
+from lookup_cli.drafting.growing import with_room
+from lookup_cli.drafting.interfaces import common_prefix
+from lookup_cli.llama.context import Context
+
+_SMALL_LOSS = 32  # A slot that would lose so few tokens is taken over, and not copied.
+
+
+@dataclass(eq=False)
+class Slot:
+    """One of llama.cpp's sequence ids, and the tokens that the cache holds for it."""
+
+    id: int
+    length: int = 0
+    unfed: list[int] = field(default_factory=list)  # What was to follow when it was given back.
+    # Slots can share the cells of a prefix. These say which lease wrote the cells from each place.
+    writers: list[tuple[int, int]] = field(default_factory=list)
+    _tokens: Tokens = field(default_factory=NO_TOKENS.copy)
+
+    @property
+    def tokens(self) -> Tokens:
+        return self._tokens[: self.length]
+
+    def extend(self, tokens: Sequence[int] | Tokens) -> None:
+        start, self.length = self.length, self.length + len(tokens)
+        self._tokens = with_room(self._tokens, self.length)
+        self._tokens[start : self.length] = tokens
+
+
+class Slots:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.capacity = 1  # The most slots that are kept. Each makes attention look further.
+        self._leases = itertools.count()
+        self._idle: list[Slot] = []  # The least recently used is first.
+        self._leased: list[Slot] = []
+        self._free_ids: list[int] = []
+        self.clear()
+
+    def clear(self) -> None:
+        self.context.clear()
+        self._idle, self._leased = [], []
+        self._free_ids = list(reversed(range(self.context.num_sequences)))
+
+    def lease(self, tokens: Tokens) -> Slot:
+        """Return a slot that holds as long a prefix of `tokens` as any does."""
+        donor, length = self._longest_prefix(tokens, [*self._idle[::-1], *self._leased])
+        slot = self._choose(donor, length)
+        self._leased.append(slot)
+        if slot is not donor:
+            self._empty(slot)
+        if donor is not None and length:
+            if slot is not donor:
+                self.context.fork(donor.id, slot.id, length)
+                slot.extend(tokens[:length])
+            slot.unfed = slot.unfed if length == slot.length else []
+            slot.length = length
+            slot.writers = [writer for writer in donor.writers if writer[1] < length]
+        if not (length and self.context.rewind(slot.id, length)):
+            self._empty(slot)
+        if len(self._leased) + len(self._idle) == 1:
+            slot.writers = []
+        slot.writers.append((next(self._leases), slot.length if slot.writers else 0))
+        return slot
+
+    def give_back(self, slot: Slot, unfed: list[int]) -> None:
+        slot.unfed = unfed
+        self._leased.remove(slot)
+        self._idle.append(slot)
+
+    def take_id(self) -> int:
+        if not self._free_ids:
+            self._drop_oldest()
+        return self._free_ids.pop()
+
+    def return_id(self, number: int) -> None:
+        self.context.truncate(0, number)
+        self._free_ids.append(number)
+
+    @property
+    def num_spare_ids(self) -> int:
+        return len(self._free_ids) + len(self._idle)
+
+    @property
+    def num_spare_cells(self) -> int:
+        """Those of idle slots count as spare."""
+        return self.context.size - _num_cells(self._leased)
+
+    def cells_to_add(self, tokens: Tokens) -> int:
+        return len(tokens) - self._longest_prefix(tokens[:-1], self._leased)[1]
+
+    def make_room(self, num_cells: int) -> None:
+        while self._idle and _num_cells(self._leased + self._idle) + num_cells > self.context.size:
+            self._drop_oldest()
+
+    def _choose(self, donor: Slot | None, length: int) -> Slot:
+        is_full = len(self._leased) + len(self._idle) >= self.capacity or not self._free_ids
+        if donor in self._idle and donor.length - length <= max(_SMALL_LOSS, length * is_full):
+            self._idle.remove(donor)
+            return donor
+        return self._idle.pop(0) if is_full and self._idle else Slot(self._free_ids.pop())
+
+    def _longest_prefix(self, tokens: Tokens, slots: Iterable[Slot]) -> tuple[Slot | None, int]:
+        found = ((slot, common_prefix(slot.tokens, tokens)) for slot in slots)
+        return max(found, key=lambda pair: pair[1], default=(None, 0))
+
+    def _empty(self, slot: Slot) -> None:
+        self.context.truncate(0, slot.id)
+        slot.length, slot.unfed, slot.writers = 0, [], []
+
+    def _drop_oldest(self) -> None:
+        self.return_id(self._idle.pop(0).id)
+
+
+def _num_cells(slots: Sequence[Slot]) -> int:
+    if len(slots) == 1:
+        return slots[0].length
+    written: dict[int, int] = {}
+    for slot in slots:
+        stops = [start for _, start in slot.writers[1:]] + [slot.length]
+        for (lease, start), stop in zip(slot.writers, stops, strict=True):
+            written[lease] = max(written.get(lease, 0), stop - start)
+    return sum(written.values())

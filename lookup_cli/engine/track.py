@@ -1,0 +1,161 @@
+"""One text's way through the KV cache: its prompt, then a draft in each step."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from cache_formats.tables import Tokens
+from lookup_base.errors import InputError
+from lookup_cli.drafting.interfaces import ROOT, Draft, common_prefix, num_in_place
+from lookup_cli.engine.slots import Slots
+from lookup_cli.llama.context import State
+from lookup_cli.llama.exactness import LLAMA_ATTENTION
+
+MAX_CARRIED = 8  # So few tokens ride along with the next step more cheaply than alone.
+
+
+class Part(NamedTuple):
+    """What one track puts into a batch."""
+
+    tokens: list[int]
+    positions: list[int]
+    sequences: list[list[int]]
+    length: int  # Of the text before it.
+    num_cells: int  # That it takes beyond that text, with the step's earlier parts.
+    num_outputs: int = 0  # Its last tokens, whose logits are wanted,
+    first_node: int = ROOT  # and the node that the first of those is.
+
+
+class Track:
+    """The text is the slot's tokens, which the KV cache has, then `pending`, which it lacks."""
+
+    def __init__(self, slots: Slots, tokens: Tokens, max_carried: int = MAX_CARRIED) -> None:
+        self._slots, self._context = slots, slots.context
+        self.rewinds = self._context.model.is_recurrent
+        self.keeps_branches = self._context.exactness.keeps_branches and not self.rewinds
+        self._slot = slot = slots.lease(tokens[:-1])  # The last is fed again, for its logits.
+        self.num_reused = slot.length
+        self.pending: list[int] = tokens[slot.length :].tolist()
+        self._num_known = slot.length + common_prefix(
+            np.array(slot.unfed), tokens[slot.length : -1]
+        )
+        self.is_reading = len(self.pending) > min(max_carried, (self._context.max_batch + 1) // 2)
+        self.num_refed = 0  # Accepted tokens that the next step feeds again.
+        self._checkpoint: State | None = None
+        self._branches: _Branches | None = None
+
+    @property
+    def length(self) -> int:
+        return self._slot.length + len(self.pending)
+
+    def next_chunk(self, most: int) -> Part:
+        """Some of the prompt. Once it has run, call `note_read`."""
+        start, size = self._slot.length, min(len(self.pending) - 1, most)
+        if self._context.exactness.limits and start < self._num_known:
+            # Large batches round by where they are cut. So the new tokens start one of their
+            # own, however much of the last answer was still pending.
+            size = min(size, self._num_known - start, LLAMA_ATTENTION.largest_batch)
+        places = list(range(start, start + size))
+        return Part(self.pending[:size], places, [[self._slot.id]] * size, start, size)
+
+    def note_read(self, chunk: Part) -> None:
+        self._slot.extend(chunk.tokens)
+        del self.pending[: len(chunk.tokens)]
+        self.is_reading = len(self.pending) > 1
+
+    def stage(self, draft: Draft, *, will_grow: bool = False) -> Part:
+        """Called again before `keep`, it gives the nodes that were added since."""
+        start, carried = self._slot.length, []
+        if self._branches is None:
+            if self.rewinds and (draft.size or will_grow) and start:
+                self._checkpoint = self._context.save_state()
+            carried = self.pending
+            self._branches = _Branches(self._slots, self._slot.id, self.length - 1)
+        first = self._branches.size
+        positions, sequences = self._branches.grow(draft, len(carried))
+        first_output = ROOT if carried else first
+        return Part(
+            carried + draft.tokens[first : draft.size].tolist(),
+            [*range(start, start + len(carried)), *positions],
+            sequences,
+            start,
+            len(self.pending) + draft.size,
+            draft.size - first_output,
+            first_output,
+        )
+
+    def keep(self, path: Sequence[int], tokens: Sequence[int]) -> None:
+        """Append the picked tokens, of which the first were the nodes in `path`."""
+        assert self._branches is not None, "a step was staged"
+        context, slot, num_nodes = self._context, self._slot, self._branches.size
+        # Where attention sums in cell order, only the first branch can stay and remain exact.
+        in_place = num_in_place(path)
+        if in_place < len(path) and self.keeps_branches:
+            context.adopt(self._branches.sequence_of[path[-1]], slot.id, self.length + in_place)
+            in_place = len(path)
+        if self.rewinds and in_place < num_nodes:
+            self._undo_step()
+            self.pending += tokens
+        else:
+            slot.extend([*self.pending, *tokens[:in_place]])
+            self.pending = list(tokens[in_place:])
+        self._close_step()
+        if in_place < num_nodes and not context.truncate(slot.length, slot.id):
+            raise InputError(f"{context.model.path}: cannot roll back; use --spec-type none")
+        self.num_refed = max(0, len(self.pending) - 1)
+
+    def close(self) -> None:
+        """Leave the slot for reuse, in whatever state a step was."""
+        self._close_step()
+        if not self._context.rewind(self._slot.id, self._slot.length):
+            self._context.truncate(0, self._slot.id)
+            self._slot.length, self._slot.writers, self.pending = 0, [(-1, 0)], []
+        self._slots.give_back(self._slot, self.pending)
+
+    def _undo_step(self) -> None:
+        if self._checkpoint is None:
+            self._context.truncate(0, self._slot.id)
+        else:
+            self._context.restore_state(self._checkpoint)
+
+    def _close_step(self) -> None:
+        while self._branches and self._branches.borrowed:
+            self._slots.return_id(self._branches.borrowed.pop())
+        self._branches = self._checkpoint = None
+
+
+class _Branches:
+    """Gives each branch of a tree a sequence id of its own. The first keeps the slot's."""
+
+    def __init__(self, slots: Slots, own_id: int, root_position: int) -> None:
+        self._slots = slots
+        self._positions = {ROOT: root_position}
+        self.sequence_of = {ROOT: own_id}
+        self._has_child: set[int] = set()
+        self.borrowed: list[int] = []
+        self.size = 0
+
+    def grow(self, draft: Draft, num_pending: int) -> tuple[list[int], list[list[int]]]:
+        """Place the draft's new nodes. Return their positions, and the whole part's sequences."""
+        first, parents = self.size, draft.parents[: draft.size].tolist()
+        shared = [self.sequence_of[ROOT]]
+        members: dict[int, list[int]] = {}
+        for node in range(first, draft.size):
+            parent = parents[node]
+            self._positions[node] = self._positions[parent] + 1
+            sequence = self.sequence_of[parent]
+            if parent in self._has_child:
+                self.borrowed.append(sequence := self._slots.take_id())
+                # Ancestors in this batch carry the new id. Earlier ones are in the KV cache.
+                while parent >= first:
+                    members[parent].append(sequence)
+                    parent = parents[parent]
+                shared.append(sequence)
+                length = self._positions[parent] + 1 - num_pending
+                self._slots.context.fork(self.sequence_of[parent], sequence, length)
+            self._has_child.add(parents[node])
+            self.sequence_of[node], members[node] = sequence, [sequence]
+        self.size = draft.size
+        positions = [self._positions[node] for node in members]
+        return positions, [shared] * num_pending + list(members.values())

@@ -1,0 +1,120 @@
+"""Many requests, several at a time, with their results in order."""
+
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from cache_formats.tables import Tokens
+from lookup_base.errors import InputError
+from lookup_cli.corpus.log_shapes import ShapeReader
+from lookup_cli.corpus.records import Record
+from lookup_cli.engine.checking import check_against_plain
+from lookup_cli.engine.request import Request
+from lookup_cli.engine.sequence import Sequence
+from lookup_cli.engine.session import Session
+from lookup_cli.jobs.prompts import Framing, request_of
+
+_MAX_HELD = 256  # Finished results that wait behind a long answer.
+_SAVE_SECONDS = 60
+
+
+class _Started(NamedTuple):
+    prompt: Tokens
+    request: Request
+    sequence: Sequence
+
+
+class _Entry(NamedTuple):
+    id: int | str
+    where: str
+    outcome: _Started | InputError
+
+    @property
+    def is_done(self) -> bool:
+        return isinstance(self.outcome, InputError) or self.outcome.sequence.is_done
+
+
+@dataclass(frozen=True)
+class Batch:
+    session: Session
+    shapes: ShapeReader
+    usual: Request
+    parallel: int
+    framing: Framing = Framing()
+    check: bool = False
+
+    def run(self, records: Iterable[Record | InputError]) -> Iterator[dict[str, Any]]:
+        """A record that is bad, or whose answer fails, gives an `error`, and the rest go on."""
+        model, numbered = self.session.model, enumerate(_to_the_first_fault(records), 1)
+        model.allow_parallel(self.parallel)
+        window: deque[_Entry] = deque()
+        running: list[_Entry] = []
+        saved = time.monotonic()
+        try:
+            while True:
+                running = [entry for entry in running if not entry.is_done]
+                if window and window[0].is_done:
+                    yield self._result(window.popleft())
+                elif (
+                    len(running) < self.parallel
+                    and len(window) < self.parallel + _MAX_HELD
+                    and (upcoming := next(numbered, None))
+                ):
+                    window.append(self._start(*upcoming))
+                    running.append(window[-1])
+                elif running:
+                    model.scheduler.run_until(lambda: any(e.is_done for e in running))  # noqa: B023
+                else:
+                    return
+                if time.monotonic() > saved + _SAVE_SECONDS:
+                    self.session.save()
+                    saved = time.monotonic()
+        finally:
+            for entry in window:
+                if isinstance(entry.outcome, _Started):
+                    entry.outcome.sequence.cancel()
+
+    def _start(self, number: int, record: Record | InputError) -> _Entry:
+        if isinstance(record, InputError):
+            return _Entry(number, "", record)
+        given = (record.get(name) for name in ("id", "custom_id"))
+        name = next((value for value in given if value not in (None, "")), number)
+        name = name if isinstance(name, int | str) else str(name)
+        try:
+            exchange = self.shapes.request(record)
+            request = request_of(exchange, self.usual)
+            framing = replace(self.framing, chat=self.framing.chat or exchange.is_a_message)
+            assert exchange.prompt is not None, "`request` has found one"
+            prompt = framing.encode(self.session.model, exchange.prompt, request.offered_tools)
+            return _Entry(
+                name, record.where, _Started(prompt, *self.session.submit(prompt, request))
+            )
+        except InputError as error:
+            return _Entry(name, record.where, error)
+
+    def _result(self, entry: _Entry) -> dict[str, Any]:
+        started = entry.outcome
+        error = started if isinstance(started, InputError) else started.sequence.error
+        if isinstance(error, InputError):
+            has_place = str(error).startswith(entry.where)
+            return {"id": entry.id, "error": str(error) if has_place else f"{entry.where}: {error}"}
+        if error:
+            raise error
+        assert isinstance(started, _Started)
+        result = {"id": entry.id, **started.sequence.answer.as_json()}
+        if self.check:
+            model = self.session.model
+            result["check"] = check_against_plain(
+                model, started.prompt, started.request, result["tokens"]
+            )
+        return result
+
+
+def _to_the_first_fault(records: Iterable[Record | InputError]) -> Iterator[Record | InputError]:
+    """If the file cannot be read any further, the answers under way still come."""
+    try:
+        yield from records
+    except InputError as error:
+        yield error
