@@ -299,3 +299,41 @@ def test_load_takes_any_shape(piped):
         FINAL,
         "Thanks",
     ]
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        {"from": "Paris", "to": "Rome"},
+        [{"from": "Paris", "value": 3}],
+        {"role": "user", "name": "Ann"},
+        {"question": "Which?", "choices": ["a", "b"]},
+        {"choices": [{"text": "a"}, {"text": "b"}]},
+    ],
+)
+def test_an_answer_in_json_is_text(answer):
+    record = Record({"prompt": "Go", "completion": json.dumps(answer)}, "here")
+    exchange = ShapeReader(Reading(), None, Counter()).read(record)
+    assert exchange.answer == json.dumps(answer).encode()
+
+
+@pytest.mark.parametrize("choices", [["A", "B"], {"text": ["A"]}, [{"label": "A", "text": "A"}]])
+def test_a_quizs_choices_are_not_its_answer(choices):
+    record = Record({"question": "Which?", "choices": choices, "answer": "B"}, "here")
+    assert ShapeReader(Reading(), None, Counter()).read(record).answer == b"B"
+
+
+def test_alpaca_is_run_again_as_a_chat():
+    reader, fields = ShapeReader(Reading(), None, Counter()), {"instruction": "Go", "input": ""}
+    assert reader.request(Record(fields, "here")).is_a_message
+    chat = reader.request(Record(fields | {"history": [["Hi", "Hello"]]}, "here")).prompt
+    assert [message["content"] for message in chat] == ["Hi", "Hello", "Go"]
+
+
+def test_a_records_own_list_is_no_wrapper(replay):
+    assert figures(replay("a.json", json.dumps(REQUESTS[0] | {"examples": []})))[0] == 1
+
+
+def test_a_line_in_a_cell_is_no_header(replay):
+    records = [{"id": 1, "text": "def f():\n    g(x, prompt, output, y)\n"}, {"id": 2, "text": "b"}]
+    assert figures(replay("a.csv", table(records))) == figures(replay("a.jsonl", lines(records)))

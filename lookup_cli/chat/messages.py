@@ -150,6 +150,15 @@ def is_message(entry: object) -> bool:
     return isinstance(named, str) or (named is None and is_item)
 
 
+def is_surely_message(entry: Any) -> bool:
+    """For JSON within a text, which may as well be an answer that has a key named "from"."""
+    if not is_message(entry):
+        return False
+    role = str(entry.get("role") or entry.get("from") or "").lower()
+    is_known = role in (*_ROLES, *_ROLES.values(), "system", "developer")
+    return not role or (is_known and any(key in entry for key in (*_BODIES, "tool_calls")))
+
+
 def parsed(value: Any) -> Any:
     """Return the object or list that a text spells in JSON, or else the value as it is."""
     try:

@@ -29,7 +29,13 @@ def find_header(lines: Sequence[str], known: Collection[str]) -> Header | None:
             cells = next(csv.reader([line], delimiter=separator), [])
             if num_known := len({name for name in map(_name, cells) if name in known}):
                 found.append(Header(number, separator, cells, num_known))
-    return max(found, key=lambda h: (h.num_known, -h.line, len(h.cells)), default=None)
+    # After an odd number of quotes, a line is most likely part of a cell.
+    num_quotes = [0, *itertools.accumulate(line.count('"') for line in lines)]
+    return max(
+        found,
+        key=lambda h: (-(num_quotes[h.line] % 2), h.num_known, -h.line, len(h.cells)),
+        default=None,
+    )
 
 
 def read_csv(

@@ -15,6 +15,7 @@ from lookup_cli.corpus.text import MAX_LINE_CHARACTERS, numbered_lines
 MAX_NESTING = 100
 _DECODER = json.JSONDecoder(strict=False)
 _WRAPPERS = ("data", "requests", "records", "rows", "items", "logs", "examples", "results")
+_OF_A_RECORD = {"prompt", "completion", "messages", "conversations", "instruction", "text"}
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
 
 
@@ -43,7 +44,8 @@ def read_json(source: Input, texts: Iterator[str]) -> Iterator[Record | InputErr
             scanner.position, in_array = scanner.position + 1, not in_array
             continue
         where, value = scanner.take()
-        wrapped = value if isinstance(value, dict) and not in_array else {}
+        may_wrap = isinstance(value, dict) and not in_array
+        wrapped = value if may_wrap and _OF_A_RECORD.isdisjoint(map(str.lower, value)) else {}
         listed = next(
             (wrapped[key] for key in _WRAPPERS if isinstance(wrapped.get(key), list)), None
         )

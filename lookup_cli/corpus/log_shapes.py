@@ -7,7 +7,14 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from lookup_cli.chat.messages import Message, MessageReader, is_message, parsed, spoken
+from lookup_cli.chat.messages import (
+    Message,
+    MessageReader,
+    is_message,
+    is_surely_message,
+    parsed,
+    spoken,
+)
 from lookup_cli.chat.tools import Tool, as_tool, function_of, listed_tools
 from lookup_cli.corpus.records import Content, Record
 from lookup_cli.corpus.settings import Reading
@@ -20,6 +27,7 @@ _SYSTEMS = ("system", "system_prompt", "instructions", "systemInstruction.parts"
 _PROMPTS = {"prompt": False, "instruction": True, "turns.0": True}
 _PAIRS = {"question": ("answer", "response"), "query": ("response", "answer"), "input": ("output",)}
 _RESPONSES = ("completion", "response", "response_body", "choices", "result", "candidates")
+_LISTS = ("choices", "candidates")  # Of a service's messages, or else of a quiz.
 _ANSWERS = ("output", "answer")  # After a finished chat, these are labels.
 # The way from a service's response to its message.
 _STEPS = ("body", "choices", "candidates", "message", "output", "response", "completion", "text")
@@ -70,6 +78,7 @@ class ShapeReader:
         chat = exchange.prompt if isinstance(exchange.prompt, list) else []
         has_ended = bool(chat) and chat[-1]["role"] == "assistant"
         names = [*_RESPONSES, *(() if has_ended else _ANSWERS)]
+        names = [n for n in names if n not in _LISTS or _lists_answers(record.get(n) or [])]
         if exchange.prompt is None:
             names.insert(1, "text")
         names = [self._field] if self._field else names
@@ -116,7 +125,8 @@ class ShapeReader:
             raise record.lacks(*([self._field] if self._field else ["prompt", "messages", "text"]))
         while isinstance(prompt, list) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
             prompt.pop()
-        is_a_message = not (self._field or request.first_of("prompt", "text", "input"))
+        name = request.first_of(*_PROMPTS, "text", *_PAIRS)
+        is_a_message = not (self._field or name in ("prompt", "text", "input"))
         return Exchange(request, prompt, tools=self._tools(request), is_a_message=is_a_message)
 
     def _chat_field(self, request: Record) -> str | None:
@@ -141,9 +151,10 @@ class ShapeReader:
             return None
         reader = self._messages(request, name)
         system = reader.text_of(request.get(request.first_of(*_SYSTEMS) or "system"))
+        is_a_turn = not is_alone or (name == "instruction" and len(_alpaca(request)) > 1)
         if _is_chat(value) or name == "messages":
             messages = reader.read(parsed(value))
-        elif isinstance(value, str) and (system or (_PROMPTS.get(name) and not is_alone)):
+        elif isinstance(value, str) and (system or (_PROMPTS.get(name) and is_a_turn)):
             messages = reader.read(_alpaca(request) if name == "instruction" else [_said(value)])
         else:
             if name == "instruction" and isinstance(value, str):
@@ -160,7 +171,7 @@ class ShapeReader:
 
     def _take_answer(self, exchange: Exchange, name: str, value: Any) -> None:
         record = exchange.record
-        value = _unwrapped({name: value} if name in ("choices", "candidates") else value)
+        value = _unwrapped({name: parsed(value)} if name in _LISTS else value)
         if (
             value is None
             or (isinstance(value, dict) and not is_message(value) and _failed(value))
@@ -195,8 +206,20 @@ def _opened(record: Record) -> Record:
 
 
 def _is_chat(value: Any) -> bool:
-    value = parsed(value)
-    return isinstance(value, list) and any(map(is_message, value))
+    entries, is_one = parsed(value), is_surely_message if isinstance(value, str) else is_message
+    return isinstance(entries, list) and any(map(is_one, entries))
+
+
+def _lists_answers(value: Any) -> bool:
+    return isinstance(entries := parsed(value), list) and all(
+        isinstance(entry, dict) and "label" not in entry for entry in entries
+    )
+
+
+def _is_response(value: Any) -> bool:
+    choices = value.get("choices") if isinstance(value, dict) else None
+    first = choices[0] if choices and isinstance(choices, list) else None
+    return isinstance(first, dict) and bool({"message", "finish_reason", "index"} & first.keys())
 
 
 def _said(text: Any, role: str = "user") -> Message:
@@ -217,8 +240,8 @@ def _alpaca(request: Record) -> list[Message]:
 
 def _unwrapped(value: Any) -> Any:
     """Step into a response, down to its message or text."""
-    if isinstance(inner := parsed(value), dict) and (is_message(inner) or "choices" in inner):
-        value = inner  # A table's cell holds it as text.
+    if is_surely_message(inner := parsed(value)) or _is_response(inner):
+        value = inner  # A table's cell holds it as text. Any other JSON is the answer itself.
     while isinstance(value, dict) and not is_message(value):
         if "content" in value or "tool_calls" in value or "parts" in value:
             inner = value.get("content")
@@ -227,7 +250,7 @@ def _unwrapped(value: Any) -> Any:
         if step is None or _failed(value):
             return value
         value = value[step]
-        if step in ("choices", "candidates") and isinstance(value, list):
+        if step in _LISTS and isinstance(value, list):
             value = value[0] if value else None
     return value
 
