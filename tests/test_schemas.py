@@ -14,6 +14,7 @@ from lookup_cli.constraints.structure import Schema, Tools
 from lookup_cli.constraints.validation import why_invalid
 
 PING = {"name": "ping", "parameters": {"type": "object", "properties": {}}}
+DESCRIBED_CHILD = {"properties": {"child": {"allOf": [{"$ref": "#"}, {"description": "Its own"}]}}}
 DEAD_END = thing(count=WHOLE) | {
     "patternProperties": {"^count$": {"maximum": 5}},
     "additionalProperties": False,
@@ -79,6 +80,7 @@ MAY_BREAK = [
         (SCHEMAS["openapi inheritance"], '{"id": 1, "name": "a"}', '{"id": 1, "name": "a",'),
         (SCHEMAS["zod shared part"], '{"start": {"x": 1}, "end": {"x": 2}}', '{"start": {"x": 1,'),
         (SCHEMAS["pydantic recursive"], '{"value": 1, "next": {"value": 2}}', '{"value": 1, "x'),
+        (DESCRIBED_CHILD, '{"child": {"child": {"child": {}}}}', '{"child": {"child": {"x'),
         (SCHEMAS["mcp undeclared need"], '{"a": 1, "b": []}', '{"a": 1}'),
         (SCHEMAS["mcp no type"], '{"path": "a"}', "5"),
         (SCHEMAS["openapi extensions"], '{"id": 1, "x-a": "b"}', '{"id": 1, "y'),

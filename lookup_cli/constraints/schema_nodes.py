@@ -17,7 +17,7 @@ _ALLOW_MORE = {
     "patternProperties",
     "propertyNames",
 }
-_MAX_INLINED = 2000
+_MAX_INLINED, _MAX_INLINED_DEPTH = 2000, 16
 
 
 def nodes(root: Node) -> Iterator[Node]:
@@ -50,19 +50,24 @@ def close_objects(root: Node) -> None:
     Parts that are combined into one object are closed together, from outside.
     """
     original, parts, num_inlined = copy.deepcopy(root), set(), 0
+    trails: dict[int, tuple[str, ...]] = {}  # The references that were inlined on the way there.
     for node in nodes(root):
         if id(node) in parts or not _describes_one_object(node):
             continue
         group = [node]
         for member in group:
             # A definition is closed for its other users, so this one gets an open copy.
-            if (target := resolved(original, member)) is not None and num_inlined < _MAX_INLINED:
-                del member["$ref"]
-                member["allOf"] = [copy.deepcopy(target), *_listed(member.get("allOf"))]
+            target, trail = resolved(original, member), trails.get(id(member), ())
+            has_room = num_inlined < _MAX_INLINED and len(trail) < _MAX_INLINED_DEPTH
+            if target is not None and has_room and member["$ref"] not in trail:
+                inlined, trail = copy.deepcopy(target), (*trail, member.pop("$ref"))
+                trails |= dict.fromkeys(map(id, nodes(inlined)), trail)
+                member["allOf"] = [inlined, *_listed(member.get("allOf"))]
                 num_inlined += 1
             group += _branches(member)
         parts |= set(map(id, group))
-        _close(node, group)
+        if not any("$ref" in member and resolved(original, member) for member in group):
+            _close(node, group)
 
 
 def _describes_one_object(node: Node) -> bool:
