@@ -112,7 +112,7 @@ def _would_lose_runs(path: Path, merged: Sequence[Path]) -> bool:
 
 
 def _backup_for(path: Path, merged: Sequence[Path]) -> Path:
-    """An older backup gives way only if it could be made again."""
+    """An older backup gives way only if its runs go into the new file."""
     names = (f"{path.name}.bak{number if number > 1 else ''}" for number in itertools.count(1))
     return next(
         backup
@@ -121,6 +121,7 @@ def _backup_for(path: Path, merged: Sequence[Path]) -> Path:
         or (
             is_cache(backup)
             and not _is_among(backup, merged)
+            and holds_runs(backup)
             and not _would_lose_runs(backup, merged)
         )
     )

@@ -111,6 +111,9 @@ def test_a_backup_replaces_nothing_else(lookup):
     Path("b.lkc.bak").write_text("mine")
     assert "b.lkc.bak2" in lookup("merge", "a.lkc", "b.lkc").err
     assert Path("b.lkc.bak").read_text() == "mine"
+    first = Path("b.lkc.bak2").read_bytes()
+    assert "b.lkc.bak3" in lookup("merge", "a.lkc", "a.lkc", "b.lkc").err
+    assert Path("b.lkc.bak2").read_bytes() == first
 
 
 @pytest.mark.parametrize("suffix", ["lkc", "bin"])
