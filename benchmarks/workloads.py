@@ -42,7 +42,7 @@ MIN_SAMPLES = 500
 def held_out(folder: Path, workload: Path) -> Knowledge:
     trained = np.load(folder / f"without-{workload.stem}.npy")
     weights = np.pad(trained, [(0, NUM_ROWS - len(trained)), (0, 0)])
-    return Knowledge(has_dynamic=True, memory=Learned(weights={SHAPE_NAME: weights.ravel()}))
+    return Knowledge(has_dynamic=True, learned=Learned(weights={SHAPE_NAME: weights.ravel()}))
 
 
 def speedups(

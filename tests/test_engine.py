@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -170,6 +171,39 @@ def test_a_model_is_safe_in_threads(kernels):
     assert together == [answer(seed, lambda: None) for seed in range(8)]
     assert {len(tokens) for tokens in together} == {80}
     assert Cache(model.path.with_name("d.lkc")).learned.history.lengths[:, 1].sum() == 16 * 80
+
+
+def test_answers_read_in_turns_share_one_slot_cheaply(monkeypatch):
+    engine = Engine(ctx_size=512, threads=1, kernels="llama")
+    model = LoadedModel(write_model("a.gguf", "llama", weights="Q8_0"), engine)
+    session, fed = Session(model, PLAIN, DraftFiles()), []
+    requests = [request_for(0, 100, seed, 90, 0) for seed in (1, 2)]
+    expected = [session.generate(*request).finish().tokens for request in requests]
+    run = model.runner.run
+    monkeypatch.setattr(
+        model.runner, "run", lambda parts, *_: fed.append(len(parts[0].tokens)) or run(parts)
+    )
+    first, second = (session.generate(*request) for request in requests)
+    for _ in range(80):
+        next(first.chunks)
+    for _ in zip(second, first, strict=False):
+        pass
+    assert [first.finish().tokens, second.finish().tokens] == expected
+    assert sum(fed) < 4 * 190
+    assert max(fed) < 100
+
+
+def test_a_finished_request_frees_its_sampler(tiny):
+    _, sequence = Session(tiny, PLAIN, DraftFiles()).submit(*request_for(3, 5, 1, 4, 0))
+    sampler = weakref.ref(sequence._sampler)
+    tiny.scheduler.run_until(lambda: sequence.is_done)
+    assert sampler() is None
+
+
+def test_a_requests_context_does_not_depend_on_others(tiny, monkeypatch):
+    monkeypatch.setattr("lookup_cli.engine.loaded_model.USUAL_CONTEXT", 256)
+    tiny.engine = Engine(threads=1)
+    assert [tiny.reserve(size, 10) for size in (5, 400, 5)] == [256, 512, 256]
 
 
 def test_drafts_are_priced_by_the_load(tiny):

@@ -136,7 +136,7 @@ class Chat:
 
     def _stats(self) -> None:
         for line in self._totals.lines(
-            self._session.speculation.spec_type, self._session.model.context_size()
+            self._session.speculation.spec_type, self._session.model.largest_context
         ):
             wrapped_note(line, indent=10)
 

@@ -72,6 +72,9 @@ class CostCurve:
             return values[np.minimum(batch, NUM_SIZES) - 1] * np.maximum(batch / NUM_SIZES, 1)
 
         own = base(num_reading + num_sharing * sizes) / num_sharing
+        if num_sharing > 1:  # If the others draft nothing, this one pays for a jump alone.
+            alone = base(num_reading + num_sharing + sizes - 1)
+            own = np.maximum(own, own[0] + alone - alone[0])
         if num_reading:
             least = 0.5 * sizes * base(NUM_SIZES) / NUM_SIZES  # The curve may dip.
             own = np.maximum(own - base(num_reading) / num_sharing, least)

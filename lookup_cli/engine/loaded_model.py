@@ -103,7 +103,9 @@ class LoadedModel:
         """Let that many requests run at once, or say why they cannot."""
         self.reserve(0, 0, 2 * parallel)
         self.scheduler.parallel = max(self.scheduler.parallel, parallel)
-        if parallel > 1 and (cause := why_one_at_a_time(self.runner.context)):
+        with self.scheduler.alone():
+            cause = why_one_at_a_time(self.runner.context)
+        if parallel > 1 and cause:
             logging.getLogger("lookup").warning(f"Requests run one at a time: {cause}.")
 
     def draft_model(self, speculation: Speculation) -> Helper | None:
@@ -123,7 +125,7 @@ class LoadedModel:
             if self._helper is None or self._helper[0] != key:
                 self._helper = key, LoadedModel(Path(speculation.draft_model), engine)
             helper = self._helper[1]
-            size = min(self.context_size(), helper.gguf.trained_context or USUAL_CONTEXT)
+            size = min(self.largest_context, helper.gguf.trained_context or USUAL_CONTEXT)
             helper.engine = replace(engine, ctx_size=size)
             helper.reserve(0, 0, num_ids)
             curve = helper.cost_curve() if speculation.method.reads_cost else None
@@ -150,15 +152,15 @@ class LoadedModel:
         assert self.scheduler.runner, "`reserve` comes first"
         return self.scheduler.runner
 
+    @property
+    def largest_context(self) -> int:
+        return max(self._size, self.context_size())
+
     def context_size(self, num_prompt: int = 0, max_tokens: int = -1) -> int:
         """Return `-c`, or else the model's own size, up to 8,192 or what the request needs."""
         if self.engine.ctx_size:
             return round_context(self.engine.ctx_size)
-        wanted = max(
-            num_prompt + (max_tokens if max_tokens >= 0 else _USUAL_ANSWER),
-            USUAL_CONTEXT,
-            self._size,
-        )
+        wanted = max(num_prompt + (max_tokens if max_tokens >= 0 else _USUAL_ANSWER), USUAL_CONTEXT)
         return round_context(min(wanted, self.gguf.trained_context or USUAL_CONTEXT))
 
     def reserve(self, num_prompt: int, max_tokens: int, num_ids: int = 1) -> int:

@@ -102,11 +102,13 @@ class Scheduler:
     def _schedule(self, runner: Runner, awaited: Sequence | None) -> list[Sequence]:
         while self._arrived:
             self._sequences.append(self._arrived.popleft())
-        wanted = []
+        wanted, has_one_slot = [], why_one_at_a_time(runner.context)
         for sequence in self._sequences:
+            # Two that are read in turns would otherwise be fed again for every step.
+            stays = has_one_slot and sequence.track and sequence.has_given_way
             if sequence.is_cancelled and not sequence.is_done:
                 sequence.finish()
-            elif not sequence.is_done and (sequence is awaited or sequence.runs_unasked):
+            elif not sequence.is_done and (sequence is awaited or sequence.runs_unasked or stays):
                 wanted.append(sequence)
             else:
                 sequence.suspend()

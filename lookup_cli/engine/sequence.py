@@ -44,7 +44,7 @@ class Sequence:
         self._end = len(prompt) + stopper.remaining
         self.chunks: deque[Chunk] | None = deque() if streams else None
         self.error: Exception | None = None
-        self.is_cancelled = self.is_done = False
+        self.is_cancelled = self.is_done = self.has_given_way = False
         self._reader = threading.get_ident()
         self._drafter: Drafter | None = None
         self.track: Track | None = None
@@ -77,7 +77,8 @@ class Sequence:
         if is_new:
             self._started, self._drafter = clock(), self._drafters.take(self._prompt)
             self._drafter.sync(self._prompt)
-        self.track = Track(slots, self.tokens, max_carried)
+        self.track = Track(slots, self.tokens, max_carried, len(self.answer.tokens))
+        self.has_given_way = not is_new
         if is_new:
             self.answer.n_evaluated = len(self._prompt) - self.track.num_reused
             self.answer.exactness = slots.context.exactness
@@ -96,6 +97,9 @@ class Sequence:
                 self._drafters.give_back(drafter, self.tokens)
         finally:
             self.error, self.is_done = error, True
+            # Finished sequences are kept by the thousand, and these grow with the vocabulary.
+            for name in ("_sampler", "_stopper", "_logits", "_proposal"):
+                vars(self).pop(name, None)
 
     def note_read(self, chunk: Part) -> None:
         assert self.track

@@ -30,7 +30,9 @@ class Part(NamedTuple):
 class Track:
     """The text is the slot's tokens, which the KV cache has, then `pending`, which it lacks."""
 
-    def __init__(self, slots: Slots, tokens: Tokens, max_carried: int = MAX_CARRIED) -> None:
+    def __init__(
+        self, slots: Slots, tokens: Tokens, max_carried: int = MAX_CARRIED, num_answered: int = 0
+    ) -> None:
         self._slots, self._context = slots, slots.context
         self.rewinds = self._context.model.is_recurrent
         self.keeps_branches = self._context.exactness.keeps_branches and not self.rewinds
@@ -40,6 +42,7 @@ class Track:
         self._num_known = slot.length + common_prefix(
             np.array(slot.unfed), tokens[slot.length : -1]
         )
+        self._first_step = len(tokens) - num_answered - 1  # From here it first ran in steps.
         self.is_reading = len(self.pending) > min(max_carried, (self._context.max_batch + 1) // 2)
         self.num_refed = 0  # Accepted tokens that the next step feeds again.
         self._checkpoint: State | None = None
@@ -52,10 +55,13 @@ class Track:
     def next_chunk(self, most: int) -> Part:
         """Some of the prompt. Once it has run, call `note_read`."""
         start, size = self._slot.length, min(len(self.pending) - 1, most)
-        if self._context.exactness.limits and start < self._num_known:
-            # Large batches round by where they are cut. So the new tokens start one of their
-            # own, however much of the last answer was still pending.
-            size = min(size, self._num_known - start, LLAMA_ATTENTION.largest_batch)
+        if self._context.exactness.limits:
+            # Large batches round by where they are cut. So the prompt's new tokens have their
+            # own, and answers are fed again in small ones.
+            end = min((p for p in (self._num_known, self._first_step) if p > start), default=None)
+            size = min(size, end - start) if end else size
+            if not self._num_known <= start < self._first_step:
+                size = min(size, LLAMA_ATTENTION.largest_batch)
         places = list(range(start, start + size))
         return Part(self.pending[:size], places, [[self._slot.id]] * size, start, size)
 
