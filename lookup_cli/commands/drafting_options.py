@@ -66,8 +66,8 @@ class DraftModelOptions:
             "-md",
             "--model-draft",
             "--spec-draft-model",
-            metavar="FILE",
-            help="A smaller GGUF with the same tokenizer.",
+            metavar="FILE|auto",
+            help="A smaller GGUF with the same tokenizer. auto finds one on this machine.",
         ),
     ] = None
     draft_repo: Annotated[

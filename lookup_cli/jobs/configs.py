@@ -12,12 +12,14 @@ from lookup_cli.corpus.settings import Input
 from lookup_cli.corpus.text import read_small_text
 from lookup_cli.drafting.catalog import USUAL_DRAFT
 from lookup_cli.drafting.settings import Speculation, flag_of
+from lookup_cli.jobs.draft_choice import find_draft_model
 from lookup_cli.llama.opening import open_tokenizer
 from lookup_cli.llama.settings import Engine, layers_of, round_context
 from lookup_cli.models.hub import fetch_model, looks_like_a_repository
 
 if TYPE_CHECKING:
     from lookup_cli.config.fields import Config
+    from lookup_cli.llama.tokenizer import Tokenizer
 
 
 def load_config(argument: str) -> "Config":
@@ -80,6 +82,8 @@ def plan_run(
     )
     if not speculation.uses_draft_model:
         return speculation, plan
+    if speculation.draft_model == "auto" and not _exists(Path("auto")):
+        return _with_found_draft_model(speculation, main), plan
     if speculation.draft_repo:
         path = fetch_model(speculation.draft_repo, offline=offline)
         speculation = replace(speculation, draft_repo=None, draft_model=str(path))
@@ -92,6 +96,18 @@ def plan_run(
             f"its tokenizer is that of {helper.vocabulary}, not of {main.vocabulary}"
         )
     return speculation, plan
+
+
+def _with_found_draft_model(speculation: Speculation, main: "Tokenizer") -> Speculation:
+    log = logging.getLogger("lookup")
+    if found := find_draft_model(main):
+        log.info(f"-md auto: drafting with {found.name} ({found.path}).")
+        return replace(speculation, draft_model=str(found.path))
+    cause = "-md auto: no model here has the same tokenizer and at most a third of the size"
+    if (alone := replace(speculation, draft_model=None)).uses_draft_model:
+        raise InputError(f"{cause}; fetch one with -hfd REPO")
+    log.warning(f"{cause}, so none is used.")
+    return alone
 
 
 def step_warnings(plan: Plan, engine: Engine) -> list[str]:

@@ -38,8 +38,8 @@ def fetch_model(reference: str, file: str | None = None, *, offline: bool = Fals
         names = _local_files(repo) if offline else _remote_files(repo)
         if offline and not names:
             raise InputError(f"-hf {reference}: is not downloaded yet, and --offline forbids it")
-        if file or _ggufs(names):
-            wanted = _shards(_choose(reference, names, file, quant))
+        if file or model_files(names):
+            wanted = shards(_choose(reference, names, file, quant))
             _log.info(f"Fetching {wanted[0]} from {repo}.")
             return _download(repo, wanted, offline) / wanted[0]
         return _convert(
@@ -55,7 +55,7 @@ def _convert(
     weights = [name for name in names if re.fullmatch(r"model[^/]*\.safetensors", name)]
     if not weights or not {"config.json", "tokenizer.json"} <= set(names):
         raise InputError(f"-hf {reference}: has neither a GGUF nor safetensors to convert")
-    if (shards := re.search(r"-of-(\d+)", weights[0])) and len(weights) < int(shards[1]):
+    if (total := re.search(r"-of-(\d+)", weights[0])) and len(weights) < int(total[1]):
         raise InputError(f"-hf {reference}: is only partly downloaded; run this again when online")
     if quant not in QUANTS:
         raise UsageError(f"-hf {reference}: has no GGUF, and converts only to {', '.join(QUANTS)}")
@@ -73,32 +73,34 @@ def _convert(
     return output
 
 
-def _ggufs(names: list[str]) -> list[str]:
+def model_files(names: list[str]) -> list[str]:
     """List the models: not vision projectors, and only the first file of a split one."""
     return [
         name
         for name in sorted(names)
-        if name.endswith(".gguf") and "mmproj" not in name and _shards(name)[0] == name
+        if name.endswith(".gguf") and "mmproj" not in name and shards(name)[0] == name
     ]
 
 
 def _with_quant(names: list[str], quant: str) -> list[str]:
     pattern = re.compile(rf"(?<![a-z0-9]){re.escape(quant)}[.-]", re.IGNORECASE)
-    return [name for name in _ggufs(names) if pattern.search(name)]
+    return [name for name in model_files(names) if pattern.search(name)]
 
 
 def _choose(reference: str, names: list[str], file: str | None, quant: str) -> str:
     if file:
         matches = [file] if file in names else []
     else:
-        matches = _with_quant(names, quant or _DOWNLOADED_QUANT) or ([] if quant else _ggufs(names))
+        matches = _with_quant(names, quant or _DOWNLOADED_QUANT) or (
+            [] if quant else model_files(names)
+        )
     if not matches:
-        listed = ", ".join(_ggufs(names)) or "no GGUF"
+        listed = ", ".join(model_files(names)) or "no GGUF"
         raise InputError(f"-hf {reference}: has no {file or quant}; it has {listed}")
     return matches[0]
 
 
-def _shards(name: str) -> list[str]:
+def shards(name: str) -> list[str]:
     if not (match := _SHARD.search(name)):
         return [name]
     stem, total = name[: match.start()], match[2]
@@ -108,7 +110,7 @@ def _shards(name: str) -> list[str]:
 def _already_here(repo: str, file: str | None, quant: str) -> Path | None:
     names = _local_files(repo)
     for name in [file] if file else _with_quant(names, quant):
-        if set(_shards(name)) <= set(names) and (folder := _local_folder(repo)):
+        if set(shards(name)) <= set(names) and (folder := _local_folder(repo)):
             return folder / name
     return None
 
