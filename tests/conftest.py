@@ -60,6 +60,8 @@ class Outcome:
 
 
 class FixedCurve(CostCurve):
+    wants_plain_step = False
+
     def observe(self, size, length, seconds):
         """Real timings would make drafts differ from run to run."""
 

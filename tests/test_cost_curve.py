@@ -3,9 +3,13 @@ import pytest
 from tiny_models import write_model
 
 from lookup_cli.decoding.cost_curve import CostCurve
+from lookup_cli.drafting.settings import Speculation
 from lookup_cli.engine import loaded_model, measuring
+from lookup_cli.engine.draft_files import DraftFiles
 from lookup_cli.engine.loaded_model import LoadedModel
-from lookup_cli.llama.settings import Engine
+from lookup_cli.engine.request import Request
+from lookup_cli.engine.session import Session
+from lookup_cli.llama.settings import Engine, Sampling
 from lookup_cli.report.terminal import show_log
 
 
@@ -24,6 +28,51 @@ def test_noisy_steps_reveal_the_curve_and_its_growth():
         for size in (2, 7, 8, 32):
             expected = true_seconds(size, length) / true_seconds(1, length)
             assert curve.relative(length)[size - 1] == pytest.approx(expected, rel=0.12)
+
+
+@pytest.mark.parametrize(("plain", "others"), [(1, 1), (2, 1), (1, 2), (1, 0.5), (2, 2)])
+def test_one_answer_overrules_a_wrong_curve(plain, others):
+    truth, errors, num_plain = CostCurve.guess(0.04, 0.085), [], 0
+    for rng in map(np.random.default_rng, range(20)):
+        curve = CostCurve(truth.logs + np.log([plain, *[others] * 63, 1, 1, 1]), doubt=0.08)
+        for _ in range(40):
+            size = 1 if curve.wants_plain_step else rng.choice([4, 8, 16])
+            num_plain += size == 1
+            curve.observe(size, 200, truth.seconds(200)[size - 1] * rng.lognormal(0, 0.04))
+        errors.append(curve.relative(200)[[3, 7, 15]].sum() / truth.relative(200)[[3, 7, 15]].sum())
+    assert errors == pytest.approx([1] * 20, abs=0.15)
+    assert 20 <= num_plain <= (25 if plain == others == 1 else 80)
+
+
+def test_an_answer_is_priced_by_the_curve_that_its_steps_corrected(monkeypatch):
+    truth, observe = CostCurve.guess(0.01, 0.02), CostCurve.observe
+    monkeypatch.setattr(
+        CostCurve, "observe", lambda c, n, at, _: observe(c, n, at, truth.seconds(at)[n - 1])
+    )
+    wrong = CostCurve(truth.logs + np.log([2, *[1] * 66]), doubt=0.08)
+    model = LoadedModel(write_model("a.gguf", "llama"), Engine(threads=1))
+    monkeypatch.setattr(model, "cost_curve", lambda: wrong)
+    request = Request(max_tokens=120, sampling=Sampling(seed=1, ignore_eos=True))
+    session = Session(model, Speculation(), DraftFiles())
+    answer = session.generate(np.arange(100, 106, dtype=np.int32), request).finish()
+    real = sum(truth.relative(64)[n] * count for n, count in answer.figures.steps_by_sent.items())
+    assert answer.figures.num_drafted > 20
+    assert answer.cost == pytest.approx(real, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["-n", 1], "left no room"),
+        (["-n", 2, "--spec-type", "prompt-lookup"], "prompt-lookup found no guess"),
+        (["-n", 4, "--draft-min", 5], "5 tokens of --draft-min"),
+        (["-n", 2], "likely enough to pay"),
+        (["-n", 2, "--spec-type", "none"], ""),
+    ],
+)
+def test_the_summary_says_why_nothing_was_drafted(lookup, flags, cause):
+    said = lookup("-m", write_model("a.gguf", "llama"), "-p", "xyz", "--seed", 1, *flags).err
+    assert (cause in said, "nothing drafted" in said) == (True, bool(cause))
 
 
 def test_a_curve_is_measured_once_for_each_setting(monkeypatch, tmp_path, capsys):

@@ -5,6 +5,9 @@
 for a batch of n tokens after `length` others. A Kalman filter tracks the logarithms of all of
 these. Neighbouring sizes are taken to be alike, so one step corrects many; `noise` soaks up
 whatever else the machine is doing, which slows all sizes alike.
+
+Only a plain step among drafted ones shows what drafting saves, so the curve asks for one now and
+then. When steps keep surprising it, it doubts all that it knew, and asks again at once.
 """
 
 import itertools
@@ -30,6 +33,8 @@ _NOISE_VARIANCE, _NOISE_MEMORY = 0.15**2, 0.95
 _DRIFT_VARIANCE = 1e-6  # Keeps the filter listening after many steps.
 _BATCH_TOKENS = 24
 _MAX_SURPRISE = 2.0  # In standard deviations. A stall must not bend the curve.
+_RENEWED_DOUBT = 0.4
+_STEPS_BETWEEN_PLAIN = 128
 
 
 def linear_cost(per_token: float) -> Doubles:
@@ -44,10 +49,12 @@ class CostCurve:
         self.version = 0  # Goes up with each correction.
         self._waiting: list[tuple[int, int, float]] = []
         self._num_waiting_tokens = 0
+        self._until_plain = 1
+        self._last_shocks = {True: 0, False: 0}  # By whether the step was plain.
         distance = np.subtract.outer(*[np.log(_SIZES[:NUM_SIZES])] * 2)
-        alike = np.exp(-(distance**2)) + 0.2 * np.eye(NUM_SIZES)
+        self._alike = np.exp(-(distance**2)) + 0.2 * np.eye(NUM_SIZES)
         self._covariance = np.diag([*[0.0] * NUM_SIZES, 0.5, 0.5, _NOISE_VARIANCE])
-        self._covariance[:NUM_SIZES, :NUM_SIZES] = doubt**2 * alike
+        self._covariance[:NUM_SIZES, :NUM_SIZES] = doubt**2 * self._alike
 
     @classmethod
     def guess(cls, one_token: float, eight_tokens: float) -> "CostCurve":
@@ -93,12 +100,18 @@ class CostCurve:
         seconds = self.seconds(length, _MAX_SENT + 1)
         return seconds / seconds[0]
 
+    @property
+    def wants_plain_step(self) -> bool:
+        return self._until_plain <= 0
+
     def observe(self, size: int, length: int, seconds: float) -> None:
         """Note a real step. They are taken in several at a time, which is far cheaper."""
         if size <= NUM_SIZES and seconds > 0:
             self._waiting.append((size, length, seconds))
             self._num_waiting_tokens += size
-        if self._num_waiting_tokens >= _BATCH_TOKENS:
+        is_asked_for = size == 1 and self.wants_plain_step
+        self._until_plain = _STEPS_BETWEEN_PLAIN if size == 1 else self._until_plain - 1
+        if is_asked_for or self._num_waiting_tokens >= _BATCH_TOKENS:
             self.catch_up()
 
     def catch_up(self) -> None:
@@ -124,6 +137,19 @@ class CostCurve:
         spread = covariance[:, involved] @ slopes
         variance = spread[involved] @ slopes + _TIMING_VARIANCE
         bound = _MAX_SURPRISE * math.sqrt(variance)
-        surprise = min(max(math.log(seconds / expected) - logs[NOISE], -bound), bound)
-        logs += spread * (surprise / variance)
+        surprise = math.log(seconds / expected) - logs[NOISE]
+        logs += spread * (min(max(surprise, -bound), bound) / variance)
         covariance -= spread[:, None] * (spread / variance)
+        self._note_surprise(size, surprise, bound)
+
+    def _note_surprise(self, size: int, surprise: float, bound: float) -> None:
+        """One shock may be a stall. A second of its kind is taken for a wrong curve."""
+        shock = int(math.copysign(1, surprise)) if abs(surprise) > bound else 0
+        kind = size == 1
+        if shock and shock == self._last_shocks[kind]:
+            self._covariance[:NUM_SIZES, :NUM_SIZES] += _RENEWED_DOUBT**2 * self._alike
+            self._until_plain, self._last_shocks[kind] = min(self._until_plain, 2), 0
+            return
+        self._last_shocks[kind] = shock
+        if shock and size == 1:
+            self._until_plain = 1

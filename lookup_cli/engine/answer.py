@@ -39,6 +39,7 @@ class Answer:
     own_source: str = ""  # The name that the method's own guesses go by.
     exactness: Exactness = Exactness(())
     cost: float | None = None  # Of its steps, in plain steps, if the cost curve is known.
+    why_no_draft: str | None = None
 
     def add(self, step: Step, texts: list[str], decode_seconds: float) -> Iterator[Chunk]:
         self.figures.add(step)
@@ -81,6 +82,7 @@ class Answer:
             "t_draft_ms": 1e3 * self.figures.draft_seconds,
             "tokens_per_second": self.tokens_per_second,
             "estimated_speedup": self.estimated_speedup,
+            "why_no_draft": self.why_no_draft,
             "sources": self.figures.by_source(self.own_source),
             "n_prompt_evaluated": self.n_evaluated,
             "inexact": self._caveat(),

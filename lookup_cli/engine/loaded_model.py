@@ -17,6 +17,7 @@ from lookup_cli.drafting.settings import PLAIN, Speculation
 from lookup_cli.engine.answer import Answer, Stopper
 from lookup_cli.engine.drafters import Drafters
 from lookup_cli.engine.helper import Helper
+from lookup_cli.engine.ledger import Ledger
 from lookup_cli.engine.measuring import curve_path, load_curve, measure_curve, save_curve
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.runner import Pricing, Runner
@@ -84,6 +85,7 @@ class LoadedModel:
         answer.cost = 0.0 if curve else None
         # Tokens that are fed again must not take a step past what was asked for and is exact.
         exact = LLAMA_ATTENTION.largest_batch
+        pricing = Pricing(curve, exact if speculation.max_nodes < exact else 2 * MAX_DRAFT)
         sequence = Sequence(
             prompt,
             answer,
@@ -92,7 +94,7 @@ class LoadedModel:
             ),
             stopper=Stopper(self.tokenizer, request.stop, request.max_tokens, size - len(prompt)),
             drafters=drafters,
-            pricing=Pricing(curve, exact if speculation.max_nodes < exact else 2 * MAX_DRAFT),
+            ledger=Ledger(pricing, speculation),
             min_draft=speculation.draft_n_min or 0,
             streams=streams,
         )

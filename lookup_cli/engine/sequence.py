@@ -14,7 +14,8 @@ from lookup_cli.decoding import loop
 from lookup_cli.drafting.interfaces import Draft, Drafter
 from lookup_cli.engine.answer import Answer, Chunk, Stopper
 from lookup_cli.engine.drafters import Drafters
-from lookup_cli.engine.runner import Pricing, Share
+from lookup_cli.engine.ledger import Ledger
+from lookup_cli.engine.runner import Share
 from lookup_cli.engine.slots import Slots
 from lookup_cli.engine.track import Part, Track
 from lookup_cli.llama.logits import NodeLogits
@@ -34,13 +35,13 @@ class Sequence:
         sampler: Sampler,
         stopper: Stopper,
         drafters: Drafters,
-        pricing: Pricing,
+        ledger: Ledger,
         min_draft: int,
         streams: bool,
     ) -> None:
-        self.answer, self.curve = answer, pricing.curve
+        self.answer, self.curve = answer, ledger.curve
         self._prompt, self._sampler, self._stopper = prompt, sampler, stopper
-        self._drafters, self._pricing, self._min_draft = drafters, pricing, min_draft
+        self._drafters, self._ledger, self._min_draft = drafters, ledger, min_draft
         self._end = len(prompt) + stopper.remaining
         self.chunks: deque[Chunk] | None = deque() if streams else None
         self.error: Exception | None = None
@@ -98,7 +99,7 @@ class Sequence:
         finally:
             self.error, self.is_done = error, True
             # Finished sequences are kept by the thousand, and these grow with the vocabulary.
-            for name in ("_sampler", "_stopper", "_logits", "_proposal"):
+            for name in ("_sampler", "_stopper", "_logits", "_proposal", "_ledger"):
                 vars(self).pop(name, None)
 
     def note_read(self, chunk: Part) -> None:
@@ -108,8 +109,9 @@ class Sequence:
 
     def propose(self, share: Share) -> Part:
         assert self.track and self._drafter
-        limits = self._pricing.limits(self.track, share, self._end)
+        limits = self._ledger.limits(self.track, share, self._end)
         self._proposal = loop.propose(self._drafter, self, limits, self._min_draft)
+        self._ledger.note(self.track, share, self._proposal.draft.size)
         return self.track.stage(self._proposal.draft)
 
     def settle(self, logits: NodeLogits) -> None:
@@ -121,6 +123,7 @@ class Sequence:
         if self.chunks is not None:
             self.chunks += chunks
         if stopper.reason:
+            self._ledger.close(self.answer)
             self.finish()
 
     # The rest is what the loop asks of its target.

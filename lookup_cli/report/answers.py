@@ -69,6 +69,8 @@ def summary_of(result: Mapping[str, Any]) -> str:
         parts.append(f"accepted {num_accepted} of {num_drafted} ({num_accepted / num_drafted:.0%})")
     if num_drafted and result["estimated_speedup"]:
         parts.append(f"about {result['estimated_speedup']:.2f}x plain")
+    if cause := result.get("why_no_draft"):
+        parts.append(f"nothing drafted ({cause})")
     if reason := _STOPS.get(result["stop_reason"]):
         parts.append(reason)
     return ", ".join(parts)
