@@ -67,7 +67,7 @@ class Cache:
 
     def check_fits(self, vocabulary: Vocabulary) -> None:
         check_same_tokenizer(self.path, self.vocabulary, vocabulary)
-        max_token = max(self._stored.max_token, int(self.learned.history.tokens.max(initial=-1)))
+        max_token = max(self._stored.max_token, self.learned.max_token)
         check_ids_fit(self.path, max_token, vocabulary)
 
     def stored_tables(self) -> Iterator[Table]:

@@ -1,4 +1,4 @@
-"""What a dynamic .lkc remembers besides counts: recent runs, and the weights of `auto`."""
+"""What a dynamic .lkc remembers besides counts: recent runs, logits, and `auto`'s weights."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cache_formats.container import Container, ContainerWriter
+from cache_formats.expectations import (
+    Expected,
+    newest,
+    nothing_expected,
+    read_expected,
+    write_expected,
+)
 from cache_formats.tables import BREAK, MAX_TOKEN, Table, Tokens, count_ngrams
 
 MAX_HISTORY_TOKENS = 1 << 19
@@ -66,12 +73,23 @@ class Learned:
     history: History = field(default_factory=History)
     # By the name of the network's shape: weights fit only the shape that learned them.
     weights: dict[str, NDArray[np.float32]] = field(default_factory=dict)
+    expected: Expected = field(default_factory=nothing_expected)
 
     def __bool__(self) -> bool:
-        return bool(self.history or self.weights)
+        return bool(self.history or self.weights or len(self.expected))
+
+    @property
+    def max_token(self) -> int:
+        return int(
+            max(self.history.tokens.max(initial=-1), self.expected["tokens"].max(initial=-1))
+        )
 
     def followed_by(self, later: "Learned") -> "Learned":
-        return Learned(self.history.followed_by(later.history), self.weights | later.weights)
+        return Learned(
+            self.history.followed_by(later.history),
+            self.weights | later.weights,
+            newest(self.expected, later.expected),
+        )
 
 
 def write_learned(writer: ContainerWriter, learned: Learned) -> None:
@@ -80,6 +98,7 @@ def write_learned(writer: ContainerWriter, learned: Learned) -> None:
         writer.add("history.lengths", [learned.history.lengths.astype("<i4").tobytes()])
     for shape, values in sorted(learned.weights.items()):
         writer.add(_WEIGHTS + shape, [values.astype("<f4").tobytes()])
+    write_expected(writer, learned.expected)
 
 
 def read_learned(container: Container) -> Learned:
@@ -99,4 +118,4 @@ def read_learned(container: Container) -> Learned:
     }
     if not all(np.isfinite(values).all() for values in weights.values()):
         raise container.damaged("its weights are not all numbers")
-    return Learned(History(tokens, lengths.reshape(-1, 2)), weights)
+    return Learned(History(tokens, lengths.reshape(-1, 2)), weights, read_expected(container))

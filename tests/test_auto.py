@@ -151,7 +151,7 @@ def test_history_and_weights_last_and_merge(lookup):
     for name, part in (("a.lkc", TEXT[:150]), ("b.lkc", TEXT[150:])):
         add_to_dynamic(
             Path(name),
-            Learned(History.of([Run(part[:1], part[1:])]), drafter.learned_weights()),
+            Learned(History.of([Run(part[:1], part[1:])]), drafter.learned().weights),
             VOCABULARY,
         )
     assert lookup("merge", "a.lkc", "b.lkc", "both.lkc").status == 0

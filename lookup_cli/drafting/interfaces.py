@@ -8,6 +8,7 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
+from cache_formats.learned import Learned
 from cache_formats.tables import Tokens
 
 ROOT = -1  # The node of the last real token, from which every draft grows.
@@ -106,7 +107,7 @@ class Drafter(Protocol):
 
 @runtime_checkable
 class Learner(Protocol):
-    """A drafter that learns from each request. A dynamic .lkc keeps its weights."""
+    """A drafter that learns from each request. A dynamic .lkc keeps that."""
 
     def sibling(self) -> Drafter:
         """Return a drafter for another request at the same time, which shares what is learned."""
@@ -114,7 +115,8 @@ class Learner(Protocol):
     def finish(self) -> None:
         """The request has ended, so the others may draw on it."""
 
-    def learned_weights(self) -> dict[str, NDArray[np.float32]]: ...
+    def learned(self) -> Learned:
+        """All but the history, which the session has."""
 
 
 class Target(Protocol):

@@ -107,9 +107,9 @@ class Session:
                     np.array(e.sequence.answer.tokens[e.num_saved :], np.int32) for e in entries
                 ]
                 first = self._drafters.first
-                weights = first.learned_weights() if isinstance(first, Learner) else {}
+                learned = first.learned() if isinstance(first, Learner) else Learned()
             runs = [Run(e.prompt, new) for e, new in zip(entries, answers, strict=True)]
-            learned = Learned(History.of(runs), weights)
+            learned = replace(learned, history=History.of(runs))
             add_to_dynamic(self.files.dynamic, learned, self.model.tokenizer.vocabulary)
             self._unsaved[: len(entries)] = [
                 _Unsaved(NO_TOKENS, entry.sequence, entry.num_saved + len(new))

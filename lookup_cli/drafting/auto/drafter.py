@@ -4,14 +4,13 @@ import math
 
 import numpy as np
 
-from cache_formats.learned import History
+from cache_formats.learned import History, Learned
 from cache_formats.tables import NO_TOKENS, Tokens
 from lookup_cli.drafting.auto import napping, planner, recycling
 from lookup_cli.drafting.auto.experience import ONE_BREAK, Experience
 from lookup_cli.drafting.auto.layout import (
     MAX_CANDIDATES,
     TRAIL_SIZE,
-    Floats,
     Stores,
     new_position,
 )
@@ -23,8 +22,9 @@ from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation
 
 LEARNING_RATES = (0.003, 0.1)  # Of the network, and of the tokens' biases.
-# Of accepted tokens, and again of rejected ones. Each takes a pass over the vocabulary.
-_MAX_RECYCLED_ROWS = 4
+# A row of logits takes a pass over the vocabulary, so a very short step keeps only some. The
+# limit holds for accepted tokens, and again for rejected ones.
+_MIN_ROWS, _ROWS_PER_SECOND = 4, 1000
 
 
 class AutoDrafter:
@@ -44,6 +44,7 @@ class AutoDrafter:
         self.rate = 1.0  # The last draft's expected tokens per plain step.
         self._num_unlearned = 0
         self._is_steep = self._may_nap = False
+        self._max_rows = _MIN_ROWS
         self._stakes = Stakes()
         self._cost = np.ones(1)
         self._tree = planner.new_tree(self._max_nodes)
@@ -63,9 +64,12 @@ class AutoDrafter:
     def sibling(self) -> "AutoDrafter":
         return type(self)(*self._made_from, self._experience)
 
-    def learned_weights(self) -> dict[str, Floats]:
+    def learned(self) -> Learned:
         self._catch_up()
-        return {SHAPE_NAME: self.weights.ravel().copy()}
+        return Learned(
+            weights={SHAPE_NAME: self.weights.ravel().copy()},
+            expected=recycling.written(self._experience.expectations),
+        )
 
     def finish(self) -> None:
         self._catch_up()
@@ -141,6 +145,7 @@ class AutoDrafter:
     def _note_prices(self, limits: Limits) -> None:
         if limits.cost is not self._cost:
             self._cost, self._is_steep = limits.cost, napping.is_steep(limits)
+            self._max_rows = max(_MIN_ROWS, int(_ROWS_PER_SECOND * limits.plain_seconds))
             self._may_nap = self._is_steep and limits.plain_seconds < napping.SLOW_STEP_SECONDS
 
     def _naps(self) -> bool:
@@ -171,7 +176,7 @@ class AutoDrafter:
                 accepted.append(node)
             else:
                 rejected.append(node)
-        nodes = rejected[:_MAX_RECYCLED_ROWS] + accepted[-_MAX_RECYCLED_ROWS:]
+        nodes = rejected[: self._max_rows] + accepted[-self._max_rows :]
         keys = np.array([endings[node] for node in nodes], np.int32)
         expected, chances = logits.top(nodes, recycling.NUM_EXPECTED)
         recycling.remember(self._stores.expectations, keys, expected, chances)

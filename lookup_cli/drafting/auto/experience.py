@@ -20,7 +20,7 @@ ONE_BREAK = np.array([BREAK], np.int32)
 class Experience:
     def __init__(self, knowledge: Knowledge) -> None:
         self.weights = _initial_weights(knowledge)
-        self.expectations = recycling.new_expectations()
+        self.expectations = recycling.new_expectations(knowledge.learned.expected)
         self.logs = new_log(), new_log()  # Earlier answers, and earlier prompts.
         self.remember(knowledge.learned.history)
 

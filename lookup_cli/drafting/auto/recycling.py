@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cache_formats.expectations import ANY, RECORD, Expected
 from cache_formats.hashing import extend_hash, place_of
 from cache_formats.tables import Tokens
 from lookup_base.jit import inline, kernel
@@ -17,13 +18,40 @@ NUM_EXPECTED = 4
 # what the model expected after a rejected token over to the token that replaced it.
 NUM_KEY_KINDS = 3
 KEY_TOKENS = 3
-_ENTRY = np.dtype(
-    [("key", np.int32), ("tokens", np.int32, NUM_EXPECTED), ("chances", np.float32, NUM_EXPECTED)]
-)
+_FIELDS = ["after", "tokens", "chances"]
+_IS_IN_KEY = np.array([[0, 0, 1], [0, 1, 1], [1, 1, 0]], bool)
+# Only an entry that this process has written has an `after`, so only those are saved.
+_ENTRY = np.dtype([("key", np.int32), *RECORD.descr])
 
 
-def new_expectations() -> Expectations:
-    return np.zeros(1 << 16, _ENTRY)
+def new_expectations(stored: Expected) -> Expectations:
+    table = np.zeros(1 << 16, _ENTRY)
+    table["after"] = ANY
+    for kind, is_in_key in enumerate(_IS_IN_KEY):
+        if len(records := stored[_have_key(stored, is_in_key)]):
+            _restore(table, kind, *(np.ascontiguousarray(records[name]) for name in _FIELDS))
+    return table
+
+
+def written(table: Expectations) -> Expected:
+    is_written = np.any([_have_key(table, is_in_key) for is_in_key in _IS_IN_KEY], axis=0)
+    return table[is_written][_FIELDS].astype(RECORD)
+
+
+def _have_key(records: Expected, is_in_key: NDArray[np.bool_]) -> Any:
+    return ((records["after"] >= 0) == is_in_key).all(axis=1)
+
+
+@kernel
+def _restore(
+    table: Expectations, kind: int, after: Tokens, tokens: Tokens, chances: Floats
+) -> None:
+    for row in range(len(after)):
+        slot, key = find_entry(table, after[row], KEY_TOKENS, kind)
+        entry = table[slot]
+        entry.key = key
+        for place in range(NUM_EXPECTED):
+            entry.tokens[place], entry.chances[place] = tokens[row, place], chances[row, place]
 
 
 @inline
@@ -43,6 +71,8 @@ def remember(table: Expectations, endings: Tokens, tokens: Tokens, chances: Floa
             entry = table[slot]
             kept = 0.5 if entry.key == key else 0.0
             entry.key = key
+            for place in range(KEY_TOKENS):
+                entry.after[place] = endings[row, place] if _IS_IN_KEY[kind, place] else ANY
             for place in range(NUM_EXPECTED):
                 entry.chances[place] *= kept
             for rank in range(NUM_EXPECTED):
