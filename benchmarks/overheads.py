@@ -13,10 +13,9 @@ from harness import arguments, print_markdown
 from cache_formats.dynamic import add_to_dynamic
 from cache_formats.learned import MAX_HISTORY_TOKENS, History, Learned, Run
 from lookup_base.jit import clock
-from lookup_cli.corpus.settings import Reading
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation, make_drafter
-from lookup_cli.engine.draft_files import DraftFiles, read_references
+from lookup_cli.engine.draft_files import DraftFiles, open_knowledge
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
@@ -53,7 +52,7 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="a megabyte of text")
     options = parser.parse_args()
     model = LoadedModel(options.model, Engine())
-    (tokens,) = read_references([options.text], Reading(), model.tokenizer)
+    (tokens,) = open_knowledge(DraftFiles(references=(options.text,)), model.tokenizer).references
     with tempfile.TemporaryDirectory() as folder:
         dynamic, reference = Path(folder, "full.lkc"), Path(folder, "reference.txt")
         runs = [
