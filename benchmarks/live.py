@@ -6,32 +6,42 @@ exactly their live steps, priced by the measured cost curve, with their own time
 
 import itertools
 import json
+import statistics
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from harness import arguments, model_path, print_machine, print_markdown
+from harness import arguments, model_path, print_machine, print_markdown, spread
 
 from cache_formats.tables import Tokens
 from lookup_cli.decoding.replay import Recording, replay, replay_limits
 from lookup_cli.drafting.knowledge import Knowledge
-from lookup_cli.drafting.settings import Speculation, make_drafter
+from lookup_cli.drafting.settings import PLAIN, Speculation, make_drafter
+from lookup_cli.engine.answer import Answer
 from lookup_cli.engine.draft_files import DraftFiles
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
-from lookup_cli.jobs.bench import Bench
-from lookup_cli.jobs.progress import SILENT
+from lookup_cli.engine.session import Session
+from lookup_cli.jobs.bench import loops
 from lookup_cli.llama.settings import Engine, Sampling
 
 KINDS = ("conversation", "translation", "summarization", "qa", "math_reasoning", "rag")
 PER_KIND = 8
-REQUEST = Request(max_tokens=128, sampling=Sampling(temperature=0))
+MAX_TOKENS = 128
+# Plain steps by a step's tokens, with AVX-512 VNNI and memory of 28 GB/s. Past 16, in proportion.
+USUAL_COSTS = {1: 1.0, 2: 1.01, 4: 1.05, 8: 1.28, 16: 2.30, 64: 9.2}
 FIXED = [
     Speculation(spec_type=name, draft_n_max=length)
     for name, length in itertools.product(
         ("ngram-cache", "prompt-lookup"), (1, 2, 3, 5, 7, 11, 15, 23, 31)
     )
 ]
+
+
+class Trial(NamedTuple):
+    prompt: Tokens
+    plain: Answer
+    drafted: list[Answer]
 
 
 def prompt_sets(folder: Path) -> dict[str, list[str]]:
@@ -48,62 +58,90 @@ def prompt_sets(folder: Path) -> dict[str, list[str]]:
     }
 
 
-def best_fixed(model: LoadedModel, prompts: list[Tokens], answers: list[list[int]]) -> str:
-    speedups = np.zeros((len(prompts), len(FIXED)))
-    for row, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
-        cost = model.cost_curve().relative(len(prompt) + len(answer) // 2)
+def best_fixed(model: LoadedModel, trials: list[Trial]) -> str:
+    speedups = np.zeros((len(trials), len(FIXED)))
+    for row, (prompt, plain, _) in enumerate(trials):
+        cost = model.cost_curve().relative(len(prompt) + len(plain.tokens) // 2)
         for column, choice in enumerate(FIXED):
-            request = Recording(prompt, np.array(answer, np.int32))
+            request = Recording(prompt, np.array(plain.tokens, np.int32))
             figures = replay(make_drafter(choice, Knowledge()), [request], replay_limits(cost))
-            speedups[row, column] = len(answer) / sum(
+            speedups[row, column] = len(plain.tokens) / sum(
                 cost[k] * n for k, n in figures.steps_by_sent.items()
             )
-    medians = np.median(speedups, axis=0)
-    best = FIXED[medians.argmax()]
-    return f"{medians.max():.3f} (`{best.spec_type}`, {best.max_length})"
+    return f"{np.median(speedups, axis=0).max():.2f}"
 
 
-def wall(row: dict[str, Any]) -> str:
-    return f"{row['speedup']:.2f} ({row['speedup_min']:.2f}–{row['speedup_max']:.2f})"
+def run_trial(
+    model: LoadedModel, prompt: Tokens, request: Request, choices: list[Speculation], number: int
+) -> Trial:
+    """Plain decoding runs between the others, which change sides from prompt to prompt."""
+    answers = {}
+    for choice in [choices[0], PLAIN, *choices[1:]][:: -1 if number % 2 else 1]:
+        if helper := model.draft_model(choice):
+            helper.forget()  # Or it would not have to read the prompt.
+        answers[choice] = Session(model, choice, DraftFiles()).generate(prompt, request).finish()
+    return Trial(prompt, answers[PLAIN], [answers[choice] for choice in choices])
+
+
+def speedup(plain: Answer, answer: Answer) -> float:
+    return answer.tokens_per_second / plain.tokens_per_second
+
+
+def at_usual_costs(plain: Answer, answer: Answer) -> float:
+    sent = answer.figures.steps_by_sent
+    costs = np.interp(np.add(list(sent), 1), list(USUAL_COSTS), list(USUAL_COSTS.values()))
+    own = answer.figures.draft_seconds * plain.tokens_per_second
+    return float(len(answer.tokens) / (costs @ list(sent.values()) + own))
+
+
+def cells(model: LoadedModel, trials: list[Trial]) -> list[object]:
+    straight = [trial for trial in trials if not loops(trial.plain.tokens)]
+    columns = [[(t.plain, t.drafted[n]) for t in straight] for n in range(len(trials[0].drafted))]
+    errors = [(a.estimated_speedup or 1) / speedup(p, a) - 1 for c in columns for p, a in c]
+    own = statistics.mean(a.figures.draft_seconds / a.decode_seconds for _, a in columns[0])
+    num_same = sum(all(a.tokens == t.plain.tokens for a in t.drafted) for t in trials)
+    return [
+        *(spread([speedup(*pair) for pair in column]) for column in columns),
+        "; ".join(f"{statistics.median(at_usual_costs(*p) for p in c):.2f}" for c in columns),
+        best_fixed(model, straight),
+        f"{own:.1%}",
+        f"{statistics.median(errors):+.0%} ({min(errors):+.0%} to {max(errors):+.0%})",
+        f"{num_same} of {len(trials)}",
+        len(trials) - len(straight),
+    ]
 
 
 def main() -> None:
     parser = arguments(__doc__, "HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("prompts", type=Path, help="has rewrite.jsonl and spec_bench.jsonl")
     parser.add_argument("--sets", nargs="+", default=["rewrite", *KINDS])
-    parser.add_argument(
-        "--draft-model", type=model_path, help="also time auto with it, on Spec-Bench"
-    )
-    parser.add_argument("--limit", type=int, help="prompts of each kind")
+    parser.add_argument("--draft-model", type=model_path, help="also time auto with it")
+    parser.add_argument("--limit", type=int, default=PER_KIND, help="prompts of each kind")
+    parser.add_argument("--temp", type=float, default=0)
+    parser.add_argument("--kernels", default="auto")
     options = parser.parse_args()
     print_machine()
-    model, sets = LoadedModel(options.model, Engine()), prompt_sets(options.prompts)
+    model = LoadedModel(options.model, Engine(kernels=options.kernels))
+    sets, choices = prompt_sets(options.prompts), {"`auto`": Speculation()}
+    if options.draft_model:
+        choices["with `-md`"] = Speculation(draft_model=str(options.draft_model))
+    for choice in choices.values():
+        Session(model, choice, DraftFiles()).warm_up()
 
-    def rows() -> Any:
-        for name in options.sets:
-            prompts = [
-                model.template.encode([{"role": "user", "content": text}])
-                for text in sets[name][: options.limit]
-            ]
-            contenders = {"auto": Speculation()}
-            if options.draft_model and name in KINDS:
-                contenders["helped"] = Speculation(draft_model=str(options.draft_model))
-            result = Bench(model, DraftFiles(), REQUEST).run(prompts, contenders, False, SILENT)
-            control, auto, *helped = result["results"]
-            yield [
-                name,
-                f"**{auto['modelled_speedup']:.3f}**",
-                wall(auto),
-                wall(control),
-                best_fixed(model, prompts, result["plain_tokens"]),
-                "".join(f"{row['modelled_speedup']:.3f}; {wall(row)}" for row in helped),
-                f"{auto['draft_share']:.1%}",
-                f"{min(row['n_identical'] for row in result['results'])} of {len(prompts)}",
-                len(result["looping"]),
-            ]
+    def row(name: str) -> list[object]:
+        trials = []
+        for number, text in enumerate(sets[name][: options.limit]):
+            prompt = model.template.encode([{"role": "user", "content": text}])
+            sampling = Sampling(temperature=options.temp, seed=number)
+            request = Request(max_tokens=MAX_TOKENS, sampling=sampling)
+            trials.append(run_trial(model, prompt, request, list(choices.values()), number))
+        return [name, *cells(model, trials)]
 
-    header = ["prompts", "`auto`, by the curve", "by wall time", "control", "best fixed length"]
-    print_markdown([*header, "with `-md`", "own time", "identical", "loop"], rows())
+    rest = ["at the usual costs", "best fixed length", "own time", "estimate", "identical", "loop"]
+    print_markdown(["prompts", *choices, *rest], map(row, options.sets))
+    seconds = model.cost_curve().seconds(400)
+    costs = ", ".join(f"{seconds[size - 1] / seconds[0]:.2f}" for size in (2, 4, 8, 16))
+    print(f"A plain step takes {1e3 * seconds[0]:.0f} ms. Steps of 2, 4, 8 and 16 cost {costs}.")
 
 
 if __name__ == "__main__":

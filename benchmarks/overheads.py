@@ -21,6 +21,7 @@ from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
 from lookup_cli.llama.binding_peer import BindingPeer
 from lookup_cli.llama.settings import Engine, Sampling
+from lookup_cli.llama.tokenizer import Tokenizer
 
 HELP = (sys.executable, "-m", "lookup_cli", "--help")
 
@@ -47,6 +48,11 @@ def plain_beside_the_binding(model: LoadedModel) -> str:
     return f"{statistics.median(ratios):.2f}×"
 
 
+def start_with_common_text(model: LoadedModel) -> None:
+    tokenizer = Tokenizer(model.gguf)  # A new one, whose common text is not known yet.
+    make_drafter(Speculation(), open_knowledge(DraftFiles(), tokenizer))
+
+
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("text", type=Path, help="a megabyte of text")
@@ -71,6 +77,11 @@ def main() -> None:
                 "plain decoding's speed, beside llama-cpp-python's",
                 plain_beside_the_binding(model),
                 "0.9×",
+            ),
+            (
+                "what the common text adds to `auto`'s start",
+                seconds(lambda: start_with_common_text(model)),
+                "0.2 s",
             ),
             (
                 "starting `auto` with a full dynamic `.lkc`",

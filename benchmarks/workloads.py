@@ -21,6 +21,7 @@ from lookup_cli.drafting.auto.drafter import AutoDrafter
 from lookup_cli.drafting.auto.network import NUM_ROWS, SHAPE_NAME
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation, make_drafter
+from lookup_cli.engine.draft_files import DraftFiles, open_knowledge
 from lookup_cli.jobs.progress import SILENT
 from lookup_cli.jobs.recordings import Chunking, Recordings
 from lookup_cli.llama.tokenizer import Tokenizer
@@ -39,10 +40,11 @@ PEERS = {
 MIN_SAMPLES = 500
 
 
-def held_out(folder: Path, workload: Path) -> Knowledge:
+def held_out(folder: Path, workload: Path, tokenizer: Tokenizer) -> Knowledge:
     trained = np.load(folder / f"without-{workload.stem}.npy")
     weights = np.pad(trained, [(0, NUM_ROWS - len(trained)), (0, 0)])
-    return Knowledge(has_dynamic=True, learned=Learned(weights={SHAPE_NAME: weights.ravel()}))
+    learned = Learned(weights={SHAPE_NAME: weights.ravel()})
+    return replace(open_knowledge(DraftFiles(), tokenizer), has_dynamic=True, learned=learned)
 
 
 def speedups(
@@ -77,9 +79,9 @@ def calibration_gap(knowledge: Knowledge, requests: list[Recording]) -> float:
 def measure(
     model: Path, weights: Path, with_peers: bool, workload: Path
 ) -> tuple[dict[str, list[float]], float]:
-    corpus = Corpus([Input(workload)], Reading())
-    requests = list(Recordings(corpus, Tokenizer.open(model), Chunking()).read(SILENT))
-    knowledge = held_out(weights, workload)
+    corpus, tokenizer = Corpus([Input(workload)], Reading()), Tokenizer.open(model)
+    requests = list(Recordings(corpus, tokenizer, Chunking()).read(SILENT))
+    knowledge = held_out(weights, workload, tokenizer)
     rows = {
         name: np.max([speedups(choice, knowledge, requests) for choice in choices], axis=0).tolist()
         for name, choices in PEERS.items()

@@ -92,7 +92,8 @@ def test_random_tokens_draft_next_to_nothing(vocabulary):
 
 def test_the_length_follows_the_cost_curve():
     drafter = AutoDrafter(Speculation(), Knowledge())
-    drafter.sync(as_array([*TEXT, *TEXT[:40]]))
+    drafter.sync(TEXT)
+    drafter.commit(TEXT[:40], None)
     dip = np.full(100, 50.0)
     dip[[0, 7]] = 1, 2
     sizes = [
@@ -199,3 +200,28 @@ def test_top_logits_equal_a_softmax(values):
     softmax = np.exp(logits[0] - logits.max()) / np.exp(logits[0] - logits.max()).sum()
     assert chances[0, : len(values)] == pytest.approx(np.sort(softmax)[::-1][:4], abs=0.02)
     assert softmax[tokens[0, 0]] == pytest.approx(softmax.max(), rel=1e-4)
+
+
+def test_a_first_answer_draws_on_the_common_text(tokenizer):
+    answer = tokenizer.encode(b"Here are some tips that can help you get started with your plan.")
+    warm = open_knowledge(DraftFiles(), tokenizer)
+    figures = replayed([([1], answer)], warm, GPU)
+    assert figures.accepted_by_source[Source.COMMON] == figures.num_accepted >= 3
+    assert replayed([([1], answer)], Knowledge(), GPU).num_accepted == 0
+    assert not AutoDrafter(Speculation(), warm).learned().history
+
+
+def test_with_no_match_it_guesses_frequent_tokens_and_one_that_was_passed_over():
+    common = as_array([token for other in range(1000, 3000) for token in (other, 7)])
+    drafter = AutoDrafter(Speculation(), Knowledge(common=lambda: common))
+    logits = np.zeros((1, 500), np.float32)
+    logits[0, [4, 77]] = 20
+    drafter.sync(as_array([1, 2, 3]))
+    drafter.commit(as_array([4]), NodeLogits(logits, ROOT))
+    drafter.commit(as_array([5]), None)
+    assert {7, 77} <= set(drafter.position.tokens[: drafter.num_candidates])
+
+
+def test_history_serves_when_stored_weights_no_longer_fit():
+    learned = Learned(History.of([Run(TEXT[:1], TEXT[1:])]), {"auto-1": np.ones(9, np.float32)})
+    assert replayed([([], TEXT)], Knowledge(learned=learned)).num_accepted > 150

@@ -3,22 +3,17 @@
 import functools
 import json
 
-import numpy as np
 import pytest
 from prompts import CODE
 from tiny_models import write_model
 
 from lookup_cli.constraints.structure import Schema
-from lookup_cli.decoding.cost_curve import CostCurve
-from lookup_cli.drafting.interfaces import Source
 from lookup_cli.drafting.settings import Speculation
-from lookup_cli.engine import loaded_model
 from lookup_cli.engine.draft_files import DraftFiles
-from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
 from lookup_cli.jobs.configs import combine, load_config, prepared
-from lookup_cli.llama.settings import Engine, Sampling
+from lookup_cli.llama.settings import Sampling
 
 PEOPLE = '{"name": "Ada", "city": "London", "age": 36}\n' * 4
 SCHEMA = Schema({"type": "object", "required": ["name", "age"]}, "schema")
@@ -193,22 +188,3 @@ def test_another_tokenizer_and_clashes_are_refused(lookup, model_path):
         "-md", "--spec-type", status=2
     )
     lookup(*flags, "--spec-type", "draft-model").assert_refused("-md", status=2)
-
-
-@pytest.mark.parametrize(("helper_seconds", "pays"), [(0.001, True), (0.2, False)])
-def test_auto_uses_a_draft_model_only_where_it_pays(monkeypatch, helper_seconds, pays):
-    class Fixed(CostCurve):
-        def observe(self, *_):
-            pass
-
-    curves = iter([Fixed.guess(0.1, 0.15), Fixed.guess(helper_seconds, 2 * helper_seconds)])
-    monkeypatch.setattr(loaded_model, "load_curve", lambda _: next(curves))
-    path = write_model("a.gguf", "llama")
-    session = Session(
-        LoadedModel(path, Engine(threads=1)),
-        Speculation(draft_model=str(path), draft_p_min=0),
-        DraftFiles(),
-    )
-    request = Request(max_tokens=12, sampling=Sampling(temperature=0, ignore_eos=True))
-    figures = session.generate(np.arange(100, 110, dtype=np.int32), request).finish().figures
-    assert (figures.accepted_by_source[Source.DRAFT_MODEL] > 0) == pays

@@ -1,5 +1,6 @@
 """Positions for training: the features that `auto` saw, and the token that came."""
 
+import itertools
 import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -11,7 +12,7 @@ import numpy as np
 from cache_formats.cache import Cache, write_cache
 from cache_formats.identity import Format
 from cache_formats.packed import Packed
-from cache_formats.tables import BREAK, Tokens, count_ngrams
+from cache_formats.tables import BREAK, NO_TOKENS, Tokens, count_ngrams
 from lookup_cli.chat.template import ChatTemplate
 from lookup_cli.corpus.documents import Corpus
 from lookup_cli.corpus.settings import Input, Reading
@@ -22,6 +23,7 @@ from lookup_cli.drafting.interfaces import Limits
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation
 from lookup_cli.engine.answer import Answer
+from lookup_cli.engine.common_text import common_tokens
 from lookup_cli.engine.drafters import Drafters
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
@@ -45,11 +47,14 @@ class Harvest(NamedTuple):
     samples: list[np.ndarray]
     share: float  # Of the positions, how many to keep.
     rng: np.random.Generator
+    common: Tokens = NO_TOKENS
 
 
 class Recorder(AutoDrafter):
     def __init__(self, knowledge: Knowledge, harvest: Harvest) -> None:
-        super().__init__(Speculation(), knowledge)
+        # A replay of token ids has no common text.
+        common = harvest.common if harvest.rng.random() < 0.8 else NO_TOKENS
+        super().__init__(Speculation(), replace(knowledge, common=lambda: common))
         self._recording = harvest
 
     def _note_prices(self, limits: Limits) -> None:
@@ -58,7 +63,7 @@ class Recorder(AutoDrafter):
         self._may_nap = False
 
     def learn(self, tokens: Tokens) -> None:
-        samples, share, rng = self._recording
+        samples, share, rng, _ = self._recording
         for index, token in enumerate(tokens.tolist()):
             super().learn(tokens[index : index + 1])
             if self.num_candidates and rng.random() < share:
@@ -102,12 +107,13 @@ def _counts(
 
 
 def replayed_samples(
-    recordings: list[Recording], foreign: list[Recording], wanted: int
+    recordings: list[Recording], foreign: list[Recording], common: Tokens, wanted: int
 ) -> np.ndarray:
     """Replay one workload in each way that users run: with history, without, and with caches."""
     num_tokens = sum(len(recording.completion) for recording in recordings)
-    harvest = Harvest([], min(1, 0.5 * wanted / num_tokens), np.random.default_rng(0))
-    _replay(recordings, Knowledge(), harvest)
+    harvest = Harvest([], min(1, 0.5 * wanted / num_tokens), np.random.default_rng(0), common)
+    _replay(recordings, Knowledge(), harvest._replace(share=harvest.share * 0.7))
+    _replay(recordings, Knowledge(), harvest._replace(share=harvest.share * 0.3, common=NO_TOKENS))
     thirds = [
         recordings[len(recordings) * n // 3 : len(recordings) * (n + 1) // 3] for n in range(3)
     ]
@@ -132,18 +138,19 @@ def replayed_samples(
     return np.stack(harvest.samples)
 
 
-def random_samples() -> np.ndarray:
+def random_samples(common: Tokens) -> np.ndarray:
     """Text with no pattern, so that chance matches are seen for what they are."""
     harvest = Harvest([], 0.5, np.random.default_rng(0))
-    for size in (10, 100, 1000, 50_000):
-        ids = harvest.rng.integers(0, size, (4, 3000), np.int32)
+    for size, known in itertools.product((10, 100, 1000, 49_000), (NO_TOKENS, common)):
+        harvest = harvest._replace(common=known)
+        ids = harvest.rng.integers(0, size, (4, 1500), np.int32)
         _replay((Recording(row[:1], row[1:]) for row in ids), Knowledge(), harvest)
     return np.stack(harvest.samples)
 
 
 def live_samples(model: LoadedModel, prompts: Iterable[str], max_tokens: int) -> np.ndarray:
     """Let a real model answer, so that the weights learn what its logits are worth."""
-    harvest = Harvest([], 1, np.random.default_rng(0))
+    harvest = Harvest([], 1, np.random.default_rng(0), common_tokens(model.tokenizer))
     template = ChatTemplate(model.tokenizer)
     for number, text in enumerate(prompts):
         prompt = template.encode([{"role": "user", "content": text}])

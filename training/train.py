@@ -18,13 +18,14 @@ from fit import fit
 from samples import live_samples, random_samples, read_requests, replayed_samples
 
 from lookup_cli.decoding.replay import Recording
+from lookup_cli.engine.common_text import common_tokens
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.llama.settings import Engine
 from lookup_cli.models.hub import fetch_model
 
 SHIPPED = Path(__file__).parent.parent / "lookup_cli/drafting/auto/weights.npy"
 # Each model, and how many prompts of each workload it answers. Prose gets twice as many.
-LIVE_MODELS = {"HuggingFaceTB/SmolLM2-135M-Instruct": 10, "HuggingFaceTB/SmolLM2-360M-Instruct": 6}
+LIVE_MODELS = {"HuggingFaceTB/SmolLM2-135M-Instruct": 10, "HuggingFaceTB/SmolLM2-360M-Instruct": 8}
 LIVE_TOKENS = 128
 LIVE_REPEATS = 3  # Live samples are few, and the only ones with logits.
 MAX_LIVE_PROMPT = 1200
@@ -63,6 +64,7 @@ def collect(options: argparse.Namespace) -> dict[str, np.ndarray]:
         LoadedModel(fetch_model(name), Engine()): count for name, count in LIVE_MODELS.items()
     }
     tokenizer = next(iter(models)).tokenizer
+    common = common_tokens(tokenizer)
     avoid = "".join(path.read_text() for path in options.avoid)
     prose: list[Recording] = read_requests(options.prose, tokenizer)
     pieces = [
@@ -80,14 +82,14 @@ def collect(options: argparse.Namespace) -> dict[str, np.ndarray]:
         print(f"{name}: {[len(part) for part in parts]} samples", flush=True)
         return np.concatenate(parts)
 
-    make = partial(replayed_samples, pieces, prose[12:], 30_000)
+    make = partial(replayed_samples, pieces, prose[12:], common, 30_000)
     samples = {
-        "random": kept(options.work / "random.npy", random_samples),
+        "random": kept(options.work / "random.npy", partial(random_samples, common)),
         "prose": with_live("prose", make, prose_prompts(options.prose)),
     }
     for path in options.workloads:
         recordings = read_requests(path, tokenizer)
-        make = partial(replayed_samples, recordings, prose, SAMPLES_PER_WORKLOAD)
+        make = partial(replayed_samples, recordings, prose, common, SAMPLES_PER_WORKLOAD)
         samples[path.stem] = with_live(path.stem, make, workload_prompts(path, avoid))
     return samples
 

@@ -2,12 +2,10 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
-from cache_formats.tables import NO_TOKENS, Tokens
-from lookup_cli.drafting.growing import with_room
+from cache_formats.tables import Tokens
 from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, Source, StepLogits
 from lookup_cli.drafting.knowledge import Exploring, Knowledge
+from lookup_cli.drafting.model_view import ModelView
 from lookup_cli.drafting.settings import Speculation
 
 _DEFAULT_P_MIN = 0.75
@@ -31,43 +29,21 @@ class DraftModelDrafter:
         self._p_min = default if speculation.draft_p_min is None else speculation.draft_p_min
         self._grown = Draft(self._max_depth * self._top_k)  # What the draft model has read.
         self._draft = Draft(self._max_nodes)
-        self._tokens: Tokens = NO_TOKENS
-        self._length = self._start = 0  # It sees the tokens from `_start` on.
-        self.lag = 0  # Real tokens that it has not been given.
-        self._has_proposed = False
-
-    @property
-    def length(self) -> int:
-        return self._length - self._start
+        self._view = ModelView(self.model)
 
     def sync(self, tokens: Tokens) -> None:
-        self._length = self._start = self.lag = 0
-        self._has_proposed = False
-        self.commit(tokens, None)
+        self._view.sync(tokens)
 
     def propose(self, limits: Limits) -> Draft:
         self._draft.size = 0
-        if limits.max_nodes and limits.max_depth and self._max_depth:
-            size = self.model.context_size
-            if self.length + min(len(self._grown.tokens), size // 4) >= size:
-                self._start = self._length - size // 2  # A shorter context keeps the latest half.
-            depth, top_k = (
-                min(self._max_depth, limits.max_depth),
-                min(self._top_k, limits.max_branches),
-            )
-            with self.model.after(self._tokens[self._start : self._length]) as exploring:
-                guesses = self._grow(exploring, depth, top_k)
+        if limits.max_nodes and (depth := min(self._max_depth, limits.max_depth)):
+            with self._view.explore(len(self._grown.tokens)) as exploring:
+                guesses = self._grow(exploring, depth, min(self._top_k, limits.max_branches))
             self._choose(guesses, min(self._max_nodes, limits.max_nodes), limits.max_branches)
-            self._has_proposed = True
         return self._draft
 
     def commit(self, tokens: Tokens, logits: StepLogits | None) -> None:
-        known = np.where(tokens < self.model.vocabulary_size, tokens, 0)  # It may lack our padding.
-        start, self._length = self._length, self._length + len(tokens)
-        self._tokens = with_room(self._tokens, self._length)
-        self._tokens[start : self._length] = known
-        self.lag = 0 if self._has_proposed else self.lag + len(tokens)
-        self._has_proposed = False
+        self._view.extend(tokens)
 
     def _grow(self, exploring: Exploring, depth: int, top_k: int) -> list[Guess]:
         grown, room = self._grown, exploring.limits

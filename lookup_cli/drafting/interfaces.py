@@ -26,6 +26,7 @@ class Source(IntEnum):
     DRAFT_MODEL = 6
     OWN = 7  # The method's own guess, which goes by its name and has its colour.
     PROBE = 8  # Evaluated for its logits, and never accepted.
+    COMMON = 9  # The ordinary text that we ship, or a token that is frequent everywhere.
 
     def label(self, own_name: str) -> str:
         return own_name if self is Source.OWN else self.name.lower()
@@ -83,6 +84,7 @@ class Limits:
     refeed_cost: float = 0.0  # For each accepted token that must be fed again.
     rewinds: bool = False  # Whether one rejection means feeding all accepted tokens again.
     plain_seconds: float = 0.0  # A plain step's time, where it was measured.
+    num_left: int = 1 << 30  # The most tokens that the answer can still have.
 
 
 class StepLogits(Protocol):

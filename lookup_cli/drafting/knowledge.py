@@ -7,7 +7,7 @@ from typing import Protocol
 
 from cache_formats.learned import Learned
 from cache_formats.packed import Packed
-from cache_formats.tables import Table, Tokens
+from cache_formats.tables import NO_TOKENS, Table, Tokens
 from lookup_cli.drafting.interfaces import Draft, Limits, StepLogits
 
 
@@ -37,6 +37,7 @@ class Knowledge:
     # The dynamic counts again, for a drafter that copies them so as to add to them.
     dynamic_tables: Callable[[], Iterable[Table]] = tuple
     learned: Learned = field(default_factory=Learned)
+    common: Callable[[], Tokens] = NO_TOKENS.copy  # Ordinary text, tokenized if it is wanted.
     references: tuple[Tokens, ...] = ()
     draft_model: DraftModel | None = None
     has_dynamic: bool = False  # Whether a request's counts outlive it.

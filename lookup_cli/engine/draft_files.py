@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,6 +17,7 @@ from lookup_cli.corpus.reader import Reader
 from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation, flag_of
+from lookup_cli.engine.common_text import common_tokens
 
 if TYPE_CHECKING:
     from lookup_cli.llama.tokenizer import Tokenizer
@@ -68,6 +70,8 @@ def open_knowledge(files: DraftFiles, tokenizer: "Tokenizer | None") -> Knowledg
     references = _read_references(files.references, files.reading, tokenizer)
     started = clock()
     knowledge = Knowledge(has_dynamic=files.dynamic is not None, references=references)
+    if tokenizer:
+        knowledge = replace(knowledge, common=partial(common_tokens, tokenizer))
     if files.static:
         static = open_for(files.static, vocabulary)
         vocabulary = vocabulary or static.vocabulary

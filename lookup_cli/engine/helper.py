@@ -33,6 +33,10 @@ class Helper:
         _, token_cost, plain_seconds = self._pricing.prices(length, 1, self._runner.share())
         return plain_seconds, token_cost * plain_seconds
 
+    def forget(self) -> None:
+        """For timing: the next text is read from its start."""
+        self._runner.slots.clear()
+
     @contextlib.contextmanager
     def after(self, tokens: Tokens) -> Iterator["_Exploring"]:
         runner = self._runner

@@ -90,6 +90,7 @@ class Pricing:
             0.0 if track.keeps_branches else token_cost,
             track.rewinds,
             plain_seconds,
+            end - track.length,
         )
 
     def prices(self, length: int, num_pending: int, share: Share) -> tuple[Doubles, float, float]:

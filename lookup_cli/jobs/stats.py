@@ -50,7 +50,7 @@ class Replayer:
             )
         # As in llama.cpp, each chunk's counts join the dynamic cache even without -lcd.
         self._knowledge = replace(open_knowledge(files, tokenizer), has_dynamic=True)
-        self._cost, self._files = cost, files
+        self._cost, self._files, self._tokenizer = cost, files, tokenizer
 
     def run(self, speculation: Speculation, recordings: Iterable[Recording]) -> Result:
         started = clock()
@@ -91,7 +91,7 @@ class Replayer:
         ranked = {row["name"]: speculations[row["name"]] for row in rows}
         result = {**rows[0], "compare": rows, "advice": _advise(rows[0]), "brought": None}
         if bare := self._files.baseline_for(ranked):
-            alone = Replayer(DraftFiles(), None, self._cost)
+            alone = Replayer(DraftFiles(), self._tokenizer, self._cost)
             rows += alone._rows({bare.name: ranked[bare.of]}, recordings, progress)
             result["brought"] = bare.brought({row["name"]: row for row in rows}, "modelled_speedup")
         return result

@@ -15,6 +15,7 @@ SOURCE_COLOURS = {
     "history": 32,
     "reference": 34,
     "logits": 95,
+    "common": 93,
     **{source_name(name): method.colour for name, method in METHODS.items() if method.colour},
 }
 _STOPS = {

@@ -9,12 +9,13 @@ from cache_formats.tables import NO_TOKENS, Tokens
 from lookup_cli.drafting.auto import napping, planner, recycling
 from lookup_cli.drafting.auto.experience import ONE_BREAK, Experience
 from lookup_cli.drafting.auto.layout import (
-    MAX_CANDIDATES,
+    MAX_GUESSES,
     TRAIL_SIZE,
     Stores,
     new_position,
 )
 from lookup_cli.drafting.auto.network import SHAPE_NAME
+from lookup_cli.drafting.auto.opinions import new_opinions
 from lookup_cli.drafting.auto.stakes import Stakes
 from lookup_cli.drafting.auto.token_log import extended, new_log, truncate, with_space
 from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, StepLogits, common_prefix
@@ -36,18 +37,19 @@ class AutoDrafter:
         self._max_depth = speculation.max_length
         self._min_nodes = speculation.draft_n_min or 0
         self._max_nodes = speculation.max_nodes
-        self._max_children = speculation.draft_top_k or MAX_CANDIDATES
+        self._max_children = speculation.draft_top_k or MAX_GUESSES
         self.weights = self._experience.weights
         self.rates = LEARNING_RATES
         self.position = new_position()
         self.num_candidates = 0
-        self.rate = 1.0  # The last draft's expected tokens per plain step.
+        self.gain = self.rate = 1.0  # The last draft's expected tokens, and those per plain step.
         self._num_unlearned = 0
-        self._is_steep = self._may_nap = False
+        self._is_steep = self._may_nap = self._is_napping = False
         self._max_rows = _MIN_ROWS
         self._stakes = Stakes()
         self._cost = np.ones(1)
         self._tree = planner.new_tree(self._max_nodes)
+        self._opinions = new_opinions(0)
         self._draft = Draft(self._max_nodes)
         self._trail = np.zeros(TRAIL_SIZE, np.int64)
 
@@ -95,12 +97,18 @@ class AutoDrafter:
         return self._context.tokens[self._context_start : self._context.size[0]]
 
     def propose(self, limits: Limits) -> Draft:
-        draft = self._draft
         self._note_prices(limits)
-        if self._naps():
-            draft.size, self.rate = 0, 1.0
-            return draft
-        self._catch_up()
+        self._is_napping = self._naps()
+        if self._is_napping:
+            self._draft.size = 0
+        else:
+            self._catch_up()
+            self._plan(limits)
+        return self._draft
+
+    def _plan(self, limits: Limits, spent: float = 0.0) -> None:
+        """`spent` plain steps have gone into this draft already."""
+        draft, cost = self._draft, limits.cost + spent if spent else limits.cost
         shape = planner.Shape(
             self._min_nodes,
             min(self._max_nodes, limits.max_nodes),
@@ -112,11 +120,18 @@ class AutoDrafter:
             self._stakes.winnings if self._is_steep else math.inf,
             self._stakes.min_safety,
         )
-        draft.size, self.rate = planner.plan(
-            self._stores, self.weights, self.position, self._tree, self._trail, shape, limits.cost
+        draft.size, self.gain = planner.plan(
+            self._stores,
+            self.weights,
+            self.position,
+            self._tree,
+            self._trail,
+            shape,
+            cost,
+            self._opinions,
         )
+        self.rate = self.gain / cost[draft.size]
         planner.write_draft(self._tree, draft.size, draft.tokens, draft.parents, draft.source)
-        return draft
 
     def commit(self, tokens: Tokens, logits: StepLogits | None) -> None:
         self._make_room(len(tokens))
@@ -191,14 +206,22 @@ class AutoDrafter:
         """Logs move as they grow, the shared ones also when another request ends."""
         shared = self._experience
         logs = (self._context, *shared.logs)
-        return Stores(logs, self._stored, shared.expectations, self._context_start)
+        starts = self._context_start, shared.history_start
+        return Stores(logs, self._stored, shared.expectations, *starts, shared.frequent)
 
     def _warm_up(self) -> None:
         """Run every kernel on nothing, so that none loads or compiles in mid-answer."""
         stores, draft, nothing = self._stores, self._draft, np.empty((0, 0), np.int32)
         shape = planner.Shape(0, 0, 0, 1, 1, 0.0, False, 0.0, 0.0)
         planner.plan(
-            stores, self.weights, self.position, self._tree, self._trail, shape, self._cost
+            stores,
+            self.weights,
+            self.position,
+            self._tree,
+            self._trail,
+            shape,
+            self._cost,
+            self._opinions,
         )
         planner.write_draft(self._tree, 0, draft.tokens, draft.parents, draft.source)
         planner.learn(stores, self.weights, self.position, self._trail, nothing.ravel(), self.rates)

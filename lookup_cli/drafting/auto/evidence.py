@@ -30,6 +30,7 @@ from lookup_cli.drafting.auto.layout import (
     LEVELS,
     LOG_FIELDS,
     LONGEST,
+    MAX_CANDIDATES,
     MAX_SEEN,
     NEAR_LENGTH,
     NEAR_OFFSET,
@@ -38,6 +39,8 @@ from lookup_cli.drafting.auto.layout import (
     NUM_FIELDS,
     NUM_GENERATED,
     NUM_LOGS,
+    NUM_LOOKUPS,
+    PASSED_OVER,
     RECENT,
     RESUMES,
     SIMILAR,
@@ -49,7 +52,7 @@ from lookup_cli.drafting.auto.layout import (
     Position,
     Stores,
 )
-from lookup_cli.drafting.auto.recycling import NUM_EXPECTED, NUM_KEY_KINDS, find_entry
+from lookup_cli.drafting.auto.recycling import NUM_EXPECTED, find_entry
 from lookup_cli.drafting.auto.token_log import CHAIN_ORDERS, START, Log, bucket_of, compare
 
 # Only the latest matches on each chain are read, which bounds the time and favours recent text.
@@ -72,11 +75,12 @@ def gather(stores: Stores, position: Position, trail: Integers, end: int) -> Non
     for cursor in range(NUM_CURSORS):
         if trail[cursor * CURSOR_SIZE + CURSOR_RUN]:
             _near_cursor(stores, position, trail, cursor, end)
-    for kind in range(NUM_KEY_KINDS):
-        slot, key = find_entry(stores.expectations, context, end, kind)
+    for kind in range(NUM_LOOKUPS):
+        back = int(kind == PASSED_OVER)
+        slot, key = find_entry(stores.expectations, context, end - back, 1 if back else kind)
         entry = stores.expectations[slot]
         for place in range(NUM_EXPECTED if entry.key == key else 0):
-            if entry.chances[place] > 0:
+            if entry.chances[place] > 0 and not (back and entry.tokens[place] == context[end - 1]):
                 position.evidence[_row_for(position, entry.tokens[place]), EXPECTED + kind] = (
                     entry.chances[place]
                 )
@@ -85,6 +89,9 @@ def gather(stores: Stores, position: Position, trail: Integers, end: int) -> Non
         _from_stored(stores, position, cache, end)
     for index in range(NUM_LOGS):
         _from_log(stores.logs[index], index * LOG_FIELDS, position, context, end)
+    for token in stores.frequent:
+        if position.seen[0] < MAX_CANDIDATES:
+            _row_for(position, token)
 
 
 @inline

@@ -7,13 +7,15 @@ import numpy as np
 from cache_formats.learned import MAX_HISTORY_TOKENS, History
 from cache_formats.tables import BREAK, Tokens
 from lookup_cli.drafting.auto import recycling
-from lookup_cli.drafting.auto.layout import WIDTH, Floats
+from lookup_cli.drafting.auto.layout import MAX_CANDIDATES, WIDTH, Floats
+from lookup_cli.drafting.auto.model_record import ModelRecord
 from lookup_cli.drafting.auto.network import NUM_ROWS, SHAPE_NAME, TRAINED_ROWS
 from lookup_cli.drafting.auto.token_log import START, Log, extended, new_log
 from lookup_cli.drafting.knowledge import Knowledge
 
 _LEAD_IN = 8  # An answer is kept with the end of its prompt, so that its start can be guessed.
 _MAX_WEIGHT = 1e3
+_RECENT_TOKENS, _FREQUENT_SHARE = 8192, 0.005
 ONE_BREAK = np.array([BREAK], np.int32)
 
 
@@ -21,7 +23,12 @@ class Experience:
     def __init__(self, knowledge: Knowledge) -> None:
         self.weights = _initial_weights(knowledge)
         self.expectations = recycling.new_expectations(knowledge.learned.expected)
-        self.logs = new_log(), new_log()  # Earlier answers, and earlier prompts.
+        self.model_record = ModelRecord()
+        common = knowledge.common()
+        answers = extended(new_log(), np.append(common, ONE_BREAK)) if len(common) else new_log()
+        self.logs = answers, new_log()  # Earlier answers, and earlier prompts.
+        self.history_start = int(answers.size[0])
+        self.frequent = _most_frequent(answers)
         self.remember(knowledge.learned.history)
 
     def remember(self, history: History) -> None:
@@ -35,7 +42,18 @@ class Experience:
             ]
             start = middle + num_answer
         if answers:
+            size = int(self.logs[0].size[0])
             self.logs = _with_more(self.logs[0], answers), _with_more(self.logs[1], prompts)
+            if self.logs[0].size[0] < size:  # Its oldest part has gone.
+                self.history_start = START
+            self.frequent = _most_frequent(self.logs[0])
+
+
+def _most_frequent(log: Log) -> Tokens:
+    latest = log.tokens[: log.size[0]][-_RECENT_TOKENS:]
+    tokens, counts = np.unique(latest[latest != BREAK], return_counts=True)
+    ranked = np.argsort(-counts, kind="stable")[:MAX_CANDIDATES]
+    return tokens[ranked[counts[ranked] >= _FREQUENT_SHARE * _RECENT_TOKENS]]
 
 
 def _with_more(log: Log, parts: list[Tokens]) -> Log:

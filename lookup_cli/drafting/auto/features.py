@@ -12,6 +12,7 @@ from lookup_base.jit import inline, subroutine
 from lookup_cli.drafting.auto.evidence import gather
 from lookup_cli.drafting.auto.layout import (
     ALIGNED,
+    ANSWER_LOG,
     CONTEXT_LOG,
     CURSOR_FIELDS,
     CURSOR_IDLE,
@@ -31,6 +32,9 @@ from lookup_cli.drafting.auto.layout import (
     NUM_CURSORS,
     NUM_GENERATED,
     NUM_LOGS,
+    NUM_LOOKUPS,
+    PASSED_OVER,
+    PROMPT_LOG,
     RECENT,
     RESUMES,
     SIMILAR,
@@ -42,11 +46,11 @@ from lookup_cli.drafting.auto.layout import (
     Position,
     Stores,
 )
-from lookup_cli.drafting.auto.recycling import NUM_KEY_KINDS
 from lookup_cli.drafting.auto.token_log import START, UNIGRAM_MASK, WINDOW, bucket_of
 from lookup_cli.drafting.interfaces import Source
 
 _SMALL_LOGS = np.log1p(np.arange(128, dtype=np.float32)) / 3
+_COMMON = int(Source.COMMON)
 _LOG_TRUST = (1.0, 1.0, 0.5)
 _CONTEXT, _REFERENCE, _HISTORY = int(Source.CONTEXT), int(Source.REFERENCE), int(Source.HISTORY)
 _DYNAMIC, _STATIC, _LOGITS = int(Source.DYNAMIC), int(Source.STATIC), int(Source.LOGITS)
@@ -91,7 +95,8 @@ def _support(evidence: Floats, row: int, log: int) -> float:
 
 @inline
 def _expected(evidence: Floats, row: int) -> float:
-    return evidence[row, EXPECTED] + 2 * evidence[row, EXPECTED + 1] + evidence[row, EXPECTED + 2]
+    by_key = evidence[row, EXPECTED] + 2 * evidence[row, EXPECTED + 1] + evidence[row, EXPECTED + 2]
+    return by_key + 0.5 * evidence[row, EXPECTED + PASSED_OVER]
 
 
 @subroutine
@@ -114,14 +119,26 @@ def _choose(position: Position) -> int:
     return size
 
 
+@inline
+def _is_near_cursor(evidence: Floats, row: int) -> bool:
+    is_near = False
+    for field in range(CURSORS, EXPECTED):
+        is_near |= evidence[row, field] != 0
+    return is_near
+
+
 @subroutine
 def source_of(stores: Stores, position: Position, candidate: int) -> int:
     evidence, row = position.evidence, position.rows[candidate]
     at = stores.logs[CONTEXT_LOG].size[0] - evidence[row, DISTANCE]
     source = _REFERENCE if at < stores.context_start else _CONTEXT
-    best = _support(evidence, row, CONTEXT_LOG)
+    best = _support(evidence, row, CONTEXT_LOG) + 1e-6 * _is_near_cursor(evidence, row)
+    at = stores.logs[ANSWER_LOG].size[0] - evidence[row, ANSWER_LOG * LOG_FIELDS + DISTANCE]
+    is_history = stores.history_start <= at < stores.logs[ANSWER_LOG].size[0]
     for other, support in (
-        (_HISTORY, float(max(_support(evidence, row, 1), _support(evidence, row, 2)))),
+        (_COMMON, 1e-9),
+        (_HISTORY if is_history else _COMMON, _support(evidence, row, ANSWER_LOG)),
+        (_HISTORY, _support(evidence, row, PROMPT_LOG)),
         (_DYNAMIC, 1.0 * evidence[row, STORED]),
         (_STATIC, 1.0 * evidence[row, STORED + 1]),
         (_LOGITS, 0.5 * _expected(evidence, row)),
@@ -152,7 +169,7 @@ def _describe_shared(stores: Stores, position: Position, trail: Integers, end: i
         at = _put(out, at, _log(min(run, 500)))
         at = _put(out, at, _log(min(idle, 200)) if run else 0.0)
         at = _put(out, at, run > 0 and idle == 0)
-    for kind in range(NUM_KEY_KINDS):
+    for kind in range(NUM_LOOKUPS):
         at = _put(out, at, totals[EXPECTED + kind])
     for cache in range(2):
         for band in range(NUM_BANDS):
@@ -190,7 +207,7 @@ def _describe_candidate(stores: Stores, position: Position, candidate: int, end:
         at = _put(out, at, own[base + ALIGNED])
         at = _put(out, at, _log(own[base + NEAR_LENGTH]))
         at = _put(out, at, (own[base + NEAR_LENGTH] > 0) * 4 / (4 + abs(own[base + NEAR_OFFSET])))
-    for kind in range(NUM_KEY_KINDS):
+    for kind in range(NUM_LOOKUPS):
         at = _put(out, at, own[EXPECTED + kind])
         at = _put(out, at, _log(30 * own[EXPECTED + kind]))
     for cache in range(2):

@@ -38,15 +38,20 @@ RESUMES, ALIGNED, NEAR_LENGTH, NEAR_OFFSET = range(4)
 CURSOR_FIELDS = 4
 CURSORS = NUM_LOGS * LOG_FIELDS
 EXPECTED = CURSORS + NUM_CURSORS * CURSOR_FIELDS
-STORED = EXPECTED + NUM_KEY_KINDS  # The largest share in the dynamic and in the static cache.
+# After the kinds of key comes what the model expected in the last token's place. It often follows.
+PASSED_OVER = NUM_KEY_KINDS
+NUM_LOOKUPS = PASSED_OVER + 1
+STORED = EXPECTED + NUM_LOOKUPS  # The largest share in the dynamic and in the static cache.
 NUM_FIELDS = STORED + 2
 
 MAX_SEEN = 512
 MAX_CANDIDATES = 10
+NUM_OPINED = 6  # A draft model's candidates.
+MAX_GUESSES = MAX_CANDIDATES + NUM_OPINED
 CANDIDATE_FEATURES = (
-    NUM_LOGS * (2 * len(LEVELS) + 10) + NUM_CURSORS * 4 + 2 * NUM_KEY_KINDS + 4 * NUM_BANDS + 3
+    NUM_LOGS * (2 * len(LEVELS) + 10) + NUM_CURSORS * 4 + 2 * NUM_LOOKUPS + 4 * NUM_BANDS + 3
 )
-SHARED_FEATURES = NUM_LOGS * (len(LEVELS) + 3) + NUM_CURSORS * 3 + NUM_KEY_KINDS + 2 * NUM_BANDS + 6
+SHARED_FEATURES = NUM_LOGS * (len(LEVELS) + 3) + NUM_CURSORS * 3 + NUM_LOOKUPS + 2 * NUM_BANDS + 6
 WIDTH = 64
 
 
@@ -57,6 +62,8 @@ class Stores(NamedTuple):
     stored: tuple[Packed, Packed]  # Dynamic, static.
     expectations: Expectations
     context_start: int  # In the context log, after the references.
+    history_start: int  # In the log of answers, after the common text.
+    frequent: Tokens  # The guesses of last resort.
 
 
 class Position(NamedTuple):
@@ -83,9 +90,9 @@ def new_position() -> Position:
         np.zeros((2, NUM_BANDS, 3), np.int64),
         np.zeros(MAX_CANDIDATES, np.float32),
         np.zeros(MAX_CANDIDATES, np.int32),
-        np.zeros(MAX_CANDIDATES, np.int32),
+        np.zeros(MAX_GUESSES, np.int32),
         np.zeros((MAX_CANDIDATES, CANDIDATE_FEATURES), np.float32),
         np.zeros(SHARED_FEATURES, np.float32),
         np.zeros((2 * MAX_CANDIDATES + 4, WIDTH), np.float32),
-        np.zeros(MAX_CANDIDATES, np.float32),
+        np.zeros(MAX_GUESSES, np.float32),
     )

@@ -27,9 +27,9 @@ TRAINED_ROWS = OUTPUT_ROW + 1
 _NUM_BIASES = 1 << 16
 NUM_ROWS = TRAINED_ROWS + _NUM_BIASES // WIDTH
 # Stored weights go by this name. Change it with the features or the shape.
-SHAPE_NAME = "auto-1"
+SHAPE_NAME = "auto-2"
 
-# StepLogits of Position.hidden, after two for each candidate.
+# Rows of Position.hidden, after two for each candidate.
 _SHARED, _FIRST_ERROR, _SECOND_ERROR, _SHARED_ERROR = range(
     2 * MAX_CANDIDATES, 2 * MAX_CANDIDATES + 4
 )

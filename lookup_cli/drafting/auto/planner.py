@@ -12,7 +12,7 @@ from lookup_cli.drafting.auto.evidence import follow
 from lookup_cli.drafting.auto.features import describe, source_of
 from lookup_cli.drafting.auto.layout import (
     CONTEXT_LOG,
-    MAX_CANDIDATES,
+    MAX_GUESSES,
     TRAIL_SIZE,
     Floats,
     Integers,
@@ -20,13 +20,23 @@ from lookup_cli.drafting.auto.layout import (
     Stores,
 )
 from lookup_cli.drafting.auto.network import correct, predict
+from lookup_cli.drafting.auto.opinions import (
+    NOT_ASKED,
+    Opinions,
+    is_the_models,
+    reconsider,
+    row_after,
+)
 from lookup_cli.drafting.auto.token_log import append
-from lookup_cli.drafting.interfaces import ROOT
+from lookup_cli.drafting.interfaces import ROOT, Source
 
 Doubles = NDArray[np.float64]
 
 # Columns of Tree.guesses. PLACE is the order in which a guess joined the draft, from 1.
-TOKEN, PARENT, SOURCE, DEPTH, ON_TRUNK, HAS_CHILD, PLACE = range(7)
+# OPINION is its row among a draft model's opinions.
+TOKEN, PARENT, SOURCE, DEPTH, ON_TRUNK, HAS_CHILD, OPINION, PLACE = range(8)
+_DRAFT_MODEL = int(Source.DRAFT_MODEL)
+_USUAL_DOUBT = 0.7
 _MIN_CHANCE = 0.01
 
 
@@ -36,6 +46,7 @@ class Tree(NamedTuple):
     guesses: Integers
     trails: Integers
     chances: Doubles  # That the whole path to a guess is right.
+    doubts: Doubles  # That it is right, and the best guess after it is not.
     chosen: Integers
 
 
@@ -54,10 +65,11 @@ class Shape(NamedTuple):
 
 
 def new_tree(max_nodes: int) -> Tree:
-    size = (max_nodes + 1) * MAX_CANDIDATES + 1
+    size = (max_nodes + 1) * MAX_GUESSES + 1
     return Tree(
         np.zeros((size, PLACE + 1), np.int64),
         np.zeros((size, TRAIL_SIZE), np.int64),
+        np.zeros(size),
         np.zeros(size),
         np.zeros(max_nodes, np.int64),
     )
@@ -72,8 +84,9 @@ def plan(
     trail: Integers,
     shape: Shape,
     cost: Doubles,
+    opinions: Opinions,
 ) -> tuple[int, float]:
-    """Add the likeliest guess again and again. Return the best size, and its tokens per cost.
+    """Add the likeliest guess again and again. Return the best size, and its expected tokens.
 
     The first n guesses are the best draft of n tokens. Every n that could win is tried,
     since real cost curves have an entry fee, and dips.
@@ -82,19 +95,20 @@ def plan(
     for field in range(TRAIL_SIZE):
         tree.trails[0, field] = trail[field]
     guesses[0, DEPTH], guesses[0, ON_TRUNK], guesses[0, HAS_CHILD], chances[0] = 0, True, False, 1.0
+    guesses[0, OPINION], tree.doubts[0] = 0 if opinions.size[0] else NOT_ASKED, _USUAL_DOUBT
     newest, num_guesses, num_branches, best_size = 0, 1, 1, 0
     # A hit on a short side branch is worth less than a token: a plain step would have gained that
     # token too, and drafted on from it. The dearer drafted tokens are, the more that counts.
-    side_worth = max(0.0, 0.9 - 2 * shape.refeed_cost)
+    side_worth = max(0.0, 0.9 - 2 * shape.refeed_cost) if shape.refeed_cost else 1.0
     # A runner-up has at most even odds. Where that cannot pay, it would only crowd out the trunk.
     max_branches = shape.max_branches if side_worth / 2 > shape.refeed_cost else 1
-    gain, side_gain, best_rate = 1.0, 0.0, 1.0 / cost[0]
+    gain, side_gain, best_gain, best_rate = 1.0, 0.0, 1.0, 1.0 / cost[0]
     for size in range(shape.max_nodes):
         if not _could_win(gain, chances[newest], size, shape.max_nodes, cost, best_rate):
             break
         if guesses[newest, DEPTH] < shape.max_depth:
             num_guesses = _expand(
-                stores, weights, position, tree, newest, num_guesses, shape.max_children
+                stores, weights, position, tree, newest, num_guesses, shape, opinions
             )
         newest = _likeliest(tree, num_guesses, num_branches < max_branches)
         if not newest:
@@ -115,8 +129,8 @@ def plan(
             and size + 1 >= shape.min_nodes
             and _is_safe(tree, size + 1, cost, shape)
         ):
-            best_size, best_rate = size + 1, rate
-    return best_size, best_rate
+            best_size, best_gain, best_rate = size + 1, gain, rate
+    return best_size, best_gain
 
 
 @inline
@@ -157,7 +171,8 @@ def _expand(
     tree: Tree,
     parent: int,
     num_guesses: int,
-    max_children: int,
+    shape: Shape,
+    opinions: Opinions,
 ) -> int:
     guesses, context = tree.guesses, stores.logs[CONTEXT_LOG]
     above = parent
@@ -167,18 +182,26 @@ def _expand(
     end = context.size[0] + guesses[parent, DEPTH]
     size = describe(stores, position, tree.trails[parent], end)
     predict(weights, position, size, context.tokens[end - 1])
+    row, likeliest = guesses[parent, OPINION], 0.0
+    if row != NOT_ASKED:
+        size = reconsider(opinions, row, position, size)
     for candidate in range(size):
-        num_likelier = 0
+        likeliest, num_likelier = max(likeliest, position.chances[candidate]), 0
         for other in range(size):
             num_likelier += position.chances[other] > position.chances[candidate]
         chance = tree.chances[parent] * position.chances[candidate]
-        if chance >= _MIN_CHANCE and num_likelier < max_children:
+        if chance >= _MIN_CHANCE and num_likelier < shape.max_children:
             guess, token = guesses[num_guesses], position.tokens[candidate]
             guess[TOKEN], guess[PARENT], guess[DEPTH] = token, parent, guesses[parent, DEPTH] + 1
-            guess[SOURCE] = source_of(stores, position, candidate)
+            if row != NOT_ASKED and is_the_models(opinions, row, candidate):
+                guess[SOURCE] = _DRAFT_MODEL
+            else:
+                guess[SOURCE] = source_of(stores, position, candidate)
+            guess[OPINION] = row_after(opinions, row, token)
             guess[HAS_CHILD] = False
             guess[PLACE] = 0
             tree.chances[num_guesses] = chance
+            tree.doubts[num_guesses] = chance * _USUAL_DOUBT * (guess[DEPTH] < shape.max_depth)
             follow(
                 stores,
                 position,
@@ -188,6 +211,7 @@ def _expand(
                 tree.trails[num_guesses],
             )
             num_guesses += 1
+    tree.doubts[parent] = tree.chances[parent] * (1 - likeliest)
     return num_guesses
 
 

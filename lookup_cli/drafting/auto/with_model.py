@@ -1,23 +1,26 @@
-"""`auto` with a draft model: n-grams where they are sure, and the model where it pays."""
+"""`auto` with a draft model, which is asked about the doubtful nodes of the n-grams' tree.
 
-from dataclasses import replace
+A pass of the model reads several nodes at once. The tree is then planned again with what it said,
+and passes go on while the doubt that is left is worth their time.
+"""
 
 import numpy as np
 
 from cache_formats.tables import Tokens
+from lookup_cli.drafting.auto import planner
 from lookup_cli.drafting.auto.drafter import AutoDrafter
 from lookup_cli.drafting.auto.experience import Experience
-from lookup_cli.drafting.draft_model import DraftModelDrafter
-from lookup_cli.drafting.interfaces import Draft, Limits, StepLogits
-from lookup_cli.drafting.knowledge import Knowledge
+from lookup_cli.drafting.auto.layout import NUM_OPINED
+from lookup_cli.drafting.auto.opinions import NOT_ASKED, learn_weights, new_opinions
+from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, Source, StepLogits
+from lookup_cli.drafting.knowledge import Exploring, Knowledge
+from lookup_cli.drafting.model_view import ModelView
 from lookup_cli.drafting.settings import Speculation
 
-_MAX_DEPTH = 16
-_USUAL_HIT_RATE = 0.7
-_PRIOR_WEIGHT = 10  # The usual rate counts as this many tokens.
-_MEMORY = 0.99  # What was seen fades by the step, so a model that missed is tried again.
-_MARGIN = 1.05
-_STEPS_TO_REPAY = 32  # Catching up serves later steps too.
+_MAX_ASKED = 48  # Nodes in one step.
+_OUTLOOK_MEMORY = 0.95  # Slow, since an answer often opens with words of its own, and then copies.
+_USUAL_REST = 100  # An answer is taken to go on for so many tokens, or as many as it has.
+_CATCH_UP_SHARE = 0.5  # Of what the model should save on those, so much may go to reading.
 
 
 def make_auto(speculation: Speculation, knowledge: Knowledge) -> AutoDrafter:
@@ -29,51 +32,102 @@ class AutoWithModel(AutoDrafter):
         self, speculation: Speculation, knowledge: Knowledge, experience: Experience | None = None
     ) -> None:
         super().__init__(speculation, knowledge, experience)
-        p_min = 0.3 if speculation.draft_p_min is None else speculation.draft_p_min
-        self._helper = DraftModelDrafter(replace(speculation, draft_p_min=p_min), knowledge)
-        self._helped: Draft | None = None
-        self._hits = self._tries = 0.0
-        self._outlook = (0, 0.0, 1.0, 0.0)
-        self._outlook_cost: object = None
+        assert knowledge.draft_model is not None, "the session loads it"
+        self._model, self._view = knowledge.draft_model, ModelView(knowledge.draft_model)
+        self._p_min = speculation.draft_p_min or 0.0
+        self._record = self._experience.model_record
+        self._opinions = new_opinions(_MAX_ASKED + 1)._replace(weights=self._record.weights)
+        self._asked = Draft(_MAX_ASKED)
+        self._alone: dict[tuple[int, int], int] = {}  # The edges of the n-grams' own draft.
+        self._alone_rate = 1.0
+        self._doubt_asked = self._saving = 0.0
+        learn_weights(self._opinions, self._asked.tokens, self.position.chances)
 
     def sync(self, tokens: Tokens) -> None:
         super().sync(tokens)
-        self._helper.sync(tokens)
+        self._view.sync(tokens)
+        self._saving = 0.0
 
     def propose(self, limits: Limits) -> Draft:
+        self._opinions.size[0], self._asked.size, self._doubt_asked = 0, 0, 0.0
         draft = super().propose(limits)
-        if limits.cost is not self._outlook_cost or self._helped is not None:
-            self._outlook, self._outlook_cost = self._best_depth(limits), limits.cost
-        depth, gain, cost, lag_cost = self._outlook
-        self._helped = None
-        if gain > _MARGIN * self.rate * (cost + lag_cost * self._helper.lag):
-            helped = self._helper.propose(replace(limits, max_depth=min(depth, limits.max_depth)))
-            self._helped = helped
-            if helped.size:
-                draft.size = 0
-                return helped
+        if self._is_napping or not min(limits.max_depth, self._max_depth):
+            return draft
+        seconds = self._model.seconds(self._view.length)
+        pass_cost, token_cost = (part / limits.plain_seconds for part in seconds)
+        guesses, saving = self._worth_asking(pass_cost, token_cost)
+        self._saving += (1 - _OUTLOOK_MEMORY) * (saving / self.gain - self._saving)
+        if not (guesses and self._catches_up(saving, token_cost, limits.num_left)):
+            return draft
+        self._alone, self._alone_rate = draft.edges(), self.rate
+        spent = 0.0
+        with self._view.explore(_MAX_ASKED) as exploring:
+            while guesses and (num_asked := self._ask(exploring, guesses)):
+                spent += pass_cost + token_cost * (num_asked - 1)
+                self._plan(limits, spent)
+                guesses, _ = self._worth_asking(pass_cost, token_cost)
         return draft
 
     def commit(self, tokens: Tokens, logits: StepLogits | None) -> None:
-        self._hits, self._tries = _MEMORY * self._hits, _MEMORY * self._tries
-        if (helped := self._helped) is not None:
-            # Giving up early counts as a miss, since its time was spent all the same.
-            self._hits += len(tokens) - 1 if helped.size else 0
-            self._tries += min(len(tokens), self._outlook[0]) if helped.size else 1
+        gained = 0.0
+        if self._opinions.size[0]:
+            learn_weights(self._opinions, tokens, self.position.chances)
+            node, gained = ROOT, len(tokens) - 1.0
+            for token in tokens[:-1].tolist():
+                node = self._alone.get((node, token), ROOT - 1)
+                gained -= node >= 0
+            extra_cost = self._cost[self._draft.size] - self._cost[len(self._alone)]
+            gained -= self._alone_rate * extra_cost
+        self._record.note(self._doubt_asked, gained)
         super().commit(tokens, logits)
-        self._helper.commit(tokens, logits)
+        self._view.extend(tokens)
 
-    def _best_depth(self, limits: Limits) -> tuple[int, float, float, float]:
-        """Return the depth that pays best, its tokens and cost, and that of a token of lag."""
-        plain_seconds, token_seconds = self._helper.model.seconds(self._helper.length)
-        depths = np.arange(1, min(_MAX_DEPTH, len(limits.cost) - 1) + 1)
-        step = plain_seconds / limits.plain_seconds
-        hit_rate = (self._hits + _PRIOR_WEIGHT * _USUAL_HIT_RATE) / (self._tries + _PRIOR_WEIGHT)
-        gains, costs = 1 + np.cumsum(hit_rate**depths), limits.cost[depths] + step * depths
-        best = int(np.argmax(gains / costs))
-        return (
-            best + 1,
-            gains[best],
-            costs[best],
-            token_seconds / limits.plain_seconds / _STEPS_TO_REPAY,
-        )
+    def _worth_asking(self, pass_cost: float, token_cost: float) -> tuple[list[int], float]:
+        """Choose the guesses for one more pass, and tell how many plain steps that should save."""
+        tree = self._tree
+        drafted = np.append(0, tree.chosen[: self._draft.size])
+        unasked = drafted[tree.guesses[drafted, planner.OPINION] == NOT_ASKED]
+        unasked = unasked[: _MAX_ASKED - self._asked.size]
+        if not len(unasked):
+            return [], 0.0
+        worth = tree.doubts[unasked] * (self._record.tokens_per_doubt / self.rate)
+        savings = np.cumsum(worth - token_cost) + token_cost - pass_cost
+        best = int(savings.argmax())
+        return (unasked[: best + 1].tolist(), savings[best]) if savings[best] > 0 else ([], 0.0)
+
+    def _catches_up(self, saving: float, token_cost: float, num_left: int) -> bool:
+        """Whether reading all that it lacks should be repaid."""
+        rest = min(num_left, max(_USUAL_REST, len(self._text()) - self._answer_start))
+        later = _CATCH_UP_SHARE * self._saving * rest
+        return (self._view.num_unread - 1) * token_cost <= saving + later
+
+    def _ask(self, exploring: Exploring, guesses: list[int]) -> int:
+        """Have the model read these guesses, as far as it has room. Return how many it read."""
+        tree, opinions, asked, room = self._tree, self._opinions, self._asked, exploring.limits
+        first, rows = int(opinions.size[0]), tree.guesses[:, planner.OPINION]
+        taken: list[int] = []
+        for guess in guesses:
+            if guess:
+                token, parent = tree.guesses[guess, [planner.TOKEN, planner.PARENT]].tolist()
+                parents = asked.parents[: asked.size].tolist()
+                num_branches = asked.size + 2 - len({*parents, rows[parent] - 1})
+                if (
+                    rows[parent] == NOT_ASKED
+                    or token >= self._model.shared_size
+                    or asked.size == room.max_nodes
+                    or num_branches > room.max_branches
+                ):
+                    continue
+                row = asked.add(token, rows[parent] - 1, Source.DRAFT_MODEL) + 1
+                opinions.parents[row], opinions.nodes[row] = rows[parent], token
+            rows[guess] = first + len(taken)
+            taken.append(guess)
+        if not taken:
+            return 0
+        new = slice(first, first + len(taken))
+        tokens, chances = exploring.evaluate(asked).top(range(first - 1, asked.size), NUM_OPINED)
+        is_usable = (tokens < self._model.shared_size) & (chances >= self._p_min)
+        opinions.tokens[new], opinions.chances[new] = tokens, chances * is_usable
+        opinions.num_weighed[new], opinions.size[0] = 0, new.stop
+        self._doubt_asked += float(tree.doubts[taken].sum())
+        return len(taken)

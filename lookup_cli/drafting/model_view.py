@@ -1,0 +1,47 @@
+"""The part of a request's text that a draft model sees, and how much of it that has read."""
+
+from contextlib import AbstractContextManager
+
+import numpy as np
+
+from cache_formats.tables import NO_TOKENS, Tokens
+from lookup_cli.drafting.growing import with_room
+from lookup_cli.drafting.interfaces import common_prefix
+from lookup_cli.drafting.knowledge import DraftModel, Exploring
+
+
+class ModelView:
+    def __init__(self, model: DraftModel) -> None:
+        self._model = model
+        self._tokens: Tokens = NO_TOKENS
+        self._start = self._read = self._end = 0
+
+    @property
+    def length(self) -> int:
+        return self._end - self._start
+
+    @property
+    def num_unread(self) -> int:
+        return min(self._end - self._read, self._model.context_size)
+
+    def sync(self, tokens: Tokens) -> None:
+        """A chat's next turn goes on from what has been read."""
+        self._read = common_prefix(self._tokens[: self._read], tokens[:-1])
+        if self._read <= self._start:
+            self._start = self._read = 0
+        self._end = 0
+        self.extend(tokens)
+
+    def extend(self, tokens: Tokens) -> None:
+        start, self._end = self._end, self._end + len(tokens)
+        self._tokens = with_room(self._tokens, self._end)
+        # It may lack our padding.
+        self._tokens[start : self._end] = np.where(tokens < self._model.vocabulary_size, tokens, 0)
+
+    def explore(self, num_nodes: int) -> AbstractContextManager[Exploring]:
+        """If its context is shorter than the text and the nodes, it keeps the latest half."""
+        size = self._model.context_size
+        if self.length + min(num_nodes, size // 4) >= size:
+            self._start = self._end - size // 2
+        self._read = self._end
+        return self._model.after(self._tokens[self._start : self._end])

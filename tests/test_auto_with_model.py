@@ -1,0 +1,60 @@
+"""`auto` with a draft model: one tree for both, and what its catching up may cost."""
+
+import numpy as np
+import pytest
+from conftest import FixedCurve
+from tiny_models import write_model
+
+from lookup_cli.drafting.interfaces import Source
+from lookup_cli.drafting.settings import PLAIN, Speculation
+from lookup_cli.engine import loaded_model
+from lookup_cli.engine.draft_files import DraftFiles
+from lookup_cli.engine.loaded_model import LoadedModel
+from lookup_cli.engine.request import Request
+from lookup_cli.engine.session import Session
+from lookup_cli.llama.settings import Engine, Sampling
+
+GREEDY = Sampling(temperature=0, ignore_eos=True)
+SHORT = np.arange(100, 110, dtype=np.int32)
+
+
+@pytest.fixture
+def helped(monkeypatch):
+    """A model drafts for itself, at the price of a step of 1 and of 8 tokens that is given."""
+
+    def run(seconds, prompt=SHORT, max_tokens=40, path=None):
+        curves = iter([FixedCurve.guess(0.1, 0.12), FixedCurve.guess(*seconds)])
+        monkeypatch.setattr(loaded_model, "load_curve", lambda _: next(curves))
+        path = path or write_model("a.gguf", "llama")
+        model, speculation = LoadedModel(path, Engine()), Speculation(draft_model=str(path))
+        request = Request(max_tokens=max_tokens, sampling=GREEDY)
+        plain, answer = (
+            Session(model, choice, DraftFiles()).generate(prompt, request).finish()
+            for choice in (PLAIN, speculation)
+        )
+        assert answer.tokens == plain.tokens
+        return answer.figures, model.draft_model(speculation)._runner.context.num_decoded
+
+    return run
+
+
+def test_it_is_asked_only_where_it_pays(helped):
+    (cheap, _), (dear, num_read) = helped((0.001, 0.002)), helped((0.2, 0.4))
+    assert cheap.accepted_by_source[Source.DRAFT_MODEL] > 0
+    assert cheap.num_steps < dear.num_steps
+    assert num_read == 0
+
+
+def test_its_guesses_and_the_ngrams_share_steps(helped, model_path, tokenizer):
+    prompt = tokenizer.encode(b"Anna keeps bees in Oslo. Ben keeps goats in Bergen. Anna keeps")
+    figures, _ = helped((0.001, 0.002), prompt, path=model_path)
+    assert figures.accepted_by_source[Source.DRAFT_MODEL] > 0
+    assert figures.accepted_by_source[Source.CONTEXT] > 0
+    assert figures.tokens_per_step > 4
+
+
+def test_a_long_prompt_is_read_only_if_that_is_repaid(helped):
+    prompt = np.random.default_rng(0).integers(3, 250, 400, np.int32)
+    assert helped((0.001, 0.002), prompt)[1] > 400
+    assert helped((0.001, 0.002), prompt, max_tokens=3)[1] == 0
+    assert helped((0.01, 0.04), prompt)[1] == 0 < helped((0.01, 0.04))[1]
