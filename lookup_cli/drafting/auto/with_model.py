@@ -20,7 +20,7 @@ from lookup_cli.drafting.settings import Speculation
 _MAX_ASKED = 48  # Nodes in one step.
 _OUTLOOK_MEMORY = 0.95  # Slow, since an answer often opens with words of its own, and then copies.
 _USUAL_REST = 100  # An answer is taken to go on for so many tokens, or as many as it has.
-_CATCH_UP_SHARE = 0.5  # Of what the model should save on those, so much may go to reading.
+_CATCH_UP_SHARE = 0.25  # Of what the model should save on those, so much may go to reading.
 
 
 def make_auto(speculation: Speculation, knowledge: Knowledge) -> AutoDrafter:
