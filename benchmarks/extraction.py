@@ -1,11 +1,11 @@
-"""Twenty records to JSON under one schema, in one process: `auto` beside plain decoding."""
+"""Twenty records to JSON under one schema, each with no history: `auto` beside plain decoding."""
 
 import json
 import random
 from collections import Counter
 
 import jsonschema
-from harness import arguments, print_markdown
+from harness import arguments, print_machine, print_markdown
 
 from lookup_cli.api import Model, Sampling, Speculation
 
@@ -39,19 +39,22 @@ def notes() -> list[str]:
 
 def main() -> None:
     model = Model(arguments(__doc__, "HuggingFaceTB/SmolLM2-360M-Instruct").parse_args().model)
-    plain, auto = model.session(Speculation(spec_type="none")), model.session()
+    print_machine()
+    plain, auto = Speculation(spec_type="none"), Speculation()
     model.session().generate(
         "a " * 20, max_tokens=8, json_schema=SCHEMA
     ).result()  # Load the kernels.
     ways = {"plain, no schema": (plain, None), "plain": (plain, SCHEMA), "`auto`": (auto, SCHEMA)}
     totals = {name: Counter[str]() for name in ways}
-    for note in notes():
+    for number, note in enumerate(notes()):
         messages = [{"role": "user", "content": f"Extract the order as JSON.\n\n{note}"}]
         results = {
-            name: session.generate(
+            name: model.session(way)
+            .generate(
                 messages, json_schema=schema, sampling=GREEDY, max_tokens=120 if schema else 45
-            ).result()
-            for name, (session, schema) in ways.items()
+            )
+            .result()
+            for name, (way, schema) in list(ways.items())[:: -1 if number % 2 else 1]
         }
         jsonschema.validate(json.loads(results["plain"]["text"]), SCHEMA)
         if results["`auto`"]["tokens"] != results["plain"]["tokens"]:

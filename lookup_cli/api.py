@@ -19,6 +19,8 @@ from cache_formats.cache import CacheSummary
 from cache_formats.identity import Format
 from cache_formats.tables import Tokens
 from lookup_base.errors import InputError, UsageError
+from lookup_cli.chat.jinja import TemplateSource
+from lookup_cli.chat.splitting import Splitter
 from lookup_cli.corpus.documents import Corpus
 from lookup_cli.corpus.log_shapes import ShapeReader
 from lookup_cli.corpus.settings import Input, Reading
@@ -78,9 +80,14 @@ _Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 class Model:
     """A GGUF model. It and its sessions are safe in threads, whose answers then share steps."""
 
-    def __init__(self, path: _PathLike, *, engine: Engine | None = None) -> None:
-        self.path = as_path("path", path)
-        self._loaded = LoadedModel(self.path, of_kind("engine", engine or Engine(), Engine))
+    def __init__(
+        self, path: _PathLike, *, engine: Engine | None = None, chat_template: str | None = None
+    ) -> None:
+        """`chat_template` is Jinja source, to use in place of the model's own."""
+        self.path, source = as_path("path", path), None
+        if chat_template is not None:
+            source = TemplateSource(of_kind("chat_template", chat_template, str), "chat_template")
+        self._loaded = LoadedModel(self.path, of_kind("engine", engine or Engine(), Engine), source)
 
     @classmethod
     def from_hub(
@@ -90,9 +97,12 @@ class Model:
         file: str | None = None,
         offline: bool = False,
         engine: Engine | None = None,
+        chat_template: str | None = None,
     ) -> Self:
         """`repo` is "USER/MODEL" or "USER/MODEL:QUANT", as for `-hf`."""
-        return cls(fetch_model(repo, file, offline=offline), engine=engine)
+        return cls(
+            fetch_model(repo, file, offline=offline), engine=engine, chat_template=chat_template
+        )
 
     def tokenize(self, text: str) -> list[int]:
         """Tokenize a raw prompt: with BOS where the model wants it, and special tokens parsed."""
@@ -151,9 +161,21 @@ class Session:
         json_schema: Mapping[str, Any] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str = "auto",
+        reasoning: str = "auto",
+        reasoning_budget: int = -1,
     ) -> "Generation":
         """Continue text or token ids, or answer a list of chat messages."""
-        request = request_from(max_tokens, sampling, stop, grammar, json_schema, tools, tool_choice)
+        request = request_from(
+            max_tokens,
+            sampling,
+            stop,
+            grammar,
+            json_schema,
+            tools,
+            tool_choice,
+            reasoning,
+            reasoning_budget,
+        )
         return Generation(self._inner.generate(self._tokens_of(prompt, request), request))
 
     def generate_many(
@@ -168,9 +190,21 @@ class Session:
         json_schema: Mapping[str, Any] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str = "auto",
+        reasoning: str = "auto",
+        reasoning_budget: int = -1,
     ) -> Iterator[dict[str, Any]]:
         """Yield what `lookup generate --batch` prints. A request is a prompt, or a record."""
-        usual = request_from(max_tokens, sampling, stop, grammar, json_schema, tools, tool_choice)
+        usual = request_from(
+            max_tokens,
+            sampling,
+            stop,
+            grammar,
+            json_schema,
+            tools,
+            tool_choice,
+            reasoning,
+            reasoning_budget,
+        )
         check_range("parallel", parallel := whole_number("parallel", parallel), 1, MAX_PARALLEL)
         if isinstance(requests, str | Mapping) or not isinstance(requests, Iterable):
             raise UsageError("requests: is not a list of prompts or records")
@@ -187,7 +221,9 @@ class Session:
         model = self._inner.model
         tools = request.offered_tools
         if isinstance(prompt, Sequence) and any(isinstance(item, Mapping) for item in prompt):
-            return model.template.encode(messages("prompt", prompt), tools)
+            return model.template.encode(
+                messages("prompt", prompt), tools, options=request.template_options
+            )
         if tools is not None:
             raise UsageError("tools: need a list of chat messages as the prompt")
         if isinstance(prompt, str):
@@ -203,6 +239,13 @@ class Generation:
 
     def __iter__(self) -> Iterator[Chunk]:
         return iter(self._inner)
+
+    def pieces(self) -> Iterator[tuple[str, str]]:
+        """Stream it as (kind, text) instead, where a kind is "reasoning", "content" or "call"."""
+        splitter = Splitter(self._inner.answer.form)
+        for chunk in self._inner:
+            yield from splitter.push(chunk.text)
+        yield from splitter.finish()
 
     def result(self) -> dict[str, Any]:
         """Run to the end, and return what `lookup generate --json` prints."""

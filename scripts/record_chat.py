@@ -9,7 +9,7 @@ from pathlib import Path
 import pexpect
 import pyte
 
-COMMAND = "generate -hf HuggingFaceTB/SmolLM2-360M-Instruct --temp 0"
+COMMAND = "generate -hf HuggingFaceTB/SmolLM2-360M-Instruct --temp 0 -co on"
 TURNS = [
     (
         "Write a Python function that returns the total price of a list "

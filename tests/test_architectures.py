@@ -84,3 +84,24 @@ def test_real_drafters_and_a_changed_prompt(tiny, spec_type):
     for prompt, answer in zip(prompts, drafted, strict=True):
         tiny.runner.slots.clear()
         assert generate(tiny, "none", prompt).tokens == answer.tokens
+
+
+def test_a_prompt_that_differs_near_its_end_is_not_read_again(tiny):
+    """As when a template drops the opening of the last turn's reasoning."""
+    first = np.tile(PROMPT, 6)
+    second = np.array([*first[:-3], *PROMPT[1:9]], np.int32)
+    generate(tiny, "auto", first)
+    answer = generate(tiny, "auto", second)
+    assert answer.n_evaluated < 30
+    tiny.runner.slots.clear()
+    assert generate(tiny, "none", second).tokens == answer.tokens
+
+
+@pytest.mark.parametrize(("architecture", "has_snapshots"), [("qwen35", True), ("mamba", False)])
+def test_a_hybrid_rolls_back_by_itself_where_it_can(architecture, has_snapshots):
+    model = LoadedModel(write_model("tiny.gguf", architecture), Engine(threads=1))
+    plain, answer = generate(model, "none").tokens, Answer(len(PROMPT))
+    drafters = Drafters(lambda: Scripted(plain, [(2, 1)]))
+    sequence = model.start(PROMPT, REQUEST, answer, drafters, Speculation(spec_type="ngram-cache"))
+    assert [chunk.token for chunk in model.scheduler.chunks(sequence)] == plain
+    assert (answer.figures.num_refed == 0) == has_snapshots

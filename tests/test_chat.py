@@ -15,7 +15,7 @@ from cache_formats.cache import Cache
 from lookup_cli.chat.conversation import Conversation
 from lookup_cli.chat.template import ChatTemplate
 from lookup_cli.llama.tokenizer import Tokenizer
-from lookup_cli.report.answers import AnswerPrinter
+from lookup_cli.report.answers import AnswerPrinter, style_of
 
 
 @pytest.fixture
@@ -89,6 +89,18 @@ def test_mistakes_keep_the_chat_and_sigterm_saves_it(terminal):
     assert "\x1b[" not in child.before
     assert child.wait() == 130
     assert oracle.read_llama("chat.bin")
+
+
+def test_a_paste_during_an_answer_stays_one_message(terminal):
+    child = terminal("--ignore-eos", "-n", 100)
+    child.send("Count to 1000.\r")
+    child.expect_exact("\x1b[?2004l")
+    child.send("one\r/quit\rthree")
+    wait_for_prompt(child)
+    send(child, "")
+    send(child, "/save chat.json")
+    messages = json.loads(Path("chat.json").read_text())["messages"]
+    assert [m["content"] for m in messages[::2]] == ["Count to 1000.", "one\n/quit\nthree"]
 
 
 def test_piped_lines_are_turns_that_reuse_the_cache(piped, tokenizer):
@@ -187,7 +199,7 @@ def test_a_template_cannot_leave_its_sandbox(lookup):
 
 def test_the_model_cannot_send_control_codes_to_a_terminal(capsys, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    AnswerPrinter(colour=True).write("a\x1b[2J\x9b\r\tb\n", "context")
+    AnswerPrinter(colour=True).write("a\x1b[2J\x9b\r\tb\n", style_of("context"))
     assert capsys.readouterr().out == "\x1b[36ma\\x1b[2J\\x9b\\r\tb\n\x1b[0m"
 
 

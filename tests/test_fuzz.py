@@ -9,6 +9,7 @@ from real_schemas import SCHEMAS
 from test_logs import CHATS, lines
 
 from lookup_base.errors import InputError
+from lookup_cli.chat.splitting import Form
 from lookup_cli.constraints.structure import Schema
 from lookup_cli.constraints.validation import why_invalid
 
@@ -48,8 +49,8 @@ def test_any_value_of_a_schema_may_be_of_any_kind(model):
     for rng, schema in zip(map(random.Random, range(400)), cycle(SCHEMAS.values()), strict=False):
         odd = Schema.parse(with_odd_value(schema, rng), "-j")
         try:
-            outcomes.append(bool(model.constraint(odd)))
-            why_invalid(odd, '{"a": [1]}', "eos")
+            outcomes.append(bool(model.forms.structure_constraint(odd)))
+            why_invalid(odd, Form().split('{"a": [1]}'), "eos")
         except InputError as error:
             assert "-j" in str(error)
             outcomes.append(False)

@@ -1,6 +1,9 @@
 """`-hf` on a Hub cache that the test lays out, and the conversion on the real model."""
 
+import http.server
 import json
+import os
+import threading
 from pathlib import Path
 
 import gguf
@@ -35,6 +38,47 @@ def test_a_quant_or_a_file_is_chosen(snapshot):
         fetch_model("a/b:Q2_K", offline=True)
     with pytest.raises(InputError, match="--offline"):
         fetch_model("a/other", offline=True)
+
+
+def test_heads_are_not_the_model_and_q8_0_is_the_second_choice(snapshot):
+    heads = [f"{kind}-m-Q4_K_M.gguf" for kind in ("eagle3", "mtp", "dflash", "dspark")]
+    for name in (*heads, "imatrix.gguf", "m-BF16.gguf"):
+        (snapshot / name).touch()
+    assert fetch_model("a/b", offline=True).name == "m-BF16.gguf"
+    (snapshot / "m-Q8_0.gguf").touch()
+    assert fetch_model("a/b", offline=True).name == "m-Q8_0.gguf"
+    assert fetch_model("a/b", heads[0], offline=True).name == heads[0]
+
+
+def test_llama_cache_is_read_and_written(snapshot, monkeypatch, tmp_path):
+    (snapshot / FILES[2]).touch()
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "elsewhere"))
+    monkeypatch.setenv("LLAMA_CACHE", str(tmp_path))
+    assert fetch_model("a/b", offline=True) == snapshot / FILES[2]
+
+    def download(repo, name, cache_dir, **_):
+        (cache_dir / snapshot.relative_to(tmp_path) / name).touch()
+
+    monkeypatch.setattr("lookup_cli.models.hub._remote_files", lambda _: FILES)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    assert fetch_model("a/b:F16") == snapshot / FILES[0]
+
+
+def test_a_token_goes_to_the_hub_and_is_never_shown(spawn):
+    seen = []
+
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            seen.append(self.headers["Authorization"])
+            self.send_error(404)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        env = {**os.environ, "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
+        _, err = spawn("-hf", "a/gated", "-hft", "hf_word", "-p", "a", env=env).communicate()
+        server.shutdown()
+    assert "Bearer hf_word" in seen
+    assert b"a/gated" in err and b"hf_word" not in err
 
 
 def test_another_architecture_is_not_converted(snapshot):
@@ -86,7 +130,7 @@ def test_a_download_that_meets_a_new_commit_ends_whole(snapshot, monkeypatch):
     shards, newer = FILES[4:], snapshot.with_name("4567")
     (snapshot / shards[0]).touch()
 
-    def download(repo, name, local_files_only):
+    def download(repo, name, **_):
         Path("models--a--b/refs/main").write_text(newer.name)
         (newer / name).parent.mkdir(parents=True, exist_ok=True)
         (newer / name).touch()

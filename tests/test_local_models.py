@@ -1,5 +1,6 @@
-"""`-md auto`, on caches that the test lays out."""
+"""`lookup models`, and models by name or by `-md auto`, on caches that the test lays out."""
 
+import io
 import json
 import re
 import shutil
@@ -58,3 +59,50 @@ def test_without_one_that_fits_it_says_so(lookup):
     outcome = lookup(*LINE)
     assert "none is used" in outcome.err and outcome.json["n_predict"] == 8
     lookup(*LINE, "--spec-type", "draft-model").assert_refused("-md auto", "-hfd")
+
+
+@pytest.fixture
+def everywhere():
+    """Return the files, by the names that they are listed under."""
+    layers = [{"mediaType": "application/vnd.ollama.image.model", "digest": "sha256:12"}]
+    put("ollama/manifests/registry/library/smol/135m", json.dumps({"layers": layers}))
+    link = Path(f"hub/models--a--b/snapshots/{COMMIT}/in-hub.gguf")
+    link.parent.mkdir(parents=True)
+    link.symlink_to(put("hub/models--a--b/blobs/34").resolve())
+    Path("llama").mkdir()
+    return {
+        "a/b:F32": put("ours/models/a--b-F32.gguf"),
+        "a/b/in-hub.gguf": Path("hub/models--a--b/blobs/34"),
+        "small.gguf": write_model("llama/small.gguf", "llama", weights="Q8_0"),
+        "smol:135m": put("ollama/blobs/sha256-12"),
+    }
+
+
+def test_each_listed_name_runs(lookup, everywhere):
+    put("llama/mmproj-small.gguf")
+    put("llama/page.gguf", "<html>")
+    listed = lookup("models", "--json").json["models"]
+    assert [(m["name"], m["bytes"], m["quantization"]) for m in listed] == [
+        (name, path.stat().st_size, "Q8_0" if name == "small.gguf" else "F32")
+        for name, path in everywhere.items()
+    ]
+    assert re.search(r"smol:135m +[\d.]+ kB +F32 +Ollama", lookup("models").out)
+    for name in everywhere:
+        assert lookup("-m", name, "-md", name.upper(), "-p", "a", "-n", 2, "--json").json["tokens"]
+    lookup("-m", "smol:1b", "-p", "a").assert_refused("smol:1b", "No such file")
+
+
+def test_removing_asks_first_and_leaves_other_programs_files(lookup, everywhere, monkeypatch):
+    def remove(name, reply):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(reply)))
+        return lookup("models", "--remove", name)
+
+    for reply in (b"", b"\n", b"no\n"):
+        remove("a/b:F32", reply).assert_refused("not confirmed")
+    remove("smol:135m", b"y\n").assert_refused("Ollama")
+    remove("small.gguf", b"y\n").assert_refused("llama.cpp")
+    remove("main.gguf", b"y\n").assert_refused("is not a name", status=2)
+    assert all(path.exists() for path in everywhere.values())
+    assert [remove(name, b"Y\r\n").status for name in ("a/b:F32", "a/b/in-hub.gguf")] == [0, 0]
+    assert [path.exists() for path in everywhere.values()] == [False, False, True, True]
+    assert not list(Path("hub").rglob("*.gguf"))

@@ -10,6 +10,8 @@ import pytest
 from real_schemas import CAT, DOG, SCHEMAS, TEXT, WHOLE, thing
 
 from lookup_cli.api import Sampling
+from lookup_cli.chat.splitting import Form
+from lookup_cli.chat.syntaxes import HERMES
 from lookup_cli.constraints.structure import Schema, Tools
 from lookup_cli.constraints.validation import why_invalid
 
@@ -26,7 +28,7 @@ def allows(model):
     def check(structure, text):
         structure = Schema.parse(structure, "-j") if isinstance(structure, dict) else structure
         tokens = model.tokenizer.encode(text.encode()).tolist()
-        return model.constraint(structure).num_allowed(tokens) == len(tokens)
+        return model.forms.structure_constraint(structure).num_allowed(tokens) == len(tokens)
 
     return check
 
@@ -173,14 +175,15 @@ def test_an_answer_that_is_cut_short_says_so(generate):
             "the answer was cut short by -n",
         )
         assert "cut short by -n" in outcome.err
-    assert why_invalid(Schema(WHOLE, "-j"), "12", "length")
+    assert why_invalid(Schema(WHOLE, "-j"), Form().split("12"), "length")
 
 
 def test_a_calls_arguments_are_checked_too():
     tools = Tools.parse([{"name": "f", "parameters": SCHEMAS["pydantic set"]}], "auto", "tools")
     call = '<tool_call>{"name": "f", "arguments": {"tags": [1, 2]}}</tool_call>'
-    assert why_invalid(tools, call, "eos") is None
-    assert "tool 'f' at $.tags" in why_invalid(tools, call.replace("2", "1"), "eos")
+    split = Form(syntax=HERMES).split
+    assert why_invalid(tools, split(call), "eos") is None
+    assert "tool 'f' at $.tags" in why_invalid(tools, split(call.replace("2", "1")), "eos")
 
 
 def test_nothing_is_fetched_for_a_reference(generate):

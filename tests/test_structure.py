@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from lookup_cli.api import Sampling, Speculation
-from lookup_cli.chat.tools import find_tool_calls
+from lookup_cli.chat.splitting import Form
+from lookup_cli.chat.syntaxes import HERMES
 from lookup_cli.constraints.pruning import prune
 from lookup_cli.constraints.structure import Grammar, Schema, Tools
 from lookup_cli.drafting.interfaces import ROOT, Draft, Source
@@ -97,7 +98,7 @@ def test_tools(both, tool):
 
 
 def test_a_free_choice_holds_only_the_call_to_its_schema(model):
-    constraint = model.constraint(Tools.parse(TOOLS, "auto", "tools"))
+    constraint = model.forms.structure_constraint(Tools.parse(TOOLS, "auto", "tools"))
     text = 'Let me <b>see</b>. <tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call> Done.'
     for said, is_allowed in (
         (text, True),
@@ -108,7 +109,7 @@ def test_a_free_choice_holds_only_the_call_to_its_schema(model):
     ):
         tokens = [*model.tokenizer.encode(said.encode()).tolist(), model.tokenizer.eos]
         assert (constraint.num_allowed(tokens) == len(tokens)) == is_allowed, said
-    assert find_tool_calls(text)[0]["function"] == {
+    assert Form(syntax=HERMES).split(text).calls_as_json()[0]["function"] == {
         "name": "weather",
         "arguments": '{"city": "Oslo"}',
     }
@@ -136,7 +137,7 @@ def test_drafts_never_hold_what_is_forbidden(model, structure):
         [*tokens, model.tokenizer.eos, tokens[0]], [ROOT, 0, 1, 0, 3, 4, 5], strict=True
     ):
         draft.add(token, parent, Source.CONTEXT)
-    prune(draft, model.constraint(structure))
+    prune(draft, model.forms.structure_constraint(structure))
     assert model.tokenizer.decode(draft.tokens[: draft.size]) == "[2]<|im_end|>"
     assert np.array_equal(draft.parents[: draft.size], [ROOT, 0, 1, 2])
 

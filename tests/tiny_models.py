@@ -104,15 +104,20 @@ def write_model(
     seed=0,
     template=TEMPLATE,
     tags=(),
+    controls=(),
+    metadata=(),
 ):
     """`vocabulary` is a GGUF to take the tokenizer from. By default a token is a byte."""
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_name(Path(path).stem)
+    for key, value in dict(metadata).items():
+        inner = gguf.GGUFValueType.INT32 if isinstance(value, list) else None
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value), inner)
     _add_shape(writer, architecture, shape, context)
     size = (
         _copy_vocabulary(writer, vocabulary)
         if vocabulary
-        else _add_bytes(writer, padding, template, tags)
+        else _add_bytes(writer, padding, template, tags, controls)
     )
     last_norm = "token_embd_norm" if architecture == "lfm2" else "output_norm"
     table = [size, shape.width]
@@ -176,10 +181,11 @@ def _add_shape(writer, architecture, shape, context):
         writer.add_expert_feed_forward_length(shape.inner)
 
 
-def _add_bytes(writer, padding, template, tags):
+def _add_bytes(writer, padding, template, tags, controls):
     kinds = gguf.TokenType
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
-    tokens += [f"[PAD{number}]" for number in range(padding)] + list(tags)
+    tokens += [f"[PAD{number}]" for number in range(padding)] + [*controls, *tags]
+    tokens += (space := ["▁"] * bool(controls))  # Without it, a space is spelled as its bytes.
     writer.add_tokenizer_model("llama")
     writer.add_token_list(tokens)
     writer.add_token_scores([0.0] * len(tokens))
@@ -190,7 +196,9 @@ def _add_bytes(writer, padding, template, tags):
             kinds.CONTROL,
             *[kinds.BYTE] * 256,
             *[kinds.UNUSED] * padding,
+            *[kinds.CONTROL] * len(controls),
             *[kinds.USER_DEFINED] * len(tags),
+            *[kinds.NORMAL] * len(space),
         ]
     )
     writer.add_add_space_prefix(False)

@@ -8,7 +8,8 @@ import numpy as np
 
 from cache_formats.tables import Tokens
 from lookup_cli.chat.messages import Message
-from lookup_cli.chat.template import ChatTemplate
+from lookup_cli.chat.splitting import Parts
+from lookup_cli.chat.template import NO_OPTIONS, ChatTemplate, Options
 from lookup_cli.chat.tools import Tool
 from lookup_cli.drafting.interfaces import common_prefix
 
@@ -35,10 +36,9 @@ class Conversation:
         *,
         system: str | None = None,
         tools: Sequence[Tool] | None = None,
-        max_tokens: int = -1,
     ) -> None:
         self._template, self._reserve, self._tools = template, reserve, tools
-        self._answer_room = max_tokens if max_tokens >= 0 else _ANSWER_ROOM
+        self._options = NO_OPTIONS
         self.messages: list[Message] = (
             [{"role": "system", "content": system}] if system is not None else []
         )
@@ -51,7 +51,12 @@ class Conversation:
         self.messages, self._spelled, self._first_seen = list(messages), [], 0
 
     def reset(self) -> None:
-        self.replace(self._system)
+        self.replace(self.system)
+
+    def set_system(self, text: str | None) -> None:
+        new = [] if text is None else [{"role": "system", "content": text}]
+        self._first_seen = max(0, self._first_seen + len(new) - len(self.system))
+        self.messages[: len(self.system)], self._spelled = new, []
 
     def take_back(self) -> str | None:
         """Remove the last question and its answer, and return the question."""
@@ -63,14 +68,15 @@ class Conversation:
                 return text
         return None
 
-    def ask(self, text: str) -> Turn:
+    def ask(self, text: str, max_tokens: int = -1, options: Options = NO_OPTIONS) -> Turn:
         """Add a question. Old turns make room for it; if it cannot fit, nothing changes."""
+        self._options = options
         question = {"role": "user", "content": text}
-        seen = self.messages[max(self._first_seen, len(self._system)) :]
-        messages = [*self._system, *seen, question]
+        seen = self.messages[max(self._first_seen, len(self.system)) :]
+        messages = [*self.system, *seen, question]
         spelled, size = self._spell(messages), self._reserve(0)
-        room = min(self._answer_room, size // 4)
-        num_dropped, is_known = 0, not self._spelled and len(self.messages) > len(self._system)
+        room = min(max_tokens if max_tokens >= 0 else _ANSWER_ROOM, size // 4)
+        num_dropped, is_known = 0, not self._spelled and len(self.messages) > len(self.system)
         if len(spelled.tokens) + room > size:
             # Down to half, since each drop means evaluating all that is left again.
             messages, num_dropped = self._latest(messages, size // 2)
@@ -86,27 +92,30 @@ class Conversation:
                 f"The context of {size} is full: dropped the oldest {turns}."
             )
         self.messages.append(question)
-        self._first_seen = len(self.messages) - len(messages) + len(self._system)
+        self._first_seen = len(self.messages) - len(messages) + len(self.system)
         self._spelled = [spelled]
         return Turn(spelled.tokens, num_known)
 
-    def add_answer(self, text: str, tokens: Sequence[int]) -> None:
-        """`tokens` are the model's own, without an end token."""
-        self.messages.append({"role": "assistant", "content": text})
+    def add_answer(self, parts: Parts, text: str, tokens: Sequence[int]) -> None:
+        """`text` is raw, and `tokens` are the model's own, without an end token."""
+        message: Message = {"role": "assistant", "content": parts.content}
+        message |= {"reasoning_content": parts.reasoning} if parts.reasoning else {}
+        message |= {"tool_calls": parts.calls_as_json()} if parts.calls else {}
+        self.messages.append(message)
         if self._template.tokenizer.decode(tokens) == text:
             prompt = self._spelled[0]
             joined = np.concatenate([prompt.tokens, np.array(tokens, np.int32)])
             self._spelled.append(_Spelled(prompt.text + text, joined))
 
     @property
-    def _system(self) -> list[Message]:
+    def system(self) -> list[Message]:
         return [
             message for message in self.messages[:1] if message["role"] in ("system", "developer")
         ]
 
     def _spell(self, messages: Sequence[Message]) -> _Spelled:
         template = self._template
-        text = template.render(messages, self._tools)
+        text = template.render(messages, self._tools, options=self._options)
         for known in reversed(self._spelled):
             rest = text[len(known.text) :]
             if text.startswith(known.text) and (not rest or template.can_resume(rest)):
@@ -121,8 +130,8 @@ class Conversation:
         low, high = 0, len(starts) - 1
         while low < high:
             middle = (low + high) // 2
-            if len(self._spell(self._system + messages[starts[middle] :]).tokens) > max_tokens:
+            if len(self._spell(self.system + messages[starts[middle] :]).tokens) > max_tokens:
                 low = middle + 1
             else:
                 high = middle
-        return self._system + messages[starts[low] :], low
+        return self.system + messages[starts[low] :], low

@@ -1,61 +1,139 @@
 """What a chat template can show, found by trying it, and messages put the way that it wants."""
 
-import hashlib
 import itertools
+import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import NamedTuple
 
 from lookup_base.errors import InputError
-from lookup_cli.chat.messages import Message, call_text, parsed
-from lookup_cli.chat.tools import CALL_END, CALL_START, Tool, as_tool
+from lookup_cli.chat import rephrasing
+from lookup_cli.chat.calls import Call, read_calls
+from lookup_cli.chat.messages import Message
+from lookup_cli.chat.rephrasing import CallStyle
+from lookup_cli.chat.syntaxes import SYNTAXES, Syntax
+from lookup_cli.chat.thinking import Thinking
+from lookup_cli.chat.tools import Tool, as_tool
 
 Render = Callable[[Sequence[Message], Sequence[Tool] | None], str]
 
-_QUESTION = {"role": "user", "content": "?"}
+_QUESTION = {"role": "user", "content": "asked_text"}
+_KEY = {"key": {"type": "string", "description": ""}}
 _TOOL = as_tool(
-    {"name": "offered_name", "description": "", "parameters": {"type": "object", "properties": {}}}
+    {
+        "name": "offered_name",
+        "description": "",
+        "parameters": {"type": "object", "properties": _KEY},
+    }
 )
-_CALL = {"name": "called_name", "arguments": '{"key": "given_value"}'}
-_EXCHANGE: list[Message] = [
-    _QUESTION,
-    {"role": "assistant", "content": "", "tool_calls": [{"id": "call_1", **as_tool(_CALL)}]},
-    {"role": "tool", "content": "returned_value", "tool_call_id": "call_1"},
-]
 
 
-class _Calls(NamedTuple):
-    as_objects: bool  # The arguments, which are otherwise JSON text.
-    short_ids: bool  # Mistral's must be nine letters and digits.
+def _exchange(*values: str, **said: str) -> list[Message]:
+    calls = [Call("called_name", {"key": value}).as_json(n) for n, value in enumerate(values)]
+    results = (
+        {"role": "tool", "content": "returned_value", "tool_call_id": call["id"]} for call in calls
+    )
+    return [_QUESTION, {"role": "assistant", "content": "", "tool_calls": calls, **said}, *results]
 
 
 class Habits:
-    def __init__(self, render: Render) -> None:
-        self._render = render
+    def __init__(self, render: Render, thinking: Thinking | None) -> None:
+        self._render, self._thinking = render, thinking
 
     @cached_property
     def shows_tools(self) -> bool:
         return "offered_name" in self._trial([_QUESTION], [_TOOL])
 
+    @cached_property
+    def syntax(self) -> Syntax | None:
+        """The one that reads back a call which the template has written."""
+        if not self._call_style:
+            return None
+        shown = self._trial(self.adapted(_exchange("given_value")), [_TOOL])
+        for syntax in SYNTAXES:
+            for found in re.finditer(re.escape(syntax.triggers(["called_name"])[0]), shown):
+                run = read_calls(syntax, shown, found.start(), lambda _name, _key: ())
+                if run.is_closed and run.calls == [Call("called_name", {"key": "given_value"})]:
+                    return syntax
+        return None
+
     def adapted(self, messages: Sequence[Message]) -> list[Message]:
         messages = [{**m, "role": "system"} if m["role"] == "developer" else m for m in messages]
-        if not any("tool_calls" in m or m["role"] == "tool" for m in messages):
-            return messages
-        if self._calls:
-            return _with_calls(messages, self._calls)
-        return _as_text(messages, keeps_role=self._shows_any_role)
+        if self._thinking:
+            messages = [rephrasing.with_reasoning_apart(m, self._thinking) for m in messages]
+        if any("tool_calls" in m or m["role"] == "tool" for m in messages):
+            if self._call_style:
+                messages = rephrasing.with_calls(messages, self._call_style)
+                if self._needs_turns_ended:
+                    messages = rephrasing.with_turns_ended(messages)
+            else:
+                messages = rephrasing.with_calls_as_text(messages, keeps_role=self._shows_any_role)
+        if any("reasoning_content" in message for message in messages):
+            messages = list(map(self._with_reasoning, messages))
+        if self._needs_reasoning:
+            blank = {"reasoning_content": ""}
+            messages = [blank | m if m["role"] == "assistant" else m for m in messages]
+        places = [place for place, message in enumerate(messages) if message["role"] == "system"]
+        if places and not self._shows_system(is_first=places == [0]):
+            keeps_first = places[0] == 0 and self._shows_system(is_first=True)
+            return messages[:keeps_first] + rephrasing.without_system(messages[keeps_first:])
+        return messages
+
+    def _with_reasoning(self, message: Message) -> Message:
+        if not (reasoning := message.get("reasoning_content")):
+            return message
+        if self._takes_reasoning_as_a_part:
+            return rephrasing.with_reasoning_as_a_part(message)
+        # gpt-oss's template has one place for what was said before a call.
+        if "tool_calls" in message and message["content"] and not self._takes_both_before_a_call:
+            return {**message, "content": "", "thinking": f"{reasoning}\n\n{message['content']}"}
+        return {**message, "thinking": reasoning}
 
     @cached_property
-    def _calls(self) -> _Calls | None:
-        for way in itertools.starmap(_Calls, itertools.product((True, False), (False, True))):
-            shown = self._trial(_with_calls(_EXCHANGE, way), [_TOOL])
+    def _call_style(self) -> CallStyle | None:
+        for choices in itertools.product((True, False), (False, True), ("", None)):
+            style = CallStyle(*choices, one_by_one=False)
+            shown = self._trial(rephrasing.with_calls(_exchange("given_value"), style), [_TOOL])
             if "given_value" in shown and "returned_value" in shown:
-                return way
+                both = rephrasing.with_calls(_exchange("given_value", "second_value"), style)
+                return style._replace(one_by_one="second_value" not in self._trial(both, [_TOOL]))
         return None
 
     @cached_property
+    def _needs_reasoning(self) -> bool:
+        return not self._trial([_QUESTION, {"role": "assistant", "content": "a"}, _QUESTION], None)
+
+    @cached_property
+    def _needs_turns_ended(self) -> bool:
+        assert self._call_style
+        messages = rephrasing.with_calls([*_exchange("given_value"), _QUESTION], self._call_style)
+        return not self._trial(messages, [_TOOL])
+
+    @cached_property
+    def _takes_both_before_a_call(self) -> bool:
+        messages = _exchange("given_value", content="said_text", thinking="thought_text")
+        style = self._call_style
+        return not style or bool(self._trial(rephrasing.with_calls(messages, style), [_TOOL]))
+
+    @cached_property
+    def _takes_reasoning_as_a_part(self) -> bool:
+        answer = {"role": "assistant", "content": "said_text", "reasoning_content": "thought_text"}
+        shown = self._trial([_QUESTION, rephrasing.with_reasoning_as_a_part(answer)], None)
+        is_ignored = "thought_text" not in self._trial([_QUESTION, answer], None)
+        return is_ignored and f"{self._thinking and self._thinking.start}thought_text" in shown
+
+    @cached_property
     def _shows_any_role(self) -> bool:
-        return "returned_value" in self._trial(_as_text(_EXCHANGE, keeps_role=True), None)
+        messages = rephrasing.with_calls_as_text(_exchange("given_value"), keeps_role=True)
+        return "returned_value" in self._trial(messages, None)
+
+    def _shows_system(self, *, is_first: bool) -> bool:
+        return self._system_places[not is_first]
+
+    @cached_property
+    def _system_places(self) -> list[bool]:
+        system, answer = {"role": "system", "content": "system_text"}, {"role": "assistant"}
+        chats = [system, _QUESTION], [_QUESTION, answer | {"content": "a"}, system, _QUESTION]
+        return ["system_text" in self._trial(messages, None) for messages in chats]
 
     def _trial(self, messages: Sequence[Message], tools: Sequence[Tool] | None) -> str:
         try:
@@ -71,43 +149,3 @@ def complete_tools(tools: Sequence[Tool]) -> list[Tool]:
         as_tool(function | {key: value for key, value in usual.items() if not function.get(key)})
         for function in (tool["function"] for tool in tools)
     ]
-
-
-def _with_calls(messages: Sequence[Message], way: _Calls) -> list[Message]:
-    def id_of(given: object) -> str:
-        text = str(given)
-        fits = not way.short_ids or (len(text) == 9 and text.isalnum())
-        return text if fits else hashlib.sha256(text.encode(errors="replace")).hexdigest()[:9]
-
-    names, adapted = {}, []
-    for message in map(dict, messages):
-        calls = []
-        for call in message.get("tool_calls", ()):
-            function = dict(call["function"])
-            names[call["id"]] = function["name"]
-            if way.as_objects:
-                function["arguments"] = parsed(function["arguments"])
-            calls.append({"id": id_of(call["id"]), **as_tool(function)})
-        if calls:
-            message["tool_calls"] = calls
-        if message["role"] == "tool":
-            if name := names.get(given := str(message.get("tool_call_id"))):
-                message.setdefault("name", name)
-            message["tool_call_id"] = id_of(given)
-        adapted.append(message)
-    return adapted
-
-
-def _as_text(messages: Sequence[Message], *, keeps_role: bool) -> list[Message]:
-    """For a template that would drop calls, or refuse a tool's message."""
-    adapted: list[Message] = []
-    for message in messages:
-        calls = (f"{CALL_START}\n{call_text(c)}\n{CALL_END}" for c in message.get("tool_calls", ()))
-        role, text = message["role"], "\n".join(filter(None, [message["content"], *calls]))
-        if role == "tool" and not keeps_role:
-            role, text = "user", f"<tool_response>\n{text}\n</tool_response>"
-        if not keeps_role and adapted and adapted[-1]["role"] == role == "user":
-            text = f"{adapted.pop()['content']}\n{text}"
-        rest = {key: value for key, value in message.items() if key != "tool_calls"}
-        adapted.append(rest | {"role": role, "content": text})
-    return adapted

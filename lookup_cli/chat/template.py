@@ -2,45 +2,39 @@
 
 import functools
 import json
+import logging
 import re
 import secrets
 from collections.abc import Mapping, Sequence
-from datetime import datetime
-from typing import Any, NoReturn
+from datetime import date
+from types import MappingProxyType
+from typing import Any
 
-import jinja2
 import numpy as np
-from jinja2.ext import Extension, loopcontrols
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from cache_formats.tables import Tokens
 from lookup_base.errors import InputError
 from lookup_cli.chat.habits import Habits, complete_tools
+from lookup_cli.chat.jinja import Jinja, TemplateSource
 from lookup_cli.chat.messages import Message
-from lookup_cli.chat.tools import CALL_START, Tool, tool_instructions
+from lookup_cli.chat.syntaxes import HERMES, Syntax
+from lookup_cli.chat.thinking import thinking_in
+from lookup_cli.chat.tools import Tool, tool_instructions
 from lookup_cli.llama.tokenizer import Tokenizer
+
+Options = Mapping[str, object]  # The template's own variables.
+NO_OPTIONS: Options = MappingProxyType({})
 
 
 class ChatTemplate:
-    """A template comes with a downloaded file, so it runs in Jinja's sandbox."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, source: TemplateSource | None = None) -> None:
         self.tokenizer = tokenizer
-        self._path = tokenizer.model.path
-        source = tokenizer.model.metadata("tokenizer.chat_template")
-        if not source:
-            raise InputError(f"{self._path}: has no chat template; give -p or -f without --chat")
-        self._knows_tools = CALL_START in source and '"arguments"' in source.replace("\\", "")
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        source = source or TemplateSource.of(tokenizer)
+        self._template = Jinja(source)
+        # Some templates teach Hermes's syntax in words, and leave the calls to the content.
+        self._teaches_hermes = (
+            "<tool_call>" in source.text and '"arguments"' in source.text.replace("\\", "")
         )
-        environment.filters["tojson"] = _to_json
-        environment.globals["raise_exception"] = _raise_template_error
-        environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-        try:
-            self._template = environment.from_string(source)
-        except jinja2.TemplateError as error:
-            raise InputError(f"{self._path}: its chat template is invalid: {error}") from error
         self._controls = {
             tokenizer.decode([token]): token
             for token in tokenizer.control_tokens
@@ -48,7 +42,7 @@ class ChatTemplate:
         }
         spellings = sorted(self._controls, key=len, reverse=True)
         self._control_pattern = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
-        self._habits = Habits(self._render)
+        self._habits = Habits(self._render, thinking_in(source.text))
         self._mark, self._cut = secrets.token_hex(8), secrets.token_hex(8)
         # Tags such as <think> are found even in plain text, unless it is tokenized in two parts.
         tags = (tokenizer.decode([token]) for token in tokenizer.special_tokens)
@@ -59,15 +53,26 @@ class ChatTemplate:
         ]
         self._tag_start = re.compile(f"<(?={'|'.join(tails) or '(?!)'})")
 
+    @functools.cached_property
+    def syntax(self) -> Syntax:
+        """How a live answer calls tools."""
+        if not (self._habits.syntax or self._teaches_hermes):
+            logging.getLogger("lookup").warning(
+                "The chat template has no syntax for tool calls that lookup knows, "
+                "so the model is told to use Hermes's."
+            )
+        return self._habits.syntax or HERMES
+
     def encode(
         self,
         messages: Sequence[Message],
         tools: Sequence[Tool] | None = None,
         *,
         is_logged: bool = False,
+        options: Options = NO_OPTIONS,
     ) -> Tokens:
         """Tokenize a conversation up to where the assistant answers."""
-        return self.tokenize(self.render(messages, tools, is_logged=is_logged))
+        return self.tokenize(self.render(messages, tools, is_logged=is_logged, options=options))
 
     def render(
         self,
@@ -75,27 +80,31 @@ class ChatTemplate:
         tools: Sequence[Tool] | None = None,
         *,
         is_logged: bool = False,
+        options: Options = NO_OPTIONS,
     ) -> str:
         """Only the template can write a control token: its spelling in a message stays text.
 
-        A live answer calls tools in one syntax. A logged one is free to have used the template's.
+        A live answer calls tools in a syntax that we know. A logged one may have used any.
         """
-        messages, tools = self._habits.adapted(messages), complete_tools(tools or ())
+        habits, tools = self._habits, complete_tools(tools or ())
+        is_known = bool(tools) and (is_logged or habits.syntax or self._teaches_hermes)
+        example = f"{self._cut}{self._mark}"  # Stands in for our own text, which keeps its tags.
+        if tools and not (is_known and habits.shows_tools):
+            has_system = bool(messages) and messages[0]["role"] in ("system", "developer")
+            parts = [
+                *(message["content"] for message in messages[:has_system]),
+                tool_instructions(tools, example),
+            ]
+            messages = [{"role": "system", "content": "\n\n".join(parts)}, *messages[has_system:]]
+            tools = []
         messages = [
             {**message, "content": self._tag_start.sub(f"<{self._cut}", message["content"])}
             if message.get("role") != "assistant" and isinstance(message.get("content"), str)
             else message
-            for message in messages
+            for message in habits.adapted(messages)
         ]
-        if tools and not (self._knows_tools or (is_logged and self._habits.shows_tools)):
-            has_system = bool(messages) and messages[0]["role"] == "system"
-            parts = [
-                *(message["content"] for message in messages[:has_system]),
-                tool_instructions(tools),
-            ]
-            messages = [{"role": "system", "content": "\n\n".join(parts)}, *messages[has_system:]]
-            tools = None
-        return self._render(self._defused(messages), self._defused(tools or None))
+        text = self._render(*map(self._defused, (messages, tools or None, options)))
+        return text.replace(example, (habits.syntax or HERMES).example) if example in text else text
 
     def can_resume(self, text: str) -> bool:
         """Whether `text` is tokenized the same way whatever comes before it."""
@@ -131,35 +140,19 @@ class ChatTemplate:
             return [self._defused(item) for item in value]
         return value
 
-    def _render(self, messages: Sequence[Message], tools: Sequence[Tool] | None) -> str:
+    def _render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] | None,
+        options: Options = NO_OPTIONS,
+    ) -> str:
         tokenizer = self.tokenizer
         bos, eos = (tokenizer.decode([t]) if t >= 0 else "" for t in (tokenizer.bos, tokenizer.eos))
+        fixed = {"messages": messages, "add_generation_prompt": True, "tools": tools}
+        variables = {**options, **fixed, "bos_token": bos, "eos_token": eos}
         try:
-            return self._template.render(
-                messages=messages,
-                tools=tools,
-                add_generation_prompt=True,
-                bos_token=bos,
-                eos_token=eos,
-            )
-        except Exception as error:  # A template is a program, and can fail in any way.
-            raise InputError(f"{self._path}: its chat template failed: {error}") from error
-
-
-class _GenerationTag(Extension):
-    """Passes over {% generation %}, which marks an answer for training."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Any) -> Any:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _to_json(value: object, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
-    return json.dumps(value, **{"ensure_ascii": False, **options})
-
-
-def _raise_template_error(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+            return self._template.render(variables)
+        except InputError:  # Those made only for tools need a list, and FireFunction's two more.
+            listed, today = list(tools or ()), date.today().isoformat()
+            more = {"tools": listed, "functions": json.dumps(listed), "datetime": today}
+            return self._template.render(variables | more)

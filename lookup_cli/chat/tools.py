@@ -1,13 +1,11 @@
 """Tools as OpenAI, Anthropic, Gemini or an MCP server lists them, turned into OpenAI's form."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 Tool = dict[str, Any]
 
-CALL_START, CALL_END = "<tool_call>", "</tool_call>"
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema", "parametersJsonSchema")
 # These tell a client how to show or run a tool, and are nothing to the model.
 _FOR_CLIENTS = (
@@ -47,27 +45,7 @@ def as_tool(function: Mapping[str, Any]) -> Tool:
     return {"type": "function", "function": function}
 
 
-def tool_instructions(tools: Sequence[Mapping[str, Any]]) -> str:
-    """For a model whose own template does not teach it to call tools this way."""
+def tool_instructions(tools: Sequence[Mapping[str, Any]], example: str) -> str:
+    """For a model whose own template does not show it tools."""
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    return (
-        f"You can call these tools:\n{listed}\n\nTo call one, write:\n"
-        f'{CALL_START}\n{{"name": "its name", "arguments": {{...}}}}\n{CALL_END}'
-    )
-
-
-def find_tool_calls(text: str) -> list[dict[str, Any]]:
-    """Return the complete calls in an answer, in OpenAI's form."""
-    calls: list[dict[str, Any]] = []
-    position, opening = 0, re.compile(re.escape(CALL_START) + r"\s*")
-    while found := opening.search(text, position):
-        try:
-            call, position = json.JSONDecoder().raw_decode(text, found.end())
-            function = {
-                "name": call["name"],
-                "arguments": json.dumps(call["arguments"], ensure_ascii=False),
-            }
-        except (ValueError, KeyError, TypeError, RecursionError):
-            break
-        calls.append({"id": f"call_{len(calls) + 1}", "type": "function", "function": function})
-    return calls
+    return f"You can call these tools:\n{listed}\n\nTo call one, write:\n{example}"

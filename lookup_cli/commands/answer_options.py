@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from lookup_base.errors import UsageError
+from lookup_base.errors import InputError, UsageError
 from lookup_cli.constraints.structure import MAX_STRUCTURE_BYTES, Grammar, Schema, Structure, Tools
 from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.llama.settings import Sampling
 
 if TYPE_CHECKING:
+    from lookup_cli.chat.jinja import TemplateSource
     from lookup_cli.engine.request import Request
 
 _answer = partial(Option, rich_help_panel="Answer")
@@ -63,12 +64,54 @@ class AnswerOptions:
         ),
     ] = None
 
+    reasoning: Annotated[
+        str,
+        _answer(
+            "-rea",
+            "--reasoning",
+            metavar="on|off|auto",
+            help="Whether the model reasons first. auto leaves it to the chat template.",
+        ),
+    ] = "auto"
+    reasoning_budget: Annotated[
+        int,
+        _answer(
+            "--reasoning-budget", metavar="N", help="Most tokens of reasoning. -1 is no limit."
+        ),
+    ] = -1
+    chat_template_file: Annotated[
+        Path | None,
+        _answer(
+            "--chat-template-file",
+            metavar="FILE",
+            help="A Jinja template in place of the model's own. Implies --chat.",
+        ),
+    ] = None
+
+    def template(self, reading: Reading) -> "TemplateSource | None":
+        if (path := self.chat_template_file) is None:
+            return None
+        from lookup_cli.chat.jinja import MAX_TEMPLATE_BYTES, Jinja, TemplateSource
+        from lookup_cli.corpus.text import read_small_text
+
+        text = read_small_text(Input(path), MAX_TEMPLATE_BYTES, Reading(encoding=reading.encoding))
+        if b"messages" not in text:
+            raise InputError(f"{path}: never reads `messages`, so it is not a chat template")
+        source = TemplateSource(text.decode(), str(path))
+        Jinja(source)  # A bad one is refused before the model loads.
+        return source
+
     def request(self, sampling: Sampling, stop: list[str], reading: Reading) -> "Request":
         structure = self._structure(Reading(encoding=reading.encoding))
         from lookup_cli.engine.request import Request
 
         return Request(
-            max_tokens=self.max_tokens, sampling=sampling, stop=stop, structure=structure
+            max_tokens=self.max_tokens,
+            sampling=sampling,
+            stop=stop,
+            structure=structure,
+            reasoning=self.reasoning,
+            reasoning_budget=self.reasoning_budget,
         )
 
     def _structure(self, reading: Reading) -> Structure | None:

@@ -3,16 +3,17 @@
 from dataclasses import dataclass
 from typing import Any
 
+from lookup_cli.commands.answer_display import AnswerDisplay
 from lookup_cli.engine.checking import check_against_plain
 from lookup_cli.engine.session import Generation, Session
-from lookup_cli.report.answers import AnswerPrinter, check_line, summary_of
+from lookup_cli.report.answers import check_line, summary_of
 from lookup_cli.report.terminal import note, quiet_note
 
 
 @dataclass
 class Presenter:
     session: Session
-    colour: bool
+    colour: str
     as_json: bool
     check: bool
     in_chat: bool
@@ -20,19 +21,21 @@ class Presenter:
 
     def show(self, generation: Generation) -> dict[str, Any]:
         """Stream the answer, and save what it taught, however it ends. Return its JSON."""
-        printer = AnswerPrinter(self.colour)
+        display = AnswerDisplay(
+            generation.answer, self.colour, in_chat=self.in_chat and not self.as_json
+        )
         try:
             for chunk in generation:
                 if not self.as_json:
-                    printer.write(chunk.text, chunk.source)
+                    display.write(chunk)
         except KeyboardInterrupt:
-            printer.end_line(even_in_a_pipe=self.in_chat)
+            display.close()
             self._summarize(generation.answer.as_json())
             raise
         finally:
             generation.chunks.close()
             self.session.save()
-        printer.end_line(even_in_a_pipe=self.in_chat and not self.as_json)
+        display.close()
         result = generation.answer.as_json()
         self._summarize(result)
         if self.check:

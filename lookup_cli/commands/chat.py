@@ -10,7 +10,10 @@ from typing import Any
 from lookup_base.errors import InputError, UsageError
 from lookup_base.signals import Terminated
 from lookup_cli.chat.conversation import Conversation
+from lookup_cli.chat.messages import spoken
 from lookup_cli.commands.answering import Presenter
+from lookup_cli.commands.chat_settings import settings_of, with_setting
+from lookup_cli.commands.code_writing import write_code
 from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.corpus.text import MAX_PROMPT_BYTES, read_small_text
 from lookup_cli.drafting.catalog import METHODS
@@ -18,7 +21,7 @@ from lookup_cli.engine.draft_files import warn_of_unused
 from lookup_cli.engine.request import Request
 from lookup_cli.jobs.configs import prepared
 from lookup_cli.jobs.saved_chats import load_chat, save_chat
-from lookup_cli.report.answers import ChatTotals, legend
+from lookup_cli.report.answers import ChatTotals, legend, wants_colour
 from lookup_cli.report.terminal import note, quiet_note, to_stderr, wrapped_note
 
 COMMANDS = {
@@ -26,28 +29,39 @@ COMMANDS = {
     "/stats": "figures for the chat so far",
     "/reset": "start a new chat",
     "/retry": "answer the last message again",
+    "/undo": "take back the last message and its answer",
     "/file PATH": "put a file into your next message",
+    "/write PATH": "write the last code block to a file; it asks before replacing one",
+    "/system [TEXT]": "show or change the system message; /system - removes it",
+    "/set [NAME VALUE]": "show or change a setting, such as /set temp 0",
     "/reference PATH": "draft from a file, without showing it to the model",
     "/spec TYPE": "draft in another way",
     "/save PATH": "write the chat to a file",
     "/load PATH": "go on with a saved chat",
     "/quit": "leave, as Ctrl-D does",
+    "/exit": "the same",
 }
+_NUM_RECALLED, _EXCERPT = 4, 120  # Messages that /load shows, and characters at each end.
 KEYS = "Alt-Enter starts a new line, Ctrl-C stops an answer, Ctrl-D leaves."
 
 
 class Chat:
     def __init__(
-        self, presenter: Presenter, request: Request, system: str | None, reading: Reading
+        self,
+        presenter: Presenter,
+        request: Request,
+        system: str | None,
+        reading: Reading,
+        reply: Callable[[], str],
     ) -> None:
+        """`reply` reads the answer to a question of ours."""
         self._presenter, self._session = presenter, presenter.session
-        self._request, self._reading = request, reading
+        self._request, self._reading, self._reply = request, reading, reply
         self._conversation = Conversation(
             (model := self._session.model).template,
-            lambda num_prompt: model.reserve(num_prompt, request.max_tokens),
+            lambda num_prompt: model.reserve(num_prompt, self._request.max_tokens),
             system=system,
             tools=request.offered_tools,
-            max_tokens=request.max_tokens,
         )
         self._attached: list[str] = []
         self.has_input = self._has_quit = False
@@ -83,7 +97,9 @@ class Chat:
 
     def take(self, line: str) -> None:
         self.has_input = self.has_input or bool(line.strip())
-        command = re.fullmatch(r"(/[a-z]+)(?: +(.*))?", line.rstrip())
+        command = re.fullmatch(r"(/[a-z]+)(?: +(.*))?", line.rstrip()) or re.fullmatch(
+            r"(?s)(/system)\s+(.*)", line.rstrip()
+        )
         if command is None:
             if line.strip():
                 self.say(line[1:] if re.match("//[a-z/]", line) else line)
@@ -94,7 +110,7 @@ class Chat:
             raise UsageError(
                 f"{name}: no such command; /help lists them, and /{name} sends it as text"
             )
-        if bool(argument) != (" " in usage):
+        if "[" not in usage and bool(argument) != (" " in usage):
             types = f", with one of {', '.join(METHODS)}" if "TYPE" in usage else ""
             raise UsageError(f"{name}: write it as {usage}{types}")
         action: Callable[..., None] = getattr(self, f"_{name[1:]}")
@@ -105,9 +121,10 @@ class Chat:
 
     def say(self, text: str, *, is_retry: bool = False) -> None:
         attached, self._attached = ([], self._attached) if is_retry else (self._attached, [])
-        turn = self._conversation.ask("\n\n".join([*attached, text]))
+        question, request = "\n\n".join([*attached, text]), self._request
+        turn = self._conversation.ask(question, request.max_tokens, request.template_options)
         self._num_retries = self._num_retries + 1 if is_retry else 0
-        request, seed = self._request, self._request.sampling.seed
+        seed = request.sampling.seed
         if request.sampling.has_seed:  # A retry with the same seed would say the same.
             request = replace(
                 request,
@@ -119,20 +136,22 @@ class Chat:
         finally:
             answer = generation.answer
             own = answer.tokens[:-1] if answer.stop_reason == "eos" else answer.tokens
-            self._conversation.add_answer(answer.text, own)
+            self._conversation.add_answer(answer.parts, answer.text, own)
             self._totals.add(generation.answer.as_json())
         if self._presenter.as_json:
             self.results.append(result)
 
     def _help(self) -> None:
         for usage, meaning in COMMANDS.items():
-            wrapped_note(f"{usage:17}{meaning}", indent=17)
+            wrapped_note(f"{usage:19}{meaning}", indent=19)
         wrapped_note(KEYS)
-        if self._presenter.colour:
+        if wants_colour(self._presenter.colour):
             to_stderr(legend())
 
     def _quit(self) -> None:
         self._has_quit = True
+
+    _exit = _quit
 
     def _stats(self) -> None:
         for line in self._totals.lines(
@@ -149,6 +168,27 @@ class Chat:
         if (question := self._conversation.take_back()) is None:
             raise UsageError("/retry: there is no message to answer again")
         self.say(question, is_retry=True)
+
+    def _undo(self) -> None:
+        if (question := self._conversation.take_back()) is None:
+            raise UsageError("/undo: there is no message to take back")
+        quiet_note(f"Took back: {_shortened(question)}")
+
+    def _system(self, text: str | None = None) -> None:
+        if text:
+            self._conversation.set_system(None if text == "-" else text)
+        system = self._conversation.system
+        wrapped_note(f"System: {system[0]['content']}" if system else "There is no system message.")
+
+    def _set(self, assignment: str | None = None) -> None:
+        if assignment:
+            self._request = with_setting(self._request, assignment)
+        sampling = self._session.model.recommended.applied_to(self._request.sampling)
+        now = settings_of(replace(self._request, sampling=sampling))
+        quiet_note(", ".join(f"{name}={value}" for name, value in now.items()))
+
+    def _write(self, path: Path) -> None:
+        write_code(path, self._conversation.messages, self._reading.encoding, self._reply)
 
     def _file(self, path: Path) -> None:
         text = read_small_text(Input(path), MAX_PROMPT_BYTES, self._reading).decode(
@@ -180,6 +220,14 @@ class Chat:
     def _load(self, path: Path) -> None:
         self._conversation.replace(load_chat(path))
         quiet_note(f"Loaded {len(self._conversation.messages)} messages.")
+        for message in self._conversation.messages[-_NUM_RECALLED:]:
+            said = message["content"] or spoken(message)
+            wrapped_note(f"{message['role']}: {_shortened(said)}", indent=2)
+
+
+def _shortened(text: str) -> str:
+    words = " ".join(text.split())
+    return words if len(words) <= 2 * _EXCERPT else f"{words[:_EXCERPT]} … {words[-_EXCERPT:]}"
 
 
 def _typed_path(text: str) -> Path:

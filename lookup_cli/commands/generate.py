@@ -1,3 +1,4 @@
+import contextlib
 import fcntl
 import itertools
 import sys
@@ -14,7 +15,7 @@ from lookup_cli.commands.engine_options import EngineOptions, SamplingOptions
 from lookup_cli.commands.options import InputOptions, ModelOptions, OutputOptions
 from lookup_cli.corpus.settings import STDIN
 from lookup_cli.llama.settings import USUAL_PARALLEL, check_choice
-from lookup_cli.report.answers import AnswerPrinter, wants_colour
+from lookup_cli.report.answers import AnswerPrinter
 from lookup_cli.report.terminal import note, print_json, quiet_note
 
 if TYPE_CHECKING:
@@ -79,7 +80,8 @@ def generate(
     corpus = many.corpus(source.encoding)
     if corpus and (interactive or source.inputs or display_prompt):
         raise UsageError("--batch holds the prompts, so it takes no -f, -i or --display-prompt")
-    text = _read_prompt(source, interactive)
+    text, template = _read_prompt(source, interactive), answer.template(source.reading())
+    chat = chat or template is not None
     system = None if system is None else source.typed(system).decode(errors="replace")
 
     from lookup_cli.commands.answering import Presenter
@@ -95,8 +97,9 @@ def generate(
     plan_run(speculation, None, settings)  # What needs no model is refused before a download.
     path = model.find_or_default()
     speculation = prepared(speculation, path, settings, offline=model.offline)
-    loaded = LoadedModel(path, settings)
-    loaded.constraint(request.structure)  # A bad one is refused before anything is typed.
+    loaded = LoadedModel(path, settings, template)
+    # A bad one is refused before anything is typed.
+    loaded.forms.structure_constraint(request.structure)
     session = Session(loaded, speculation, files)
     if corpus:
         shapes, framing = corpus.shapes(loaded.tokenizer.size), Framing(chat, system, text)
@@ -105,15 +108,15 @@ def generate(
         return
     if source.prompt is not None and not (interactive or source.inputs) and _input_waits():
         note("Standard input is left unread. To give it after the -p text, add `-f -`.")
-    presenter = Presenter(
-        session, wants_colour(colour), output.as_json, check, interactive or text is None
-    )
+    presenter = Presenter(session, colour, output.as_json, check, interactive or text is None)
     if display_prompt and text and not output.as_json:
         AnswerPrinter(colour=False).write(text.decode(errors="replace"))
     if interactive or text is None:
         result = _converse(presenter, request, system, text, source)
     else:
-        prompt = Framing(chat, system).encode(loaded, text, request.offered_tools)
+        prompt = Framing(chat, system).encode(
+            loaded, text, request.offered_tools, options=request.template_options
+        )
         result = presenter.show(session.generate(prompt, request))
     if output.as_json:
         print_json(result)
@@ -153,19 +156,22 @@ def _converse(
     source: InputOptions,
 ) -> dict[str, Any]:
     from lookup_cli.commands.chat import KEYS, Chat
-    from lookup_cli.commands.typing_in import piped_lines, typed_lines
+    from lookup_cli.commands.typing_in import Keyboard, piped_lines
 
     session, on_terminal = presenter.session, sys.stdin.isatty()
     # A template that cannot work is refused before anything is typed.
     session.model.template.render([{"role": "user", "content": "?"}])
-    chat = Chat(presenter, request, system, source.reading())
+    keyboard = Keyboard() if on_terminal else None
+    lines = keyboard.lines() if keyboard else piped_lines(source.reading())
+    reply = keyboard.reply if keyboard else lambda: next(lines, "")
+    chat = Chat(presenter, request, system, source.reading(), reply)
     if on_terminal:
         session.warm_up()
         quiet_note(f"{session.model.gguf.name}. /help lists the commands. {KEYS}")
         note("")
     opening = [chat.as_message(first.decode(errors="replace"))] if first else []
-    lines = typed_lines() if on_terminal else piped_lines(source.reading())
-    chat.run(itertools.chain(opening, lines), on_terminal=on_terminal)
+    with keyboard.unechoed() if keyboard else contextlib.nullcontext():
+        chat.run(itertools.chain(opening, lines), on_terminal=on_terminal)
     if on_terminal and (dynamic := session.files.dynamic) and dynamic.exists():
         quiet_note(f"What was learned is kept in {dynamic}.")
     if not on_terminal and not chat.has_input:

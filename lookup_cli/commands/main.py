@@ -16,12 +16,13 @@ from lookup_cli.commands.create import create
 from lookup_cli.commands.generate import generate
 from lookup_cli.commands.inspect import inspect
 from lookup_cli.commands.merge import merge
+from lookup_cli.commands.models import models
 from lookup_cli.commands.parsing import LlamaStyleCommand, StandInCommand, with_groups
 from lookup_cli.commands.stats import stats
 from lookup_cli.commands.tokenize import tokenize
 from lookup_cli.report.terminal import note, silence
 
-_COMMANDS = (generate, create, merge, stats, tokenize, inspect, bench, config)
+_COMMANDS = (generate, create, merge, stats, tokenize, inspect, bench, config, models)
 _OWN_FLAGS = ("-h", "--help", "--version", "--install-completion", "--show-completion")
 INTERRUPTED = 130
 

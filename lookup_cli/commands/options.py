@@ -1,6 +1,7 @@
 """Options that several commands share: output, model, input and budget."""
 
 import os
+import re
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -49,9 +50,12 @@ class OutputOptions:
 
 @dataclass(frozen=True)
 class ModelOptions:
-    model: Annotated[Path | None, _model("-m", "--model", metavar="FILE", help="A GGUF model.")] = (
-        None
-    )
+    model: Annotated[
+        Path | None,
+        _model(
+            "-m", "--model", metavar="FILE", help="A GGUF model, or a name from `lookup models`."
+        ),
+    ] = None
     hf_repo: Annotated[
         str | None,
         _model("-hf", "-hfr", "--hf-repo", metavar="REPO[:QUANT]", help="A model on Hugging Face."),
@@ -60,6 +64,12 @@ class ModelOptions:
         str | None,
         _model("-hff", "--hf-file", metavar="FILE", help="Its file, instead of a QUANT."),
     ] = None
+    hf_token: Annotated[
+        str | None,
+        _model(
+            "-hft", "--hf-token", metavar="TOKEN", help="For gated models. [default: $HF_TOKEN]"
+        ),
+    ] = None
     offline: Annotated[bool, _model("--offline", help="Use only what is downloaded already.")] = (
         False
     )
@@ -67,6 +77,14 @@ class ModelOptions:
     def __post_init__(self) -> None:
         if self.model and self.hf_repo:
             raise UsageError("-m and -hf both name a model; give one")
+        if self.hf_token is not None:
+            if not re.fullmatch("[!-~]+", self.hf_token):
+                raise UsageError("-hft: a token is one word of ASCII")
+            os.environ["HF_TOKEN"] = self.hf_token  # For the draft model's repository too.
+        if self.model and not os.path.lexists(self.model):
+            from lookup_cli.models.local import model_file
+
+            object.__setattr__(self, "model", model_file(self.model))
         if looks_like_a_repository(name := str(self.model)):
             raise InputError(f"{name}: no such file; for a Hugging Face repository use -hf, not -m")
         if self.hf_file and not self.hf_repo:

@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 from typer.core import TyperCommand
 
 from lookup_base.errors import UsageError
+from lookup_cli.llama.settings import Usual
 from lookup_cli.report.terminal import note
 
 SWITCH_WORDS = {
@@ -20,7 +21,7 @@ SWITCH_WORDS = {
     **dict.fromkeys(("off", "disabled", "false", "0"), "off"),
     **dict.fromkeys(("auto", "-1"), "auto"),
 }
-_SWITCHES = ("-fa", "--flash-attn", "-co", "--color")
+_SWITCHES = ("-fa", "--flash-attn", "-co", "--color", "--reasoning", "-rea")
 _TAKE_MANY = ("-f", "--file", "-bf", "--binary-file", "--reference")
 # These tune parts of llama.cpp that we have no counterpart of.
 _IDLE_FLAGS = {
@@ -71,6 +72,13 @@ class LlamaStyleCommand(TyperCommand):
             if idle:
                 note(f"{', '.join(idle)}: no effect on `lookup {self.name}`.")
         return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        for param in self.params:  # Parsing has made plain numbers of the defaults.
+            source = ctx.get_parameter_source(param.name)
+            if isinstance(param.default, Usual) and source.name == "DEFAULT":
+                ctx.params[param.name] = param.default
+        return super().invoke(ctx)
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         sections = defaultdict(list)

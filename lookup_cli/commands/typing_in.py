@@ -1,6 +1,10 @@
 """The lines of a chat: typed with line editing, or piped."""
 
+import contextlib
+import select
 import sys
+import termios
+import tty
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -13,15 +17,20 @@ from prompt_toolkit.completion import (
     WordCompleter,
 )
 from prompt_toolkit.document import Document
-from prompt_toolkit.key_binding import KeyBindings
+from prompt_toolkit.input.typeahead import get_typeahead, store_typeahead
+from prompt_toolkit.key_binding import KeyBindings, KeyPress
+from prompt_toolkit.keys import Keys
 from prompt_toolkit.output import create_output
 
 from lookup_base.signals import Terminated
 from lookup_cli.commands.chat import COMMANDS
+from lookup_cli.commands.chat_settings import SETTINGS
 from lookup_cli.corpus.settings import STDIN, Input, Reading
 from lookup_cli.corpus.streams import read_arriving
 from lookup_cli.corpus.text import decode, numbered_lines
 from lookup_cli.drafting.catalog import METHODS
+
+_PASTE_PAUSE = 0.05  # Seconds. A long paste comes in several parts.
 
 
 def piped_lines(reading: Reading) -> Iterator[str]:
@@ -29,32 +38,75 @@ def piped_lines(reading: Reading) -> Iterator[str]:
     return (line for _, line in numbered_lines(source, decode(source, read_arriving(), reading)))
 
 
-def typed_lines() -> Iterator[str]:
+class Keyboard:
     """The line history stays in memory: nothing is written unless the user asks."""
-    keys = KeyBindings()
 
-    @keys.add("escape", "enter")
-    def new_line(event: Any) -> None:
-        event.current_buffer.insert_text("\n")
+    def __init__(self) -> None:
+        keys = KeyBindings()
 
-    session: PromptSession[str] = PromptSession(
-        [("bold", "> ")],
-        prompt_continuation="  ",
-        key_bindings=keys,
-        completer=_CommandCompleter(),
-        complete_while_typing=False,
-        reserve_space_for_menu=3,
-        output=create_output(sys.stderr),  # Standard output is for the answers alone.
-    )
-    while True:
+        @keys.add("escape", "enter")
+        def new_line(event: Any) -> None:
+            event.current_buffer.insert_text("\n")
+
+        self._session: PromptSession[str] = PromptSession(
+            [("bold", "> ")],
+            prompt_continuation="  ",
+            key_bindings=keys,
+            completer=_CommandCompleter(),
+            complete_while_typing=False,
+            reserve_space_for_menu=3,
+            output=create_output(sys.stderr),  # Standard output is for the answers alone.
+        )
+
+    @contextlib.contextmanager
+    def unechoed(self) -> Iterator[None]:
+        """Between prompts, keys wait unseen, however many. Ctrl-C still interrupts."""
+        before = termios.tcgetattr(sys.stdin)
         try:
-            yield session.prompt()
+            tty.setcbreak(sys.stdin, termios.TCSANOW)
+            yield
+        finally:
+            with contextlib.suppress(termios.error):  # The terminal has gone.
+                termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
+
+    def lines(self) -> Iterator[str]:
+        while True:
+            try:
+                store_typeahead(self._session.input, _as_one_message(self._waiting_keys()))
+                yield self._session.prompt()
+            except EOFError:
+                return
+            except Terminated:
+                raise
+            except KeyboardInterrupt:
+                continue
+
+    def reply(self) -> str:
+        """What was typed before a question is no answer to it."""
+        earlier, session = self._waiting_keys(), self._session
+        try:
+            return PromptSession[str](input=session.input, output=session.output).prompt()
         except EOFError:
-            return
-        except Terminated:
-            raise
-        except KeyboardInterrupt:
-            continue
+            return ""
+        finally:
+            store_typeahead(session.input, earlier)
+
+    def _waiting_keys(self) -> list[KeyPress]:
+        source = self._session.input
+        keys = get_typeahead(source)
+        while not source.closed and select.select([source], [], [], _PASTE_PAUSE * bool(keys))[0]:
+            keys += source.read_keys()
+        return keys + source.flush_keys()
+
+
+def _as_one_message(keys: list[KeyPress]) -> list[KeyPress]:
+    """Several lines that came between prompts were pasted. They wait for Enter, as any paste."""
+    if not any(press.key in (Keys.ControlM, Keys.ControlJ) for press in keys[:-1]):
+        return keys
+    typed = (
+        press.data for press in keys if len(press.data) == 1 or press.key == Keys.BracketedPaste
+    )
+    return [KeyPress(Keys.BracketedPaste, "".join(typed))]
 
 
 class _CommandCompleter(Completer):
@@ -69,5 +121,6 @@ class _CommandCompleter(Completer):
         elif f"{name} PATH" in COMMANDS:
             completer = PathCompleter(expanduser=True)
         else:
-            completer = WordCompleter(list(METHODS) if name == "/spec" else [], WORD=True)
+            words = {"/spec": list(METHODS), "/set": list(SETTINGS)}.get(name, [])
+            completer = WordCompleter(words, WORD=True)
         return completer.get_completions(Document(argument), complete_event)

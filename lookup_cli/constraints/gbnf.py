@@ -55,6 +55,10 @@ class GbnfConstraint:
         finally:
             llama.llama_sampler_free(trial)
 
+    def forced(self, tokens: Sequence[int]) -> list[int]:
+        """llama.cpp's sampler could tell only by trying every token."""
+        return []
+
     def allowed(self, logits: Logits) -> np.typing.NDArray[np.bool_]:
         self._candidates.apply(self._sampler, np.zeros_like(logits))
         return self._candidates.entries["logit"] == 0

@@ -1,7 +1,7 @@
 """Walking a JSON schema, and closing its objects against keys that it never names."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
@@ -16,6 +16,16 @@ _ALLOW_MORE = {
     "unevaluatedProperties",
     "patternProperties",
     "propertyNames",
+}
+ANYTHING: Node = {}
+_KINDS = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    dict: "object",
+    list: "array",
+    type(None): "null",
 }
 _MAX_INLINED, _MAX_INLINED_DEPTH = 2000, 16
 
@@ -42,6 +52,59 @@ def resolved(root: Node, node: Node) -> Node | None:
         name = step.replace("~1", "/").replace("~0", "~")
         target = target.get(name) if isinstance(target, dict) else None
     return target if isinstance(target, dict) else None
+
+
+def alternatives(root: Node, node: Node) -> list[Node]:
+    """Return a schema's branches, without references or unions. They may allow more than it."""
+    found, waiting, seen = [], [node], set()
+    while waiting:
+        if id(node := waiting.pop(0)) in seen:
+            continue
+        seen.add(id(node))
+        inner = [*filter(None, [resolved(root, node)]), *_branches(node)]
+        is_joined = len(_listed(node.get("allOf"))) > 1
+        if inner and not is_joined and not node.keys() & {"properties", "enum", "const"}:
+            waiting += inner
+        else:
+            found.append(node)
+    return found or [ANYTHING]
+
+
+def kinds_of(root: Node, node: Node) -> set[str]:
+    """Return the JSON types that a schema may allow."""
+    kinds: set[str] = set()
+    for branch in alternatives(root, node):
+        listed = [branch["const"]] if "const" in branch else _listed(branch.get("enum"))
+        usual = ["object"] if "properties" in branch else list(_KINDS.values())
+        named = [kind for kind in _listed(branch.get("type")) if isinstance(kind, str)]
+        kinds.update([_KINDS.get(type(value), "array") for value in listed] or named or usual)
+    return kinds
+
+
+def members(root: Node, node: Node) -> tuple[dict[str, Node], set[str], Node | None]:
+    """Return an object's properties, those that it needs, and what any other may be."""
+    group = [(node, True)]  # Each part, and whether it surely applies.
+    for part, applies in group:
+        sure = [resolved(root, part), *_listed(part.get("allOf"))]
+        for inner in (*filter(None, sure[:1]), *_branches(part)):
+            if not any(inner is known for known, _ in group):
+                group.append((inner, applies and any(inner is other for other in sure)))
+    needed = (name for part, applies in group if applies for name in _listed(part.get("required")))
+    required = {name for name in needed if isinstance(name, str)}
+    properties: dict[str, Node] = {}
+    for part, _ in group:
+        named = part.get("properties")
+        for name, value in named.items() if isinstance(named, Mapping) else ():
+            if value is not False and not properties.get(name):
+                properties[name] = value if isinstance(value, dict) else ANYTHING
+    properties |= dict.fromkeys(sorted(required - properties.keys()), ANYTHING)
+    stated = (part["additionalProperties"] for part, _ in group if "additionalProperties" in part)
+    others = next(stated, True) or any("patternProperties" in part for part, _ in group)
+    return (
+        properties,
+        required,
+        others if isinstance(others, dict) else ANYTHING if others else None,
+    )
 
 
 def close_objects(root: Node) -> None:

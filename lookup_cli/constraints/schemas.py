@@ -1,17 +1,17 @@
 """JSON schemas and tool calls, enforced by llguidance as far as it can."""
 
 import ctypes
-import json
 import logging
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
 from lookup_base.errors import InputError
-from lookup_cli.chat.tools import CALL_END, CALL_START
+from lookup_cli.chat.syntaxes import HERMES, Syntax
+from lookup_cli.constraints.call_grammar import call_grammar
+from lookup_cli.constraints.lark import Lark, json_rule
 from lookup_cli.constraints.loosening import loosen
 from lookup_cli.constraints.structure import Schema, Tools
 from lookup_cli.llama.native import llama
@@ -19,8 +19,6 @@ from lookup_cli.llama.tokenizer import Tokenizer
 
 _LIMITS = LLParserLimits(verbose_errors=False)
 _SPECIAL_MARK = b"\xff"
-# White space is bounded, or a small model can go on with it for ever.
-_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,32}", "lenient": False, "coerce_one_of": False}
 
 
 class SchemaCompiler:
@@ -37,64 +35,46 @@ class SchemaCompiler:
             eos_token=sorted(tokenizer.end_tokens, key=lambda token: token != tokenizer.eos),
             slices=None,
         )
+        inner = set(tokenizer.control_tokens) - set(tokenizer.end_tokens)
+        self._controls = {tokenizer.decode([t]): t for t in sorted(inner) if tokenizer.piece(t)}
         self._last: tuple[str, LLMatcher] | None = None
 
-    def constraint(self, structure: Schema | Tools) -> "SchemaConstraint":
-        last = self._last  # Another thread may replace it.
-        if last is None or last[0] != repr(structure):
-            schemas = structure.schemas() if isinstance(structure, Tools) else {"": structure}
-            loosened = {name: loosen(schema, self) for name, schema in schemas.items()}
-            rules = {name: _rule(found.schema) for name, found in loosened.items()}
-            grammar = (
-                self._tools(structure, rules)
-                if isinstance(structure, Tools)
-                else f"start: {rules['']}"
-            )
+    def constraint(self, structure: Schema | Tools, syntax: Syntax = HERMES) -> "SchemaConstraint":
+        last, key = self._last, repr((structure, syntax))  # Another thread may replace it.
+        if last is None or last[0] != key:
+            grammar, unenforced = self._grammar(structure, syntax)
             matcher = self._matcher(grammar)
             if fault := _fault_of(matcher):
                 raise InputError(f"{structure.where}: cannot be enforced: {fault}")
-            unenforced = sorted({word for found in loosened.values() for word in found.unenforced})
             if unenforced:
                 logging.getLogger("lookup").warning(
-                    f"{structure.where}: cannot enforce {', '.join(unenforced)}, "
+                    f"{structure.where}: cannot enforce {', '.join(sorted(unenforced))}, "
                     "so each answer is checked afterwards."
                 )
-            last = self._last = repr(structure), matcher
-        return SchemaConstraint(last[1].deep_copy(), structure.where)
+            last = self._last = key, matcher
+        key_end = self._tokenizer.encode_inside(b'":').tolist()
+        return SchemaConstraint(last[1].deep_copy(), structure.where, key_end)
 
     def fault(self, schema: object) -> str | None:
-        return _fault_of(self._matcher(f"start: {_rule(schema)}"))
+        return _fault_of(self._matcher(f"start: {json_rule(schema)}"))
 
     def allows(self, schema: object, start: bytes) -> bool:
-        matcher = self._matcher(f"start: {_rule(schema)}")
+        matcher = self._matcher(f"start: {json_rule(schema)}")
         tokens = self._vocabulary.tokenize_bytes(start)
         return not matcher.is_error() and matcher.validate_tokens(tokens) == len(tokens)
 
+    def _grammar(self, structure: Schema | Tools, syntax: Syntax) -> tuple[str, set[str]]:
+        """It comes with the keywords that it does not enforce."""
+        if isinstance(structure, Schema):
+            schema, unenforced = loosen(structure, self)
+            return f"start: {json_rule(schema)}", unenforced
+        loosened = {name: loosen(schema, self) for name, schema in structure.schemas().items()}
+        schemas = {name: found.schema for name, found in loosened.items()}
+        grammar, unenforced = call_grammar(Lark(self._controls), syntax, structure, schemas)
+        return grammar, unenforced.union(*(found.unenforced for found in loosened.values()))
+
     def _matcher(self, grammar: str) -> LLMatcher:
         return LLMatcher(self._vocabulary, grammar, log_level=0, limits=_LIMITS)
-
-    def _tools(self, tools: Tools, rules: Mapping[str, str]) -> str:
-        calls = [
-            f'{json.dumps(f"""{{"name": "{name}", "arguments": """)} {rule} "}}"'
-            for name, rule in rules.items()
-        ]
-        start, end = json.dumps(CALL_START), json.dumps(CALL_END)
-        if tools.must_call:
-            top = f"{start} call" + ("" if tools.only else f' ("\\n" {start} call)*')
-        else:
-            top = "(until_call call)* TEXT"
-        return "\n".join(
-            [
-                f"start: {top}",
-                r"TEXT: /(.|\n)*/",
-                f"until_call[lazy]: TEXT {start}",
-                rf"call: /\n?/ ({' | '.join(calls)}) /\n?/ {end}",
-            ]
-        )
-
-
-def _rule(schema: Any) -> str:
-    return "%json " + json.dumps({**schema, "x-guidance": _OPTIONS})
 
 
 def _fault_of(matcher: LLMatcher) -> str | None:
@@ -103,12 +83,25 @@ def _fault_of(matcher: LLMatcher) -> str | None:
 
 
 class SchemaConstraint:
-    def __init__(self, matcher: LLMatcher, where: str) -> None:
-        self._matcher = matcher
+    def __init__(self, matcher: LLMatcher, where: str, key_end: list[int]) -> None:
+        self._matcher, self._key_end = matcher, key_end
         self.where = where
 
     def num_allowed(self, tokens: Sequence[int]) -> int:
         return self._matcher.validate_tokens(list(tokens))
+
+    def forced(self, tokens: Sequence[int]) -> list[int]:
+        matcher, found = self._matcher, []
+        num_taken = matcher.try_consume_tokens(list(tokens))
+        if num_taken == len(tokens) and not matcher.is_stopped():
+            found = matcher.compute_ff_tokens()
+            num_taken += matcher.try_consume_tokens(found)
+            # A key's quote is held back, since it shares a token with the colon that is to come.
+            if not matcher.is_stopped() and matcher.compute_ff_bytes() == b'"':
+                found += self._key_end[: matcher.validate_tokens(self._key_end)]
+        if num_taken:
+            matcher.rollback(num_taken)
+        return found
 
     def allowed(self, logits: NDArray[np.float32]) -> NDArray[np.bool_]:
         mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: len(logits)] > 0

@@ -7,6 +7,7 @@ from typing import Any
 
 from lookup_base.errors import InputError, UsageError
 from lookup_cli.chat.tools import Tool, as_tool, function_of, listed_tools
+from lookup_cli.constraints.schema_nodes import ANYTHING, kinds_of, members
 
 MAX_STRUCTURE_BYTES = 1 << 20
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -104,6 +105,13 @@ class Tools:
             )
             for f in functions
         }
+
+    def kinds(self, name: str, key: str) -> set[str]:
+        """Return the JSON types that a tool's argument may have."""
+        root = next((f.get("parameters") for f in self.functions if f["name"] == name), None)
+        root = dict(root) if isinstance(root, Mapping) else ANYTHING
+        properties, _, others = members(root, root)
+        return kinds_of(root, properties.get(key, others or ANYTHING))
 
 
 Structure = Grammar | Schema | Tools

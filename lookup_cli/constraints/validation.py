@@ -7,29 +7,25 @@ import jsonschema
 from referencing import Registry
 
 from lookup_base.errors import one_line
-from lookup_cli.chat.tools import CALL_END, CALL_START, find_tool_calls
+from lookup_cli.chat.splitting import Parts
 from lookup_cli.constraints.structure import Schema, Structure, Tools
 
 _CUTS = {"length": "-n", "context": "a full context", "stop": "--stop", None: "an interrupt"}
 _DRAFTS = (jsonschema.Draft202012Validator, jsonschema.Draft7Validator, jsonschema.Draft4Validator)
 
 
-def why_invalid(structure: Structure, text: str, stop_reason: str | None) -> str | None:
+def why_invalid(structure: Structure, parts: Parts, stop_reason: str | None) -> str | None:
     cut = f"the answer was cut short by {_CUTS[stop_reason]}" if stop_reason in _CUTS else None
     if isinstance(structure, Tools):
-        if not structure.may_call:
-            return None
-        calls = [call["function"] for call in find_tool_calls(text)]
-        if cut and (
-            text.count(CALL_START) > text.count(CALL_END) or len(calls) < structure.must_call
-        ):
-            return cut
+        if parts.has_broken_call or len(parts.calls) < structure.must_call:
+            return cut or "a tool call cannot be read"
         schemas = structure.schemas()
-        faults = (_fault(schemas[c["name"]], c["arguments"]) for c in calls if c["name"] in schemas)
+        known = (call for call in parts.calls if call.name in schemas)
+        faults = (_fault(schemas[name], json.dumps(arguments)) for name, arguments in known)
         return next(filter(None, faults), None)
     if not isinstance(structure, Schema):
         return None if stop_reason == "stop" else cut
-    fault = _fault(structure, text)
+    fault = _fault(structure, text := parts.content)
     # A number may be valid, and yet have lost its last digits.
     is_whole = not fault and text.rstrip().endswith(("}", "]", '"', "e", "l"))
     return fault if is_whole else cut or fault

@@ -27,6 +27,7 @@ class Source(IntEnum):
     OWN = 7  # The method's own guess, which goes by its name and has its colour.
     PROBE = 8  # Evaluated for its logits, and never accepted.
     COMMON = 9  # The ordinary text that we ship, or a token that is frequent everywhere.
+    CONSTRAINT = 10  # A schema or a tool's syntax leaves no other way.
 
     def label(self, own_name: str) -> str:
         return own_name if self is Source.OWN else self.name.lower()
@@ -73,6 +74,16 @@ class Draft:
         self.parents[: self.size] = renumbered[self.parents[chosen]]
 
 
+class Rules(Protocol):
+    """What a request's constraint says of tokens that may come next."""
+
+    def num_allowed(self, tokens: Sequence[int]) -> int:
+        """Count how many of these tokens could come next, in a row."""
+
+    def forced(self, tokens: Sequence[int]) -> list[int]:
+        """Return what must follow these allowed tokens, as the model would likely spell it."""
+
+
 @dataclass(slots=True)
 class Limits:
     """What the next step can take, and what it costs."""
@@ -82,9 +93,11 @@ class Limits:
     max_branches: int
     cost: NDArray[np.float64]  # cost[k]: a step with k drafted tokens, in plain steps.
     refeed_cost: float = 0.0  # For each accepted token that must be fed again.
-    rewinds: bool = False  # Whether one rejection means feeding all accepted tokens again.
+    # In a larger draft than this, one rejection means feeding all accepted tokens again.
+    max_undone: int = 1 << 30
     plain_seconds: float = 0.0  # A plain step's time, where it was measured.
     num_left: int = 1 << 30  # The most tokens that the answer can still have.
+    rules: Rules | None = None
 
 
 class StepLogits(Protocol):

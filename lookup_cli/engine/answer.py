@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from lookup_cli.chat.tools import find_tool_calls
+from lookup_cli.chat.splitting import Form, Parts
 from lookup_cli.constraints.structure import Structure, Tools
 from lookup_cli.decoding.figures import Figures, ratio
 from lookup_cli.decoding.loop import Step
@@ -35,6 +35,7 @@ class Answer:
     texts: list[str] = field(default_factory=list)
     n_evaluated: int = 0  # Of the prompt's tokens, those that the KV cache did not have.
     structure: Structure | None = None
+    form: Form = Form()
     kernels: str | None = None
     own_source: str = ""  # The name that the method's own guesses go by.
     exactness: Exactness = Exactness(())
@@ -56,6 +57,12 @@ class Answer:
         return "".join(self.texts)
 
     @property
+    def parts(self) -> Parts:
+        if isinstance(self.structure, Tools):
+            return self.form.split(self.text, self.structure.kinds)
+        return self.form.split(self.text)
+
+    @property
     def tokens_per_second(self) -> float:
         return ratio(len(self.tokens), self.decode_seconds)
 
@@ -68,8 +75,11 @@ class Answer:
         return len(self.tokens) / self.cost * (1 - own_share)
 
     def as_json(self) -> dict[str, Any]:
+        parts = self.parts
         result: dict[str, Any] = {
             "text": self.text,
+            "content": parts.content,
+            "reasoning": parts.reasoning,
             "tokens": self.tokens,
             "stop_reason": self.stop_reason,
             "n_prompt": self.n_prompt,
@@ -89,11 +99,11 @@ class Answer:
             "kernels": self.kernels,
         }
         if isinstance(self.structure, Tools):
-            result["tool_calls"] = find_tool_calls(self.text) if self.structure.may_call else []
+            result["tool_calls"] = parts.calls_as_json()
         if self.structure:
             from lookup_cli.constraints.validation import why_invalid  # Its import takes a while.
 
-            cause = why_invalid(self.structure, self.text, self.stop_reason)
+            cause = why_invalid(self.structure, parts, self.stop_reason)
             result |= {"valid": cause is None, "invalid": cause}
         return result
 

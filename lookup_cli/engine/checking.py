@@ -35,7 +35,8 @@ def check_against_plain(
 ) -> dict[str, Any]:
     """`request` must have the seed that gave `tokens`."""
     comparer, request = _Comparer(tokens), replace(request, max_tokens=len(tokens))
-    sequence = model.start(prompt, request, Answer(len(prompt)), Drafters(lambda: comparer))
+    answer = Answer(len(prompt), form=model.forms.form(prompt, request))
+    sequence = model.start(prompt, request, answer, Drafters(lambda: comparer))
     with contextlib.closing(model.scheduler.chunks(sequence)) as chunks:
         for position, (chunk, token) in enumerate(zip(chunks, tokens, strict=False)):
             if chunk.token != token:

@@ -2,20 +2,18 @@
 
 import logging
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from cache_formats.tables import Tokens
 from lookup_base.errors import InputError
+from lookup_cli.chat.jinja import TemplateSource
 from lookup_cli.chat.template import ChatTemplate
-from lookup_cli.constraints.gbnf import GbnfConstraint
-from lookup_cli.constraints.structure import Grammar, Structure, Tools
 from lookup_cli.decoding.cost_curve import CostCurve
 from lookup_cli.drafting.method import MAX_BRANCHES, MAX_DRAFT
 from lookup_cli.drafting.settings import PLAIN, Speculation
 from lookup_cli.engine.answer import Answer, Stopper
 from lookup_cli.engine.drafters import Drafters
+from lookup_cli.engine.forms import Forms
 from lookup_cli.engine.helper import Helper
 from lookup_cli.engine.ledger import Ledger
 from lookup_cli.engine.measuring import curve_path, load_curve, measure_curve, save_curve
@@ -26,12 +24,10 @@ from lookup_cli.engine.sequence import Sequence
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.exactness import LLAMA_ATTENTION
 from lookup_cli.llama.gguf_model import GgufModel
-from lookup_cli.llama.sampling import Constraint, Sampler
+from lookup_cli.llama.recommended import Recommended
+from lookup_cli.llama.sampling import Sampler
 from lookup_cli.llama.settings import USUAL_CONTEXT, Engine, round_context
 from lookup_cli.llama.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from lookup_cli.constraints.schemas import SchemaCompiler
 
 _USUAL_ANSWER = 1024
 _USUAL_IDS = 64  # For slots and branches together.
@@ -40,32 +36,20 @@ _USUAL_IDS = 64  # For slots and branches together.
 class LoadedModel:
     """The weights, and one KV cache that all requests share. Any thread may use it."""
 
-    def __init__(self, path: Path, engine: Engine) -> None:
+    def __init__(self, path: Path, engine: Engine, template: TemplateSource | None = None) -> None:
         self.engine = engine
         self.gguf = GgufModel(path, engine)
         self.tokenizer = Tokenizer(self.gguf)
+        self.forms, self.recommended = Forms(self.tokenizer, template), Recommended(self.gguf)
         self.scheduler = Scheduler()
         self._size, self._num_ids = 0, _USUAL_IDS
         self._helper: tuple[object, LoadedModel] | None = None
         self._curve_path = curve_path(self.gguf, engine)
         self._curve = load_curve(self._curve_path)
 
-    @cached_property
+    @property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer)
-
-    @cached_property
-    def _schemas(self) -> "SchemaCompiler":
-        from lookup_cli.constraints.schemas import SchemaCompiler
-
-        return SchemaCompiler(self.tokenizer)
-
-    def constraint(self, structure: Structure | None) -> Constraint | None:
-        if isinstance(structure, Grammar):
-            return GbnfConstraint(structure, self.tokenizer)
-        if structure is None or (isinstance(structure, Tools) and not structure.may_call):
-            return None
-        return self._schemas.constraint(structure)
+        return self.forms.template
 
     def start(
         self,
@@ -86,12 +70,12 @@ class LoadedModel:
         # Tokens that are fed again must not take a step past what was asked for and is exact.
         exact = LLAMA_ATTENTION.largest_batch
         pricing = Pricing(curve, exact if speculation.max_nodes < exact else 2 * MAX_DRAFT)
+        sampling = self.recommended.applied_to(request.sampling)
+        constraint = self.forms.constraint(answer.form, request)
         sequence = Sequence(
             prompt,
             answer,
-            sampler=Sampler(
-                request.sampling, self.tokenizer, size, self.constraint(request.structure)
-            ),
+            sampler=Sampler(sampling, self.tokenizer, size, constraint),
             stopper=Stopper(self.tokenizer, request.stop, request.max_tokens, size - len(prompt)),
             drafters=drafters,
             ledger=Ledger(pricing, speculation),

@@ -6,7 +6,7 @@ from typing import Any
 
 from lookup_base.errors import UsageError
 from lookup_cli.constraints.structure import Structure, Tools
-from lookup_cli.llama.settings import Sampling
+from lookup_cli.llama.settings import MAX_CONTEXT, Sampling, check_choice, check_range
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,8 +15,12 @@ class Request:
     sampling: Sampling = Sampling()
     stop: Sequence[str] = ()
     structure: Structure | None = None
+    reasoning: str = "auto"  # As the template has it, or "on", or "off".
+    reasoning_budget: int = -1  # In tokens. -1 is no limit.
 
     def __post_init__(self) -> None:
+        check_choice("--reasoning", self.reasoning, ("on", "off", "auto"))
+        check_range("--reasoning-budget", self.reasoning_budget, -1, MAX_CONTEXT)
         if "" in self.stop:
             raise UsageError("--stop: is empty, so it would match before any text")
         if self.structure and self.sampling.ignore_eos:
@@ -32,6 +36,12 @@ class Request:
     def offered_tools(self) -> list[dict[str, Any]] | None:
         """The tools for the chat template to show."""
         return self.tools.offered() if self.tools else None
+
+    @property
+    def template_options(self) -> dict[str, object]:
+        if self.reasoning == "auto":
+            return {}
+        return dict.fromkeys(("enable_thinking", "thinking"), self.reasoning == "on")
 
     def seeded(self, seed: int) -> "Request":
         """Use `seed` unless there is one already."""

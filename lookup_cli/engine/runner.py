@@ -88,7 +88,7 @@ class Pricing:
             share.num_branches,
             cost,
             0.0 if track.keeps_branches else token_cost,
-            track.rewinds,
+            track.max_undone,
             plain_seconds,
             end - track.length,
         )

@@ -110,6 +110,7 @@ class Sequence:
     def propose(self, share: Share) -> Part:
         assert self.track and self._drafter
         limits = self._ledger.limits(self.track, share, self._end)
+        limits.rules = self._sampler.constraint
         self._proposal = loop.propose(self._drafter, self, limits, self._min_draft)
         self._ledger.note(self.track, share, self._proposal.draft.size)
         return self.track.stage(self._proposal.draft)

@@ -124,6 +124,7 @@ class Session:
         answer = Answer(
             len(prompt),
             structure=request.structure,
+            form=self.model.forms.form(prompt, request),
             kernels=self.model.gguf.backend.name,
             own_source=self.speculation.source_name,
         )

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from cache_formats.tables import NO_TOKENS, Tokens
 from lookup_cli.drafting.growing import with_room
 from lookup_cli.drafting.interfaces import common_prefix
-from lookup_cli.llama.context import Context
+from lookup_cli.llama.context import Context, State
 
 _SMALL_LOSS = 32  # A slot that would lose so few tokens is taken over, and not copied.
+_MAX_BOOKMARKS = 4
 
 
 @dataclass(eq=False)
@@ -21,6 +22,7 @@ class Slot:
     unfed: list[int] = field(default_factory=list)  # What was to follow when it was given back.
     # Slots can share the cells of a prefix. These say which lease wrote the cells from each place.
     writers: list[tuple[int, int]] = field(default_factory=list)
+    bookmarks: dict[int, State] = field(default_factory=dict)  # A running state, by the length.
     _tokens: Tokens = field(default_factory=NO_TOKENS.copy)
 
     @property
@@ -62,12 +64,24 @@ class Slots:
             slot.unfed = slot.unfed if length == slot.length else []
             slot.length = length
             slot.writers = [writer for writer in donor.writers if writer[1] < length]
-        if not (length and self.context.rewind(slot.id, length)):
+        slot.bookmarks = {at: state for at, state in slot.bookmarks.items() if at <= slot.length}
+        if not (length and (self.context.rewind(slot.id, length) or self._go_to_bookmark(slot))):
             self._empty(slot)
         if len(self._leased) + len(self._idle) == 1:
             slot.writers = []
         slot.writers.append((next(self._leases), slot.length if slot.writers else 0))
         return slot
+
+    def bookmark(self, slot: Slot) -> None:
+        latest = sorted(slot.bookmarks.items())[1 - _MAX_BOOKMARKS :]
+        slot.bookmarks = dict([*latest, (slot.length, self.context.save_state())])
+
+    def _go_to_bookmark(self, slot: Slot) -> bool:
+        if not slot.bookmarks:
+            return False
+        slot.length, slot.unfed = max(slot.bookmarks), []
+        self.context.restore_state(slot.bookmarks[slot.length])
+        return self.context.rewind(slot.id, slot.length)
 
     def give_back(self, slot: Slot, unfed: list[int]) -> None:
         slot.unfed = unfed
@@ -101,7 +115,10 @@ class Slots:
 
     def _choose(self, donor: Slot | None, length: int) -> Slot:
         is_full = len(self._leased) + len(self._idle) >= self.capacity or not self._free_ids
-        if donor in self._idle and donor.length - length <= max(_SMALL_LOSS, length * is_full):
+        if donor in self._idle and (
+            self.context.model.is_recurrent
+            or donor.length - length <= max(_SMALL_LOSS, length * is_full)
+        ):
             self._idle.remove(donor)
             return donor
         return self._idle.pop(0) if is_full and self._idle else Slot(self._free_ids.pop())
@@ -112,7 +129,7 @@ class Slots:
 
     def _empty(self, slot: Slot) -> None:
         self.context.truncate(0, slot.id)
-        slot.length, slot.unfed, slot.writers = 0, [], []
+        slot.length, slot.unfed, slot.writers, slot.bookmarks = 0, [], [], {}
 
     def _drop_oldest(self) -> None:
         self.return_id(self._idle.pop(0).id)

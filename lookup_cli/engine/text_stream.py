@@ -3,6 +3,7 @@
 import codecs
 from collections.abc import Sequence
 
+from lookup_cli.chat.splitting import start_of_partial
 from lookup_cli.llama.tokenizer import Tokenizer
 
 
@@ -23,9 +24,7 @@ class TextStream:
         if found:
             self.stopped, self._held = True, ""
             return text[: min(found)]
-        settled = min(
-            (_start_of_partial(text, stop) for stop in self._stop_strings), default=len(text)
-        )
+        settled = start_of_partial(text, self._stop_strings)
         self._held = text[settled:]
         return text[:settled]
 
@@ -33,8 +32,3 @@ class TextStream:
         """Return what was held back. A character that was cut off is left out."""
         held, self._held = self._held, ""
         return held
-
-
-def _start_of_partial(text: str, stop: str) -> int:
-    starts = range(max(0, len(text) - len(stop) + 1), len(text))
-    return next((at for at in starts if stop.startswith(text[at:])), len(text))

@@ -13,6 +13,7 @@ from lookup_cli.llama.context import State
 from lookup_cli.llama.exactness import LLAMA_ATTENTION
 
 MAX_CARRIED = 8  # So few tokens ride along with the next step more cheaply than alone.
+_TURN_OPENING = 16  # Tokens that open an answer and its reasoning, at most.
 
 
 class Part(NamedTuple):
@@ -43,8 +44,11 @@ class Track:
             np.array(slot.unfed), tokens[slot.length : -1]
         )
         self._first_step = len(tokens) - num_answered - 1  # From here it first ran in steps.
+        # The next turn's prompt may differ in this one's last tokens, and a state cannot go back.
+        self._bookmark = self._first_step - _TURN_OPENING if self.rewinds else 0
         self.is_reading = len(self.pending) > min(max_carried, (self._context.max_batch + 1) // 2)
         self.num_refed = 0  # Accepted tokens that the next step feeds again.
+        self._must_undo = False  # All of this step, if any of its draft is wrong.
         self._checkpoint: State | None = None
         self._branches: _Branches | None = None
 
@@ -52,9 +56,15 @@ class Track:
     def length(self) -> int:
         return self._slot.length + len(self.pending)
 
+    @property
+    def max_undone(self) -> int:
+        """The most drafted tokens that can be taken back without feeding any again."""
+        return self._context.num_snapshots + 1 - len(self.pending) if self.rewinds else 1 << 30
+
     def next_chunk(self, most: int) -> Part:
         """Some of the prompt. Once it has run, call `note_read`."""
         start, size = self._slot.length, min(len(self.pending) - 1, most)
+        size = min(size, self._bookmark - start) if start < self._bookmark else size
         if self._context.exactness.limits:
             # Large batches round by where they are cut. So the prompt's new tokens have their
             # own, and answers are fed again in small ones.
@@ -69,12 +79,15 @@ class Track:
         self._slot.extend(chunk.tokens)
         del self.pending[: len(chunk.tokens)]
         self.is_reading = len(self.pending) > 1
+        if self._slot.length == self._bookmark:
+            self._slots.bookmark(self._slot)
 
     def stage(self, draft: Draft, *, will_grow: bool = False) -> Part:
         """Called again before `keep`, it gives the nodes that were added since."""
         start, carried = self._slot.length, []
         if self._branches is None:
-            if self.rewinds and (draft.size or will_grow) and start:
+            self._must_undo = self.rewinds and (will_grow or draft.size > max(0, self.max_undone))
+            if self._must_undo and start:
                 self._checkpoint = self._context.save_state()
             carried = self.pending
             self._branches = _Branches(self._slots, self._slot.id, self.length - 1)
@@ -100,7 +113,7 @@ class Track:
         if in_place < len(path) and self.keeps_branches:
             context.adopt(self._branches.sequence_of[path[-1]], slot.id, self.length + in_place)
             in_place = len(path)
-        if self.rewinds and in_place < num_nodes:
+        if self._must_undo and in_place < num_nodes:
             self._undo_step()
             self.pending += tokens
         else:

@@ -81,6 +81,8 @@ def request_from(
     json_schema: object,
     tools: object,
     tool_choice: object,
+    reasoning: object,
+    reasoning_budget: object,
 ) -> Request:
     choice = json.dumps(tool_choice) if isinstance(tool_choice, dict) else str(tool_choice)
     structures: list[Structure] = []
@@ -94,6 +96,8 @@ def request_from(
         sampling=of_kind("sampling", sampling or Sampling(), Sampling),
         stop=texts("stop", stop),
         structure=next(iter(structures), None),
+        reasoning=of_kind("reasoning", reasoning, str),
+        reasoning_budget=whole_number("reasoning_budget", reasoning_budget),
     )
 
 

@@ -87,7 +87,12 @@ class Batch:
             request = request_of(exchange, self.usual)
             framing = replace(self.framing, chat=self.framing.chat or exchange.is_a_message)
             assert exchange.prompt is not None, "`request` has found one"
-            prompt = framing.encode(self.session.model, exchange.prompt, request.offered_tools)
+            prompt = framing.encode(
+                self.session.model,
+                exchange.prompt,
+                request.offered_tools,
+                options=request.template_options,
+            )
             return _Entry(
                 name, record.where, _Started(prompt, *self.session.submit(prompt, request))
             )

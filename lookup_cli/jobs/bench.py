@@ -129,9 +129,8 @@ class Bench:
     def _peer(self, longest: int) -> Contender:
         size = longest + self.request.max_tokens + _PEER_DRAFT
         peer = BindingPeer(self.model.gguf.path, self.model.engine, size, prompt_lookup=True)
-        return lambda prompt: Timing(
-            *peer.generate(prompt, self.request.max_tokens, self.request.sampling)
-        )
+        sampling = self.model.recommended.applied_to(self.request.sampling)
+        return lambda prompt: Timing(*peer.generate(prompt, self.request.max_tokens, sampling))
 
 
 def _interleave(

@@ -16,6 +16,7 @@ from lookup_cli.jobs.draft_choice import find_draft_model
 from lookup_cli.llama.opening import open_tokenizer
 from lookup_cli.llama.settings import Engine, layers_of, round_context
 from lookup_cli.models.hub import fetch_model, looks_like_a_repository
+from lookup_cli.models.local import model_file
 
 if TYPE_CHECKING:
     from lookup_cli.config.fields import Config
@@ -89,7 +90,8 @@ def plan_run(
         speculation = replace(speculation, draft_repo=None, draft_model=str(path))
     if speculation.draft_model is None:
         raise UsageError("--spec-type draft-model needs a draft model; give -md FILE or -hfd REPO")
-    helper = open_tokenizer(Path(speculation.draft_model))
+    helper = open_tokenizer(path := model_file(Path(speculation.draft_model)))
+    speculation = replace(speculation, draft_model=str(path))
     if helper.vocabulary.fingerprint != main.vocabulary.fingerprint:
         raise InputError(
             f"{speculation.draft_model}: cannot draft for {model}: "

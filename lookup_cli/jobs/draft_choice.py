@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from lookup_base.errors import InputError
 from lookup_cli.llama.opening import open_tokenizer
+from lookup_cli.llama.shards import weights_size
 from lookup_cli.models.local import LocalModel, local_models
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ _HEADS = ("eagle3", "dflash", "dspark")
 
 def find_draft_model(main: "Tokenizer") -> LocalModel | None:
     path = main.model.path
-    size = LocalModel("", path).size
+    size = weights_size(path)
     small = [model for model in local_models(path.parent) if model.size <= _MAX_SHARE * size]
     small.sort(key=lambda model: (abs(math.log(model.size / size / _BEST_SHARE)), model.name))
     return next((model for model in small if _can_draft(model, main)), None)

@@ -7,6 +7,7 @@ from typing import Any
 from cache_formats.tables import Tokens
 from lookup_base.errors import InputError
 from lookup_cli.chat.messages import Message, parsed
+from lookup_cli.chat.template import NO_OPTIONS, Options
 from lookup_cli.chat.tools import Tool
 from lookup_cli.constraints.structure import Grammar, Schema, Structure, Tools
 from lookup_cli.corpus.log_shapes import Exchange
@@ -34,6 +35,7 @@ class Framing:
         prompt: Content | list[Message],
         tools: list[Tool] | None,
         *,
+        options: Options = NO_OPTIONS,
         is_logged: bool = False,
     ) -> Tokens:
         if not isinstance(prompt, bytes | list):
@@ -48,7 +50,7 @@ class Framing:
             last = {**last, "content": said.decode(errors="replace")}
         if self.system is not None and prompt[0]["role"] not in ("system", "developer"):
             earlier.insert(0, {"role": "system", "content": self.system})
-        return model.template.encode([*earlier, last], tools, is_logged=is_logged)
+        return model.template.encode([*earlier, last], tools, is_logged=is_logged, options=options)
 
     def instructed(self, text: bytes) -> bytes:
         return text if self.instruction is None else self.instruction + b"\n\n" + text
@@ -63,7 +65,8 @@ def request_of(exchange: Exchange, usual: Request) -> Request:
         if (value := _given(record, field.name)) is not None
     }
     limit, stop = _given(record, *_LIMITS), _given(record, "stop", "stop_sequences")
-    return Request(
+    return replace(
+        usual,
         max_tokens=usual.max_tokens
         if limit is None
         else whole_number("max_tokens", _scalar(limit)),

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lookup_base.errors import InputError
+from lookup_base.errors import InputError, UsageError
 from lookup_cli.llama.gguf_model import GgufModel
 from lookup_cli.llama.native import first_error, llama
-from lookup_cli.llama.native_context import new_context
+from lookup_cli.llama.native_context import HAS_OPENMP, new_context
 from lookup_cli.llama.settings import Engine
+from lookup_cli.llama.thread_pool import ThreadPool
 
 State = ctypes.Array[ctypes.c_uint8]
 
@@ -23,7 +24,9 @@ class Context:
     def __init__(self, model: GgufModel, engine: Engine, size: int, num_sequences: int) -> None:
         self.model = model
         self._handle = new_context(model.handle, model.path, engine, size, num_sequences)
-        weakref.finalize(self, _free, self._handle, model).atexit = False
+        most = max(engine.num_threads, engine.num_batch_threads)
+        self._pool = None if HAS_OPENMP else ThreadPool(self._handle, most)
+        weakref.finalize(self, _free, self._handle, model, self._pool).atexit = False
         self._memory = llama.llama_get_memory(self._handle)
         self._claims = model.backend.take_cache(self._handle)
         self.exactness = model.backend.exactness_of(self._handle)
@@ -33,6 +36,7 @@ class Context:
 
         self.num_sequences: int = llama.llama_n_seq_max(self._handle)
         self.size = size
+        self.num_snapshots: int = llama.llama_n_rs_seq(self._handle)
         self.max_batch: int = llama.llama_n_batch(self._handle)
         self.prompt_batch: int = llama.llama_n_ubatch(self._handle)
         self.vocabulary_size: int = llama.llama_vocab_n_tokens(
@@ -56,6 +60,8 @@ class Context:
         size = len(tokens)
         if size > self.max_batch:
             raise InputError(f"a step of {size} tokens does not fit -b {self.max_batch}")
+        if self._pool and self._pool.is_inherited:
+            raise UsageError("a model cannot run in a forked child on this build; load it there")
         self._tokens[:size], self._positions[:size] = tokens, positions
         if isinstance(outputs, int):
             outputs = [False] * (size - outputs) + [True] * outputs
@@ -82,7 +88,7 @@ class Context:
         return flat.reshape(num_outputs, -1)
 
     def truncate(self, length: int, sequence: int = 0) -> bool:
-        """Cut a sequence short. A running state refuses, and stays as it is."""
+        """Cut a sequence short. A running state refuses, unless it has a snapshot from there."""
         return bool(llama.llama_memory_seq_rm(self._memory, sequence, length, -1))
 
     def rewind(self, sequence: int, length: int) -> bool:
@@ -156,6 +162,8 @@ class Context:
 _AnyLogits = ctypes.c_float * (1 << 36)
 
 
-def _free(handle: object, _model: GgufModel) -> None:
+def _free(handle: object, _model: GgufModel, pool: ThreadPool | None) -> None:
     """The model is an argument so that it outlives its context."""
     llama.llama_free(handle)
+    if pool:
+        pool.free()

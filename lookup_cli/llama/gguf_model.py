@@ -8,6 +8,7 @@ from pathlib import Path
 from lookup_base.errors import InputError, blaming
 from lookup_cli.llama.native import first_error, forget_errors, in_thread, llama
 from lookup_cli.llama.settings import Engine
+from lookup_cli.llama.shards import weights_size
 
 
 def file_identity(path: Path) -> tuple[object, ...]:
@@ -26,14 +27,25 @@ class GgufModel:
         params = llama.llama_model_default_params()
         params.vocab_only = engine is None
         if engine:
+            from lookup_cli.llama import offloading
             from lookup_cli.llama.backend import Backend  # A tokenizer needs no compiler.
 
             self.backend = Backend(engine)
             self.backend.configure(params)
+            if (
+                engine.gpu_layers == "auto"
+                and not self.backend.isa
+                and (room := offloading.gpu_room()) is not None
+            ):
+                params.n_gpu_layers = offloading.layers_that_fit(
+                    GgufModel(path).metadata, weights_size(path), engine.ctx_size, room
+                )
         forget_errors()
         self.handle = in_thread(lambda: llama.llama_model_load_from_file(os.fsencode(path), params))
         if not self.handle:
-            raise InputError(f"{path}: cannot load the model: {first_error()}")
+            on_gpu = engine and params.n_gpu_layers and llama.llama_supports_gpu_offload()
+            hint = "; if the GPU is full, lower -ngl" if on_gpu else ""
+            raise InputError(f"{path}: cannot load the model: {first_error()}{hint}")
         weakref.finalize(self, llama.llama_model_free, self.handle).atexit = False
         if engine:
             self.backend.take_weights(self.handle, path)

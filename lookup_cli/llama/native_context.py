@@ -15,8 +15,10 @@ ggml = Ggml(llama.llama_cpp._lib._name)
 _FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
 _RESERVE_GRAPH = "_Z19llama_graph_reserveP13llama_contextjjj"
 _HARD_PAUSE = 2
+_SNAPSHOTS = 7  # Of a running state, by which a step can be taken back. Each is a copy of it.
+HAS_OPENMP = hasattr(ggml.library, "omp_pause_resource_all")
 
-if hasattr(ggml.library, "omp_pause_resource_all"):
+if HAS_OPENMP:
     # A child would wait for ever for OpenMP's threads, which a fork does not copy.
     os.register_at_fork(before=lambda: ggml.library.omp_pause_resource_all(_HARD_PAUSE))
 
@@ -35,6 +37,8 @@ def new_context(model: int, path: Path, engine: Engine, size: int, num_sequences
     params.kv_unified = True  # Trees need it, and so do logits that equal plain decoding's.
     params.swa_full = True  # Without it, a deep rollback succeeds and gives wrong logits.
     params.no_perf = True
+    if llama.llama_model_is_hybrid(model) and params.n_ubatch > 2 * _SNAPSHOTS:
+        params.n_rs_seq = _SNAPSHOTS  # llama.cpp keeps none where the architecture lacks them.
     if llama.llama_model_has_encoder(model) or llama.llama_model_is_diffusion(model):
         raise InputError(f"{path}: is not a model that generates token by token")
     forget_errors()

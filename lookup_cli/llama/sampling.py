@@ -2,13 +2,13 @@
 
 import ctypes
 import weakref
-from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lookup_base.errors import InputError
+from lookup_cli.drafting.interfaces import Rules
 from lookup_cli.llama.native import llama
 from lookup_cli.llama.settings import Sampling
 from lookup_cli.llama.tokenizer import Tokenizer
@@ -18,13 +18,10 @@ Logits = NDArray[np.float32]
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 
 
-class Constraint(Protocol):
+class Constraint(Rules, Protocol):
     """What holds an answer to its structure, token by token."""
 
     where: str
-
-    def num_allowed(self, tokens: Sequence[int]) -> int:
-        """Count how many of these tokens could come next, in a row."""
 
     def allowed(self, logits: NDArray[np.float32]) -> NDArray[np.bool_]:
         """Tell for every token whether it may come next. This is the slow one."""
@@ -59,7 +56,9 @@ class Sampler:
         constraint: Constraint | None = None,
     ) -> None:
         self.constraint, self.size = constraint, tokenizer.size
-        self._banned = tokenizer.end_tokens if settings.ignore_eos else []
+        self._banned = tokenizer.suppressed_tokens + (
+            tokenizer.end_tokens if settings.ignore_eos else []
+        )
         self._candidates = Candidates(tokenizer.size)
         penalties = (settings.repeat_penalty, settings.frequency_penalty, settings.presence_penalty)
         window = context_size if settings.repeat_last_n < 0 else settings.repeat_last_n

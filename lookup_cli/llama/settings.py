@@ -79,18 +79,31 @@ class Engine:
         return threads_or_cores(self.threads_batch, self.threads)
 
 
+class Usual:
+    """Marks a default that gives way to what a model's file recommends."""
+
+
+class _UsualFloat(float, Usual): ...
+
+
+class _UsualInt(int, Usual): ...
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """How a token is picked. The defaults are llama.cpp's; a seed of -1 is a random one."""
+    """How a token is picked. A seed of -1 is a random one.
 
-    temperature: float = 0.8
-    top_k: int = 40
-    top_p: float = 0.95
-    min_p: float = 0.05
-    repeat_penalty: float = 1.0
+    What is left out is the model's own setting if it has one, and else llama.cpp's default.
+    """
+
+    temperature: float = _UsualFloat(0.8)
+    top_k: int = _UsualInt(40)
+    top_p: float = _UsualFloat(0.95)
+    min_p: float = _UsualFloat(0.05)
+    repeat_penalty: float = _UsualFloat(1.0)
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    repeat_last_n: int = 64
+    repeat_last_n: int = _UsualInt(64)
     seed: int = -1
     ignore_eos: bool = False
 
@@ -122,6 +135,8 @@ def _check_numbers(settings: Any) -> None:
     """The Python API lets any value in, and llama.cpp would fail on it much later."""
     for field in fields(settings):
         value = getattr(settings, field.name)
+        if isinstance(value, Usual):
+            continue
         if field.type is int or (field.type == int | None and value is not None):
             object.__setattr__(settings, field.name, whole_number(field.name, value))
         elif field.type is float and not isinstance(value, Real):

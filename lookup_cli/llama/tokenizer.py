@@ -70,6 +70,13 @@ class Tokenizer:
         """Tokenize a document or a raw prompt as llama.cpp's tools do."""
         return np.concatenate([self.opening, self.encode(text), self.closing])
 
+    def encode_inside(self, text: bytes) -> Tokens:
+        """Tokenize text that goes on from other text, so that no space is put in front."""
+        tokens = self.encode(text)
+        if len(tokens) and b"".join(map(self.piece, tokens.tolist())) != text:
+            return self.encode(b"\n" + text)[len(self.encode(b"\n")) :]
+        return tokens
+
     def piece(self, token: int) -> bytes:
         if not 0 <= token < self.size:
             raise InputError(f"token id {token} is outside the vocabulary of {self.model.path}")
@@ -97,6 +104,13 @@ class Tokenizer:
     @cached_property
     def end_tokens(self) -> list[int]:
         return [token for token in range(self.size) if self.ends_generation(token)]
+
+    @cached_property
+    def suppressed_tokens(self) -> list[int]:
+        """Those that the model's file says must never be picked."""
+        size = ctypes.c_int32()
+        listed = llama.llama_vocab_get_suppress_tokens(self.handle, ctypes.byref(size))
+        return [token for token in listed[: size.value] if 0 <= token < self.size] if listed else []
 
     @cached_property
     def special_tokens(self) -> list[int]:

@@ -4,22 +4,31 @@ import logging
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from lookup_base.errors import InputError, UsageError, blaming, one_line
 from lookup_base.folders import user_cache_folder
+from lookup_cli.llama.shards import shards
 
-_SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+# Files that go beside a model: vision projectors, draft heads, and importance matrices.
+_COMPANIONS = re.compile("mmproj|imatrix|(mtp|eagle3|dflash|dspark)-")
 _REFERENCE = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]*)?")
 _CONVERTED_QUANT = "Q8_0"
-_DOWNLOADED_QUANT = "Q4_K_M"
+_DOWNLOADED_QUANT, _SECOND_CHOICE = "Q4_K_M", "Q8_0"
 _HUB_SECONDS = 20
 _log = logging.getLogger("lookup")
 
 
 def looks_like_a_repository(name: str) -> bool:
     return bool(_REFERENCE.fullmatch(name)) and not (name.endswith(".gguf") or os.path.exists(name))
+
+
+def hub_caches() -> list[Path]:
+    """Downloads go to the first."""
+    from huggingface_hub import constants
+
+    return [Path(name) for name in (os.environ.get("LLAMA_CACHE"), constants.HF_HUB_CACHE) if name]
 
 
 def fetch_model(reference: str, file: str | None = None, *, offline: bool = False) -> Path:
@@ -74,11 +83,13 @@ def _convert(
 
 
 def model_files(names: list[str]) -> list[str]:
-    """List the models: not vision projectors, and only the first file of a split one."""
+    """List the models: not their companions, and only the first file of a split one."""
     return [
         name
         for name in sorted(names)
-        if name.endswith(".gguf") and "mmproj" not in name and shards(name)[0] == name
+        if name.endswith(".gguf")
+        and not _COMPANIONS.search(Path(name).name)
+        and shards(name)[0] == name
     ]
 
 
@@ -91,20 +102,12 @@ def _choose(reference: str, names: list[str], file: str | None, quant: str) -> s
     if file:
         matches = [file] if file in names else []
     else:
-        matches = _with_quant(names, quant or _DOWNLOADED_QUANT) or (
-            [] if quant else model_files(names)
-        )
+        matches = _with_quant(names, quant or _DOWNLOADED_QUANT)
+        matches += [] if quant else _with_quant(names, _SECOND_CHOICE) + model_files(names)
     if not matches:
         listed = ", ".join(model_files(names)) or "no GGUF"
         raise InputError(f"-hf {reference}: has no {file or quant}; it has {listed}")
     return matches[0]
-
-
-def shards(name: str) -> list[str]:
-    if not (match := _SHARD.search(name)):
-        return [name]
-    stem, total = name[: match.start()], match[2]
-    return [f"{stem}-{number:05}-of-{total}.gguf" for number in range(1, max(int(total), 1) + 1)]
 
 
 def _already_here(repo: str, file: str | None, quant: str) -> Path | None:
@@ -119,10 +122,14 @@ def _local_folder(repo: str) -> Path | None:
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import LocalEntryNotFoundError
 
-    try:  # With no file asked for, a snapshot that has only some of them will do.
-        return Path(snapshot_download(repo, local_files_only=True, ignore_patterns="*"))
-    except LocalEntryNotFoundError:
-        return None
+    for cache in hub_caches():
+        # With no file asked for, a snapshot that has only some of them will do.
+        with suppress(LocalEntryNotFoundError):
+            found = snapshot_download(
+                repo, cache_dir=cache, local_files_only=True, ignore_patterns="*"
+            )
+            return Path(found)
+    return None
 
 
 def _local_files(repo: str) -> list[str]:
@@ -151,7 +158,7 @@ def _download(repo: str, names: list[str], offline: bool) -> Path:
     if not set(names) <= set(_local_files(repo)):
         # All of them: if the repository has a new commit, its folder lacks those that we had.
         for name in names:
-            hf_hub_download(repo, name, local_files_only=offline)
+            hf_hub_download(repo, name, cache_dir=hub_caches()[0], local_files_only=offline)
     folder = _local_folder(repo)
     if folder is None:
         raise InputError(f"-hf {repo}: the download left no files in the Hub's cache")

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,9 +11,12 @@ from typing import NamedTuple
 
 import platformdirs
 
+from lookup_base.errors import blaming
 from lookup_base.folders import user_cache_folder
-from lookup_cli.models.hub import model_files, shards
+from lookup_cli.llama.shards import shards, weights_size
+from lookup_cli.models.hub import hub_caches, model_files
 
+OURS, HUB = "lookup", "Hugging Face"
 _HEADER = struct.Struct("<4sIQ")  # Magic, version, and the number of tensors.
 _OLLAMA_WEIGHTS = "application/vnd.ollama.image.model"
 
@@ -20,49 +24,91 @@ _OLLAMA_WEIGHTS = "application/vnd.ollama.image.model"
 class LocalModel(NamedTuple):
     name: str
     path: Path
+    place: str
 
     @property
     def size(self) -> int:
-        return sum(self.path.with_name(name).stat().st_size for name in shards(self.path.name))
+        return weights_size(self.path)
 
 
 def local_models(*folders: Path) -> list[LocalModel]:
     """Those in these folders, in our cache, the Hub's, llama.cpp's and Ollama's."""
     llama_cache = os.environ.get("LLAMA_CACHE") or platformdirs.user_cache_dir("llama.cpp")
-    places = (*folders, user_cache_folder() / "models", Path(llama_cache))
-    found = [*(model for place in places for model in _in_folder(place)), *_in_hub(), *_in_ollama()]
-    return list(
-        {model.path.resolve(): model for model in found[::-1] if _has_weights(model)}.values()
-    )
+    found = [
+        *(model for folder in folders for model in _in_folder(folder, str(folder))),
+        *map(_as_fetched, _in_folder(user_cache_folder() / "models", OURS)),
+        *(model for cache in hub_caches() for model in _in_hub(cache)),
+        *_in_folder(Path(llama_cache), "llama.cpp"),
+        *_in_ollama(),
+    ]
+    by_name = {model.name: model for model in found[::-1] if _has_weights(model)}
+    return list(by_name.values())[::-1]
 
 
-def _in_folder(folder: Path) -> Iterator[LocalModel]:
+def model_named(name: str) -> LocalModel | None:
+    """Letter case does not matter, and Ollama's ":latest" may be left out."""
+    wanted = (name.lower(), f"{name.lower()}:latest")
+    matches = (model for model in local_models() if model.name.lower() in wanted)
+    return min(matches, key=lambda model: model.name != name, default=None)
+
+
+def model_file(given: Path) -> Path:
+    """A file of that name comes before a listed model."""
+    found = None if os.path.lexists(given) else model_named(str(given))
+    return found.path if found else given
+
+
+def remove(model: LocalModel) -> None:
+    """The Hub keeps a file once, with a link from each revision that has it."""
+    for name in shards(model.path.name):
+        path = model.path.with_name(name)
+        with blaming(path, "remove"):
+            blob = path.resolve()
+            repo = next(
+                (folder.parent for folder in path.parents if folder.name == "snapshots"), None
+            )
+            if model.place == HUB and repo and blob.parent == (repo / "blobs").resolve():
+                for link in [
+                    link for link in repo.glob("snapshots/**/*") if link.resolve() == blob
+                ]:
+                    link.unlink()
+                path = blob
+            path.unlink()
+
+
+def _in_folder(folder: Path, place: str) -> Iterator[LocalModel]:
     with contextlib.suppress(OSError):
         for name in model_files(os.listdir(folder)):
-            yield LocalModel(name, folder / name)
+            yield LocalModel(name, folder / name, place)
 
 
-def _in_hub() -> Iterator[LocalModel]:
-    from huggingface_hub import constants, scan_cache_dir
+def _as_fetched(model: LocalModel) -> LocalModel:
+    """Name a converted model as -hf does."""
+    return model._replace(name=re.sub(r"^(.+?)--(.+)-(\w+)\.gguf$", r"\1/\2:\3", model.name))
+
+
+def _in_hub(cache: Path) -> Iterator[LocalModel]:
+    from huggingface_hub import scan_cache_dir
     from huggingface_hub.errors import CacheNotFound
 
-    with contextlib.suppress(CacheNotFound, OSError):
-        for repo in scan_cache_dir(constants.HF_HUB_CACHE).repos:
-            for revision in repo.revisions:
+    with contextlib.suppress(CacheNotFound, OSError, ValueError):
+        for repo in sorted(scan_cache_dir(cache).repos, key=lambda repo: repo.repo_id):
+            for revision in sorted(repo.revisions, key=lambda revision: -revision.last_modified):
                 folder = revision.snapshot_path
                 names = [file.file_path.relative_to(folder).as_posix() for file in revision.files]
                 for name in model_files(names):
-                    yield LocalModel(f"{repo.repo_id}/{name}", folder / name)
+                    yield LocalModel(f"{repo.repo_id}/{name}", folder / name, HUB)
 
 
 def _in_ollama() -> Iterator[LocalModel]:
     root = Path(os.environ.get("OLLAMA_MODELS") or Path.home() / ".ollama/models")
-    for manifest in root.glob("manifests/*/*/*/*"):
+    for manifest in sorted(root.glob("manifests/*/*/*/*")):
+        name = "{}/{}:{}".format(*manifest.parts[-3:]).removeprefix("library/")
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
             for layer in json.loads(manifest.read_bytes())["layers"]:
                 if layer["mediaType"] == _OLLAMA_WEIGHTS:
                     blob = root / "blobs" / layer["digest"].replace(":", "-")
-                    yield LocalModel(f"{manifest.parent.name}:{manifest.name}", blob)
+                    yield LocalModel(name, blob, "Ollama")
 
 
 def _has_weights(model: LocalModel) -> bool:

@@ -16,8 +16,10 @@ SOURCE_COLOURS = {
     "reference": 34,
     "logits": 95,
     "common": 93,
+    "constraint": 94,
     **{source_name(name): method.colour for name, method in METHODS.items() if method.colour},
 }
+DIM = "2"
 _STOPS = {
     "length": "stopped at -n",
     "context": "stopped at a full context (-c)",
@@ -29,13 +31,17 @@ def wants_colour(choice: str) -> bool:
     return colour_is_welcome(sys.stdout) if choice == "auto" else choice == "on"
 
 
-def coloured(text: str, source: str | None) -> str:
-    return f"\x1b[{SOURCE_COLOURS.get(source, 1)}m{text}\x1b[0m" if source and text else text
+def style_of(source: str | None) -> str | None:
+    return str(SOURCE_COLOURS.get(source, 1)) if source else None
+
+
+def styled(text: str, style: str | None) -> str:
+    return f"\x1b[{style}m{text}\x1b[0m" if style and text else text
 
 
 def legend() -> str:
     return "Drafted from: " + ", ".join(
-        coloured(name.replace("_", " "), name) for name in SOURCE_COLOURS
+        styled(name.replace("_", " "), style_of(name)) for name in SOURCE_COLOURS
     )
 
 
@@ -47,13 +53,13 @@ class AnswerPrinter:
         self._is_terminal = sys.stdout.isatty()
         self._ends_line = True
 
-    def write(self, text: str, source: str | None = None) -> None:
+    def write(self, text: str, style: str | None = None) -> None:
         if not text:
             return
         self._ends_line = text.endswith("\n")
         if self._is_terminal or self._colour:
             text = printable(text, keep="\n\t")
-        sys.stdout.buffer.write((coloured(text, source) if self._colour else text).encode())
+        sys.stdout.buffer.write((styled(text, style) if self._colour else text).encode())
         sys.stdout.buffer.flush()
 
     def end_line(self, *, even_in_a_pipe: bool = False) -> None:

@@ -57,6 +57,10 @@ def quiet_note(message: str) -> None:
     to_stderr(f"\x1b[2m{text}\x1b[0m" if colour_is_welcome(sys.stderr) else text)
 
 
+def says_yes(reply: str) -> bool:
+    return reply.strip().lower() in ("y", "yes")
+
+
 def print_json(result: Mapping[str, object]) -> None:
     print(json.dumps(result, allow_nan=False))
 

@@ -18,6 +18,7 @@ from lookup_cli.drafting.auto.network import SHAPE_NAME
 from lookup_cli.drafting.auto.opinions import new_opinions
 from lookup_cli.drafting.auto.stakes import Stakes
 from lookup_cli.drafting.auto.token_log import extended, new_log, truncate, with_space
+from lookup_cli.drafting.auto.verdicts import Inquiry
 from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, StepLogits, common_prefix
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation
@@ -26,6 +27,7 @@ LEARNING_RATES = (0.003, 0.1)  # Of the network, and of the tokens' biases.
 # A row of logits takes a pass over the vocabulary, so a very short step keeps only some. The
 # limit holds for accepted tokens, and again for rejected ones.
 _MIN_ROWS, _ROWS_PER_SECOND = 4, 1000
+_MAX_REPLANS = 6  # With what a constraint has said of the last plan.
 
 
 class AutoDrafter:
@@ -50,6 +52,7 @@ class AutoDrafter:
         self._cost = np.ones(1)
         self._tree = planner.new_tree(self._max_nodes)
         self._opinions = new_opinions(0)
+        self._inquiry = Inquiry()
         self._draft = Draft(self._max_nodes)
         self._trail = np.zeros(TRAIL_SIZE, np.int64)
 
@@ -98,7 +101,8 @@ class AutoDrafter:
 
     def propose(self, limits: Limits) -> Draft:
         self._note_prices(limits)
-        self._is_napping = self._naps()
+        self._inquiry.clear()
+        self._is_napping = not limits.rules and self._naps()
         if self._is_napping:
             self._draft.size = 0
         else:
@@ -108,6 +112,13 @@ class AutoDrafter:
 
     def _plan(self, limits: Limits, spent: float = 0.0) -> None:
         """`spent` plain steps have gone into this draft already."""
+        self._grow(limits, spent)
+        for _ in range(_MAX_REPLANS if limits.rules else 0):
+            if not (limits.rules and self._inquiry.ask(limits.rules, self._draft)):
+                break
+            self._grow(limits, spent)
+
+    def _grow(self, limits: Limits, spent: float) -> None:
         draft, cost = self._draft, limits.cost + spent if spent else limits.cost
         shape = planner.Shape(
             self._min_nodes,
@@ -116,7 +127,7 @@ class AutoDrafter:
             limits.max_branches,
             self._max_children,
             limits.refeed_cost,
-            limits.rewinds,
+            limits.max_undone,
             self._stakes.winnings if self._is_steep else math.inf,
             self._stakes.min_safety,
         )
@@ -129,6 +140,7 @@ class AutoDrafter:
             shape,
             cost,
             self._opinions,
+            self._inquiry.verdicts,
         )
         self.rate = self.gain / cost[draft.size]
         planner.write_draft(self._tree, draft.size, draft.tokens, draft.parents, draft.source)
@@ -212,7 +224,7 @@ class AutoDrafter:
     def _warm_up(self) -> None:
         """Run every kernel on nothing, so that none loads or compiles in mid-answer."""
         stores, draft, nothing = self._stores, self._draft, np.empty((0, 0), np.int32)
-        shape = planner.Shape(0, 0, 0, 1, 1, 0.0, False, 0.0, 0.0)
+        shape = planner.Shape(0, 0, 0, 1, 1, 0.0, 0, 0.0, 0.0)
         planner.plan(
             stores,
             self.weights,
@@ -222,6 +234,7 @@ class AutoDrafter:
             shape,
             self._cost,
             self._opinions,
+            self._inquiry.verdicts,
         )
         planner.write_draft(self._tree, 0, draft.tokens, draft.parents, draft.source)
         planner.learn(stores, self.weights, self.position, self._trail, nothing.ravel(), self.rates)

@@ -5,7 +5,7 @@ of them". The weights take one gradient step on each real token that both had a 
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -51,10 +51,11 @@ def new_opinions(max_rows: int) -> Opinions:
 
 
 @inline
-def row_after(opinions: Opinions, parent: int, token: int) -> int:
+def row_after(rows: Any, parent: int, token: int) -> int:
+    """`rows` are opinions, or verdicts."""
     found = NOT_ASKED
-    for row in range(1, opinions.size[0] if parent != NOT_ASKED else 0):
-        if opinions.parents[row] == parent and opinions.nodes[row] == token:
+    for row in range(1, rows.size[0] if parent != NOT_ASKED else 0):
+        if rows.parents[row] == parent and rows.nodes[row] == token:
             found = row
     return found
 

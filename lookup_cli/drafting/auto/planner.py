@@ -28,14 +28,15 @@ from lookup_cli.drafting.auto.opinions import (
     row_after,
 )
 from lookup_cli.drafting.auto.token_log import append
+from lookup_cli.drafting.auto.verdicts import Verdicts, obey
 from lookup_cli.drafting.interfaces import ROOT, Source
 
 Doubles = NDArray[np.float64]
 
 # Columns of Tree.guesses. PLACE is the order in which a guess joined the draft, from 1.
-# OPINION is its row among a draft model's opinions.
-TOKEN, PARENT, SOURCE, DEPTH, ON_TRUNK, HAS_CHILD, OPINION, PLACE = range(8)
-_DRAFT_MODEL = int(Source.DRAFT_MODEL)
+# OPINION is its row among a draft model's opinions, and VERDICT among a constraint's verdicts.
+TOKEN, PARENT, SOURCE, DEPTH, ON_TRUNK, HAS_CHILD, OPINION, VERDICT, PLACE = range(9)
+_DRAFT_MODEL, _CONSTRAINT = int(Source.DRAFT_MODEL), int(Source.CONSTRAINT)
 _USUAL_DOUBT = 0.7
 _MIN_CHANCE = 0.01
 
@@ -59,7 +60,7 @@ class Shape(NamedTuple):
     max_branches: int
     max_children: int
     refeed_cost: float
-    rewinds: bool
+    max_undone: int
     stake: float  # A draft that can lose more plain steps than this must break even ...
     min_safety: float  # ... with this probability.
 
@@ -85,6 +86,7 @@ def plan(
     shape: Shape,
     cost: Doubles,
     opinions: Opinions,
+    verdicts: Verdicts,
 ) -> tuple[int, float]:
     """Add the likeliest guess again and again. Return the best size, and its expected tokens.
 
@@ -96,6 +98,7 @@ def plan(
         tree.trails[0, field] = trail[field]
     guesses[0, DEPTH], guesses[0, ON_TRUNK], guesses[0, HAS_CHILD], chances[0] = 0, True, False, 1.0
     guesses[0, OPINION], tree.doubts[0] = 0 if opinions.size[0] else NOT_ASKED, _USUAL_DOUBT
+    guesses[0, VERDICT] = 0 if verdicts.size[0] else NOT_ASKED
     newest, num_guesses, num_branches, best_size = 0, 1, 1, 0
     # A hit on a short side branch is worth less than a token: a plain step would have gained that
     # token too, and drafted on from it. The dearer drafted tokens are, the more that counts.
@@ -108,7 +111,7 @@ def plan(
             break
         if guesses[newest, DEPTH] < shape.max_depth:
             num_guesses = _expand(
-                stores, weights, position, tree, newest, num_guesses, shape, opinions
+                stores, weights, position, tree, newest, num_guesses, shape, opinions, verdicts
             )
         newest = _likeliest(tree, num_guesses, num_branches < max_branches)
         if not newest:
@@ -122,7 +125,7 @@ def plan(
 
         gain += chances[newest] * (1 if guesses[newest, ON_TRUNK] else side_worth)
         side_gain += 0 if guesses[newest, ON_TRUNK] else chances[newest]
-        refed = gain - (size + 2) * chances[newest] if shape.rewinds else side_gain
+        refed = gain - (size + 2) * chances[newest] if size >= shape.max_undone else side_gain
         rate = gain / (cost[size + 1] + shape.refeed_cost * refed)
         if (
             rate > best_rate
@@ -173,6 +176,7 @@ def _expand(
     num_guesses: int,
     shape: Shape,
     opinions: Opinions,
+    verdicts: Verdicts,
 ) -> int:
     guesses, context = tree.guesses, stores.logs[CONTEXT_LOG]
     above = parent
@@ -185,6 +189,9 @@ def _expand(
     row, likeliest = guesses[parent, OPINION], 0.0
     if row != NOT_ASKED:
         size = reconsider(opinions, row, position, size)
+    ruling = guesses[parent, VERDICT]
+    if ruling != NOT_ASKED:
+        size = obey(verdicts, ruling, position, size)
     for candidate in range(size):
         likeliest, num_likelier = max(likeliest, position.chances[candidate]), 0
         for other in range(size):
@@ -193,11 +200,14 @@ def _expand(
         if chance >= _MIN_CHANCE and num_likelier < shape.max_children:
             guess, token = guesses[num_guesses], position.tokens[candidate]
             guess[TOKEN], guess[PARENT], guess[DEPTH] = token, parent, guesses[parent, DEPTH] + 1
-            if row != NOT_ASKED and is_the_models(opinions, row, candidate):
+            if ruling != NOT_ASKED and verdicts.verdicts[ruling] == token:
+                guess[SOURCE] = _CONSTRAINT
+            elif row != NOT_ASKED and is_the_models(opinions, row, candidate):
                 guess[SOURCE] = _DRAFT_MODEL
             else:
                 guess[SOURCE] = source_of(stores, position, candidate)
             guess[OPINION] = row_after(opinions, row, token)
+            guess[VERDICT] = row_after(verdicts, ruling, token)
             guess[HAS_CHILD] = False
             guess[PLACE] = 0
             tree.chances[num_guesses] = chance

@@ -1,0 +1,74 @@
+"""Running a chat template. It comes with a downloaded file, so it runs in Jinja's sandbox."""
+
+import copy
+import json
+from collections.abc import Iterator, Mapping
+from datetime import datetime
+from typing import Any, NamedTuple, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.sandbox import SandboxedEnvironment
+
+from lookup_base.errors import InputError, one_line
+from lookup_cli.llama.tokenizer import Tokenizer
+
+MAX_TEMPLATE_BYTES = 1 << 20
+
+
+class TemplateSource(NamedTuple):
+    text: str
+    where: str  # The file, for messages.
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer) -> "TemplateSource":
+        model = tokenizer.model
+        return cls(model.metadata("tokenizer.chat_template") or "", str(model.path))
+
+
+class Jinja:
+    def __init__(self, source: TemplateSource) -> None:
+        self._where = source.where
+        if not source.text.strip():
+            raise InputError(
+                f"{self._where}: has no chat template; "
+                "give --chat-template-file, or -p or -f without --chat"
+            )
+        environment = SandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals["raise_exception"] = _raise_template_error
+        environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+        try:
+            self._template = environment.from_string(source.text)
+        except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
+            cause = one_line(error)
+            raise InputError(f"{self._where}: its chat template is invalid: {cause}") from error
+
+    def render(self, variables: Mapping[str, object]) -> str:
+        try:
+            return self._template.render(copy.deepcopy(variables))  # Some templates change theirs.
+        except Exception as error:  # A template is a program, and can fail in any way.
+            cause = one_line(error)
+            raise InputError(f"{self._where}: its chat template failed: {cause}") from error
+
+
+class _GenerationTag(Extension):
+    """Passes over {% generation %}, which marks an answer for training."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Any) -> Any:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(value: object, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
+    listed = list(value) if isinstance(value, Iterator) else value
+    return json.dumps(listed, **{"ensure_ascii": False, **options})
+
+
+def _raise_template_error(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

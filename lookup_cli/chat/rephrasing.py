@@ -1,0 +1,118 @@
+"""The same messages in another form, for a template that would refuse them or drop some text."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from lookup_cli.chat.messages import Message, call_text, parsed
+from lookup_cli.chat.splitting import Form
+from lookup_cli.chat.thinking import Thinking
+from lookup_cli.chat.tools import as_tool
+
+
+class CallStyle(NamedTuple):
+    as_objects: bool  # The arguments, which are otherwise JSON text.
+    short_ids: bool  # Mistral's must be nine letters and digits.
+    no_content: str | None  # The content beside calls, where there is none.
+    one_by_one: bool  # Whether a message can have only one call.
+
+
+def with_calls(messages: Sequence[Message], style: CallStyle) -> list[Message]:
+    def id_of(given: object) -> str:
+        text = str(given)
+        fits = not style.short_ids or (len(text) == 9 and text.isalnum())
+        return text if fits else hashlib.sha256(text.encode(errors="replace")).hexdigest()[:9]
+
+    names, adapted = {}, []
+    for message in map(dict, _one_by_one(messages) if style.one_by_one else messages):
+        calls = []
+        for call in message.get("tool_calls", ()):
+            function = dict(call["function"])
+            names[call["id"]] = function["name"]
+            if style.as_objects:
+                function["arguments"] = parsed(function["arguments"])
+            calls.append({"id": id_of(call["id"]), **as_tool(function)})
+        if calls:
+            message |= {"tool_calls": calls, "content": message["content"] or style.no_content}
+        if message["role"] == "tool":
+            if name := names.get(given := str(message.get("tool_call_id"))):
+                message.setdefault("name", name)
+            message["tool_call_id"] = id_of(given)
+        adapted.append(message)
+    return adapted
+
+
+def _one_by_one(messages: Sequence[Message]) -> Iterator[Message]:
+    """Each call gets a message of its own, with its result right after it."""
+    waiting = list(messages[::-1])
+    while waiting:
+        message, results = waiting.pop(), []
+        while "tool_calls" in message and waiting and waiting[-1]["role"] == "tool":
+            results.append(waiting.pop())
+        for call in message.get("tool_calls", ()):
+            yield {**message, "tool_calls": [call]}
+            message = {"role": "assistant", "content": "", "tool_calls": []}
+            yield from (result for result in results if result.get("tool_call_id") == call["id"])
+            results = [result for result in results if result.get("tool_call_id") != call["id"]]
+        yield from results if "tool_calls" in message else [message]
+
+
+def with_turns_ended(messages: Sequence[Message]) -> list[Message]:
+    """Mistral's templates take no question right after a call, or after its result."""
+    adapted: list[Message] = []
+    for message in messages:
+        is_open = adapted and ("tool_calls" in adapted[-1] or adapted[-1]["role"] == "tool")
+        if is_open and message["role"] in ("user", "system"):
+            adapted.append({"role": "assistant", "content": " "})
+        adapted.append(message)
+    return adapted
+
+
+def with_calls_as_text(messages: Sequence[Message], *, keeps_role: bool) -> list[Message]:
+    adapted: list[Message] = []
+    for message in messages:
+        calls = (
+            f"<tool_call>\n{call_text(c)}\n</tool_call>" for c in message.get("tool_calls", ())
+        )
+        role, text = message["role"], "\n".join(filter(None, [message["content"], *calls]))
+        if role == "tool" and not keeps_role:
+            role, text = "user", f"<tool_response>\n{text}\n</tool_response>"
+        if not keeps_role and adapted and adapted[-1]["role"] == role == "user":
+            text = f"{adapted.pop()['content']}\n{text}"
+        rest = {key: value for key, value in message.items() if key != "tool_calls"}
+        adapted.append(rest | {"role": role, "content": text})
+    return adapted
+
+
+def with_reasoning_apart(message: Message, thinking: Thinking) -> Message:
+    """A client, or a saved chat, may give an answer back as raw text."""
+    text = message["content"]
+    marks = (thinking.end, *thinking.framing)
+    if message["role"] != "assistant" or "reasoning_content" in message:
+        return message
+    if not (text.lstrip().startswith(thinking.start) or any(mark in text for mark in marks)):
+        return message
+    is_open = not thinking.lead and thinking.end in text and thinking.start not in text
+    parts = Form(thinking, is_open).split(text)
+    return {**message, "content": parts.content, "reasoning_content": parts.reasoning}
+
+
+def with_reasoning_as_a_part(message: Message) -> Message:
+    thought = {"type": "thinking", "thinking": message["reasoning_content"]}
+    return {**message, "content": [thought, {"type": "text", "text": message["content"] or ""}]}
+
+
+def without_system(messages: Sequence[Message]) -> list[Message]:
+    """A system message's text goes before the next question."""
+    adapted, waiting = [], []
+    for message in messages:
+        if message["role"] == "system":
+            waiting.append(message["content"])
+        elif message["role"] == "user" and waiting:
+            adapted.append({**message, "content": "\n\n".join([*waiting, message["content"]])})
+            waiting = []
+        else:
+            adapted.append(message)
+    if waiting and adapted and adapted[-1]["role"] == "user":
+        waiting.insert(0, adapted.pop()["content"])
+    return adapted + [{"role": "user", "content": "\n\n".join(waiting)}] * bool(waiting)

@@ -1,0 +1,47 @@
+"""How each family of models marks its reasoning."""
+
+from typing import NamedTuple
+
+
+class Thinking(NamedTuple):
+    start: str
+    end: str
+    lead: str = ""  # What the model writes before its content.
+    framing: tuple[str, ...] = ()  # Marks around the content, which are no part of it.
+
+
+_NEXT_MESSAGE = "<|end|><|start|>assistant"
+THINKINGS = (
+    Thinking(
+        "<|channel|>analysis<|message|>",
+        _NEXT_MESSAGE,
+        "<|channel|>final<|message|>",
+        (
+            "<|channel|>final",
+            "<|channel|>commentary",
+            " <|constrain|>json",
+            "<|message|>",
+            _NEXT_MESSAGE,
+        ),
+    ),
+    Thinking("<|channel>thought", "<channel|>"),
+    Thinking("[THINK]", "[/THINK]"),
+    Thinking("<seed:think>", "</seed:think>"),
+    Thinking("<ifm|think>", "</ifm|think>"),
+    Thinking("<mm:think>", "</mm:think>"),
+    Thinking(
+        "<|START_THINKING|>",
+        "<|END_THINKING|>",
+        framing=("<|START_TEXT|>", "<|END_TEXT|>", "<|START_RESPONSE|>", "<|END_RESPONSE|>"),
+    ),
+    Thinking("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),
+    Thinking("<think>", "</think>"),
+)
+
+
+def thinking_in(template: str) -> Thinking | None:
+    """Some templates only open the reasoning, and some only cut it out."""
+    for thinking in THINKINGS:
+        if thinking.start in template or (not thinking.lead and thinking.end in template):
+            return thinking
+    return None

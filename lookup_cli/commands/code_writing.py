@@ -1,0 +1,79 @@
+"""`/write`: a chat's last code block, into a file."""
+
+import codecs
+import difflib
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from lookup_base.atomic import check_writable, replacing
+from lookup_base.errors import InputError, UsageError, blaming
+from lookup_cli.chat.code_blocks import last_code_block
+from lookup_cli.chat.messages import Message
+from lookup_cli.corpus.settings import Input, Reading
+from lookup_cli.corpus.text import MAX_PROMPT_BYTES, read_small_text
+from lookup_cli.report.answers import styled
+from lookup_cli.report.terminal import (
+    colour_is_welcome,
+    note,
+    printable,
+    quiet_note,
+    says_yes,
+    to_stderr,
+)
+
+_DIFF_COLOURS = {"+": "32", "-": "31", "@": "36"}
+
+
+def write_code(
+    path: Path, messages: Sequence[Message], encoding: str | None, reply: Callable[[], str]
+) -> None:
+    """A file that is replaced keeps its line ends, and its BOM if it is UTF-8."""
+    code, mark, line_end = _last_code(messages), b"", "\n"
+    check_writable(path)
+    if path.exists():
+        old = read_small_text(Input(path), MAX_PROMPT_BYTES, Reading(encoding=encoding)).decode()
+        with blaming(path, "read"):
+            before = path.read_bytes()
+        if not _show_diff(path, old, code):
+            quiet_note(f"{path} has that code already.")
+            return
+        note(f"Replace {path}? [y/N]")
+        if not says_yes(reply()):
+            quiet_note(f"{path} stays as it was.")
+            return
+        with blaming(path, "read"):
+            if path.read_bytes() != before:
+                raise InputError(f"{path}: has changed since the diff; /write it again")
+        mark = codecs.BOM_UTF8 * (before.startswith(codecs.BOM_UTF8) and not encoding)
+        line_end = "\r\n" if b"\r\n" in before else "\n"
+    try:
+        content = mark + code.replace("\n", line_end).encode(encoding or "utf-8")
+    except UnicodeError as error:
+        raise InputError(f"{path}: cannot hold the code: {error}") from None
+    with replacing(path) as file:
+        file.write(content)
+    num_lines = code.count("\n")
+    quiet_note(f"Wrote {num_lines} line{'s' * (num_lines != 1)} to {path}.")
+
+
+def _last_code(messages: Sequence[Message]) -> str:
+    answers = (
+        message["content"] for message in reversed(messages) if message["role"] == "assistant"
+    )
+    if (block := next(filter(None, map(last_code_block, answers)), None)) is None:
+        raise UsageError("/write: no answer has a code block")
+    if not block.is_whole:
+        raise UsageError("/write: the last code block was cut short; raise /set n, and /retry")
+    return block.code
+
+
+def _show_diff(path: Path, old: str, new: str) -> bool:
+    sides = (text.removesuffix("\n").split("\n") for text in (old, new))
+    lines = list(
+        difflib.unified_diff(next(sides), next(sides), str(path), "the answer", lineterm="")
+    )
+    for line in lines:
+        colour = _DIFF_COLOURS.get(line[:1]) if colour_is_welcome(sys.stderr) else None
+        to_stderr(styled(printable(line, keep="\t"), colour))
+    return bool(lines)

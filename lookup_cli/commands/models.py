@@ -1,0 +1,61 @@
+import sys
+from typing import Annotated
+
+from typer import Option
+
+from lookup_base.errors import InputError, UsageError
+from lookup_cli.commands.options import OutputOptions
+from lookup_cli.report.terminal import in_units, note, print_json, print_table, says_yes
+
+
+def models(
+    *,
+    remove: Annotated[
+        str | None,
+        Option("--remove", metavar="NAME", help="Delete one from our cache or the Hub's. It asks."),
+    ] = None,
+    output: OutputOptions,
+) -> None:
+    """List the models on this machine: ours, the Hub's, llama.cpp's and Ollama's.
+
+    -m and -md take any name from the list.
+
+    \b
+    Example:
+      lookup models
+    """
+    if remove is not None:
+        return _remove(remove, output)
+    from lookup_cli.llama.quantization import quantization_of
+    from lookup_cli.models.local import local_models
+
+    found = [(model, quantization_of(model.path)) for model in local_models()]
+    if output.as_json:
+        rows = [
+            {**model._asdict(), "path": str(model.path), "bytes": model.size, "quantization": kind}
+            for model, kind in found
+        ]
+        print_json({"models": rows})
+    elif found:
+        cells = [(m.name, in_units(m.size), kind or "unreadable", m.place) for m, kind in found]
+        print_table([("name", "size", "quantization", "kept by"), *cells], "<>")
+    else:
+        note("There are no models here yet. `lookup generate -hf USER/MODEL` fetches one.")
+    return None
+
+
+def _remove(name: str, output: OutputOptions) -> None:
+    from lookup_cli.models.local import HUB, OURS, model_named, remove
+
+    if (model := model_named(name)) is None:
+        raise UsageError(f"--remove {name}: is not a name that `lookup models` lists")
+    if model.place not in (OURS, HUB):
+        raise InputError(f"--remove {name}: is {model.place}'s, so remove it there")
+    note(f"Delete {model.name} ({in_units(model.size)}), at {model.path}? [y/N]")
+    if not says_yes(sys.stdin.buffer.readline(100).decode(errors="replace")):
+        raise InputError(f"--remove {name}: was not confirmed, so it stays")
+    remove(model)
+    if output.as_json:
+        print_json({"removed": model.name})
+    else:
+        note(f"Deleted {model.name}.")

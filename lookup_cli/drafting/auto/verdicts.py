@@ -1,0 +1,86 @@
+"""What a request's constraint says of a tree's nodes: which it forbids, and what it forces next."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from cache_formats.tables import Tokens
+from lookup_base.jit import subroutine
+from lookup_cli.drafting.auto.layout import MAX_GUESSES, Integers, Position
+from lookup_cli.drafting.auto.opinions import NOT_ASKED, row_after
+from lookup_cli.drafting.interfaces import ROOT, Draft, Rules
+
+FREE, FORBIDDEN = -1, -2  # Any other verdict is the token that must follow.
+_MAX_ROWS = 256
+_FORCED_CHANCE = 0.97  # The model may spell the same text with other tokens.
+
+
+class Verdicts(NamedTuple):
+    """A row for each node that was asked about. The root's is the first."""
+
+    size: Integers  # One number.
+    parents: Tokens  # [row]: its parent's row,
+    nodes: Tokens  # and its own token.
+    verdicts: Tokens
+
+
+class Inquiry:
+    """Gathers verdicts during one proposal."""
+
+    def __init__(self) -> None:
+        self.verdicts = Verdicts(np.zeros(1, np.int64), *np.zeros((3, _MAX_ROWS), np.int32))
+        self._rows: dict[tuple[int, ...], int] = {}
+
+    def clear(self) -> None:
+        self._rows.clear()
+        self.verdicts.size[0] = 0
+
+    def ask(self, rules: Rules, draft: Draft) -> bool:
+        """Ask about the draft's new nodes, and say whether any answer should change the draft."""
+        paths: dict[int, tuple[int, ...]] = {ROOT: ()}
+        is_news = self._note_forced(rules, ())
+        for (parent, token), node in draft.edges().items():
+            if parent not in paths:
+                continue
+            path = (*paths[parent], token)
+            if path not in self._rows and rules.num_allowed(path) < len(path):
+                self._note(path, FORBIDDEN)
+                is_news = True
+            else:
+                paths[node] = path
+                is_news |= self._note_forced(rules, path)
+        return is_news
+
+    def _note_forced(self, rules: Rules, path: tuple[int, ...]) -> bool:
+        if path in self._rows:
+            return False
+        forced = rules.forced(path)
+        for depth, verdict in enumerate(forced or [FREE]):
+            self._note((*path, *forced[:depth]), verdict)
+        return bool(forced)
+
+    def _note(self, path: tuple[int, ...], verdict: int) -> None:
+        size, parents, nodes, verdicts = self.verdicts
+        if (row := len(self._rows)) < _MAX_ROWS:
+            self._rows[path], verdicts[row], size[0] = row, verdict, row + 1
+            if path:
+                parents[row], nodes[row] = self._rows[path[:-1]], path[-1]
+
+
+@subroutine
+def obey(verdicts: Verdicts, row: int, position: Position, size: int) -> int:
+    """Change the position's candidates and their chances to suit. Return their number."""
+    forced, left, place = verdicts.verdicts[row], 1.0, min(size, MAX_GUESSES - 1)
+    for candidate in range(size):
+        child = row_after(verdicts, row, position.tokens[candidate])
+        if child != NOT_ASKED and verdicts.verdicts[child] == FORBIDDEN:
+            left -= position.chances[candidate]
+            position.chances[candidate] = 0
+        if position.tokens[candidate] == forced:
+            place = candidate
+    for candidate in range(size):
+        position.chances[candidate] *= (1 if forced < 0 else 1 - _FORCED_CHANCE) / max(left, 0.1)
+    if forced < 0:
+        return size
+    position.tokens[place], position.chances[place] = forced, _FORCED_CHANCE
+    return max(size, place + 1)

@@ -1,0 +1,81 @@
+"""What a model's answer to a request may hold, and the constraint that keeps it to that."""
+
+import logging
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from cache_formats.tables import Tokens
+from lookup_cli.chat.jinja import TemplateSource
+from lookup_cli.chat.splitting import Form
+from lookup_cli.chat.template import ChatTemplate
+from lookup_cli.chat.thinking import thinking_in
+from lookup_cli.constraints.gbnf import GbnfConstraint
+from lookup_cli.constraints.reasoning import AfterReasoning
+from lookup_cli.constraints.structure import Grammar, Structure, Tools
+from lookup_cli.engine.request import Request
+from lookup_cli.llama.sampling import Constraint
+from lookup_cli.llama.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from lookup_cli.constraints.schemas import SchemaCompiler
+
+_LONGEST_MARK = 48  # In tokens, with the white space after it.
+
+
+class Forms:
+    def __init__(self, tokenizer: Tokenizer, source: TemplateSource | None) -> None:
+        self._tokenizer, self._source = tokenizer, source or TemplateSource.of(tokenizer)
+        self._thinking = thinking_in(self._source.text)
+        self._has_warned = False
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self._tokenizer, self._source)
+
+    @cached_property
+    def _schemas(self) -> "SchemaCompiler":
+        from lookup_cli.constraints.schemas import SchemaCompiler
+
+        return SchemaCompiler(self._tokenizer)
+
+    def form(self, prompt: Tokens, request: Request) -> Form:
+        thinking, is_open = self._thinking, False
+        if thinking:
+            ending = self._tokenizer.decode(prompt[-_LONGEST_MARK:]).rstrip()
+            is_open = ending.endswith(thinking.start)
+            # Under a schema or a grammar, the text is just that unless reasoning is called for.
+            is_free = request.tools or not request.structure or request.reasoning == "on"
+            may_open = ending.endswith(thinking.end) if thinking.lead else is_free
+            thinking = thinking if is_open or may_open else None
+        elif (
+            request.reasoning != "auto" or request.reasoning_budget >= 0
+        ) and not self._has_warned:
+            self._has_warned = True
+            logging.getLogger("lookup").warning(
+                "The chat template marks no reasoning, "
+                "so --reasoning and --reasoning-budget have nothing to act on."
+            )
+        if request.tools and request.tools.may_call:
+            return Form(thinking, is_open, self.template.syntax, list(request.tools.schemas()))
+        return Form(thinking, is_open)
+
+    def constraint(self, form: Form, request: Request) -> Constraint | None:
+        inner, thinking = self.structure_constraint(request.structure), form.thinking
+        # Not every template heeds "off".
+        budget = 0 if request.reasoning == "off" else request.reasoning_budget
+        if thinking is None or (inner is None and budget < 0):
+            return inner
+        if inner is None or form.syntax:  # Then the model is free in how it goes on.
+            thinking = thinking._replace(lead="")
+        return AfterReasoning(inner, self._tokenizer, thinking, is_open=form.is_open, budget=budget)
+
+    def structure_constraint(self, structure: Structure | None) -> Constraint | None:
+        if isinstance(structure, Grammar):
+            return GbnfConstraint(structure, self._tokenizer)
+        if not isinstance(structure, Tools):
+            return self._schemas.constraint(structure) if structure else None
+        return (
+            self._schemas.constraint(structure, self.template.syntax)
+            if structure.may_call
+            else None
+        )

@@ -1,0 +1,57 @@
+"""What a model's file asks for, and what a machine without OpenMP or with a small GPU gets."""
+
+import pytest
+from tiny_models import write_model
+
+from lookup_cli.api import Engine, Model, Sampling
+from lookup_cli.llama.gguf_model import GgufModel
+from lookup_cli.llama.offloading import ALL_LAYERS, layers_that_fit
+
+LINE = ("-p", "abc", "-n", 40, "-s", 1, "--json")
+
+
+def test_recommended_sampling_applies_and_flags_win(lookup):
+    usual = write_model("usual.gguf", "llama")
+    keys = {"general.sampling.top_k": 2, "general.sampling.temp": 3.0}
+    own = write_model("own.gguf", "llama", metadata=keys | {"general.sampling.mirostat": 2})
+
+    def tokens(model, *flags):
+        return lookup("-m", model, *LINE, *flags).json["tokens"]
+
+    assert tokens(own) == tokens(usual, "--top-k", 2, "--temp", 3) != tokens(usual)
+    assert tokens(own, "--top-k", 40, "--temp", 0.8) == tokens(usual)
+    generation = Model(own).session().generate("abc", max_tokens=40, sampling=Sampling(seed=1))
+    assert generation.result()["tokens"] == tokens(own)
+    assert "general.sampling.mirostat" in lookup("-m", own, *LINE).err
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_suppressed_tokens_never_come(lookup, temperature):
+    usual = lookup("-m", write_model("a.gguf", "llama"), *LINE, "--temp", temperature).json[
+        "tokens"
+    ]
+    banned = {"tokenizer.ggml.suppress_tokens": usual[:2]}
+    model = write_model("b.gguf", "llama", metadata=banned)
+    assert not set(usual[:2]) & set(
+        lookup("-m", model, *LINE, "--temp", temperature).json["tokens"]
+    )
+
+
+def test_the_layers_that_fit_a_gpu(model_path, caplog):
+    metadata, size = GgufModel(model_path).metadata, 31 * 10**6  # 30 layers, and the output.
+    cache = 4 * 1000 * 192  # For each: keys and values of two bytes, 192 wide.
+    assert layers_that_fit(metadata, size, 1000, size + 31 * cache) == ALL_LAYERS
+    assert not caplog.text
+    assert layers_that_fit(metadata, size, 1000, 10 * (10**6 + cache) + 1) == 10
+    assert "-ngl" in caplog.text
+
+
+def test_a_thread_pool_gives_the_same_answer(monkeypatch):
+    def answer():
+        model = Model(write_model("a.gguf", "llama"), engine=Engine(threads=2))
+        result = model.session().generate("abc", max_tokens=20, sampling=Sampling(seed=1)).result()
+        return result["tokens"], model._loaded.runner.context._pool is not None
+
+    tokens, _ = answer()
+    monkeypatch.setattr("lookup_cli.llama.context.HAS_OPENMP", False)
+    assert answer() == (tokens, True)
