@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from conftest import REPO, ROOT
+from servers import Server
 
 from lookup_cli.llama.settings import DEFAULT_REPO
 
@@ -33,7 +34,7 @@ def test_the_readmes_commands(lookup, monkeypatch):
     lines = [
         shlex.split(line, comments=True)[1:]
         for line in script.splitlines()
-        if line.startswith("lookup ")
+        if line.startswith("lookup ") and not line.startswith("lookup serve")
     ]
     assert len(lines) >= 5
     with open("stdin") as stdin:
@@ -41,6 +42,14 @@ def test_the_readmes_commands(lookup, monkeypatch):
         for line in lines:
             outcome = lookup(*line, *["-n", 8] * (line[0] in ("generate", "bench")))
             assert (outcome.status, bool(outcome.out)) == (0, True), (line, outcome.err)
+
+
+def test_the_readmes_server_and_client():
+    page = (ROOT / "README.md").read_text().replace("$MODEL", REPO)
+    flags = shlex.split(re.search("lookup serve (.*)", page)[1], comments=True)
+    path, body = re.search(r"curl localhost:8080(\S+) -d '(.*)'", page).groups()
+    with Server(*flags, "-n", 8) as server:
+        assert server.http.post(path, content=body).json()["choices"][0]["message"]["content"]
 
 
 @pytest.mark.parametrize("program", blocks("docs/api.md", "python"), ids=["session", "adapter"])

@@ -40,7 +40,7 @@ def test_suppressed_tokens_never_come(lookup, temperature):
 def test_the_layers_that_fit_a_gpu(model_path, caplog):
     metadata, size = GgufModel(model_path).metadata, 31 * 10**6  # 30 layers, and the output.
     cache = 4 * 1000 * 192  # For each: keys and values of two bytes, 192 wide.
-    assert layers_that_fit(metadata, size, 1000, size + 31 * cache) == ALL_LAYERS
+    assert layers_that_fit(metadata, size, 1000, size + 30 * cache) == ALL_LAYERS
     assert not caplog.text
     assert layers_that_fit(metadata, size, 1000, 10 * (10**6 + cache) + 1) == 10
     assert "-ngl" in caplog.text

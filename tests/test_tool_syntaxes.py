@@ -1,5 +1,6 @@
 """Each family's real template writes an answer, which our constraint and our parser take."""
 
+import itertools
 import json
 import random
 import re
@@ -91,10 +92,17 @@ def test_a_round_trip(request, real_template, name, vocabulary, choice):
     reasoning = "" if any(word in name for word in SILENT) else REASONING
     assert parts == (reasoning, "", CALLS, False)
     whole = pieces_of(form, [text])
+    grown = [form.spelled(whole["call"][:n], asked.tools.kinds) for n in range(len(text) + 1)]
+    assert [(name, json.loads(arguments)) for name, arguments in grown[-1]] == CALLS
+    assert all(b.startswith(a) for a, b in itertools.pairwise(map(flattened, grown)))
     for seed in range(10):
         cuts = sorted(random.Random(seed).sample(range(len(text)), len(text) // (1 + seed**2)))
         parts = [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
         assert pieces_of(form, parts) == whole
+
+
+def flattened(calls):
+    return "\0".join(name + arguments for name, arguments in calls)
 
 
 def pieces_of(form, texts):

@@ -51,6 +51,7 @@ class Run(NamedTuple):
     calls: list[Call]
     end: int
     is_closed: bool
+    spelled: list[tuple[str, str]]  # Each one's name and JSON text, of an unfinished one too.
 
 
 def read_calls(syntax: Syntax, text: str, start: int, kinds: Kinds) -> Run:
@@ -59,8 +60,8 @@ def read_calls(syntax: Syntax, text: str, start: int, kinds: Kinds) -> Run:
         reader.match(syntax.opening)
         calls += reader.listed(reader.call, syntax.between)
         reader.match(syntax.closing)
-        return Run(calls, reader.at, bool(calls))
-    return Run(calls, len(text), is_closed=False)
+        return Run(calls, reader.at, bool(calls), reader.spelled)
+    return Run(calls, len(text), False, reader.spelled)
 
 
 class _Reader:
@@ -70,6 +71,7 @@ class _Reader:
         self._syntax, self._text, self._kinds = syntax, text, kinds
         self.at = start
         self._name = ""
+        self.spelled: list[tuple[str, str]] = []
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
@@ -110,11 +112,18 @@ class _Reader:
 
     def call(self) -> Call:
         found = self.match(self._syntax.call)
+        if self._syntax.notation:
+            self.spelled.append((found[NAME], json.dumps(found[ARGUMENTS], ensure_ascii=False)))
         return Call(found[NAME], found[ARGUMENTS])
 
     def _arguments(self) -> Any:
         if (notation := self._syntax.notation) is None:
-            return self._json()
+            self._take(r"\s*")
+            start = self.at
+            self.spelled.append((self._name, self._text[start:]))
+            arguments = self._json()
+            self.spelled[-1] = self._name, self._text[start : self.at]
+            return arguments
         pairs = self.listed(lambda: self.match(notation.pair), notation.between)
         return {pair[KEY]: pair[VALUE] for pair in pairs}
 

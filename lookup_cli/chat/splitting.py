@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from lookup_cli.chat.calls import Call, Kinds, read_calls
+from lookup_cli.chat.calls import Call, Kinds, Run, read_calls
 from lookup_cli.chat.syntaxes import Syntax, is_optional, parts
 from lookup_cli.chat.thinking import Thinking
 
@@ -47,17 +47,28 @@ class Form:
             "".join(piece.text for piece in pieces if piece.kind == kind)
             for kind in ("reasoning", "content", "call")
         )
-        calls, at, is_closed = [], 0, True
+        calls, is_closed = [], True
+        for run, remark in self._runs(called, kinds):
+            calls += run.calls
+            content += "\n" * bool(content and remark) + remark
+            is_closed = run.is_closed
+        return Parts(reasoning, content, calls, not is_closed)
+
+    def spelled(self, called: str, kinds: Kinds) -> list[tuple[str, str]]:
+        """Each call's name and arguments so far. As the text grows, these only grow."""
+        return [call for run, _ in self._runs(called, kinds) for call in run.spelled]
+
+    def _runs(self, called: str, kinds: Kinds) -> Iterator[tuple[Run, str]]:
+        """Yield each with what is said after it."""
+        at, is_closed = 0, True
         while self.syntax and is_closed and at < len(called):
             run = read_calls(self.syntax, called, at, kinds)
             following = _first_of(self.triggers, called, run.end)
-            at, is_closed = following.start() if following else len(called), run.is_closed
-            calls += run.calls
-            is_broken_off = any(map(called[run.end : at].lstrip().startswith, self._resumptions))
-            if remark := "" if is_broken_off else called[run.end : at].strip():
-                content += "\n" * bool(content) + remark
-            is_closed = is_closed and not is_broken_off
-        return Parts(reasoning, content, calls, not is_closed)
+            at = following.start() if following else len(called)
+            remark = called[run.end : at].strip()
+            is_broken_off = any(map(remark.startswith, self._resumptions))
+            is_closed = run.is_closed and not is_broken_off
+            yield run._replace(is_closed=is_closed), "" if is_broken_off else remark
 
     @property
     def _resumptions(self) -> list[str]:
@@ -82,6 +93,10 @@ class Splitter:
         self._held, self._trims = "", form.is_open
         if form.is_open:
             self._kind = "reasoning"
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self._kind == "reasoning"
 
     def push(self, text: str) -> list[Piece]:
         self._held += text

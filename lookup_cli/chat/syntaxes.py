@@ -28,6 +28,7 @@ class Syntax(NamedTuple):
     between: str = "~"
     closing: str = "~"
     notation: Notation | None = None
+    content_lead: str = ""  # What comes in the place of a call, before content.
 
     def triggers(self, names: Iterable[str]) -> list[str]:
         """The texts by which calls are known to have begun."""
@@ -108,6 +109,7 @@ SYNTAXES = (
         "«<|channel|>commentary» to=functions.$name«<|channel|>commentary»"
         "« »«<|constrain|>»« »«json»<|message|>$arguments",
         between="<|end|><|start|>assistant",
+        content_lead="<|channel|>final<|message|>",
     ),
     Syntax(
         "DeepSeek",

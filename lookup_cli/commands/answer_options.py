@@ -1,7 +1,7 @@
 """Options that say what an answer must be like, and how it is shown."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -22,7 +22,7 @@ _FILE_FLAGS = {"-j": "-jf", "--grammar": "--grammar-file"}
 
 
 @dataclass(frozen=True)
-class AnswerOptions:
+class TurnOptions:
     max_tokens: Annotated[
         int,
         _answer(
@@ -33,6 +33,56 @@ class AnswerOptions:
             help="Most tokens to generate. -1 is no limit.",
         ),
     ] = -1
+    reasoning: Annotated[
+        str,
+        _answer(
+            "-rea",
+            "--reasoning",
+            metavar="on|off|auto",
+            help="Whether the model reasons first. auto leaves it to the chat template.",
+        ),
+    ] = "auto"
+    reasoning_budget: Annotated[
+        int,
+        _answer(
+            "--reasoning-budget", metavar="N", help="Most tokens of reasoning. -1 is no limit."
+        ),
+    ] = -1
+    chat_template_file: Annotated[
+        Path | None,
+        _answer(
+            "--chat-template-file",
+            metavar="FILE",
+            help="A Jinja template in place of the model's own.",
+        ),
+    ] = None
+
+    def template(self, reading: Reading) -> "TemplateSource | None":
+        if (path := self.chat_template_file) is None:
+            return None
+        from lookup_cli.chat.jinja import MAX_TEMPLATE_BYTES, Jinja, TemplateSource
+        from lookup_cli.corpus.text import read_small_text
+
+        text = read_small_text(Input(path), MAX_TEMPLATE_BYTES, Reading(encoding=reading.encoding))
+        if b"messages" not in text:
+            raise InputError(f"{path}: never reads `messages`, so it is not a chat template")
+        source = TemplateSource(text.decode(), str(path))
+        Jinja(source)  # A bad one is refused before the model loads.
+        return source
+
+    def usual(self, sampling: Sampling) -> "Request":
+        from lookup_cli.engine.request import Request
+
+        return Request(
+            max_tokens=self.max_tokens,
+            sampling=sampling,
+            reasoning=self.reasoning,
+            reasoning_budget=self.reasoning_budget,
+        )
+
+
+@dataclass(frozen=True)
+class AnswerOptions(TurnOptions):
     stop: Annotated[
         list[str] | None,
         _answer("--stop", metavar="TEXT", help="End before this text. Repeatable."),
@@ -64,55 +114,9 @@ class AnswerOptions:
         ),
     ] = None
 
-    reasoning: Annotated[
-        str,
-        _answer(
-            "-rea",
-            "--reasoning",
-            metavar="on|off|auto",
-            help="Whether the model reasons first. auto leaves it to the chat template.",
-        ),
-    ] = "auto"
-    reasoning_budget: Annotated[
-        int,
-        _answer(
-            "--reasoning-budget", metavar="N", help="Most tokens of reasoning. -1 is no limit."
-        ),
-    ] = -1
-    chat_template_file: Annotated[
-        Path | None,
-        _answer(
-            "--chat-template-file",
-            metavar="FILE",
-            help="A Jinja template in place of the model's own. Implies --chat.",
-        ),
-    ] = None
-
-    def template(self, reading: Reading) -> "TemplateSource | None":
-        if (path := self.chat_template_file) is None:
-            return None
-        from lookup_cli.chat.jinja import MAX_TEMPLATE_BYTES, Jinja, TemplateSource
-        from lookup_cli.corpus.text import read_small_text
-
-        text = read_small_text(Input(path), MAX_TEMPLATE_BYTES, Reading(encoding=reading.encoding))
-        if b"messages" not in text:
-            raise InputError(f"{path}: never reads `messages`, so it is not a chat template")
-        source = TemplateSource(text.decode(), str(path))
-        Jinja(source)  # A bad one is refused before the model loads.
-        return source
-
     def request(self, sampling: Sampling, stop: list[str], reading: Reading) -> "Request":
         structure = self._structure(Reading(encoding=reading.encoding))
-        from lookup_cli.engine.request import Request
-
-        return Request(
-            max_tokens=self.max_tokens,
-            sampling=sampling,
-            stop=stop,
-            structure=structure,
-            reasoning=self.reasoning,
-            reasoning_budget=self.reasoning_budget,
-        )
+        return replace(self.usual(sampling), stop=stop, structure=structure)
 
     def _structure(self, reading: Reading) -> Structure | None:
         from lookup_cli.corpus.json_records import parse_json

@@ -39,7 +39,7 @@ class DraftFileOptions:
             "-lcd",
             "--lookup-cache-dynamic",
             metavar="FILE",
-            help="A cache of earlier runs. Only `generate` adds to it.",
+            help="A cache of earlier runs. `generate` and `serve` add to it.",
         ),
     ] = None
 

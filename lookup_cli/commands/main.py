@@ -17,12 +17,23 @@ from lookup_cli.commands.generate import generate
 from lookup_cli.commands.inspect import inspect
 from lookup_cli.commands.merge import merge
 from lookup_cli.commands.models import models
-from lookup_cli.commands.parsing import LlamaStyleCommand, StandInCommand, with_groups
+from lookup_cli.commands.parsing import (
+    LlamaStyleCommand,
+    ServerCommand,
+    StandInCommand,
+    with_groups,
+)
+from lookup_cli.commands.serve import serve
 from lookup_cli.commands.stats import stats
 from lookup_cli.commands.tokenize import tokenize
 from lookup_cli.report.terminal import note, silence
 
-_COMMANDS = (generate, create, merge, stats, tokenize, inspect, bench, config, models)
+_COMMANDS = (generate, serve, create, merge, stats, tokenize, inspect, bench, config, models)
+_KINDS: dict[object, type[LlamaStyleCommand]] = {
+    create: StandInCommand,
+    stats: StandInCommand,
+    serve: ServerCommand,
+}
 _OWN_FLAGS = ("-h", "--help", "--version", "--install-completion", "--show-completion")
 INTERRUPTED = 130
 
@@ -59,8 +70,7 @@ def make_app() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
     for command in _COMMANDS:
-        kind = StandInCommand if command in (create, stats) else LlamaStyleCommand
-        app.command(cls=kind)(with_groups(command))
+        app.command(cls=_KINDS.get(command, LlamaStyleCommand))(with_groups(command))
     return app
 
 

@@ -36,16 +36,20 @@ OutputFormat = Annotated[
 
 
 @dataclass(frozen=True)
-class OutputOptions:
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object, and nothing else.")] = (
-        False
-    )
+class LogOptions:
     verbose: Annotated[
         bool, Option("-v", "--verbose", "--log-verbose", help="Show llama.cpp's log.")
     ] = False
 
     def __post_init__(self) -> None:
         show_log(verbose=self.verbose)
+
+
+@dataclass(frozen=True)
+class OutputOptions(LogOptions):
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object, and nothing else.")] = (
+        False
+    )
 
 
 @dataclass(frozen=True)

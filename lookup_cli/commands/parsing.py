@@ -6,6 +6,7 @@ import difflib
 import functools
 import inspect
 import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
@@ -46,6 +47,19 @@ _SHARED_FLAGS = {
         --frequency-penalty --grammar --grammar-file -j --json-schema -jf --json-schema-file
         """.split(),  # noqa: SIM905
         True,
+    ),
+}
+# llama-server's and vLLM's ways to turn on what is always on here, or off what we lack.
+_SERVER_FLAGS = {
+    **dict.fromkeys(
+        """--jinja --metrics --no-webui --no-ui --no-slots -cb --cont-batching -kvu --kv-unified
+        --swa-full --no-context-shift --cache-prompt --enable-prefix-caching
+        --enable-auto-tool-choice --enable-chunked-prefill --disable-log-requests
+        """.split(),  # noqa: SIM905
+        False,
+    ),
+    **dict.fromkeys(
+        ["--cache-reuse", "--threads-http", "--tool-call-parser", "--reasoning-parser"], True
     ),
 }
 
@@ -95,6 +109,14 @@ class StandInCommand(LlamaStyleCommand):
     """Takes a command line for llama.cpp's tool, and names the flags in it that do nothing here."""
 
     tolerated = _IDLE_FLAGS | _SHARED_FLAGS
+
+
+class ServerCommand(LlamaStyleCommand):
+    tolerated = _IDLE_FLAGS | _SERVER_FLAGS
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        renamed = (re.sub("^--max[-_]model[-_]len(?==|$)", "--ctx-size", word) for word in args)
+        return super().parse_args(ctx, list(renamed))
 
 
 def _whole_words(args: list[str], takes_value: dict[str, bool]) -> Iterator[tuple[str, list[str]]]:

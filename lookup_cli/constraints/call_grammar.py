@@ -34,7 +34,7 @@ _PYTHON_WORDS = {True: "True", False: "False", None: "None"}
 
 
 def call_grammar(
-    lark: Lark, syntax: Syntax, tools: Tools, schemas: Mapping[str, Node]
+    lark: Lark, syntax: Syntax, tools: Tools, schemas: Mapping[str, Node], otherwise: Node | None
 ) -> tuple[str, set[str]]:
     """Return the grammar, and the keywords that this syntax leaves unenforced."""
     unenforced: set[str] = set()
@@ -53,14 +53,20 @@ def call_grammar(
         return _spelled(lark, pattern[pattern.index(after_mark) + len(after_mark) :], blanks[name])
 
     more = f"({_spelled(lark, syntax.between, {})} {one_of(map(call, schemas))})*"
-    rest = lark.rule(f"{'' if tools.only else more} {_spelled(lark, syntax.closing, {})}")
-    if tools.must_call:
-        first = one_of(call(name, syntax.opening) for name in schemas)
-        return lark.text(f"{first} {rest}"), unenforced
+    rest = lark.rule(
+        f"{'' if tools.only or tools.is_single else more} {_spelled(lark, syntax.closing, {})}"
+    )
+    if tools.must_call or otherwise is not None:
+        ways = [f"{one_of(call(name, syntax.opening) for name in schemas)} {rest}"]
+        if not tools.must_call:
+            ways.append(f"{lark.literal(syntax.content_lead)} {lark.rule(json_rule(otherwise))}")
+        return lark.text(one_of(ways)), unenforced
     marks = {name: syntax.triggers([name])[0] for name in schemas}
     first = one_of(f"{lark.up_to(m)} {call(name, syntax.opening, m)}" for name, m in marks.items())
     free = lark.passages(set(marks.values()))
-    return lark.text(f"({free} {first} {rest})* {free} {ANY_TEXT}"), unenforced
+    called, plain = f"{free} {first} {rest}", f"{free} {ANY_TEXT}"
+    start = one_of([called, plain]) if tools.is_single else f"({called})* {plain}"
+    return lark.text(start), unenforced
 
 
 def _spelled(lark: Lark, pattern: str, blanks: Mapping[str, str]) -> str:

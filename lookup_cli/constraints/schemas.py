@@ -18,6 +18,7 @@ from lookup_cli.llama.native import llama
 from lookup_cli.llama.tokenizer import Tokenizer
 
 _LIMITS = LLParserLimits(verbose_errors=False)
+_NUM_KEPT = 8
 _SPECIAL_MARK = b"\xff"
 
 
@@ -37,23 +38,22 @@ class SchemaCompiler:
         )
         inner = set(tokenizer.control_tokens) - set(tokenizer.end_tokens)
         self._controls = {tokenizer.decode([t]): t for t in sorted(inner) if tokenizer.piece(t)}
-        self._last: tuple[str, LLMatcher] | None = None
+        self._compiled: dict[str, LLMatcher] = {}  # It is replaced, so that threads can share it.
 
     def constraint(self, structure: Schema | Tools, syntax: Syntax = HERMES) -> "SchemaConstraint":
-        last, key = self._last, repr((structure, syntax))  # Another thread may replace it.
-        if last is None or last[0] != key:
+        if (matcher := self._compiled.get(key := repr((structure, syntax)))) is None:
             grammar, unenforced = self._grammar(structure, syntax)
             matcher = self._matcher(grammar)
             if fault := _fault_of(matcher):
                 raise InputError(f"{structure.where}: cannot be enforced: {fault}")
             if unenforced:
-                logging.getLogger("lookup").warning(
+                logging.getLogger("lookup.request").warning(
                     f"{structure.where}: cannot enforce {', '.join(sorted(unenforced))}, "
                     "so each answer is checked afterwards."
                 )
-            last = self._last = key, matcher
+            self._compiled = dict([*self._compiled.items(), (key, matcher)][-_NUM_KEPT:])
         key_end = self._tokenizer.encode_inside(b'":').tolist()
-        return SchemaConstraint(last[1].deep_copy(), structure.where, key_end)
+        return SchemaConstraint(matcher.deep_copy(), structure.where, key_end)
 
     def fault(self, schema: object) -> str | None:
         return _fault_of(self._matcher(f"start: {json_rule(schema)}"))
@@ -70,8 +70,9 @@ class SchemaCompiler:
             return f"start: {json_rule(schema)}", unenforced
         loosened = {name: loosen(schema, self) for name, schema in structure.schemas().items()}
         schemas = {name: found.schema for name, found in loosened.items()}
-        grammar, unenforced = call_grammar(Lark(self._controls), syntax, structure, schemas)
-        return grammar, unenforced.union(*(found.unenforced for found in loosened.values()))
+        other, lost = loosen(structure.otherwise, self) if structure.otherwise else (None, set())
+        grammar, unenforced = call_grammar(Lark(self._controls), syntax, structure, schemas, other)
+        return grammar, unenforced.union(lost, *(found.unenforced for found in loosened.values()))
 
     def _matcher(self, grammar: str) -> LLMatcher:
         return LLMatcher(self._vocabulary, grammar, log_level=0, limits=_LIMITS)

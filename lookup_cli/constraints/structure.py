@@ -57,6 +57,8 @@ class Tools:
     must_call: bool
     only: str | None
     where: str
+    is_single: bool = False  # Whether an answer has one call at most.
+    otherwise: Schema | None = None  # What an answer without calls must follow.
 
     @classmethod
     def parse(cls, listed: object, choice: str, where: str) -> "Tools":

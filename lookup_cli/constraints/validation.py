@@ -19,6 +19,8 @@ def why_invalid(structure: Structure, parts: Parts, stop_reason: str | None) -> 
     if isinstance(structure, Tools):
         if parts.has_broken_call or len(parts.calls) < structure.must_call:
             return cut or "a tool call cannot be read"
+        if structure.otherwise and not parts.calls:
+            return why_invalid(structure.otherwise, parts, stop_reason)
         schemas = structure.schemas()
         known = (call for call in parts.calls if call.name in schemas)
         faults = (_fault(schemas[name], json.dumps(arguments)) for name, arguments in known)

@@ -134,6 +134,14 @@ class Learner(Protocol):
         """All but the history, which the session has."""
 
 
+@runtime_checkable
+class Predicting(Protocol):
+    """A drafter that can draw on a guess at the whole answer."""
+
+    def expect(self, prediction: Tokens | None) -> None:
+        """It holds from the next `sync` to the one after."""
+
+
 class Target(Protocol):
     @property
     def num_refed(self) -> int:

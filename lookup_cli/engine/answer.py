@@ -11,6 +11,7 @@ from lookup_cli.decoding.loop import Step
 from lookup_cli.drafting.interfaces import Source
 from lookup_cli.engine.text_stream import TextStream
 from lookup_cli.llama.exactness import Exactness
+from lookup_cli.llama.logits import Logprobs
 from lookup_cli.llama.tokenizer import Tokenizer
 
 
@@ -41,6 +42,7 @@ class Answer:
     exactness: Exactness = Exactness(())
     cost: float | None = None  # Of its steps, in plain steps, if the cost curve is known.
     why_no_draft: str | None = None
+    logprobs: list[Logprobs] = field(default_factory=list)  # If asked for, one for each token.
 
     def add(self, step: Step, texts: list[str], decode_seconds: float) -> Iterator[Chunk]:
         self.figures.add(step)

@@ -38,6 +38,13 @@ class Forms:
 
         return SchemaCompiler(self._tokenizer)
 
+    @property
+    def can_reason(self) -> bool:
+        return self._thinking is not None
+
+    def template_reads(self, variable: str) -> bool:
+        return variable in self._source.text
+
     def form(self, prompt: Tokens, request: Request) -> Form:
         thinking, is_open = self._thinking, False
         if thinking:

@@ -24,12 +24,14 @@ from lookup_cli.engine.sequence import Sequence
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.exactness import LLAMA_ATTENTION
 from lookup_cli.llama.gguf_model import GgufModel
+from lookup_cli.llama.offloading import cache_room, cell_size
 from lookup_cli.llama.recommended import Recommended
 from lookup_cli.llama.sampling import Sampler
 from lookup_cli.llama.settings import USUAL_CONTEXT, Engine, round_context
 from lookup_cli.llama.tokenizer import Tokenizer
 
 _USUAL_ANSWER = 1024
+_LARGEST_FIXED = 32768
 _USUAL_IDS = 64  # For slots and branches together.
 
 
@@ -75,15 +77,24 @@ class LoadedModel:
         sequence = Sequence(
             prompt,
             answer,
-            sampler=Sampler(sampling, self.tokenizer, size, constraint),
+            sampler=Sampler(sampling, self.tokenizer, size, constraint, request.logit_bias),
             stopper=Stopper(self.tokenizer, request.stop, request.max_tokens, size - len(prompt)),
             drafters=drafters,
             ledger=Ledger(pricing, speculation),
+            request=request,
             min_draft=speculation.draft_n_min or 0,
             streams=streams,
         )
         self.scheduler.submit(sequence)
         return sequence
+
+    def fix_context(self) -> None:
+        """Choose one size for good, since a KV cache that grows loses all that it holds."""
+        if not self.engine.ctx_size:
+            size = min(self.gguf.trained_context or USUAL_CONTEXT, _LARGEST_FIXED)
+            while size > USUAL_CONTEXT and 2 * size * cell_size(self.gguf.metadata) > cache_room():
+                size //= 2
+            self.engine = replace(self.engine, ctx_size=size)
 
     def allow_parallel(self, parallel: int) -> None:
         """Let that many requests run at once, or say why they cannot."""

@@ -1,9 +1,10 @@
 """What is asked of one answer, besides its prompt."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from cache_formats.tables import Tokens
 from lookup_base.errors import UsageError
 from lookup_cli.constraints.structure import Structure, Tools
 from lookup_cli.llama.settings import MAX_CONTEXT, Sampling, check_choice, check_range
@@ -17,6 +18,10 @@ class Request:
     structure: Structure | None = None
     reasoning: str = "auto"  # As the template has it, or "on", or "off".
     reasoning_budget: int = -1  # In tokens. -1 is no limit.
+    template_kwargs: Mapping[str, object] = field(default_factory=dict)
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    num_logprobs: int | None = None  # Of the likeliest tokens, beside each picked one's own.
+    prediction: Tokens | None = None  # What the answer is expected to be, to draft from.
 
     def __post_init__(self) -> None:
         check_choice("--reasoning", self.reasoning, ("on", "off", "auto"))
@@ -39,9 +44,8 @@ class Request:
 
     @property
     def template_options(self) -> dict[str, object]:
-        if self.reasoning == "auto":
-            return {}
-        return dict.fromkeys(("enable_thinking", "thinking"), self.reasoning == "on")
+        names = () if self.reasoning == "auto" else ("enable_thinking", "thinking")
+        return {**dict.fromkeys(names, self.reasoning == "on"), **self.template_kwargs}
 
     def seeded(self, seed: int) -> "Request":
         """Use `seed` unless there is one already."""

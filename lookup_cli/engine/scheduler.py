@@ -1,6 +1,6 @@
 """Continuous batching: which sequences run in a step, and the step itself.
 
-There is no thread in the background. Whoever waits for an answer runs the next step, for everyone.
+It has no thread of its own. Whoever waits for an answer runs the next step, for everyone.
 """
 
 import contextlib
@@ -25,7 +25,8 @@ class Scheduler:
     def __init__(self) -> None:
         self.runner: Runner | None = None
         self.parallel = USUAL_PARALLEL
-        self.most_at_once = 1  # So far. That many finished texts are kept for their prefixes.
+        self.most_at_once = 1  # So far. That many finished texts are kept for their prefixes,
+        self.least_kept = 1  # or this many.
         self._arrived: deque[Sequence] = deque()
         self._sequences: list[Sequence] = []  # The oldest is first.
         self._lock, self._turnstile = threading.Lock(), threading.Lock()
@@ -55,6 +56,27 @@ class Scheduler:
             with uninterrupted(), self.alone():
                 if not is_ready():
                     self._step(awaited)
+
+    def step(self) -> None:
+        """For a thread that runs steps on behalf of all."""
+        with self.alone():
+            self._step(None)
+
+    def fail_all(self, error: Exception) -> None:
+        with self.alone():
+            for sequence in self._unfinished():
+                sequence.finish(error)
+
+    @property
+    def num_unfinished(self) -> int:
+        return len(self._unfinished())
+
+    @property
+    def num_running(self) -> int:
+        return sum(sequence.track is not None for sequence in self._sequences)
+
+    def _unfinished(self) -> set[Sequence]:
+        return {s for s in [*self._arrived.copy(), *self._sequences] if not s.is_done}
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
@@ -139,7 +161,7 @@ class Scheduler:
             num_paused = sum(
                 s.has_started and not s.track for s in self._sequences if s is not newcomer
             )
-            runner.slots.capacity = self.most_at_once + num_paused
+            runner.slots.capacity = max(self.most_at_once, self.least_kept) + num_paused
         max_carried = context.max_batch // (2 * self._most_running(context))
         try:
             newcomer.resume(runner.slots, max(1, min(MAX_CARRIED, max_carried)))

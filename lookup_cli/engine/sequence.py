@@ -11,14 +11,15 @@ from lookup_base.errors import InputError
 from lookup_base.jit import clock
 from lookup_cli.constraints.pruning import prune
 from lookup_cli.decoding import loop
-from lookup_cli.drafting.interfaces import Draft, Drafter
+from lookup_cli.drafting.interfaces import Draft, Drafter, Predicting
 from lookup_cli.engine.answer import Answer, Chunk, Stopper
 from lookup_cli.engine.drafters import Drafters
 from lookup_cli.engine.ledger import Ledger
+from lookup_cli.engine.request import Request
 from lookup_cli.engine.runner import Share
 from lookup_cli.engine.slots import Slots
 from lookup_cli.engine.track import Part, Track
-from lookup_cli.llama.logits import NodeLogits
+from lookup_cli.llama.logits import NodeLogits, logprobs_of
 from lookup_cli.llama.sampling import Sampler
 
 _MAX_UNREAD = 256  # Tokens. Past these it waits for its reader.
@@ -36,12 +37,14 @@ class Sequence:
         stopper: Stopper,
         drafters: Drafters,
         ledger: Ledger,
+        request: Request,
         min_draft: int,
         streams: bool,
     ) -> None:
         self.answer, self.curve = answer, ledger.curve
         self._prompt, self._sampler, self._stopper = prompt, sampler, stopper
         self._drafters, self._ledger, self._min_draft = drafters, ledger, min_draft
+        self._prediction, self._num_logprobs = request.prediction, request.num_logprobs
         self._end = len(prompt) + stopper.remaining
         self.chunks: deque[Chunk] | None = deque() if streams else None
         self.error: Exception | None = None
@@ -77,6 +80,8 @@ class Sequence:
         is_new = self._drafter is None
         if is_new:
             self._started, self._drafter = clock(), self._drafters.take(self._prompt)
+            if isinstance(self._drafter, Predicting):
+                self._drafter.expect(self._prediction)
             self._drafter.sync(self._prompt)
         self.track = Track(slots, self.tokens, max_carried, len(self.answer.tokens))
         self.has_given_way = not is_new
@@ -143,7 +148,10 @@ class Sequence:
             prune(draft, self._sampler.constraint)
 
     def pick(self, node: int) -> int:
-        return self._sampler.pick(self._logits.logits(node))
+        token = self._sampler.pick(logits := self._logits.logits(node))
+        if self._num_logprobs is not None:
+            self.answer.logprobs.append(logprobs_of(logits, token, self._num_logprobs))
+        return token
 
     def keep(self, path: Ordered[int], tokens: Ordered[int]) -> None:
         assert self.track

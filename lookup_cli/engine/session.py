@@ -95,6 +95,10 @@ class Session:
         scratch = Session(self.model, self.speculation, DraftFiles())
         scratch.generate(np.zeros(32, np.int32), Request(max_tokens=4)).finish()
 
+    @property
+    def has_unsaved(self) -> bool:
+        return bool(self._unsaved)
+
     def save(self) -> None:
         """Add the requests since the last save to the dynamic cache, if there is one."""
         with uninterrupted(), self._saving:

@@ -1,6 +1,7 @@
 """The logits of one step, by draft node."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,23 @@ from lookup_base.jit import kernel
 Floats = NDArray[np.float32]
 
 _STRIDE = 128
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity.
 _NEGLIGIBLE = 9.0  # A logit this far below the best has about a ten-thousandth of its probability.
+
+
+class Logprobs(NamedTuple):
+    """By the model's own logits, before any sampling setting."""
+
+    own: float
+    top: list[tuple[int, float]]
+
+
+def logprobs_of(logits: Floats, token: int, count: int) -> Logprobs:
+    shifted = logits - logits.max()
+    values = np.fmax(shifted - np.log(np.exp(shifted).sum()), _LEAST_LOGPROB)
+    best = np.argpartition(values, -count)[len(values) - count :].tolist() if count else []
+    top = sorted(((other, float(values[other])) for other in best), key=lambda p: (-p[1], p[0]))
+    return Logprobs(float(values[token]), top)
 
 
 class NodeLogits:

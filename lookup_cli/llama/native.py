@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import re
-import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -59,16 +58,18 @@ def first_error() -> str:
 @contextlib.contextmanager
 def native_stderr() -> Iterator[None]:
     """Take what C code prints on stderr during the block as an error that it logged."""
-    with _stderr_lock, tempfile.TemporaryFile() as capture:
+    reading, writing = os.pipe()  # Not a file, since it may quote a request.
+    os.set_blocking(writing, False)
+    with _stderr_lock, open(reading, "rb") as capture:
         forget_errors()
         saved = os.dup(2)
-        os.dup2(capture.fileno(), 2)
+        os.dup2(writing, 2)
+        os.close(writing)
         try:
             yield
         finally:
             os.dup2(saved, 2)
             os.close(saved)
-        capture.seek(0)
         if printed := capture.readline(400).decode(errors="replace").strip():
             _errors.appendleft(printed)
 

@@ -1,12 +1,16 @@
-"""`-ngl auto`: as many layers as the GPUs have room for."""
+"""What fits: layers on the GPUs, and tokens in the KV cache."""
 
 import ctypes
 import logging
 from collections.abc import Callable
 from ctypes import c_int32, c_size_t, c_void_p
+from functools import partial
 
+from lookup_cli.llama.machine import free_memory
 from lookup_cli.llama.native_context import ggml
 from lookup_cli.llama.settings import USUAL_CONTEXT
+
+Metadata = Callable[[str], str | None]
 
 ALL_LAYERS = -1
 _GPU_KINDS = (1, 2)  # Among ggml's devices: with memory of its own, and integrated.
@@ -27,20 +31,28 @@ def gpu_room() -> int | None:
     return sum(rooms) if rooms else None
 
 
-def layers_that_fit(
-    metadata: Callable[[str], str | None], size: int, context: int, room: int
-) -> int:
-    """An estimate: layers of equal size, the output among them, and an F16 KV cache for each."""
+def cache_room() -> int:
+    return free_memory() if (room := gpu_room()) is None else room
 
-    def number(key: str) -> int:
-        text = metadata(f"{metadata('general.architecture')}.{key}") or ""
-        return int(text) if text.isdigit() else 0
 
-    num_layers, heads = number("block_count") + 1, number("attention.head_count") or 1
+def cell_size(metadata: Metadata) -> int:
+    """An estimate of a token's bytes in an F16 KV cache."""
+    number = partial(_number, metadata)
+    heads = number("attention.head_count") or 1
     head_size = number("attention.key_length") or number("embedding_length") // heads
-    context = context or min(number("context_length") or USUAL_CONTEXT, USUAL_CONTEXT)
-    cache = 2 * 2 * context * head_size * (number("attention.head_count_kv") or heads)
-    if (fitting := int(room / (size / num_layers + cache))) >= num_layers:
+    return 2 * 2 * number("block_count") * head_size * (number("attention.head_count_kv") or heads)
+
+
+def _number(metadata: Metadata, key: str) -> int:
+    text = metadata(f"{metadata('general.architecture')}.{key}") or ""
+    return int(text) if text.isdigit() else 0
+
+
+def layers_that_fit(metadata: Metadata, size: int, context: int, room: int) -> int:
+    """An estimate: layers of equal size, with the output among them."""
+    num_layers = _number(metadata, "block_count") + 1
+    context = context or min(_number(metadata, "context_length") or USUAL_CONTEXT, USUAL_CONTEXT)
+    if (fitting := room * num_layers // (size + context * cell_size(metadata))) >= num_layers:
         return ALL_LAYERS
     logging.getLogger("lookup").warning(
         f"The GPU has room for about {fitting} of the model's {num_layers} layers, "

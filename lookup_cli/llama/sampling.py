@@ -2,6 +2,7 @@
 
 import ctypes
 import weakref
+from collections.abc import Mapping
 from typing import Protocol
 
 import numpy as np
@@ -54,11 +55,12 @@ class Sampler:
         tokenizer: Tokenizer,
         context_size: int,
         constraint: Constraint | None = None,
+        bias: Mapping[int, float] | None = None,
     ) -> None:
         self.constraint, self.size = constraint, tokenizer.size
-        self._banned = tokenizer.suppressed_tokens + (
-            tokenizer.end_tokens if settings.ignore_eos else []
-        )
+        banned = tokenizer.suppressed_tokens + (tokenizer.end_tokens if settings.ignore_eos else [])
+        bias = {**(bias or {}), **dict.fromkeys(banned, -np.inf)}
+        self._biased, self._bias = np.array(list(bias)), np.array(list(bias.values()), np.float32)
         self._candidates = Candidates(tokenizer.size)
         penalties = (settings.repeat_penalty, settings.frequency_penalty, settings.presence_penalty)
         window = context_size if settings.repeat_last_n < 0 else settings.repeat_last_n
@@ -84,9 +86,9 @@ class Sampler:
             llama.llama_sampler_chain_add(self._chain, stage)
 
     def pick(self, logits: Logits) -> int:
-        if self._banned:
+        if len(self._biased):
             logits = logits.copy()
-            logits[self._banned] = -np.inf
+            logits[self._biased] += self._bias
         token = self._choose(logits)
         if constraint := self.constraint:
             # Testing one token is far cheaper than testing all, and it usually passes.

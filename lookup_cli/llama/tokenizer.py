@@ -77,6 +77,14 @@ class Tokenizer:
             return self.encode(b"\n" + text)[len(self.encode(b"\n")) :]
         return tokens
 
+    def encode_around_gap(self, before: bytes, after: bytes) -> Tokens | None:
+        """Ask for the text between these, if the model has the marks for that."""
+        marks = [getattr(llama, f"llama_vocab_fim_{n}")(self.handle) for n in ("pre", "suf", "mid")]
+        if min(marks) < 0:
+            return None
+        first, second = (self.encode(text, parse_special=False) for text in (before, after))
+        return np.hstack([self.opening, marks[0], first, marks[1], second, marks[2]], dtype="i4")
+
     def piece(self, token: int) -> bytes:
         if not 0 <= token < self.size:
             raise InputError(f"token id {token} is outside the vocabulary of {self.model.path}")

@@ -27,6 +27,7 @@ LEARNING_RATES = (0.003, 0.1)  # Of the network, and of the tokens' biases.
 # A row of logits takes a pass over the vocabulary, so a very short step keeps only some. The
 # limit holds for accepted tokens, and again for rejected ones.
 _MIN_ROWS, _ROWS_PER_SECOND = 4, 1000
+_LEAD_IN = 16  # A prediction follows the end of the prompt, so that its start is guessed too.
 _MAX_REPLANS = 6  # With what a constraint has said of the last plan.
 
 
@@ -59,7 +60,8 @@ class AutoDrafter:
         self._context = new_log()
         for reference in knowledge.references:
             self._context = extended(extended(self._context, reference), ONE_BREAK)
-        self._context_start = int(self._context.size[0])
+        self._references_end = self._context_start = int(self._context.size[0])
+        self._prediction: Tokens | None = None
         self._stored = knowledge.dynamic, knowledge.static
         self._last_request = NO_TOKENS
         self._answer_start = 0
@@ -87,8 +89,18 @@ class AutoDrafter:
                 History(self._last_request[known:], np.array(lengths, np.int32))
             )
 
+    def expect(self, prediction: Tokens | None) -> None:
+        self._prediction = prediction
+
     def sync(self, tokens: Tokens) -> None:
         self.finish()
+        prediction, self._prediction = self._prediction, None
+        if prediction is not None or self._context_start > self._references_end:
+            truncate(self._context, self._references_end)
+            if prediction is not None:
+                reference = np.concatenate([tokens[-_LEAD_IN:], prediction, ONE_BREAK])
+                self._context = extended(self._context, reference)
+            self._context_start = int(self._context.size[0])
         kept = common_prefix(self._text(), tokens)
         truncate(self._context, self._context_start + kept)
         self._context = extended(self._context, tokens[kept:])

@@ -1,0 +1,122 @@
+"""`lookup serve` beside llama-server, then with a prediction, and beside the Python API."""
+
+import contextlib
+import re
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from clients import OURS, Running, Streamed, chat, running, stream
+from harness import arguments, print_machine, print_markdown, spread
+from live import KINDS, prompt_sets
+
+from lookup_cli.api import Model, Sampling, Speculation
+
+NUM_CLIENTS = 4
+PEER_TYPES = ("none", "ngram-mod", "ngram-simple")
+EDIT_TOKENS = 256
+
+
+def mix(sets: dict[str, list[str]], number: int) -> list[str]:
+    """A prompt of each of Spec-Bench's kinds, and two to rewrite."""
+    return [*(sets[kind][number] for kind in KINDS), *sets["rewrite"][2 * number :][:2]]
+
+
+def beside_the_peer(servers: dict[str, Running], sets: dict[str, list[str]], tokens: int) -> None:
+    """No server sees a prompt twice. With one client they take turns, prompt by prompt."""
+    alone: dict[str, list[Streamed]] = {name: [] for name in servers}
+    for server in servers.values():
+        stream(server.http, chat("Hello", max_tokens=8))
+    for number, text in enumerate(mix(sets, 0)):
+        for name in list(servers)[:: -1 if number % 2 else 1]:
+            alone[name].append(stream(servers[name].http, chat(text, max_tokens=tokens)))
+
+    def row(name: str) -> list[str]:
+        answers, started = alone[name], time.perf_counter()
+        with ThreadPoolExecutor(NUM_CLIENTS) as pool:
+            bodies = (chat(text, max_tokens=tokens) for text in mix(sets, 1))
+            together = list(pool.map(partial(stream, servers[name].http), bodies))
+        elapsed, total = time.perf_counter() - started, sum(a.num_tokens for a in answers)
+        figures = (
+            total / sum(answer.seconds for answer in answers),
+            total / sum(answer.seconds - answer.first_seconds for answer in answers),
+            statistics.mean(answer.first_seconds for answer in answers),
+            sum(answer.num_tokens for answer in together) / elapsed,
+            statistics.mean(answer.first_seconds for answer in together),
+        )
+        return [name, *(f"{figure:.1f}" for figure in figures)]
+
+    one = ["one client, tokens/s", "after the first token", "first token, s"]
+    print_markdown(["", *one, "four clients, tokens/s", "first token, s"], map(row, servers))
+
+
+def with_a_prediction(ours: Running, plain: Running, prompts: list[str]) -> None:
+    """The prediction is the program as it was, and the edit renames one of its names."""
+    ratios, shares, num_same = [], [], 0
+    for prompt in prompts:
+        program = prompt[prompt.index("<code>") :].removeprefix("<code>").removesuffix("</code>")
+        name = re.findall(r"\b[a-z]\w*(?= ?= ?\w)", program)[0]
+        edit = f"Rename {name} to {name}_value, and reply with the whole program.\n\n{program}"
+        body, prediction = (
+            chat(edit, max_tokens=EDIT_TOKENS),
+            {"type": "content", "content": program},
+        )
+        fast, slow = stream(ours.http, body | {"prediction": prediction}), stream(plain.http, body)
+        ratios.append((slow.seconds - slow.first_seconds) / (fast.seconds - fast.first_seconds))
+        accepted = fast.usage["completion_tokens_details"]["accepted_prediction_tokens"]
+        shares.append(100 * accepted / fast.num_tokens)
+        num_same += fast.text == slow.text
+    row = [spread(ratios), spread(shares, 0), f"{num_same} of {len(prompts)}"]
+    print_markdown(["an edit, times plain", "% of it predicted", "identical"], [row])
+
+
+def beside_the_api(plain: Running, model: Path, prompts: list[str], tokens: int) -> None:
+    session, ratios = Model(model).session(Speculation(spec_type="none")), []
+    session.generate("Hello", max_tokens=8).result()
+
+    def by_api(text: str) -> float:
+        started, greedy = time.perf_counter(), Sampling(temperature=0)
+        list(session.generate(chat(text)["messages"], max_tokens=tokens, sampling=greedy))
+        return time.perf_counter() - started
+
+    def by_http(text: str) -> float:
+        return stream(plain.http, chat(text, max_tokens=tokens)).seconds
+
+    for number, text in enumerate(prompts):
+        seconds = {way: way(text) for way in (by_api, by_http)[:: -1 if number % 2 else 1]}
+        ratios.append(seconds[by_http] / seconds[by_api])
+    print_markdown(["streaming over HTTP, times the API's time"], [[spread(ratios, 3)]])
+
+
+def main() -> None:
+    parser = arguments(__doc__)
+    parser.add_argument("prompts", type=Path, help="has rewrite.jsonl and spec_bench.jsonl")
+    parser.add_argument(
+        "--peer", type=Path, help="llama-server. Without it, that part is left out."
+    )
+    parser.add_argument("--tokens", type=int, default=128)
+    options = parser.parse_args()
+    print_machine()
+    sets, flags = (
+        prompt_sets(options.prompts),
+        ("-m", options.model, "-c", 8192, "-np", NUM_CLIENTS),
+    )
+    with contextlib.ExitStack() as stack:
+        ours = stack.enter_context(running(*OURS, *flags))
+        plain = stack.enter_context(running(*OURS, *flags, "--spec-type", "none"))
+        if options.peer:
+            peers = {
+                f"llama-server, `{kind}`": stack.enter_context(
+                    running(options.peer, *flags, "--spec-type", kind)
+                )
+                for kind in PEER_TYPES
+            }
+            beside_the_peer({"`lookup serve`": ours, **peers}, sets, options.tokens)
+        with_a_prediction(ours, plain, sets["rewrite"][4:8])
+        beside_the_api(plain, options.model, sets["qa"] + sets["conversation"], 24)
+
+
+if __name__ == "__main__":
+    main()

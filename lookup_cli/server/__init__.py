@@ -1,0 +1,1 @@
+"""`lookup serve`: OpenAI's HTTP API, on the engine."""

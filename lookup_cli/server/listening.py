@@ -1,0 +1,33 @@
+"""The server's socket, which is opened before the model loads."""
+
+import errno
+import ipaddress
+import os
+import socket
+
+from lookup_base.errors import InputError, one_line
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Clients that come early wait until the server is ready."""
+    try:
+        family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"--host {host}: is no address: {one_line(error)}") from None
+    try:
+        listener = socket.create_server(address, family=family, backlog=1024)
+    except OSError as error:
+        is_hosts_fault = error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
+        subject = f"--host {host}" if is_hosts_fault else f"--port {port}"
+        raise InputError(f"{subject}: cannot listen: {os.strerror(error.errno or 0)}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Its connections inherit it.
+    return listener
+
+
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port, *_ = listener.getsockname()
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

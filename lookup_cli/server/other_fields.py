@@ -1,0 +1,52 @@
+"""Fields that OpenAI, llama-server or vLLM define, and that the server does not act on."""
+
+import difflib
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from lookup_cli.server.errors import Refusal
+
+_MAX_NAMED = 32
+# These leave the answer as it is, or only tune a sampler that is off.
+_HARMLESS = """
+    user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention
+    cache_prompt cache_salt id_slot timings_per_token return_progress request_id priority n_keep
+    mirostat_tau mirostat_eta dynatemp_exponent xtc_threshold dry_base dry_allowed_length
+    dry_penalty_last_n dry_sequence_breakers adaptive_decay
+"""
+# These change it, unless they are empty, zero or false,
+_OFF_WHEN_EMPTY = """
+    audio functions function_call web_search_options reasoning thinking messages prompt tools
+    tool_choice top_logprobs suffix echo chat_template chat_template_kwargs reasoning_effort
+    mirostat dynatemp_range xtc_probability dry_multiplier top_a samplers min_keep n_probs n_indent
+    lora grammar_lazy grammar_triggers t_max_predict_ms post_sampling_probs image_data
+    use_beam_search min_tokens stop_token_ids include_stop_str_in_output bad_words allowed_token_ids
+    prompt_logprobs truncate_prompt_tokens continue_final_message documents logits_processors
+    guided_json guided_regex guided_choice guided_grammar structured_outputs prompt_embeds
+"""
+# or have one of these values.
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(_OFF_WHEN_EMPTY.split(), (0, "", [], {})),
+    **dict.fromkeys(("typical_p", "typ_p", "tfs_z", "length_penalty", "best_of"), (1,)),
+    **dict.fromkeys(("top_n_sigma", "adaptive_target"), (-1, 0)),
+    **dict.fromkeys(("add_generation_prompt", "skip_special_tokens", "include_reasoning"), (True,)),
+    "modalities": (["text"],),
+    "verbosity": ("medium",),
+    "reasoning_format": ("auto", "deepseek"),
+}
+
+
+def ignorable(fields: Mapping[str, Any], known: Collection[str]) -> list[str]:
+    """Refuse what would change the answer, and slips of the pen. Return the unheard-of rest."""
+    unknown: list[str] = []
+    for name in (name for name in fields if name not in known and name not in _HARMLESS.split()):
+        if name in _NEUTRAL:
+            if fields[name] not in _NEUTRAL[name]:
+                raise Refusal("is not supported here", param=name, code="unsupported_parameter")
+        elif close := difflib.get_close_matches(name[:64].lower(), known, 1, 0.85):
+            raise Refusal(f"is no field; did you mean {close[0]}?", param=name[:64])
+        elif len(unknown) == _MAX_NAMED:
+            raise Refusal(f"the body has over {_MAX_NAMED} unknown fields")
+        else:
+            unknown.append(name[:64])
+    return unknown
