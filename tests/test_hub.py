@@ -40,7 +40,8 @@ def test_a_quant_or_a_file_is_chosen(snapshot):
         fetch_model("a/other", offline=True)
 
 
-def test_heads_are_not_the_model_and_q8_0_is_the_second_choice(snapshot):
+def test_heads_are_not_the_model_and_q8_0_is_the_second_choice(snapshot, caplog):
+    caplog.set_level("INFO", "lookup")
     heads = [f"{kind}-m-Q4_K_M.gguf" for kind in ("eagle3", "mtp", "dflash", "dspark")]
     for name in (*heads, "imatrix.gguf", "m-BF16.gguf"):
         (snapshot / name).touch()
@@ -48,6 +49,8 @@ def test_heads_are_not_the_model_and_q8_0_is_the_second_choice(snapshot):
     (snapshot / "m-Q8_0.gguf").touch()
     assert fetch_model("a/b", offline=True).name == "m-Q8_0.gguf"
     assert fetch_model("a/b", heads[0], offline=True).name == heads[0]
+    assert fetch_model("a/b:MTP", offline=True).name == heads[1]
+    assert "-hfd a/b:eagle3 fetches it" in caplog.text
 
 
 def test_llama_cache_is_read_and_written(snapshot, monkeypatch, tmp_path):

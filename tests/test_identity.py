@@ -14,7 +14,9 @@ from lookup_cli.engine.session import Session
 from lookup_cli.llama.settings import Sampling
 
 GREEDY = Sampling(temperature=0)
-DRAFTERS = [name for name in METHODS if name != "none"]
+DRAFTERS = [
+    name for name, method in METHODS.items() if name != "none" and not method.head
+]  # test_heads.py has those.
 
 
 @pytest.fixture(scope="module")

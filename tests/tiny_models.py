@@ -106,14 +106,18 @@ def write_model(
     tags=(),
     controls=(),
     metadata=(),
+    mtp=None,
 ):
-    """`vocabulary` is a GGUF to take the tokenizer from. By default a token is a byte."""
+    """`vocabulary` is a GGUF to take the tokenizer from. By default a token is a byte.
+
+    `mtp` is "inside" for a model with an MTP layer, or "alone" for that layer without the model.
+    """
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_name(Path(path).stem)
     for key, value in dict(metadata).items():
         inner = gguf.GGUFValueType.INT32 if isinstance(value, list) else None
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value), inner)
-    _add_shape(writer, architecture, shape, context)
+    _add_shape(writer, architecture, shape, context, LAYERS + bool(mtp))
     size = (
         _copy_vocabulary(writer, vocabulary)
         if vocabulary
@@ -126,13 +130,45 @@ def write_model(
         del tensors["output"]
     for layer, block in enumerate(blocks(shape)[architecture]):
         tensors |= {f"blk.{layer}.{name}": sizes for name, sizes in block.items()}
+    if mtp:
+        writer.add_uint32(f"{architecture}.nextn_predict_layers", 1)
+        norms = {f"nextn.{name}": [shape.width] for name in ("enorm", "hnorm")}
+        block = blocks(shape)[architecture][-1] | norms
+        block["nextn.eh_proj"] = [shape.width, 2 * shape.width]
+        tensors |= {f"blk.{LAYERS}.{name}": sizes for name, sizes in block.items()}
+    skipped = tuple(f"blk.{layer}." for layer in range(LAYERS) if mtp == "alone")
     for number, (name, sizes) in enumerate(tensors.items()):
+        if name.startswith(skipped):
+            continue
         values = np.random.default_rng([seed, number]).normal(0, 0.15, sizes).astype(np.float32)
         if name == "output" and not vocabulary:  # It writes a few letters, so that they recur.
             values[: 3 + ord("a")] = values[3 + ord("g") :] = 0
         values = np.ones_like(values) if name.endswith("norm") else values
         values = -np.abs(values) if name.endswith("ssm_a") else values
         _add_tensor(writer, name, values, weights)
+    write_gguf(writer)
+    return Path(path)
+
+
+def write_eagle3(
+    path, *, shape=Shape(), main_width=64, layers=(0, 1, 1), borrows=False, vocabulary=None
+):
+    """Unless it borrows the main model's output layer, it drafts only the letters a to f."""
+    writer, width = gguf.GGUFWriter(path, "eagle3"), shape.width
+    _add_shape(writer, "eagle3", shape, 512, 1)
+    writer.add_array("eagle3.target_layers", list(layers))
+    writer.add_uint32("eagle3.target_hidden_size", main_width)
+    size = _copy_vocabulary(writer, vocabulary) if vocabulary else _add_bytes(writer, 0, "", (), ())
+    block = blocks(shape)["llama"][0] | {"attn_norm_2": [width]}
+    block |= {name: [block[name][0], 2 * width] for name in ("attn_q", "attn_k", "attn_v")}
+    tensors = {f"blk.0.{name}": sizes for name, sizes in block.items()}
+    tensors |= {"fc": [width, 3 * main_width], "output_norm": [width]}
+    if not borrows:
+        tensors |= {"token_embd": [size, width], "output": [6, width]}
+        writer.add_tensor("d2t", 3 + ord("a") + np.arange(6, dtype=np.int64))
+    for number, (name, sizes) in enumerate(tensors.items()):
+        values = np.random.default_rng(number).normal(0, 0.15, sizes).astype(np.float32)
+        _add_tensor(writer, name, np.ones_like(values) if "norm" in name else values, "F32")
     write_gguf(writer)
     return Path(path)
 
@@ -148,10 +184,10 @@ def _add_tensor(writer, name, values, weights):
         writer.add_tensor(full_name, rows, raw_shape=values.shape, raw_dtype=TYPES[weights])
 
 
-def _add_shape(writer, architecture, shape, context):
+def _add_shape(writer, architecture, shape, context, num_layers):
     writer.add_context_length(context)
     writer.add_embedding_length(shape.width)
-    writer.add_block_count(LAYERS)
+    writer.add_block_count(num_layers)
     writer.add_layer_norm_rms_eps(1e-5)
     is_mamba, is_lfm2 = architecture == "mamba", architecture == "lfm2"
     writer.add_feed_forward_length(0 if is_mamba else shape.inner)

@@ -1,5 +1,6 @@
-from dataclasses import asdict
-from typing import Annotated
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -9,6 +10,10 @@ from lookup_cli.commands.options import ModelOptions, OutputOptions
 from lookup_cli.llama.opening import open_tokenizer
 from lookup_cli.llama.settings import Engine
 from lookup_cli.report.terminal import print_json, print_table
+
+if TYPE_CHECKING:
+    from lookup_cli.drafting.settings import Speculation
+    from lookup_cli.llama.heads import HeadFacts
 
 
 def config(
@@ -41,17 +46,23 @@ def config(
     )
     speculation, path = combine(helper.given(), read, "auto"), model.find()
     tokenizer = open_tokenizer(path) if path else None
-    _, plan = plan_run(speculation, path, engine, offline=model.offline)
+    checked, plan = plan_run(speculation, path, engine, offline=model.offline)
+    speculation = replace(speculation, spec_type=checked.spec_type)
+    head = _head_of(checked, path)
+    mode = head.kind if head else speculation.method.head
     warnings = [*read.warnings, *plan.warnings, *step_warnings(plan, engine)]
     if speculation.has_draft_model and not speculation.uses_draft_model:
         warnings.append(f"{speculation.spec_type} does not use the draft model")
-    if speculation.uses_draft_model and not speculation.has_draft_model:
+    if speculation.uses_draft_model and not speculation.has_draft_model and mode != "mtp":
         warnings.append("it needs a draft model, by -md or -hfd")
     if speculation.is_tree and tokenizer and tokenizer.model.is_recurrent:
         warnings.append("this model cannot verify a tree, so it gets a chain")
     facts = {
         "dialect": read.dialect,
         "method": speculation.spec_type,
+        "mode": mode,
+        "base_output_hidden_dim": head.input_width if head else None,
+        "draft_hidden_size": head.width if head else None,
         **asdict(plan),
         "flags": speculation.as_flags(),
         "warnings": warnings,
@@ -62,6 +73,8 @@ def config(
     rows = [
         ("dialect", read.dialect),
         ("method", speculation.spec_type),
+        *([("mode", mode)] if mode else []),
+        *([("hidden sizes", f"{head.input_width} read, {head.width} its own")] if head else []),
         (
             "largest step",
             (
@@ -74,3 +87,11 @@ def config(
         ("as flags", speculation.as_flags()),
     ]
     print_table([*rows, *(("warning", warning) for warning in warnings)])
+
+
+def _head_of(speculation: "Speculation", model: Path | None) -> "HeadFacts | None":
+    if not (model or speculation.draft_model):  # Then llama.cpp need not load.
+        return None
+    from lookup_cli.jobs.draft_choice import head_of
+
+    return head_of(speculation, model)

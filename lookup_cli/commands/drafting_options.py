@@ -67,7 +67,7 @@ class DraftModelOptions:
             "--model-draft",
             "--spec-draft-model",
             metavar="FILE|auto",
-            help="A smaller GGUF with the same tokenizer. auto finds one on this machine.",
+            help="A smaller GGUF with the same tokenizer, or a head. auto finds one here.",
         ),
     ] = None
     draft_repo: Annotated[
@@ -101,7 +101,7 @@ class DraftModelOptions:
             "--spec-draft-p-min",
             "--draft-p-min",
             metavar="P",
-            help="It stops below this probability. [default: 0.75; 0 in a tree; 0.3 in auto]",
+            help="It stops below this probability. [default: 0.75 in a draft-model chain, or 0]",
         ),
     ] = None
 

@@ -26,10 +26,11 @@ def models(
     """
     if remove is not None:
         return _remove(remove, output)
-    from lookup_cli.llama.quantization import quantization_of
+    from lookup_cli.llama.header import Header
     from lookup_cli.models.local import local_models
 
-    found = [(model, quantization_of(model.path)) for model in local_models()]
+    headers = ((model, Header.read(model.path)) for model in local_models())
+    found = [(model, header.quantization if header else None) for model, header in headers]
     if output.as_json:
         rows = [
             {**model._asdict(), "path": str(model.path), "bytes": model.size, "quantization": kind}

@@ -10,6 +10,7 @@ from lookup_cli.config.documents import parse_document
 from lookup_cli.config.fields import Config, Fields, short, suggestion
 
 _VLLM_NGRAMS = ("ngram", "[ngram]", "ngram_gpu")
+_VLLM_METHODS = ("ngram", "ngram_gpu", "suffix", "draft_model", "eagle3", "mtp")
 # These need weights that were trained for one main model, or the user's own code.
 _HEADS = re.compile(
     "eagle|medusa|mlp_speculator|mtp|dflash|dspark|extract_hidden|custom_class", re.I
@@ -27,6 +28,8 @@ def _vllm(fields: Fields) -> None:
         method = head[0].lower()
     if method in (None, "draft_model"):
         _draft_model(fields, model)
+    elif _head(fields, method, model):
+        method = None
     elif model:
         fields.left["model"] = model
     if method in _VLLM_NGRAMS:
@@ -41,7 +44,7 @@ def _vllm(fields: Fields) -> None:
         if "num_speculative_tokens" not in fields.left:
             fields.number("suffix_decoding_max_tree_depth", "draft_n_max", required=False)
     elif method not in (None, "draft_model"):
-        _lacked(fields, "method", method, ("ngram", "ngram_gpu", "suffix", "draft_model"))
+        _lacked(fields, "method", method, _VLLM_METHODS)
         return
     fields.number("num_speculative_tokens", "draft_n_max", required=method in _VLLM_NGRAMS)
     if fields.left.get("draft_tensor_parallel_size") == 1:  # That is what we do anyway.
@@ -97,14 +100,15 @@ def _baseten_checkpoint(fields: Fields) -> str | None:
 
 def _tensorrt_llm(fields: Fields) -> None:
     kind = fields.text("decoding_type") or ""
+    models = ("speculative_model", "speculative_model_dir")
     if kind.lower() == "ngram":
         fields.config.settings |= {"spec_type": "prompt-lookup", "prompt_lookup_min": 1}
         fields.left.setdefault("max_matching_ngram_size", 2)
         fields.number("max_matching_ngram_size", "prompt_lookup_max")
     elif kind.lower() == "drafttarget":
-        _draft_model(
-            fields, fields.text("speculative_model") or fields.text("speculative_model_dir")
-        )
+        _draft_model(fields, next(filter(None, map(fields.text, models)), None))
+    elif kind.lower() in ("eagle3", "mtp"):
+        _head(fields, kind.lower(), next(filter(None, map(fields.text, models)), None))
     elif kind.lower() == "auto":
         fields.config.settings["spec_type"] = "auto"
     else:
@@ -130,6 +134,14 @@ def _draft_model(fields: Fields, model: str | None) -> None:
     fields.config.settings |= {"spec_type": "draft-model", "draft_p_min": 0.0}
     if model:
         fields.config.settings["draft_model"] = model
+
+
+def _head(fields: Fields, method: str, model: str | None) -> bool:
+    """vLLM also has a name for each family's MTP, such as deepseek_mtp."""
+    if found := re.fullmatch(r"eagle3|(?:\w+_)?(mtp)", method):
+        fields.config.settings["spec_type"] = f"draft-{found[1] or method}"
+        fields.config.settings |= {"draft_model": model} if model else {}
+    return bool(found)
 
 
 def _lacked(fields: Fields, name: str, method: str, ours: Iterable[str]) -> None:

@@ -101,6 +101,8 @@ METHODS = {
     ),
     "prompt-lookup": Method("prompt_lookup.PromptLookupDrafter", 5, ("draft_n_", "prompt_lookup_")),
     "draft-model": Method("draft_model.DraftModelDrafter", 16, ("draft_",), colour=92),
+    "draft-eagle3": Method("draft_model.DraftModelDrafter", 3, ("draft_",), head="eagle3"),
+    "draft-mtp": Method("draft_model.DraftModelDrafter", 3, ("draft_",), head="mtp"),
     "lookahead": Method(
         "lookahead.LookaheadDrafter",
         0,

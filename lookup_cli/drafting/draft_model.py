@@ -1,4 +1,4 @@
-"""`draft-model`: a smaller model guesses, as a chain or as a tree."""
+"""The `draft-` methods: a smaller model or a head guesses, as a chain or as a tree."""
 
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ class DraftModelDrafter:
         self.model = knowledge.draft_model
         self._max_depth, self._max_nodes = speculation.max_length, speculation.max_nodes
         self._top_k = speculation.draft_top_k or 1
-        default = 0.0 if speculation.has_tree_shape else _DEFAULT_P_MIN
+        default = 0.0 if speculation.has_tree_shape or self.model.reads_states else _DEFAULT_P_MIN
         self._p_min = default if speculation.draft_p_min is None else speculation.draft_p_min
         self._grown = Draft(self._max_depth * self._top_k)  # What the draft model has read.
         self._draft = Draft(self._max_nodes)
@@ -36,8 +36,9 @@ class DraftModelDrafter:
 
     def propose(self, limits: Limits) -> Draft:
         self._draft.size = 0
-        if limits.max_nodes and (depth := min(self._max_depth, limits.max_depth)):
-            with self._view.explore(len(self._grown.tokens)) as exploring:
+        depth = min(self._max_depth, limits.max_depth)
+        if limits.max_nodes and depth and self._view.can_explore(limits.states):
+            with self._view.explore(len(self._grown.tokens), limits.states) as exploring:
                 guesses = self._grow(exploring, depth, min(self._top_k, limits.max_branches))
             self._choose(guesses, min(self._max_nodes, limits.max_nodes), limits.max_branches)
         return self._draft

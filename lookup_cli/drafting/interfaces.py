@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from cache_formats.learned import Learned
 from cache_formats.tables import Tokens
 
+States = Sequence[NDArray[np.float32]]  # The main model's hidden state after each token.
+
 ROOT = -1  # The node of the last real token, from which every draft grows.
 
 
@@ -98,6 +100,7 @@ class Limits:
     plain_seconds: float = 0.0  # A plain step's time, where it was measured.
     num_left: int = 1 << 30  # The most tokens that the answer can still have.
     rules: Rules | None = None
+    states: States = ()  # For a head: after all but the last token, or in a first step fewer.
 
 
 class StepLogits(Protocol):

@@ -8,7 +8,7 @@ from typing import Protocol
 from cache_formats.learned import Learned
 from cache_formats.packed import Packed
 from cache_formats.tables import NO_TOKENS, Table, Tokens
-from lookup_cli.drafting.interfaces import Draft, Limits, StepLogits
+from lookup_cli.drafting.interfaces import Draft, Limits, States, StepLogits
 
 
 class Exploring(Protocol):
@@ -20,6 +20,7 @@ class Exploring(Protocol):
 
 
 class DraftModel(Protocol):
+    reads_states: bool  # A head does. It evaluates a node only in a later step than its parent.
     context_size: int
     vocabulary_size: int
     shared_size: int  # Ids below this are in the main model too. The rest is padding.
@@ -27,7 +28,7 @@ class DraftModel(Protocol):
     def seconds(self, length: int) -> tuple[float, float]:
         """Return the time of a plain step after so many tokens, and of one more token in it."""
 
-    def after(self, tokens: Tokens) -> AbstractContextManager[Exploring]: ...
+    def after(self, tokens: Tokens, states: States) -> AbstractContextManager[Exploring]: ...
 
 
 @dataclass(frozen=True)

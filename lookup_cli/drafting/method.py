@@ -24,6 +24,7 @@ class Method:
     uses: tuple[str, ...]  # Prefixes of the settings and knowledge that it reads.
     reads_cost: bool = False
     reads_logits: bool = False  # It cannot work without them, so it cannot replay.
+    head: str | None = None  # The kind of head that it drafts with, and so which states it needs.
     colour: int | None = None  # A terminal's, for tokens that go by the method's own name.
     size: Callable[[Any], Size] | None = None  # From its options, if no length says it.
     # Given its options, the most that a step can verify and the flag that bounds that, it returns

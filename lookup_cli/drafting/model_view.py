@@ -6,7 +6,7 @@ import numpy as np
 
 from cache_formats.tables import NO_TOKENS, Tokens
 from lookup_cli.drafting.growing import with_room
-from lookup_cli.drafting.interfaces import common_prefix
+from lookup_cli.drafting.interfaces import States, common_prefix
 from lookup_cli.drafting.knowledge import DraftModel, Exploring
 
 
@@ -38,10 +38,13 @@ class ModelView:
         # It may lack our padding.
         self._tokens[start : self._end] = np.where(tokens < self._model.vocabulary_size, tokens, 0)
 
-    def explore(self, num_nodes: int) -> AbstractContextManager[Exploring]:
+    def can_explore(self, states: States) -> bool:
+        return not self._model.reads_states or len(states) >= self._end - 1 > 0
+
+    def explore(self, num_nodes: int, states: States) -> AbstractContextManager[Exploring]:
         """If its context is shorter than the text and the nodes, it keeps the latest half."""
         size = self._model.context_size
         if self.length + min(num_nodes, size // 4) >= size:
             self._start = self._end - size // 2
         self._read = self._end
-        return self._model.after(self._tokens[self._start : self._end])
+        return self._model.after(self._tokens[self._start : self._end], states[self._start :])

@@ -66,9 +66,15 @@ class Speculation(MethodOptions, _CommonOptions):
 
     @property
     def uses_draft_model(self) -> bool:
-        return self.spec_type == "draft-model" or (
+        return self.spec_type.startswith("draft-") or (
             self.spec_type == "auto" and self.has_draft_model
         )
+
+    def uses_head(self, kind: str, *, is_alone: bool) -> bool:
+        """Of the head in the draft model's file, or without one in the main model's."""
+        if self.spec_type == "auto":
+            return is_alone or not self.has_draft_model
+        return self.method.head == kind
 
     @property
     def needs_live_model(self) -> bool:

@@ -4,13 +4,15 @@ from collections.abc import Callable
 
 from cache_formats.tables import NO_TOKENS, Tokens
 from lookup_cli.drafting.interfaces import Drafter, Learner, common_prefix
+from lookup_cli.llama.head_context import HeadContext
 
 
 class Drafters:
     """Only the scheduler's steps take and give back, so they need no lock."""
 
-    def __init__(self, make: Callable[[], Drafter]) -> None:
-        self.first = make()
+    def __init__(self, make: Callable[[], Drafter], tap: HeadContext | None = None) -> None:
+        """`tap` is the head, if they draft with one."""
+        self.first, self.tap = make(), tap
         self._make = self.first.sibling if isinstance(self.first, Learner) else make
         self._idle: list[tuple[Drafter, Tokens]] = [(self.first, NO_TOKENS)]
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from cache_formats.tables import Tokens
 from lookup_cli.decoding.cost_curve import CostCurve
-from lookup_cli.drafting.interfaces import ROOT, Draft
+from lookup_cli.drafting.interfaces import ROOT, Draft, States
 from lookup_cli.engine.runner import Pricing, Runner
 from lookup_cli.engine.track import Track
 from lookup_cli.llama.logits import NodeLogits
@@ -13,6 +13,8 @@ from lookup_cli.llama.logits import NodeLogits
 
 class Helper:
     """It holds no slot between proposals, so all requests can share its one KV cache."""
+
+    reads_states = False
 
     def __init__(
         self,
@@ -38,21 +40,21 @@ class Helper:
         self._runner.slots.clear()
 
     @contextlib.contextmanager
-    def after(self, tokens: Tokens) -> Iterator["_Exploring"]:
+    def after(self, tokens: Tokens, states: States) -> Iterator["Exploring"]:
         runner = self._runner
         if runner.context.exactness.keeps_branches:
             runner.slots.capacity = self._num_users()
         track = Track(runner.slots, tokens)
         try:
             runner.read(track)
-            exploring = _Exploring(runner, track, self._pricing)
+            exploring = Exploring(runner, track, self._pricing)
             yield exploring
             exploring.keep_trunk()
         finally:
             track.close()
 
 
-class _Exploring:
+class Exploring:
     def __init__(self, runner: Runner, track: Track, pricing: Pricing) -> None:
         self._runner, self._track, self._curve = runner, track, pricing.curve
         self.limits = pricing.limits(track, runner.share(), runner.context.size)

@@ -14,6 +14,7 @@ from lookup_cli.drafting.settings import PLAIN, Speculation
 from lookup_cli.engine.answer import Answer, Stopper
 from lookup_cli.engine.drafters import Drafters
 from lookup_cli.engine.forms import Forms
+from lookup_cli.engine.head import Head
 from lookup_cli.engine.helper import Helper
 from lookup_cli.engine.ledger import Ledger
 from lookup_cli.engine.measuring import curve_path, load_curve, measure_curve, save_curve
@@ -23,7 +24,9 @@ from lookup_cli.engine.scheduler import Scheduler, why_one_at_a_time
 from lookup_cli.engine.sequence import Sequence
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.exactness import LLAMA_ATTENTION
-from lookup_cli.llama.gguf_model import GgufModel
+from lookup_cli.llama.gguf_model import GgufModel, file_identity
+from lookup_cli.llama.head_context import HeadContext
+from lookup_cli.llama.heads import HeadFacts, head_in
 from lookup_cli.llama.offloading import cache_room, cell_size
 from lookup_cli.llama.recommended import Recommended
 from lookup_cli.llama.sampling import Sampler
@@ -46,6 +49,7 @@ class LoadedModel:
         self.scheduler = Scheduler()
         self._size, self._num_ids = 0, _USUAL_IDS
         self._helper: tuple[object, LoadedModel] | None = None
+        self._head: tuple[object, Head] | None = None
         self._curve_path = curve_path(self.gguf, engine)
         self._curve = load_curve(self._curve_path)
 
@@ -106,8 +110,11 @@ class LoadedModel:
             logging.getLogger("lookup").warning(f"Requests run one at a time: {cause}.")
 
     def draft_model(self, speculation: Speculation) -> Helper | None:
-        """Load the speculation's draft model, with a KV cache of its own. The last one is kept."""
-        if not speculation.uses_draft_model or speculation.draft_model is None:
+        """Load its draft model or head, with a KV cache of its own. The last one is kept."""
+        path = speculation.draft_model if speculation.uses_draft_model else None
+        head = head_in(Path(path)) if path else self.gguf.head
+        head = head if head and speculation.uses_head(head.kind, is_alone=head.is_alone) else None
+        if not (path or head):
             return None
         batch_size = min(
             self.engine.batch_size, speculation.draft_batch_size or self.engine.batch_size
@@ -117,10 +124,12 @@ class LoadedModel:
         num_ids = (
             speculation.max_length * (speculation.draft_top_k or 1) if speculation.is_tree else 1
         )
-        scheduler, key = self.scheduler, (speculation.draft_model, engine)
+        if head:
+            return self._loaded_head(head, engine, min(max(num_ids, _USUAL_IDS), MAX_BRANCHES))
+        scheduler, key = self.scheduler, (path, engine)
         with scheduler.alone():
             if self._helper is None or self._helper[0] != key:
-                self._helper = key, LoadedModel(Path(speculation.draft_model), engine)
+                self._helper = key, LoadedModel(Path(str(path)), engine)
             helper = self._helper[1]
             size = min(self.largest_context, helper.gguf.trained_context or USUAL_CONTEXT)
             helper.engine = replace(engine, ctx_size=size)
@@ -128,6 +137,18 @@ class LoadedModel:
             curve = helper.cost_curve() if speculation.method.reads_cost else None
         shared_size = min(helper.tokenizer.size, self.tokenizer.size)
         return Helper(helper.runner, curve, shared_size, lambda: scheduler.most_at_once)
+
+    def _loaded_head(self, facts: HeadFacts, engine: Engine, num_ids: int) -> Head:
+        scheduler, key = self.scheduler, (file_identity(facts.path), engine, num_ids)
+        with scheduler.alone():
+            if self._head is None or self._head[0] != key:
+                context = HeadContext(self.gguf, facts, engine, self.largest_context, num_ids)
+                runner, path = Runner(context), curve_path(context.model, engine, facts.kind)
+                if (curve := load_curve(path)) is None:
+                    save_curve(path, curve := measure_curve(runner))
+                shared_size = min(context.vocabulary_size, self.tokenizer.size)
+                self._head = key, Head(runner, curve, shared_size, lambda: scheduler.most_at_once)
+            return self._head[1]
 
     def cost_curve(self) -> CostCurve:
         if self._curve is None:

@@ -20,6 +20,7 @@ from lookup_cli.drafting.interfaces import Draft
 from lookup_cli.engine.runner import Runner
 from lookup_cli.engine.track import Track
 from lookup_cli.llama.gguf_model import GgufModel
+from lookup_cli.llama.head_context import HeadContext
 from lookup_cli.llama.native import llama
 from lookup_cli.llama.settings import Engine
 
@@ -29,7 +30,7 @@ _SIZES = (2, 4, 3, 16, 5, 8, 6, 2, 12, 7, 32, 4, 9, 3, 24, 10, 2, 20, 14, 48)
 _MAX_STEPS = 400
 
 
-def curve_path(model: GgufModel, engine: Engine) -> Path:
+def curve_path(model: GgufModel, engine: Engine, part: str = "") -> Path:
     """Name a file after all that changes the cost of a step."""
     file = model.path.stat()
     settings = replace(
@@ -43,7 +44,8 @@ def curve_path(model: GgufModel, engine: Engine) -> Path:
     )
     machine = (platform.node(), platform.machine(), llama.llama_print_system_info())
     key = repr((model.name, file.st_size, file.st_mtime_ns, settings, model.backend.name, machine))
-    return user_cache_folder() / "costs" / f"{hashlib.sha256(key.encode()).hexdigest()[:20]}.json"
+    digest = hashlib.sha256((key + part).encode()).hexdigest()[:20]
+    return user_cache_folder() / "costs" / f"{digest}.json"
 
 
 def load_curve(path: Path) -> CostCurve | None:
@@ -65,9 +67,9 @@ def save_curve(path: Path, curve: CostCurve) -> None:
 
 def measure_curve(runner: Runner) -> CostCurve:
     """Time real steps of many sizes, each beside a plain one, while the context grows."""
+    name = "its head" if isinstance(runner.context, HeadContext) else runner.context.model.name
     logging.getLogger("lookup").info(
-        f"Measuring what a step of {runner.context.model.name} costs here. "
-        "This happens once, and takes a few seconds."
+        f"Measuring what a step of {name} costs here. This happens once, and takes a few seconds."
     )
     try:
         steps = _Steps(runner)

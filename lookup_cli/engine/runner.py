@@ -42,8 +42,12 @@ class Runner:
     def run(self, parts: Sequence[Part], curve: CostCurve | None = None) -> list[NodeLogits]:
         """The logits last until the next run. A step that only verifies corrects `curve`."""
         self.slots.make_room(sum(part.num_cells for part in parts))
-        tokens, positions, sequences, is_wanted = [], [], [], []
+        tokens: list[int] = []
+        positions, sequences, is_wanted, tapped = [], [], [], []
         for part in parts:
+            if (track := part.tapped) and (tap := track.tap):
+                tap.prepare(self.context)
+                tapped.append((track, tap, slice(len(tokens), len(tokens) + len(part.tokens))))
             tokens += part.tokens
             positions += part.positions
             sequences += part.sequences
@@ -53,6 +57,8 @@ class Runner:
         if curve and all(part.num_outputs for part in parts):
             sizes = [(len(part.tokens), part.length) for part in parts]
             curve.observe(len(tokens), curve.common_length(sizes), time.perf_counter() - started)
+        for track, tap, place in tapped:
+            track.latest_states = tap.states(self.context, place)
         found = []
         for part in parts:
             found.append(NodeLogits(rows[: part.num_outputs], part.first_node))
@@ -91,6 +97,7 @@ class Pricing:
             track.max_undone,
             plain_seconds,
             end - track.length,
+            states=track.states,
         )
 
     def prices(self, length: int, num_pending: int, share: Share) -> tuple[Doubles, float, float]:

@@ -151,7 +151,7 @@ class Scheduler:
             return False
         if any(_track(sequence).is_reading for sequence in running):
             return False
-        needed = _num_needed(running) + runner.slots.cells_to_add(newcomer.tokens)
+        needed = _num_needed(running) + runner.slots.cells_to_add(newcomer.tokens, newcomer.tap)
         return needed + _HEADROOM * (len(running) + 1) <= runner.slots.num_spare_cells
 
     def _admit(self, runner: Runner, newcomer: Sequence, num_running: int) -> None:
@@ -175,7 +175,7 @@ class Scheduler:
 
 
 def why_one_at_a_time(context: Context) -> str | None:
-    if context.model.is_recurrent:
+    if context.is_recurrent:
         return f"{context.model.name} has a running state"
     if not context.exactness.keeps_branches:
         return "on llama.cpp's kernels or attention, an answer would depend on its neighbours"

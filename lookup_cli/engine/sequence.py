@@ -41,7 +41,7 @@ class Sequence:
         min_draft: int,
         streams: bool,
     ) -> None:
-        self.answer, self.curve = answer, ledger.curve
+        self.answer, self.curve, self.tap = answer, ledger.curve, drafters.tap
         self._prompt, self._sampler, self._stopper = prompt, sampler, stopper
         self._drafters, self._ledger, self._min_draft = drafters, ledger, min_draft
         self._prediction, self._num_logprobs = request.prediction, request.num_logprobs
@@ -83,7 +83,7 @@ class Sequence:
             if isinstance(self._drafter, Predicting):
                 self._drafter.expect(self._prediction)
             self._drafter.sync(self._prompt)
-        self.track = Track(slots, self.tokens, max_carried, len(self.answer.tokens))
+        self.track = Track(slots, self.tokens, max_carried, len(self.answer.tokens), tap=self.tap)
         self.has_given_way = not is_new
         if is_new:
             self.answer.n_evaluated = len(self._prompt) - self.track.num_reused

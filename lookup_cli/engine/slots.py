@@ -8,6 +8,7 @@ from cache_formats.tables import NO_TOKENS, Tokens
 from lookup_cli.drafting.growing import with_room
 from lookup_cli.drafting.interfaces import common_prefix
 from lookup_cli.llama.context import Context, State
+from lookup_cli.llama.logits import Floats
 
 _SMALL_LOSS = 32  # A slot that would lose so few tokens is taken over, and not copied.
 _MAX_BOOKMARKS = 4
@@ -23,6 +24,8 @@ class Slot:
     # Slots can share the cells of a prefix. These say which lease wrote the cells from each place.
     writers: list[tuple[int, int]] = field(default_factory=list)
     bookmarks: dict[int, State] = field(default_factory=dict)  # A running state, by the length.
+    kind: object = None  # Only a lease of this kind, or of none, may reuse it.
+    states: list[Floats] = field(default_factory=list)  # For a head, after each token.
     _tokens: Tokens = field(default_factory=NO_TOKENS.copy)
 
     @property
@@ -50,9 +53,10 @@ class Slots:
         self._idle, self._leased = [], []
         self._free_ids = list(reversed(range(self.context.num_sequences)))
 
-    def lease(self, tokens: Tokens) -> Slot:
+    def lease(self, tokens: Tokens, kind: object = None) -> Slot:
         """Return a slot that holds as long a prefix of `tokens` as any does."""
-        donor, length = self._longest_prefix(tokens, [*self._idle[::-1], *self._leased])
+        donor, length = self._longest_prefix(tokens, kind, [*self._idle[::-1], *self._leased])
+        states = donor.states if donor and kind is not None else []
         slot = self._choose(donor, length)
         self._leased.append(slot)
         if slot is not donor:
@@ -67,6 +71,7 @@ class Slots:
         slot.bookmarks = {at: state for at, state in slot.bookmarks.items() if at <= slot.length}
         if not (length and (self.context.rewind(slot.id, length) or self._go_to_bookmark(slot))):
             self._empty(slot)
+        slot.kind, slot.states = kind, states[: slot.length]
         if len(self._leased) + len(self._idle) == 1:
             slot.writers = []
         slot.writers.append((next(self._leases), slot.length if slot.writers else 0))
@@ -106,8 +111,8 @@ class Slots:
         """Those of idle slots count as spare."""
         return self.context.size - _num_cells(self._leased)
 
-    def cells_to_add(self, tokens: Tokens) -> int:
-        return len(tokens) - self._longest_prefix(tokens[:-1], self._leased)[1]
+    def cells_to_add(self, tokens: Tokens, kind: object) -> int:
+        return len(tokens) - self._longest_prefix(tokens[:-1], kind, self._leased)[1]
 
     def make_room(self, num_cells: int) -> None:
         while self._idle and _num_cells(self._leased + self._idle) + num_cells > self.context.size:
@@ -116,15 +121,17 @@ class Slots:
     def _choose(self, donor: Slot | None, length: int) -> Slot:
         is_full = len(self._leased) + len(self._idle) >= self.capacity or not self._free_ids
         if donor in self._idle and (
-            self.context.model.is_recurrent
-            or donor.length - length <= max(_SMALL_LOSS, length * is_full)
+            self.context.is_recurrent or donor.length - length <= max(_SMALL_LOSS, length * is_full)
         ):
             self._idle.remove(donor)
             return donor
         return self._idle.pop(0) if is_full and self._idle else Slot(self._free_ids.pop())
 
-    def _longest_prefix(self, tokens: Tokens, slots: Iterable[Slot]) -> tuple[Slot | None, int]:
-        found = ((slot, common_prefix(slot.tokens, tokens)) for slot in slots)
+    def _longest_prefix(
+        self, tokens: Tokens, kind: object, slots: Iterable[Slot]
+    ) -> tuple[Slot | None, int]:
+        alike = (slot for slot in slots if kind in (None, slot.kind))
+        found = ((slot, common_prefix(slot.tokens, tokens)) for slot in alike)
         return max(found, key=lambda pair: pair[1], default=(None, 0))
 
     def _empty(self, slot: Slot) -> None:

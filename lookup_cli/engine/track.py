@@ -11,6 +11,8 @@ from lookup_cli.drafting.interfaces import ROOT, Draft, common_prefix, num_in_pl
 from lookup_cli.engine.slots import Slots
 from lookup_cli.llama.context import State
 from lookup_cli.llama.exactness import LLAMA_ATTENTION
+from lookup_cli.llama.head_context import HeadContext
+from lookup_cli.llama.logits import Floats
 
 MAX_CARRIED = 8  # So few tokens ride along with the next step more cheaply than alone.
 _TURN_OPENING = 16  # Tokens that open an answer and its reasoning, at most.
@@ -26,18 +28,34 @@ class Part(NamedTuple):
     num_cells: int  # That it takes beyond that text, with the step's earlier parts.
     num_outputs: int = 0  # Its last tokens, whose logits are wanted,
     first_node: int = ROOT  # and the node that the first of those is.
+    tapped: "Track | None" = None  # Its track, if that keeps hidden states.
+
+    @property
+    def num_held(self) -> int:
+        """After a chunk of a prompt."""
+        return self.length + len(self.tokens)
 
 
 class Track:
     """The text is the slot's tokens, which the KV cache has, then `pending`, which it lacks."""
 
     def __init__(
-        self, slots: Slots, tokens: Tokens, max_carried: int = MAX_CARRIED, num_answered: int = 0
+        self,
+        slots: Slots,
+        tokens: Tokens,
+        max_carried: int = MAX_CARRIED,
+        num_answered: int = 0,
+        *,
+        tap: HeadContext | None = None,
+        kind: object = None,
     ) -> None:
+        """With `tap`, it keeps the states which that head reads."""
+        self.tap = tap
+        self.latest_states: Floats = np.empty((0, 0), np.float32)  # Of its last part's tokens.
         self._slots, self._context = slots, slots.context
-        self.rewinds = self._context.model.is_recurrent
+        self.rewinds = self._context.is_recurrent
         self.keeps_branches = self._context.exactness.keeps_branches and not self.rewinds
-        self._slot = slot = slots.lease(tokens[:-1])  # The last is fed again, for its logits.
+        self._slot = slot = slots.lease(tokens[:-1], tap or kind)  # The last is fed, for logits.
         self.num_reused = slot.length
         self.pending: list[int] = tokens[slot.length :].tolist()
         self._num_known = slot.length + common_prefix(
@@ -57,6 +75,10 @@ class Track:
         return self._slot.length + len(self.pending)
 
     @property
+    def states(self) -> list[Floats]:
+        return self._slot.states
+
+    @property
     def max_undone(self) -> int:
         """The most drafted tokens that can be taken back without feeding any again."""
         return self._context.num_snapshots + 1 - len(self.pending) if self.rewinds else 1 << 30
@@ -73,9 +95,12 @@ class Track:
             if not self._num_known <= start < self._first_step:
                 size = min(size, LLAMA_ATTENTION.largest_batch)
         places = list(range(start, start + size))
-        return Part(self.pending[:size], places, [[self._slot.id]] * size, start, size)
+        return Part(
+            self.pending[:size], places, [[self._slot.id]] * size, start, size, tapped=self._tapped
+        )
 
     def note_read(self, chunk: Part) -> None:
+        self._slot.states += list(self.latest_states)
         self._slot.extend(chunk.tokens)
         del self.pending[: len(chunk.tokens)]
         self.is_reading = len(self.pending) > 1
@@ -102,12 +127,16 @@ class Track:
             len(self.pending) + draft.size,
             draft.size - first_output,
             first_output,
+            self._tapped,
         )
 
     def keep(self, path: Sequence[int], tokens: Sequence[int]) -> None:
         """Append the picked tokens, of which the first were the nodes in `path`."""
         assert self._branches is not None, "a step was staged"
         context, slot, num_nodes = self._context, self._slot, self._branches.size
+        if self.tap:  # Also of those that are fed again.
+            rows = [*range(len(self.pending)), *(len(self.pending) + node for node in path)]
+            slot.states[slot.length :] = self.latest_states[rows]
         # Where attention sums in cell order, only the first branch can stay and remain exact.
         in_place = num_in_place(path)
         if in_place < len(path) and self.keeps_branches:
@@ -131,6 +160,10 @@ class Track:
             self._context.truncate(0, self._slot.id)
             self._slot.length, self._slot.writers, self.pending = 0, [(-1, 0)], []
         self._slots.give_back(self._slot, self.pending)
+
+    @property
+    def _tapped(self) -> "Track | None":
+        return self if self.tap else None
 
     def _undo_step(self) -> None:
         if self._checkpoint is None:

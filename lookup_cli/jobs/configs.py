@@ -2,25 +2,21 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lookup_base.errors import InputError, UsageError
+from lookup_base.errors import UsageError
 from lookup_cli.config.capacity import Plan, plan_for
 from lookup_cli.corpus.settings import Input
 from lookup_cli.corpus.text import read_small_text
 from lookup_cli.drafting.catalog import USUAL_DRAFT
 from lookup_cli.drafting.settings import Speculation, flag_of
-from lookup_cli.jobs.draft_choice import find_draft_model
 from lookup_cli.llama.opening import open_tokenizer
 from lookup_cli.llama.settings import Engine, layers_of, round_context
-from lookup_cli.models.hub import fetch_model, looks_like_a_repository
-from lookup_cli.models.local import model_file
+from lookup_cli.models.hub import looks_like_a_repository
 
 if TYPE_CHECKING:
     from lookup_cli.config.fields import Config
-    from lookup_cli.llama.tokenizer import Tokenizer
 
 
 def load_config(argument: str) -> "Config":
@@ -83,33 +79,9 @@ def plan_run(
     )
     if not speculation.uses_draft_model:
         return speculation, plan
-    if speculation.draft_model == "auto" and not _exists(Path("auto")):
-        return _with_found_draft_model(speculation, main), plan
-    if speculation.draft_repo:
-        path = fetch_model(speculation.draft_repo, offline=offline)
-        speculation = replace(speculation, draft_repo=None, draft_model=str(path))
-    if speculation.draft_model is None:
-        raise UsageError("--spec-type draft-model needs a draft model; give -md FILE or -hfd REPO")
-    helper = open_tokenizer(path := model_file(Path(speculation.draft_model)))
-    speculation = replace(speculation, draft_model=str(path))
-    if helper.vocabulary.fingerprint != main.vocabulary.fingerprint:
-        raise InputError(
-            f"{speculation.draft_model}: cannot draft for {model}: "
-            f"its tokenizer is that of {helper.vocabulary}, not of {main.vocabulary}"
-        )
-    return speculation, plan
+    from lookup_cli.jobs.draft_choice import with_draft_file
 
-
-def _with_found_draft_model(speculation: Speculation, main: "Tokenizer") -> Speculation:
-    log = logging.getLogger("lookup")
-    if found := find_draft_model(main):
-        log.info(f"-md auto: drafting with {found.name} ({found.path}).")
-        return replace(speculation, draft_model=str(found.path))
-    cause = "-md auto: no model here has the same tokenizer and at most a third of the size"
-    if (alone := replace(speculation, draft_model=None)).uses_draft_model:
-        raise InputError(f"{cause}; fetch one with -hfd REPO")
-    log.warning(f"{cause}, so none is used.")
-    return alone
+    return with_draft_file(speculation, main, offline=offline), plan
 
 
 def step_warnings(plan: Plan, engine: Engine) -> list[str]:

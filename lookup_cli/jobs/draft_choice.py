@@ -1,35 +1,105 @@
-"""`-md auto`: a draft model from among those on this machine."""
+"""Which draft model or head a run uses, checked against the main model before weights load."""
 
 import contextlib
+import logging
 import math
+import os
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lookup_base.errors import InputError
+from lookup_base.errors import InputError, UsageError
+from lookup_cli.drafting.settings import Speculation
+from lookup_cli.llama.heads import NAMES, HeadFacts, check_fit, head_in
 from lookup_cli.llama.opening import open_tokenizer
 from lookup_cli.llama.shards import weights_size
-from lookup_cli.models.local import LocalModel, local_models
+from lookup_cli.models.hub import fetch_model
+from lookup_cli.models.local import LocalModel, local_models, model_file
 
 if TYPE_CHECKING:
     from lookup_cli.llama.tokenizer import Tokenizer
 
 # Of the main model's size, which is about what a step costs on a CPU.
 _MAX_SHARE, _BEST_SHARE = 1 / 3, 1 / 15
-_HEADS = ("eagle3", "dflash", "dspark")
+_log = logging.getLogger("lookup")
 
 
-def find_draft_model(main: "Tokenizer") -> LocalModel | None:
-    path = main.model.path
-    size = weights_size(path)
-    small = [model for model in local_models(path.parent) if model.size <= _MAX_SHARE * size]
+def with_draft_file(speculation: Speculation, main: "Tokenizer", *, offline: bool) -> Speculation:
+    """`draft_model` comes back as a local file, or as None for the model's own MTP layers."""
+    if speculation.draft_model == "auto" and not os.path.lexists("auto"):
+        return _with_found(speculation, main)
+    if speculation.draft_repo:
+        path = fetch_model(speculation.draft_repo, offline=offline)
+    elif speculation.draft_model:
+        path = model_file(Path(speculation.draft_model))
+    elif head_of(speculation, main.model.path):
+        return speculation
+    elif kind := speculation.method.head:
+        raise InputError(
+            f"{main.model.path}: has no {NAMES[kind]} head of its own; give -md FILE or -hfd REPO"
+        )
+    else:
+        raise UsageError("--spec-type draft-model needs a draft model; give -md FILE or -hfd REPO")
+    return _checked(speculation, path, main)
+
+
+def head_of(speculation: Speculation, model: Path | None) -> HeadFacts | None:
+    path = speculation.draft_model or model
+    head = head_in(Path(path)) if path else None
+    return head if head and speculation.uses_head(head.kind, is_alone=head.is_alone) else None
+
+
+def _checked(speculation: Speculation, path: Path, main: "Tokenizer") -> Speculation:
+    speculation, model = (
+        replace(speculation, draft_repo=None, draft_model=str(path)),
+        main.model.path,
+    )
+    head, other = head_in(path), open_tokenizer(path)
+    if head and head.is_alone and speculation.spec_type == "draft-model":
+        speculation = replace(speculation, spec_type=f"draft-{head.kind}")
+    if (kind := speculation.method.head) and not (head and head.kind == kind):
+        raise InputError(f"{path}: cannot draft for {model}: it is no {NAMES[kind]} head")
+    if head and (kind or head.is_alone):
+        check_fit(head, model)
+    if other.vocabulary.fingerprint != main.vocabulary.fingerprint:
+        raise InputError(
+            f"{path}: cannot draft for {model}: "
+            f"its tokenizer is that of {other.vocabulary}, not of {main.vocabulary}"
+        )
+    return speculation
+
+
+def _with_found(speculation: Speculation, main: "Tokenizer") -> Speculation:
+    alone = replace(speculation, draft_model=None)
+    if head_of(alone, main.model.path):
+        _log.info("-md auto: drafting with the model's own MTP layers.")
+        return alone
+    for model in _candidates(main.model.path):
+        with contextlib.suppress(InputError):
+            found = _checked(speculation, model.path, main)
+            if not _is_for_embeddings(open_tokenizer(model.path)):
+                _log.info(f"-md auto: drafting with {model.name} ({model.path}).")
+                return found
+    cause = "-md auto: no head here fits, and no model with its tokenizer has a third of its size"
+    if alone.uses_draft_model:
+        raise InputError(f"{cause}; fetch one with -hfd REPO")
+    _log.warning(f"{cause}, so none is used.")
+    return alone
+
+
+def _candidates(path: Path) -> list[LocalModel]:
+    """Heads come first, and of those the ones beside the model."""
+    size, heads, small = weights_size(path), [], []
+    for model in local_models(path.parent):
+        with contextlib.suppress(InputError):
+            if (head := head_in(model.path)) and head.is_alone:
+                heads.append(model)
+            elif model.size <= _MAX_SHARE * size:
+                small.append(model)
     small.sort(key=lambda model: (abs(math.log(model.size / size / _BEST_SHARE)), model.name))
-    return next((model for model in small if _can_draft(model, main)), None)
+    return heads + small
 
 
-def _can_draft(model: LocalModel, main: "Tokenizer") -> bool:
-    with contextlib.suppress(InputError):
-        other = open_tokenizer(model.path)
-        architecture = other.model.metadata("general.architecture")
-        is_for_embeddings = other.model.metadata(f"{architecture}.pooling_type") not in (None, "0")
-        is_whole_model = architecture not in _HEADS and not is_for_embeddings
-        return is_whole_model and other.vocabulary.fingerprint == main.vocabulary.fingerprint
-    return False
+def _is_for_embeddings(tokenizer: "Tokenizer") -> bool:
+    metadata = tokenizer.model.metadata
+    return metadata(f"{metadata('general.architecture')}.pooling_type") not in (None, "0")

@@ -19,7 +19,7 @@ from lookup_cli.llama import exactness
 from lookup_cli.llama.exactness import Exactness
 from lookup_cli.llama.machine import FreeCores, free_memory
 from lookup_cli.llama.native import llama
-from lookup_cli.llama.native_context import can_read_graphs, ggml, new_context, operations
+from lookup_cli.llama.native_context import Role, can_read_graphs, ggml, new_context, operations
 from lookup_cli.llama.settings import USUAL_CONTEXT, Engine, layers_of
 
 LLAMA = "llama"
@@ -60,7 +60,7 @@ class Backend:
         )  # It watches while the model loads, to know by the first step.
         self.isa = own_kernels_for(engine)
         self.cell_size = 0  # A token's bytes in the KV cache, where our kernels have looked.
-        self._weights: Claims | None = None
+        self._weights: list[Claims] = []
 
     @property
     def name(self) -> str:
@@ -84,26 +84,27 @@ class Backend:
         else:
             self._prepare_llamas_kernels()
 
-    def take_weights(self, model: int, path: Path) -> None:
+    def take_weights(self, model: int, path: Path, role: Role | None = None) -> None:
         """Pack what the loaded model multiplies by. A small context shows what that is."""
         if not self.isa:
             return
         small = replace(self._engine, batch_size=2, ubatch_size=2)
         try:
-            context = new_context(model, path, small, _TRIAL_CONTEXT, 1)
+            context = new_context(model, path, small, _TRIAL_CONTEXT, 1, role)
         except InputError:
             return  # Its tokenizer still works, and a real context will give the cause.
         try:
             uses = survey.multiplied_weights(ggml, operations(context))
-            self.cell_size = sum(_cell_sizes(context).values())
+            self.cell_size = self.cell_size or sum(_cell_sizes(context).values())
         finally:
             llama.llama_free(context)
-        claims = Claims(ggml, self.isa)
+        # A head shares some weights with its model, which has packed them already.
+        claims, uses = Claims(ggml, self.isa), [use for use in uses if not use.weights.claim]
         tuned = [use for use in uses if claims.can_pack(use.weights) and not use.as_a_view]
         # A mapped file's pages come back if they are needed. Others would be lost.
         spent = [use.weights for use in tuned if _is_mapped(use.weights) or not use.elsewhere]
         added = sum(claims.packed_size(use.weights) for use in tuned if _is_mapped(use.weights))
-        if not self._has_room(model, added):
+        if not role and not self._has_room(model, added):
             self.isa = None
             self._prepare_llamas_kernels()
             return
@@ -114,7 +115,7 @@ class Backend:
         if self._engine.mlock and not claims.lock(general):
             _log.warning("--mlock: the system refused to lock the weights; raise `ulimit -l`.")
         _note_slow_prompts(general, [use.weights for use in uses])
-        self._weights = claims
+        self._weights.append(claims)
         Backend._has_loaded_weights = True
 
     def take_cache(self, context: int) -> Claims | None:

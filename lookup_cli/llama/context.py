@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from lookup_base.errors import InputError, UsageError
 from lookup_cli.llama.gguf_model import GgufModel
 from lookup_cli.llama.native import first_error, llama
-from lookup_cli.llama.native_context import HAS_OPENMP, new_context
+from lookup_cli.llama.native_context import HAS_OPENMP, Role, new_context
 from lookup_cli.llama.settings import Engine
 from lookup_cli.llama.thread_pool import ThreadPool
 
@@ -21,28 +21,36 @@ _STATE_ONLY = llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
 
 class Context:
-    def __init__(self, model: GgufModel, engine: Engine, size: int, num_sequences: int) -> None:
-        self.model = model
-        self._handle = new_context(model.handle, model.path, engine, size, num_sequences)
+    def __init__(
+        self,
+        model: GgufModel,
+        engine: Engine,
+        size: int,
+        num_sequences: int,
+        role: Role | None = None,
+    ) -> None:
+        self.model, self.is_recurrent = model, model.is_recurrent and not role
+        self.handle = new_context(model.handle, model.path, engine, size, num_sequences, role)
         most = max(engine.num_threads, engine.num_batch_threads)
-        self._pool = None if HAS_OPENMP else ThreadPool(self._handle, most)
-        weakref.finalize(self, _free, self._handle, model, self._pool).atexit = False
-        self._memory = llama.llama_get_memory(self._handle)
-        self._claims = model.backend.take_cache(self._handle)
-        self.exactness = model.backend.exactness_of(self._handle)
+        self._pool = None if HAS_OPENMP else ThreadPool(self.handle, most)
+        weakref.finalize(self, _free, self.handle, model, self._pool).atexit = False
+        self._memory = llama.llama_get_memory(self.handle)
+        self._claims = model.backend.take_cache(self.handle)
+        self.exactness = model.backend.exactness_of(self.handle)
         self.threads = self._most_threads = (engine.num_threads, engine.num_batch_threads)
         # Only where no result depends on the number of threads.
         self._yields_cores = self.exactness.keeps_branches and not engine.has_chosen_threads
 
-        self.num_sequences: int = llama.llama_n_seq_max(self._handle)
+        self.num_sequences: int = llama.llama_n_seq_max(self.handle)
         self.size = size
-        self.num_snapshots: int = llama.llama_n_rs_seq(self._handle)
-        self.max_batch: int = llama.llama_n_batch(self._handle)
-        self.prompt_batch: int = llama.llama_n_ubatch(self._handle)
+        self.num_snapshots: int = llama.llama_n_rs_seq(self.handle)
+        self.max_batch: int = llama.llama_n_batch(self.handle)
+        self.prompt_batch: int = llama.llama_n_ubatch(self.handle)
         self.vocabulary_size: int = llama.llama_vocab_n_tokens(
             llama.llama_model_get_vocab(model.handle)
         )
         self.num_decoded = 0
+        self._exposed: set[int | None] = set()
         self._allocate_batch()
 
     def decode(
@@ -74,18 +82,34 @@ class Context:
         self._batch.n_tokens = size
         if self._yields_cores:
             self._fit_threads()
-        if status := llama.llama_decode(self._handle, self._batch):
+        if status := llama.llama_decode(self.handle, self._batch):
             cause = "its context is full" if status == 1 else first_error()
             raise InputError(f"{self.model.path}: a step failed: {cause}")
         self.num_decoded += size
         if not num_outputs:
-            llama.llama_synchronize(self._handle)
+            llama.llama_synchronize(self.handle)
             return np.empty((0, self.vocabulary_size), np.float32)
-        address = ctypes.addressof(llama.llama_get_logits(self._handle).contents)
-        # One fixed array type: ctypes would keep a new class for each size, for ever.
-        buffer: Any = _AnyLogits.from_address(address)
-        flat = np.frombuffer(buffer, np.float32, num_outputs * self.vocabulary_size)
-        return flat.reshape(num_outputs, -1)
+        return float_rows(llama.llama_get_logits(self.handle), num_outputs, self.vocabulary_size)
+
+    def expose(self, layer: int | None) -> None:
+        """From now on keep a layer's input for each token. None is the state after the last."""
+        if layer not in self._exposed:
+            self._exposed.add(layer)
+            if self._is_past_the_last(layer):
+                llama.llama_set_embeddings_nextn(self.handle, True, False)
+            else:
+                llama.llama_set_embeddings_layer_inp(self.handle, layer, True)
+
+    def exposed(self, layer: int | None, num_tokens: int) -> NDArray[np.float32]:
+        """A view of those states for the last decode's first tokens."""
+        if self._is_past_the_last(layer):
+            width = llama.llama_model_n_embd_out(self.model.handle)
+            return float_rows(llama.llama_get_embeddings_nextn(self.handle), num_tokens, width)
+        start = llama.llama_get_embeddings_layer_inp(self.handle, layer)
+        return float_rows(start, num_tokens, llama.llama_model_n_embd(self.model.handle))
+
+    def _is_past_the_last(self, layer: int | None) -> bool:
+        return layer in (None, llama.llama_model_n_layer(self.model.handle))
 
     def truncate(self, length: int, sequence: int = 0) -> bool:
         """Cut a sequence short. A running state refuses, unless it has a snapshot from there."""
@@ -99,7 +123,7 @@ class Context:
             return False
         # Cells that have left a sliding window may have been written over.
         window = llama.llama_model_n_swa(self.model.handle)
-        if not window or self.model.is_recurrent:
+        if not window or self.is_recurrent:
             return True
         return llama.llama_memory_seq_pos_min(self._memory, sequence) <= max(0, length - window + 1)
 
@@ -117,14 +141,14 @@ class Context:
 
     def save_state(self) -> State:
         """Copy the running state of sequence 0, without its KV cache."""
-        size = llama.llama_state_seq_get_size_ext(self._handle, 0, _STATE_ONLY)
+        size = llama.llama_state_seq_get_size_ext(self.handle, 0, _STATE_ONLY)
         state = (ctypes.c_uint8 * size)()
-        if llama.llama_state_seq_get_data_ext(self._handle, state, size, 0, _STATE_ONLY) != size:
+        if llama.llama_state_seq_get_data_ext(self.handle, state, size, 0, _STATE_ONLY) != size:
             raise InputError(f"{self.model.path}: cannot save its state: {first_error()}")
         return state
 
     def restore_state(self, state: State) -> None:
-        if not llama.llama_state_seq_set_data_ext(self._handle, state, len(state), 0, _STATE_ONLY):
+        if not llama.llama_state_seq_set_data_ext(self.handle, state, len(state), 0, _STATE_ONLY):
             raise InputError(f"{self.model.path}: cannot restore its state: {first_error()}")
 
     @property
@@ -136,7 +160,7 @@ class Context:
         free = self.model.backend.free_cores.count()
         threads = (min(free, self._most_threads[0]), min(free, self._most_threads[1]))
         if threads != self.threads:
-            llama.llama_set_n_threads(self._handle, *threads)
+            llama.llama_set_n_threads(self.handle, *threads)
             self.threads = threads
 
     def _allocate_batch(self) -> None:
@@ -159,7 +183,13 @@ class Context:
             setattr(self._batch, name, array.ctypes.data_as(types[name]))
 
 
-_AnyLogits = ctypes.c_float * (1 << 36)
+# One fixed array type: ctypes would keep a new class for each size, for ever.
+_AnyFloats = ctypes.c_float * (1 << 36)
+
+
+def float_rows(start: Any, num_rows: int, width: int) -> NDArray[np.float32]:
+    buffer: Any = _AnyFloats.from_address(ctypes.addressof(start.contents))
+    return np.frombuffer(buffer, np.float32, num_rows * width).reshape(num_rows, width)
 
 
 def _free(handle: object, _model: GgufModel, pool: ThreadPool | None) -> None:

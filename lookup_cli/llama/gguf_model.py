@@ -4,11 +4,15 @@ import ctypes
 import os
 import weakref
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lookup_base.errors import InputError, blaming
 from lookup_cli.llama.native import first_error, forget_errors, in_thread, llama
 from lookup_cli.llama.settings import Engine
 from lookup_cli.llama.shards import weights_size
+
+if TYPE_CHECKING:
+    from lookup_cli.llama.native_context import Role
 
 
 def file_identity(path: Path) -> tuple[object, ...]:
@@ -18,8 +22,10 @@ def file_identity(path: Path) -> tuple[object, ...]:
 
 
 class GgufModel:
-    def __init__(self, path: Path, engine: Engine | None = None) -> None:
-        """Without `engine`, load the vocabulary alone."""
+    def __init__(
+        self, path: Path, engine: Engine | None = None, role: "Role | None" = None
+    ) -> None:
+        """Without `engine`, load the vocabulary alone. With `role`, only its head will run."""
         self.path, self.identity = path, file_identity(path)
         with blaming(path, "read the model"), path.open("rb") as file:
             if file.read(4) != b"GGUF":
@@ -27,9 +33,13 @@ class GgufModel:
         params = llama.llama_model_default_params()
         params.vocab_only = engine is None
         if engine:
-            from lookup_cli.llama import offloading
+            from lookup_cli.llama import heads, offloading
             from lookup_cli.llama.backend import Backend  # A tokenizer needs no compiler.
 
+            self.head = heads.head_in(path)
+            if self.head and self.head.is_alone and not role:
+                raise InputError(f"{path}: is a draft head, not a model; give it as -md")
+            params.load_mtp = bool(self.head)
             self.backend = Backend(engine)
             self.backend.configure(params)
             if (
@@ -48,7 +58,7 @@ class GgufModel:
             raise InputError(f"{path}: cannot load the model: {first_error()}{hint}")
         weakref.finalize(self, llama.llama_model_free, self.handle).atexit = False
         if engine:
-            self.backend.take_weights(self.handle, path)
+            self.backend.take_weights(self.handle, path, role)
 
     def metadata(self, key: str) -> str | None:
         size = llama.llama_model_meta_val_str(self.handle, key.encode(), None, 0)

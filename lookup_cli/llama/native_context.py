@@ -4,6 +4,7 @@ import ctypes
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from lookup_base.errors import InputError
 from lookup_cli.kernels.ggml import Ggml, Tensor
@@ -12,6 +13,7 @@ from lookup_cli.llama.settings import CACHE_TYPES, Engine
 
 ggml = Ggml(llama.llama_cpp._lib._name)
 
+EAGLE3, MTP = "eagle3", "mtp"
 _FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
 _RESERVE_GRAPH = "_Z19llama_graph_reserveP13llama_contextjjj"
 _HARD_PAUSE = 2
@@ -23,7 +25,16 @@ if HAS_OPENMP:
     os.register_at_fork(before=lambda: ggml.library.omp_pause_resource_all(_HARD_PAUSE))
 
 
-def new_context(model: int, path: Path, engine: Engine, size: int, num_sequences: int) -> int:
+class Role(NamedTuple):
+    """That of a draft head."""
+
+    kind: str
+    lender: int | None  # A context of the main model, if the head borrows its weights.
+
+
+def new_context(
+    model: int, path: Path, engine: Engine, size: int, num_sequences: int, role: Role | None = None
+) -> int:
     """The caller frees it."""
     params = llama.llama_context_default_params()
     params.n_ctx = size
@@ -37,9 +48,12 @@ def new_context(model: int, path: Path, engine: Engine, size: int, num_sequences
     params.kv_unified = True  # Trees need it, and so do logits that equal plain decoding's.
     params.swa_full = True  # Without it, a deep rollback succeeds and gives wrong logits.
     params.no_perf = True
-    if llama.llama_model_is_hybrid(model) and params.n_ubatch > 2 * _SNAPSHOTS:
+    if role:
+        params.ctx_other = role.lender
+        params.ctx_type = llama.LLAMA_CONTEXT_TYPE_MTP if role.kind == MTP else params.ctx_type
+    elif llama.llama_model_is_hybrid(model) and params.n_ubatch > 2 * _SNAPSHOTS:
         params.n_rs_seq = _SNAPSHOTS  # llama.cpp keeps none where the architecture lacks them.
-    if llama.llama_model_has_encoder(model) or llama.llama_model_is_diffusion(model):
+    if not role and (llama.llama_model_has_encoder(model) or llama.llama_model_is_diffusion(model)):
         raise InputError(f"{path}: is not a model that generates token by token")
     forget_errors()
     context: int = in_thread(lambda: llama.llama_init_from_model(model, params))

@@ -13,6 +13,7 @@ from lookup_cli.llama.shards import shards
 
 # Files that go beside a model: vision projectors, draft heads, and importance matrices.
 _COMPANIONS = re.compile("mmproj|imatrix|(mtp|eagle3|dflash|dspark)-")
+_HEADS = re.compile("(mtp|eagle3)-")
 _REFERENCE = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]*)?")
 _CONVERTED_QUANT = "Q8_0"
 _DOWNLOADED_QUANT, _SECOND_CHOICE = "Q4_K_M", "Q8_0"
@@ -47,8 +48,9 @@ def fetch_model(reference: str, file: str | None = None, *, offline: bool = Fals
         names = _local_files(repo) if offline else _remote_files(repo)
         if offline and not names:
             raise InputError(f"-hf {reference}: is not downloaded yet, and --offline forbids it")
-        if file or model_files(names):
+        if file or model_files(names) or head_files(names):
             wanted = shards(_choose(reference, names, file, quant))
+            _note_head(repo, names, wanted[0])
             _log.info(f"Fetching {wanted[0]} from {repo}.")
             return _download(repo, wanted, offline) / wanted[0]
         return _convert(
@@ -93,7 +95,24 @@ def model_files(names: list[str]) -> list[str]:
     ]
 
 
+def head_files(names: list[str]) -> list[str]:
+    return [name for name in sorted(names) if name.endswith(".gguf") and _head_kind(name)]
+
+
+def _head_kind(name: str) -> str | None:
+    found = _HEADS.search(Path(name).name)
+    return found[1] if found else None
+
+
+def _note_head(repo: str, names: list[str], chosen: str) -> None:
+    if (heads := head_files(names)) and chosen not in heads:
+        kind = _head_kind(heads[0])
+        _log.info(f"{repo} has a draft head too, for more speed. -hfd {repo}:{kind} fetches it.")
+
+
 def _with_quant(names: list[str], quant: str) -> list[str]:
+    if heads := [name for name in head_files(names) if _head_kind(name) == quant.lower()]:
+        return sorted(heads, key=lambda name: _SECOND_CHOICE not in name.upper())
     pattern = re.compile(rf"(?<![a-z0-9]){re.escape(quant)}[.-]", re.IGNORECASE)
     return [name for name in model_files(names) if pattern.search(name)]
 
@@ -104,8 +123,9 @@ def _choose(reference: str, names: list[str], file: str | None, quant: str) -> s
     else:
         matches = _with_quant(names, quant or _DOWNLOADED_QUANT)
         matches += [] if quant else _with_quant(names, _SECOND_CHOICE) + model_files(names)
+        matches += [] if quant else head_files(names)
     if not matches:
-        listed = ", ".join(model_files(names)) or "no GGUF"
+        listed = ", ".join(model_files(names) + head_files(names)) or "no GGUF"
         raise InputError(f"-hf {reference}: has no {file or quant}; it has {listed}")
     return matches[0]
 

@@ -14,7 +14,7 @@ import platformdirs
 from lookup_base.errors import blaming
 from lookup_base.folders import user_cache_folder
 from lookup_cli.llama.shards import shards, weights_size
-from lookup_cli.models.hub import hub_caches, model_files
+from lookup_cli.models.hub import head_files, hub_caches, model_files
 
 OURS, HUB = "lookup", "Hugging Face"
 _HEADER = struct.Struct("<4sIQ")  # Magic, version, and the number of tensors.
@@ -78,7 +78,7 @@ def remove(model: LocalModel) -> None:
 
 def _in_folder(folder: Path, place: str) -> Iterator[LocalModel]:
     with contextlib.suppress(OSError):
-        for name in model_files(os.listdir(folder)):
+        for name in model_files(names := os.listdir(folder)) + head_files(names):
             yield LocalModel(name, folder / name, place)
 
 
@@ -96,7 +96,7 @@ def _in_hub(cache: Path) -> Iterator[LocalModel]:
             for revision in sorted(repo.revisions, key=lambda revision: -revision.last_modified):
                 folder = revision.snapshot_path
                 names = [file.file_path.relative_to(folder).as_posix() for file in revision.files]
-                for name in model_files(names):
+                for name in model_files(names) + head_files(names):
                     yield LocalModel(f"{repo.repo_id}/{name}", folder / name, HUB)
 
 

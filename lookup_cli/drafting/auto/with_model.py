@@ -1,4 +1,4 @@
-"""`auto` with a draft model, which is asked about the doubtful nodes of the n-grams' tree.
+"""`auto` with a draft model or a head, which is asked about doubtful nodes of the n-grams' tree.
 
 A pass of the model reads several nodes at once. The tree is then planned again with what it said,
 and passes go on while the doubt that is left is worth their time.
@@ -53,6 +53,8 @@ class AutoWithModel(AutoDrafter):
         draft = super().propose(limits)
         if self._is_napping or not min(limits.max_depth, self._max_depth):
             return draft
+        if not self._view.can_explore(limits.states):
+            return draft
         seconds = self._model.seconds(self._view.length)
         pass_cost, token_cost = (part / limits.plain_seconds for part in seconds)
         guesses, saving = self._worth_asking(pass_cost, token_cost)
@@ -61,7 +63,7 @@ class AutoWithModel(AutoDrafter):
             return draft
         self._alone, self._alone_rate = draft.edges(), self.rate
         spent = 0.0
-        with self._view.explore(_MAX_ASKED) as exploring:
+        with self._view.explore(_MAX_ASKED, limits.states) as exploring:
             while guesses and (num_asked := self._ask(exploring, guesses)):
                 spent += pass_cost + token_cost * (num_asked - 1)
                 self._plan(limits, spent)
@@ -87,6 +89,11 @@ class AutoWithModel(AutoDrafter):
         tree = self._tree
         drafted = np.append(0, tree.chosen[: self._draft.size])
         unasked = drafted[tree.guesses[drafted, planner.OPINION] == NOT_ASKED]
+        if self._model.reads_states:
+            parents = tree.guesses[unasked, planner.PARENT]
+            unasked = unasked[
+                (unasked == 0) | (tree.guesses[parents, planner.OPINION] != NOT_ASKED)
+            ]
         unasked = unasked[: _MAX_ASKED - self._asked.size]
         if not len(unasked):
             return [], 0.0

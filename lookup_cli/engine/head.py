@@ -1,0 +1,73 @@
+"""An EAGLE-3 or MTP head, as its drafters use it.
+
+It reads each token with the main model's state from the token before. After a drafted token there
+is no such state yet, so it reads its own.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from cache_formats.tables import Tokens
+from lookup_cli.drafting.interfaces import ROOT, Draft, States
+from lookup_cli.engine.helper import Exploring, Helper
+from lookup_cli.engine.runner import Pricing, Runner
+from lookup_cli.engine.track import Track
+from lookup_cli.llama.head_context import HeadContext
+from lookup_cli.llama.logits import NodeLogits
+from lookup_cli.llama.native_context import MTP
+
+
+class Head(Helper):
+    reads_states = True
+
+    @property
+    def tap(self) -> HeadContext:
+        assert isinstance(self._runner.context, HeadContext)
+        return self._runner.context
+
+    @contextlib.contextmanager
+    def after(self, tokens: Tokens, states: States) -> Iterator[Exploring]:
+        runner, context, first_token = self._runner, self.tap, int(tokens[0])
+        if context.facts.kind == MTP:
+            states = [np.zeros(context.width, np.float32), *states]
+        else:  # EAGLE-3 leaves out the token that has no state before it.
+            tokens = tokens[1:]
+        runner.slots.capacity = self._num_users()
+        track = Track(runner.slots, tokens, kind=first_token)
+        try:
+            while track.is_reading:
+                chunk = track.next_chunk(context.prompt_batch)
+                context.inputs[: len(chunk.tokens)] = states[chunk.length : chunk.num_held]
+                runner.run([chunk])
+                track.note_read(chunk)
+            exploring = _HeadExploring(runner, track, self._pricing, context, states)
+            yield exploring
+            exploring.keep_trunk()
+        finally:
+            track.close()
+
+
+class _HeadExploring(Exploring):
+    def __init__(
+        self, runner: Runner, track: Track, pricing: Pricing, context: HeadContext, states: States
+    ) -> None:
+        super().__init__(runner, track, pricing)
+        self._context = context
+        self._carried = list(states[track.length - len(track.pending) : track.length])
+        self._after: list[np.ndarray] = []  # The root's own state, and then each node's.
+
+    def evaluate(self, draft: Draft) -> NodeLogits:
+        """A node's parent must have been evaluated by an earlier call."""
+        parents = draft.parents[max(0, len(self._after) - 1) : draft.size]
+        inputs = self._carried + [self._after[parent - ROOT] for parent in parents]
+        self._context.inputs[: len(inputs)], self._carried = inputs, []
+        logits = super().evaluate(draft)
+        self._after += list(self._context.outputs(draft.size + 1 - len(self._after)))
+        return logits
+
+    def keep_trunk(self) -> None:
+        """None of it: those tokens are read again, with the main model's states."""
+        if self._after:
+            self._track.keep([], [])

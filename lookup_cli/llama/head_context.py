@@ -1,0 +1,62 @@
+"""A draft head's context: each token comes with a hidden state, and leaves one."""
+
+import ctypes
+from dataclasses import replace
+
+import numpy as np
+
+from lookup_base.errors import InputError
+from lookup_cli.llama.context import Context, float_rows
+from lookup_cli.llama.gguf_model import GgufModel
+from lookup_cli.llama.heads import HeadFacts
+from lookup_cli.llama.logits import Floats
+from lookup_cli.llama.native import first_error, llama
+from lookup_cli.llama.native_context import MTP, Role
+from lookup_cli.llama.settings import Engine
+
+
+class HeadContext(Context):
+    def __init__(
+        self, main: GgufModel, facts: HeadFacts, engine: Engine, size: int, num_sequences: int
+    ) -> None:
+        self.facts = facts
+        # The head reaches the main model's weights through a context, which must outlive it.
+        small = replace(engine, batch_size=2, ubatch_size=2)
+        self._lender = Context(main, small, 256, 1) if facts.borrows else None
+        role = Role(facts.kind, self._lender.handle if self._lender else None)
+        if facts.path == main.path:
+            model = main
+            main.backend.take_weights(main.handle, main.path, role)
+        else:
+            model = GgufModel(facts.path, engine, role)
+        super().__init__(model, engine, size, num_sequences, role)
+        self.width: int = llama.llama_model_n_embd_out(model.handle)
+        self.inputs = np.zeros((self.max_batch, self.width), np.float32)  # For the next decode.
+        self._batch.embd = self.inputs.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+        llama.llama_set_embeddings_nextn(self.handle, True, True)
+
+    def outputs(self, count: int) -> Floats:
+        """The states after those tokens of the last decode whose logits were wanted."""
+        return float_rows(llama.llama_get_embeddings_nextn(self.handle), count, self.width).copy()
+
+    def prepare(self, main: Context) -> None:
+        """Have the main model give out the states that this head reads."""
+        for layer in self.facts.layers or [None]:
+            main.expose(layer)
+
+    def states(self, main: Context, rows: slice) -> Floats:
+        """What the head takes of these tokens of the main model's last decode."""
+        if self.facts.kind == MTP:
+            return main.exposed(None, rows.stop)[rows].copy()
+        features = np.hstack([main.exposed(layer, rows.stop)[rows] for layer in self.facts.layers])
+        starts = range(0, len(features), self.prompt_batch)
+        return np.vstack([self._fused(features[at : at + self.prompt_batch]) for at in starts])
+
+    def _fused(self, features: Floats) -> Floats:
+        batch, wanted = llama.llama_batch(), np.ones(len(features), np.int8)
+        batch.n_tokens = len(features)
+        batch.embd = features.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+        batch.logits = wanted.ctypes.data_as(ctypes.POINTER(ctypes.c_int8))
+        if llama.llama_encode(self.handle, batch):
+            raise InputError(f"{self.model.path}: a step failed: {first_error()}")
+        return self.outputs(len(features))

@@ -1,0 +1,73 @@
+"""A GGUF's header, read without loading the model or its vocabulary."""
+
+import ctypes
+import os
+import weakref
+from collections import Counter
+from ctypes import c_bool, c_char_p, c_int32, c_int64, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any
+
+from lookup_cli.llama.native import llama
+from lookup_cli.llama.native_context import ggml
+
+_INTEGERS, _TEXT, _ARRAY = (4, 5), 8, 9  # Among GGUF's types of value. The integers have 32 bits.
+
+
+class _Params(ctypes.Structure):
+    _fields_ = (("no_alloc", c_bool), ("context", c_void_p))
+
+
+class Header:
+    def __init__(self, handle: int) -> None:
+        self._handle = handle
+        weakref.finalize(self, ggml.function("gguf_free", None, c_void_p), handle).atexit = False
+        self.architecture = self._text("general.architecture")
+
+    @classmethod
+    def read(cls, path: Path) -> "Header | None":
+        opened = ggml.function("gguf_init_from_file", c_void_p, c_char_p, _Params)
+        handle = opened(os.fsencode(path), _Params(True, None))
+        return cls(handle) if handle else None
+
+    def numbers(self, key: str) -> list[int]:
+        """One number or a list of them. `{}` in the key stands for the architecture."""
+        index = self._find("key", key.format(self.architecture))
+        kind = self._get("kv_type", c_int32, index) if index >= 0 else None
+        if kind in _INTEGERS:
+            return [c_int32.from_address(self._get("val_data", c_void_p, index)).value]
+        if kind != _ARRAY or self._get("arr_type", c_int32, index) not in _INTEGERS:
+            return []
+        values = self._get("arr_data", ctypes.POINTER(c_int32), index)
+        return list(values[: self._get("arr_n", c_size_t, index)])
+
+    def number(self, key: str) -> int:
+        return next(iter(self.numbers(key)), 0)
+
+    def has_tensor(self, name: str) -> bool:
+        return self._find("tensor", name) >= 0
+
+    @property
+    def quantization(self) -> str | None:
+        """Its own word for it, or else the type that most of its bytes have."""
+        stated = self.numbers("general.file_type")
+        for name, value in vars(llama).items():
+            if name.startswith(("LLAMA_FTYPE_MOSTLY_", "LLAMA_FTYPE_ALL_")) and [value] == stated:
+                return str(name.split("_", 3)[3])
+        sizes: Counter[int] = Counter()
+        for tensor in range(ggml.function("gguf_get_n_tensors", c_int64, c_void_p)(self._handle)):
+            kind = self._get("tensor_type", c_int32, tensor)
+            sizes[kind] += self._get("tensor_size", c_size_t, tensor)
+        return ggml.type_name(sizes.most_common(1)[0][0]) if sizes else None
+
+    def _text(self, key: str) -> str:
+        index = self._find("key", key)
+        is_text = index >= 0 and self._get("kv_type", c_int32, index) == _TEXT
+        return self._get("val_str", c_char_p, index).decode(errors="replace") if is_text else ""
+
+    def _find(self, kind: str, name: str) -> int:
+        find = ggml.function(f"gguf_find_{kind}", c_int64, c_void_p, c_char_p)
+        return int(find(self._handle, name.encode()))
+
+    def _get(self, name: str, result: object, index: int) -> Any:
+        return ggml.function(f"gguf_get_{name}", result, c_void_p, c_int64)(self._handle, index)

@@ -1,0 +1,167 @@
+"""EAGLE-3 and MTP heads with random weights, on tiny models."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from servers import CHAT, Server, user
+from test_architectures import PROMPT, Scripted
+from tiny_models import Shape, write_eagle3, write_model
+
+from lookup_cli.drafting.interfaces import ROOT, Draft, Source
+from lookup_cli.drafting.settings import PLAIN, Speculation
+from lookup_cli.engine.answer import Answer
+from lookup_cli.engine.draft_files import DraftFiles
+from lookup_cli.engine.drafters import Drafters
+from lookup_cli.engine.loaded_model import LoadedModel
+from lookup_cli.engine.request import Request
+from lookup_cli.engine.session import Session
+from lookup_cli.llama.settings import Engine, Sampling
+
+PAIRS = {
+    "eagle3": lambda: (
+        write_model("a.gguf", "llama"),
+        write_eagle3("h.gguf", shape=Shape(width=32)),
+    ),
+    "eagle3 borrowing": lambda: (
+        write_model("a.gguf", "llama"),
+        write_eagle3("h.gguf", borrows=True),
+    ),
+    "eagle3 hybrid": lambda: (
+        write_model("a.gguf", "qwen35"),
+        write_eagle3("h.gguf", layers=(0, 1, 2)),
+    ),
+    "mtp hybrid": lambda: (write_model("a.gguf", "qwen35", mtp="inside"), None),
+    "mtp apart": lambda: (
+        write_model("a.gguf", "qwen35"),
+        write_model("h.gguf", "qwen35", mtp="alone"),
+    ),
+}
+GREEDY = Request(max_tokens=60, sampling=Sampling(temperature=0, ignore_eos=True))
+SEEDED = Request(max_tokens=60, sampling=Sampling(seed=1, ignore_eos=True))
+LINE = ("-p", "abcabc" * 3, "-n", 30, "--temp", 0, "-t", 1, "--check", "--json")
+
+
+def loaded(name, **engine):
+    main, head = PAIRS[name]()
+    speculation = Speculation(spec_type=f"draft-{name.split()[0]}", draft_model=head and str(head))
+    return LoadedModel(main, Engine(threads=1, **engine)), speculation
+
+
+def generate(model, speculation, request=GREEDY, prompt=PROMPT):
+    return Session(model, speculation, DraftFiles()).generate(prompt, request).finish()
+
+
+@pytest.mark.parametrize("name", PAIRS)
+@pytest.mark.parametrize("request_", [GREEDY, SEEDED], ids=["greedy", "seeded"])
+def test_chains_trees_and_auto_equal_plain(name, request_):
+    model, chain = loaded(name)
+    tree = replace(chain, draft_top_k=3, draft_steps=3, draft_verify_size=10)
+    plain = generate(model, PLAIN, request_).tokens
+    answers = [
+        generate(model, way, request_) for way in (chain, tree, replace(chain, spec_type="auto"))
+    ]
+    assert [answer.tokens for answer in answers] == [plain] * 3
+    assert 0 < answers[1].figures.num_accepted < answers[1].figures.num_drafted
+    assert answers[2].figures.drafted_by_source[Source.DRAFT_MODEL] > 0
+    assert (
+        answers[1].n_evaluated < 20 < answers[0].n_evaluated
+    )  # A prefix is reused with its states.
+
+
+class Watching(Scripted):
+    """Before each scripted draft, it notes the head's logits after the root and after a guess."""
+
+    def __init__(self, head, prompt, truth, script):
+        super().__init__(truth, script)
+        self.head, self.prompt, self.seen = head, list(prompt), {}
+
+    def propose(self, limits):
+        tokens, draft = np.array(self.prompt + self.truth[: self.done], np.int32), Draft(1)
+        with self.head.after(tokens, limits.states) as exploring:
+            first = exploring.evaluate(draft).logits(ROOT).copy()
+            draft.add(100, ROOT, Source.DRAFT_MODEL)
+            self.seen[len(tokens)] = np.array([first, exploring.evaluate(draft).logits(0)])
+        return super().propose(limits)
+
+
+@pytest.mark.parametrize("name", PAIRS)
+@pytest.mark.parametrize("kernels", ["auto", "llama"])
+def test_after_accepted_and_rejected_drafts_a_head_is_as_if_fresh(name, kernels):
+    model, speculation = loaded(name, kernels=kernels)
+    head, plain = model.draft_model(speculation), generate(model, PLAIN).tokens
+
+    def watched(prompt, request, truth):
+        watching = Watching(head, prompt, truth, [(2, 1), (0, 2), (5, 0), (1, 20), (0, 0)])
+        answer, drafters = Answer(len(prompt)), Drafters(lambda: watching, head.tap)
+        list(model.scheduler.chunks(model.start(prompt, request, answer, drafters, speculation)))
+        return watching.seen, answer
+
+    seen, answer = watched(PROMPT, GREEDY, plain)
+    assert answer.tokens == plain
+    assert 10 < answer.figures.num_accepted < answer.figures.num_drafted
+    for length, logits in seen.items():
+        head.forget()
+        model.runner.slots.clear()
+        prompt = np.array([*PROMPT, *plain][:length], np.int32)
+        fresh = watched(prompt, replace(GREEDY, max_tokens=1), [])[0][length]
+        np.testing.assert_allclose(logits, fresh, atol=0.05 if kernels == "llama" else 1e-3)
+
+
+def test_a_batch_a_chat_and_a_server(lookup, piped):
+    main, head = PAIRS["eagle3"]()
+    prompts = ["abc" * n + "de" for n in range(3, 9)]
+    Path("batch.jsonl").write_text("\n".join(json.dumps({"prompt": text}) for text in prompts))
+    flags = ("-md", head, "--spec-type", "draft-eagle3", "-t", 1, "--temp", 0, "-n", 20)
+    lines = lookup(
+        "-m", main, *flags, "--batch", "batch.jsonl", "-np", 4, "--check"
+    ).out.splitlines()
+    turns = piped(prompts[:2], *flags, "--check", "--json", model=main).json["turns"]
+    results = [*map(json.loads, lines), *turns]
+    assert [r["check"]["identical"] and r["n_drafted"] > 0 for r in results] == [True] * 8
+    assert turns[1]["n_prompt_evaluated"] < turns[1]["n_prompt"] / 2
+    with Server(main, *flags) as server:
+        answer = server.http.post(CHAT, json={"messages": user(prompts[0])}).json()
+    assert answer["choices"][0]["message"]["content"] == turns[0]["text"]
+    assert answer["timings"]["draft_n"] == turns[0]["n_drafted"]
+
+
+def test_settings_and_md_auto(lookup):
+    main, head = PAIRS["eagle3"]()
+    vllm = json.dumps({"method": "eagle3", "model": str(head), "num_speculative_tokens": 2})
+    edge = json.dumps({"draftingTopK": 2, "draftingStep": 2, "verifySize": 4})
+    own = write_model("own.gguf", "qwen35", mtp="inside")
+    for config, flags, expected in (
+        (vllm, ("-m", main), ["draft-eagle3", "eagle3", 192, 32]),
+        (edge, ("-m", main, "-md", head), ["draft-eagle3", "eagle3", 192, 32]),
+        ('{"method": "qwen3_next_mtp"}', ("-m", own), ["draft-mtp", "mtp", 64, 64]),
+    ):
+        facts = lookup("config", config, *flags, "--json").json
+        keys = ("method", "mode", "base_output_hidden_dim", "draft_hidden_size")
+        assert ([facts[key] for key in keys], facts["warnings"]) == (expected, [])
+        result = lookup(*flags, *LINE, "--speculative-config", config).json
+        assert result["check"]["identical"] and result["sources"]["draft_model"]["n_drafted"]
+    assert "drafting with h.gguf" in lookup("-m", main, *LINE, "-md", "auto").err
+    assert "own MTP layers" in lookup("-m", own, *LINE, "-md", "auto").err
+
+
+def test_a_head_that_does_not_fit_is_refused(lookup, model_path):
+    def refused(model, head, kind, *words):
+        flags = ("-md", head) if head else ()
+        outcome = lookup("-m", model, *flags, "--spec-type", kind, "-p", "a")
+        outcome.assert_refused(model, head or "", *words)
+
+    main, alone = write_model("a.gguf", "llama"), write_model("m.gguf", "qwen35", mtp="alone")
+    refused(main, write_eagle3("wide.gguf", main_width=128), "auto", "384", "192")
+    refused(main, write_eagle3("deep.gguf", layers=(0, 1, 9)), "draft-eagle3", "layers")
+    refused(main, write_eagle3("thin.gguf", shape=Shape(width=32), borrows=True), "auto", "borrow")
+    refused(main, write_eagle3("words.gguf", vocabulary=model_path), "auto", "tokenizer")
+    refused(write_model("g.gguf", "gemma3"), write_eagle3("h.gguf"), "auto", "gemma3")
+    refused(main, alone, "draft-mtp", "qwen35")
+    refused(main, "h.gguf", "draft-mtp", "no MTP head")
+    refused(main, main, "draft-eagle3", "no EAGLE-3 head")
+    refused(main, None, "draft-mtp", "no MTP head")
+    for head in (alone, "h.gguf"):
+        refused(head, None, "none", "-md")
