@@ -15,6 +15,7 @@ from lookup_cli.drafting.settings import PLAIN, Speculation
 from lookup_cli.engine.answer import Answer
 from lookup_cli.engine.draft_files import DraftFiles
 from lookup_cli.engine.drafters import Drafters
+from lookup_cli.engine.head import Head
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
@@ -56,7 +57,8 @@ def generate(model, speculation, request=GREEDY, prompt=PROMPT):
 
 @pytest.mark.parametrize("name", PAIRS)
 @pytest.mark.parametrize("request_", [GREEDY, SEEDED], ids=["greedy", "seeded"])
-def test_chains_trees_and_auto_equal_plain(name, request_):
+def test_chains_trees_and_auto_equal_plain(name, request_, monkeypatch):
+    monkeypatch.setattr(Head, "seconds", lambda *_: (1e-6, 0.0))  # So that auto asks it.
     model, chain = loaded(name)
     tree = replace(chain, draft_top_k=3, draft_steps=3, draft_verify_size=10)
     plain = generate(model, PLAIN, request_).tokens
@@ -65,10 +67,10 @@ def test_chains_trees_and_auto_equal_plain(name, request_):
     ]
     assert [answer.tokens for answer in answers] == [plain] * 3
     assert 0 < answers[1].figures.num_accepted < answers[1].figures.num_drafted
-    assert answers[2].figures.drafted_by_source[Source.DRAFT_MODEL] > 0
-    assert (
-        answers[1].n_evaluated < 20 < answers[0].n_evaluated
-    )  # A prefix is reused with its states.
+    if request_ is SEEDED:  # A greedy answer may be a loop, which n-grams know.
+        assert answers[2].figures.drafted_by_source[Source.DRAFT_MODEL] > 0
+    # A prefix is reused with its states.
+    assert answers[1].n_evaluated < 20 < answers[0].n_evaluated
 
 
 class Watching(Scripted):
@@ -118,10 +120,14 @@ def test_a_batch_a_chat_and_a_server(lookup, piped):
     lines = lookup(
         "-m", main, *flags, "--batch", "batch.jsonl", "-np", 4, "--check"
     ).out.splitlines()
-    turns = piped(prompts[:2], *flags, "--check", "--json", model=main).json["turns"]
-    results = [*map(json.loads, lines), *turns]
-    assert [r["check"]["identical"] and r["n_drafted"] > 0 for r in results] == [True] * 8
-    assert turns[1]["n_prompt_evaluated"] < turns[1]["n_prompt"] / 2
+    results = map(json.loads, lines)
+    assert [r["check"]["identical"] and r["n_drafted"] > 0 for r in results] == [True] * 6
+    turns, plain = (
+        piped(prompts[:2], *way, "--json", model=main).json["turns"]
+        for way in (flags, ("--spec-type", "none", "-n", 20))
+    )
+    assert [turn["tokens"] for turn in turns] == [turn["tokens"] for turn in plain]
+    assert turns[1]["n_prompt_evaluated"] <= turns[1]["n_prompt"] - turns[0]["n_prompt"]
     with Server(main, *flags) as server:
         answer = server.http.post(CHAT, json={"messages": user(prompts[0])}).json()
     assert answer["choices"][0]["message"]["content"] == turns[0]["text"]

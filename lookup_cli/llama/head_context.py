@@ -1,6 +1,7 @@
 """A draft head's context: each token comes with a hidden state, and leaves one."""
 
 import ctypes
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -32,12 +33,26 @@ class HeadContext(Context):
         super().__init__(model, engine, size, num_sequences, role)
         self.width: int = llama.llama_model_n_embd_out(model.handle)
         self.inputs = np.zeros((self.max_batch, self.width), np.float32)  # For the next decode.
+        self._num_rows = 0
         self._batch.embd = self.inputs.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
         llama.llama_set_embeddings_nextn(self.handle, True, True)
 
+    def decode(
+        self,
+        tokens: Sequence[int],
+        positions: Sequence[int],
+        outputs: int | Sequence[bool],
+        sequences: Sequence[Sequence[int]] | None = None,
+    ) -> Floats:
+        """The wanted tokens come last. A head's graph gives its first rows, so ask for them all."""
+        num_wanted, self._num_rows = int(np.sum(outputs)), len(tokens)
+        logits = super().decode(tokens, positions, num_wanted and len(tokens), sequences)
+        return logits[len(logits) - num_wanted :]
+
     def outputs(self, count: int) -> Floats:
-        """The states after those tokens of the last decode whose logits were wanted."""
-        return float_rows(llama.llama_get_embeddings_nextn(self.handle), count, self.width).copy()
+        """The states after the last tokens of the last batch."""
+        start = llama.llama_get_embeddings_nextn(self.handle)
+        return float_rows(start, self._num_rows, self.width)[self._num_rows - count :].copy()
 
     def prepare(self, main: Context) -> None:
         """Have the main model give out the states that this head reads."""
@@ -54,7 +69,7 @@ class HeadContext(Context):
 
     def _fused(self, features: Floats) -> Floats:
         batch, wanted = llama.llama_batch(), np.ones(len(features), np.int8)
-        batch.n_tokens = len(features)
+        batch.n_tokens = self._num_rows = len(features)
         batch.embd = features.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
         batch.logits = wanted.ctypes.data_as(ctypes.POINTER(ctypes.c_int8))
         if llama.llama_encode(self.handle, batch):

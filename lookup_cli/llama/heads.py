@@ -55,8 +55,12 @@ def head_in(path: Path) -> HeadFacts | None:
         return None
     others = (Header.read(path.with_name(name)) for name in shards(path.name)[1:])
     headers = [header, *filter(None, others)]
-    names = f"blk.{num_layers - num_mtp}.nextn.eh_proj.weight", "blk.0.attn_norm.weight"
-    has_head, has_model = (any(part.has_tensor(name) for part in headers) for name in names)
+
+    def has(name: str) -> bool:
+        return any(part.has_tensor(f"blk.{name}.weight") for part in headers)
+
+    has_head = has(f"{num_layers - num_mtp}.nextn.eh_proj")
+    has_model = has("0.attn_norm") or has("0.hc_attn_norm")
     return HeadFacts(MTP, path, architecture, not has_model, width, width) if has_head else None
 
 

@@ -85,18 +85,15 @@ def _convert(
 
 
 def model_files(names: list[str]) -> list[str]:
-    """List the models: not their companions, and only the first file of a split one."""
-    return [
-        name
-        for name in sorted(names)
-        if name.endswith(".gguf")
-        and not _COMPANIONS.search(Path(name).name)
-        and shards(name)[0] == name
-    ]
+    return [name for name in _first_shards(names) if not _COMPANIONS.search(Path(name).name)]
 
 
 def head_files(names: list[str]) -> list[str]:
-    return [name for name in sorted(names) if name.endswith(".gguf") and _head_kind(name)]
+    return [name for name in _first_shards(names) if _head_kind(name)]
+
+
+def _first_shards(names: list[str]) -> list[str]:
+    return [name for name in sorted(names) if name.endswith(".gguf") and shards(name)[0] == name]
 
 
 def _head_kind(name: str) -> str | None:
