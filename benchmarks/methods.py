@@ -3,14 +3,19 @@
 import json
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from harness import SMALL_MODEL, arguments, model_path, ours, print_markdown
-from live import prompt_sets, wall
+from live import prompt_sets
 
 NUM_PROMPTS = 2
 CONFIGS = {
     "draft tree (4, 4, 16)": {"draftingTopK": 4, "draftingStep": 4, "verifySize": 16},
 }
+
+
+def wall(row: dict[str, Any]) -> str:
+    return f"{row['speedup']:.2f} ({row['speedup_min']:.2f}–{row['speedup_max']:.2f})"
 
 
 def main() -> None:

@@ -35,6 +35,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure():
+    """Each of xdist's workers keeps to its own cores, since llama.cpp's threads wait by spinning."""
+    if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+        cores, count = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+        os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) % len(cores) :: count])
+
+
 def missing(what):
     (pytest.fail if os.environ.get("LOOKUP_TEST_STRICT") else pytest.skip)(what)
 

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from conftest import FixedCurve
 from tiny_models import write_model
 
 from lookup_cli.decoding.cost_curve import CostCurve
@@ -70,7 +71,8 @@ def test_an_answer_is_priced_by_the_curve_that_its_steps_corrected(monkeypatch):
         (["-n", 2, "--spec-type", "none"], ""),
     ],
 )
-def test_the_summary_says_why_nothing_was_drafted(lookup, flags, cause):
+def test_the_summary_says_why_nothing_was_drafted(lookup, flags, cause, monkeypatch):
+    monkeypatch.setattr(loaded_model, "load_curve", lambda _: FixedCurve.guess(0.01, 0.9))
     said = lookup("-m", write_model("a.gguf", "llama"), "-p", "xyz", "--seed", 1, *flags).err
     assert (cause in said, "nothing drafted" in said) == (True, bool(cause))
 

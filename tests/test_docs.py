@@ -63,3 +63,8 @@ def test_the_command_reference_is_current():
         [sys.executable, ROOT / "scripts/command_reference.py"], text=True
     )
     assert page == (ROOT / "docs/commands.md").read_text(), "run `make docs`"
+
+
+def test_every_benchmark_imports():
+    names = ", ".join(path.stem for path in (ROOT / "benchmarks").glob("*.py"))
+    subprocess.run([sys.executable, "-c", f"import {names}"], cwd=ROOT / "benchmarks", check=True)

@@ -94,7 +94,8 @@ def test_a_round_trip(request, real_template, name, vocabulary, choice):
     whole = pieces_of(form, [text])
     grown = [form.spelled(whole["call"][:n], asked.tools.kinds) for n in range(len(text) + 1)]
     assert [(name, json.loads(arguments)) for name, arguments in grown[-1]] == CALLS
-    assert all(b.startswith(a) for a, b in itertools.pairwise(map(flattened, grown)))
+    for before, after in itertools.pairwise(map(flattened, grown)):
+        assert after.startswith(before)
     for seed in range(10):
         cuts = sorted(random.Random(seed).sample(range(len(text)), len(text) // (1 + seed**2)))
         parts = [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]

@@ -60,7 +60,8 @@ def read_calls(syntax: Syntax, text: str, start: int, kinds: Kinds) -> Run:
         reader.match(syntax.opening)
         calls += reader.listed(reader.call, syntax.between)
         reader.match(syntax.closing)
-        return Run(calls, reader.at, bool(calls), reader.spelled)
+        # An unfinished call after the closing is the next run's.
+        return Run(calls, reader.at, bool(calls), reader.spelled[: len(calls) or None])
     return Run(calls, len(text), False, reader.spelled)
 
 

@@ -22,7 +22,7 @@ def models(
 
     \b
     Example:
-      lookup models
+      lookup models --json
     """
     if remove is not None:
         return _remove(remove, output)
