@@ -12,7 +12,7 @@ demo: $(READY)
 
 test: $(READY)
 	@echo "The first run fetches SmolLM2-135M (270 MB) and compiles the kernels."
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .
