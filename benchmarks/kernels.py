@@ -14,7 +14,7 @@ from harness import arguments, print_machine, print_markdown
 from lookup_cli.jobs.step_costs import StepTimer
 from lookup_cli.kernels.code import Code, Module
 from lookup_cli.kernels.compiling import compiled
-from lookup_cli.kernels.isa import InstructionSet, pair_products
+from lookup_cli.kernels.isa import InstructionSet
 from lookup_cli.kernels.values import I16, I32, I64, POINTER, vector
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.gguf_model import GgufModel
@@ -42,7 +42,8 @@ def write_limits(module: Module, isa: InstructionSet, _source: str) -> None:
                 total.value = isa.dot_bytes(total.value, left, left).pinned()
             else:
                 left = left.pinned()
-                total.value = (total.value.view(I16) + pair_products(left, left)).pinned().view(I32)
+                pairs = isa.pair_products(left, left)
+                total.value = (total.value.view(I16) + pairs).pinned().view(I32)
     code.finish()
 
 

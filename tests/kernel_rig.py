@@ -4,6 +4,7 @@ import ctypes
 import mmap
 from ctypes import POINTER, c_float, c_int64, c_void_p
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from lookup_cli.kernels.isa import INSTRUCTION_SETS, InstructionSet
 from lookup_cli.kernels.values import I8, I16, I32, Value, bits_of
 from lookup_cli.llama.native_context import ggml
 
+AVX2 = INSTRUCTION_SETS["avx2"]
 PRESENT = instruction_sets.available()
 needs_kernels = pytest.mark.skipif(not PRESENT, reason="the kernels need x86-64 with AVX2")
 
@@ -30,9 +32,15 @@ class Simulated(InstructionSet):
     def dot_shorts(self, total, left, right):
         return self._dot(I16, total, left, right)
 
+    def pair_products(self, unsigned, signed):
+        return self._by_halves(AVX2.pair_products, unsigned, signed).view(I16)
+
     def look_up(self, table, places):
+        return self._by_halves(partial(AVX2.look_up, table), places)
+
+    def _by_halves(self, operation, *values):
         halves = [
-            INSTRUCTION_SETS["avx2"].look_up(table, places.shuffled(range(first, first + 8)))
+            operation(*(it.view(I32).shuffled(range(first, first + 8)) for it in values)).view(I32)
             for first in range(0, self.lanes, 8)
         ]
         return halves[0].shuffled(range(self.lanes), halves[-1])
@@ -52,9 +60,7 @@ class Simulated(InstructionSet):
 
 
 EVERY_SET = [
-    isa
-    if isa in PRESENT
-    else Simulated(**vars(replace(isa, features=INSTRUCTION_SETS["avx2"].features)))
+    isa if isa in PRESENT else Simulated(**vars(replace(isa, features=AVX2.features)))
     for isa in INSTRUCTION_SETS.values()
 ]
 

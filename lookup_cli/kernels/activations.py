@@ -62,7 +62,7 @@ def _round_block(
         elif isa.has_vnni:
             (sums + 4 * number).store(whole.reduced("add") * -format_.zero)
         elif not format_.is_signed:
-            # AVX2 sums the first two of every four products apart from the last two.
+            # Without VNNI, the first two of every four products are summed apart from the last two.
             for half in range(2):
                 part = whole.shuffled([at for at in range(size) if at // 2 % 2 == half])
                 (sums + 4 * number + 2 * half).store((part.reduced("add") * -format_.zero).to(I16))

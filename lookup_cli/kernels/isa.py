@@ -34,7 +34,20 @@ class InstructionSet:
         if self.has_vnni:
             name = f"llvm.x86.avx512.vpdpwssd.{32 * self.lanes}"
             return total.intrinsic(name, total.type, left, right)
-        return total + left.intrinsic("llvm.x86.avx2.pmadd.wd", total.type, right)
+        name = "llvm.x86.avx512.pmaddw.d.512" if self.lanes == 16 else "llvm.x86.avx2.pmadd.wd"
+        return total + left.intrinsic(name, total.type, right)
+
+    def pair_products(self, unsigned: Value, signed: Value) -> Value:
+        """The product of bytes without VNNI: each 16 bits get the sum of two."""
+        name = "llvm.x86.avx512.pmaddubs.w.512" if self.lanes == 16 else "llvm.x86.avx2.pmadd.ub.sw"
+        return unsigned.view(I8).intrinsic(name, vector(I16, 2 * self.lanes), signed.view(I8))
+
+    def with_signs(self, values: Value, signs: Value) -> Value:
+        """Negate each byte whose match in `signs` is negative. A 0 there may clear it."""
+        values, signs = values.view(I8), signs.view(I8)
+        if self.lanes == 16:
+            return (signs < 0).choose(values.like(0) - values, values)
+        return values.intrinsic("llvm.x86.avx2.psign.b", values.type, signs)
 
     def look_up(self, table: Sequence[int], places: Value) -> Value:
         """Replace each byte, from 0 to 15, by that entry of `table`."""
@@ -44,24 +57,13 @@ class InstructionSet:
         return entries.intrinsic(name, places.type, places).view(I32)
 
 
-def pair_products(unsigned: Value, signed: Value) -> Value:
-    """AVX2's product of bytes: each 16 bits get the sum of two."""
-    return unsigned.view(I8).intrinsic(
-        "llvm.x86.avx2.pmadd.ub.sw", vector(I16, 16), signed.view(I8)
-    )
-
-
-def with_signs(values: Value, signs: Value) -> Value:
-    """In AVX2, negate each byte whose match in `signs` is negative."""
-    return values.view(I8).intrinsic("llvm.x86.avx2.psign.b", vector(I8, 32), signs.view(I8))
-
-
 # From the least to the best.
 INSTRUCTION_SETS = {
     isa.name: isa
     for isa in (
         InstructionSet("avx2", _AVX2, 8, False, (1, 8), 6),
         InstructionSet("avx-vnni", (*_AVX2, "avxvnni"), 8, True, (2, 5), 6),
+        InstructionSet("avx512", _AVX512, 16, False, (1, 8), 8),
         InstructionSet("avx512-vnni", (*_AVX512, "avx512vnni"), 16, True, (1, 8), 8),
     )
 }

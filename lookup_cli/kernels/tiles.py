@@ -10,7 +10,7 @@ from typing import NamedTuple
 from lookup_cli.kernels import activations
 from lookup_cli.kernels.code import Code, Module
 from lookup_cli.kernels.formats import Block, Byte, Codes, Floats, Format
-from lookup_cli.kernels.isa import InstructionSet, pair_products, with_signs
+from lookup_cli.kernels.isa import InstructionSet
 from lookup_cli.kernels.values import F32, I8, I16, I32, I64, POINTER, Array, Value, vector
 
 
@@ -126,15 +126,15 @@ class _Step:
         scales = [self._zeros.like(0x10001)] * len(self._blocks)
         if format_.scale:
             scales = [_as_shorts(*[format_.scale(block, group)] * 2) for block in self._blocks]
-        totals = dict(totals)
+        totals, isa = dict(totals), self._isa
         for i, rows in self._codes(format_, group):
-            sizes = [with_signs(row, row) for row in rows] if format_.is_signed else rows
+            sizes = [isa.with_signs(row, row) for row in rows] if format_.is_signed else rows
             for at, word in self._words(4 * i):
-                word = with_signs(word, rows[at.part]) if format_.is_signed else word
-                pairs = pair_products(sizes[at.part], word)
+                word = isa.with_signs(word, rows[at.part]) if format_.is_signed else word
+                pairs = isa.pair_products(sizes[at.part], word)
                 pairs = sums.pop(at).view(I16) + pairs if at in sums else pairs
                 if i == last or (i + 1) % run == 0:
-                    totals[at] = self._isa.dot_shorts(totals[at], pairs, scales[at.part]).pinned()
+                    totals[at] = isa.dot_shorts(totals[at], pairs, scales[at.part]).pinned()
                 else:
                     sums[at] = pairs.pinned()
         return totals
