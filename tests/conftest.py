@@ -37,6 +37,7 @@ settings.load_profile("seeded")
 
 def pytest_configure():
     """Each of xdist's workers keeps to its own cores, since llama.cpp's threads wait by spinning."""
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # Some tests ask a worker for more threads.
     if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
         cores, count = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
         os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) % len(cores) :: count])

@@ -163,6 +163,30 @@ def test_what_is_not_enforced_is_named_once_and_checked(generate):
     assert (harmless.json["valid"], "enforce" in harmless.err) == (True, False)
 
 
+@pytest.mark.parametrize(
+    ("written", "ahead"),
+    [
+        ('{\n  "', 'sizes":'),
+        ('{"sizes": [1\n', ""),
+        ('{"sizes": [\n', ""),
+        ('{"sizes": [1, 2\n', "]"),
+        ('{"sizes": [1]\n', "}"),
+        ('{"sizes": [1]', ""),
+    ],
+)
+def test_what_must_follow_is_known_ahead(model, written, ahead):
+    schema = thing(sizes={"type": "array", "items": WHOLE, "maxItems": 2})
+    schema = Schema.parse(schema | {"additionalProperties": False}, "-j")
+    *taken, last = model.tokenizer.encode(written.encode()).tolist()
+    constraint = model.forms.structure_constraint(schema)
+    for token in taken:
+        constraint.accept(token)
+    drafted = constraint.forced([last])
+    constraint.accept(last)
+    assert model.tokenizer.decode(drafted) == ahead
+    assert constraint.forced([]) == drafted
+
+
 def test_an_answer_that_is_cut_short_says_so(generate):
     Path("tools.json").write_text(json.dumps([PING]))
     for flags in (

@@ -20,6 +20,7 @@ from lookup_cli.llama.tokenizer import Tokenizer
 _LIMITS = LLParserLimits(verbose_errors=False)
 _NUM_KEPT = 8
 _SPECIAL_MARK = b"\xff"
+_VALUE_STARTS = b'"{[-0123456789tfn'
 
 
 class SchemaCompiler:
@@ -52,8 +53,7 @@ class SchemaCompiler:
                     "so each answer is checked afterwards."
                 )
             self._compiled = dict([*self._compiled.items(), (key, matcher)][-_NUM_KEPT:])
-        key_end = self._tokenizer.encode_inside(b'":').tolist()
-        return SchemaConstraint(matcher.deep_copy(), structure.where, key_end)
+        return SchemaConstraint(matcher.deep_copy(), structure.where, self._tokenizer)
 
     def fault(self, schema: object) -> str | None:
         return _fault_of(self._matcher(f"start: {json_rule(schema)}"))
@@ -84,8 +84,10 @@ def _fault_of(matcher: LLMatcher) -> str | None:
 
 
 class SchemaConstraint:
-    def __init__(self, matcher: LLMatcher, where: str, key_end: list[int]) -> None:
-        self._matcher, self._key_end = matcher, key_end
+    def __init__(self, matcher: LLMatcher, where: str, tokenizer: Tokenizer) -> None:
+        self._matcher, self._tokenizer = matcher, tokenizer
+        self._key_end = tokenizer.encode_inside(b'":').tolist()
+        self._last: list[int] = []
         self.where = where
 
     def num_allowed(self, tokens: Sequence[int]) -> int:
@@ -100,9 +102,24 @@ class SchemaConstraint:
             # A key's quote is held back, since it shares a token with the colon that is to come.
             if not matcher.is_stopped() and matcher.compute_ff_bytes() == b'"':
                 found += self._key_end[: matcher.validate_tokens(self._key_end)]
+            elif not found and self._ends_a_line([*self._last, *tokens]):
+                found = self._closing_bracket()
         if num_taken:
             matcher.rollback(num_taken)
         return found
+
+    def _ends_a_line(self, tokens: list[int]) -> bool:
+        return bool(tokens) and self._tokenizer.piece(tokens[-1]).endswith(b"\n")
+
+    def _closing_bracket(self) -> list[int]:
+        """Where only that or more white space can follow. No grammar forces it, but it comes."""
+
+        def allows(mark: int) -> list[int]:
+            tokens = self._tokenizer.encode_inside(bytes([mark])).tolist()
+            return tokens if self.num_allowed(tokens) == len(tokens) else []
+
+        bracket = allows(ord("}")) or allows(ord("]"))
+        return [] if not bracket or any(map(allows, _VALUE_STARTS + b",")) else bracket
 
     def allowed(self, logits: NDArray[np.float32]) -> NDArray[np.bool_]:
         mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: len(logits)] > 0
@@ -111,6 +128,7 @@ class SchemaConstraint:
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
+        self._last = [token]
         self._check()
 
     def _check(self) -> None:
