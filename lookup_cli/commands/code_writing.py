@@ -62,7 +62,7 @@ def _last_code(messages: Sequence[Message]) -> str:
         message["content"] for message in reversed(messages) if message["role"] == "assistant"
     )
     if (block := next(filter(None, map(last_code_block, answers)), None)) is None:
-        raise UsageError("/write: no answer has a code block")
+        raise UsageError("/write: no answer has a code block; ask for the text in one, between ```")
     if not block.is_whole:
         raise UsageError("/write: the last code block was cut short; raise /set n, and /retry")
     return block.code
