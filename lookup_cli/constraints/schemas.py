@@ -1,13 +1,15 @@
 """JSON schemas and tool calls, enforced by llguidance as far as it can."""
 
 import ctypes
+import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
+from cache_formats.tables import Tokens
 from lookup_base.errors import InputError
 from lookup_cli.chat.syntaxes import HERMES, Syntax
 from lookup_cli.constraints.call_grammar import call_grammar
@@ -39,6 +41,7 @@ class SchemaCompiler:
         )
         inner = set(tokenizer.control_tokens) - set(tokenizer.end_tokens)
         self._controls = {tokenizer.decode([t]): t for t in sorted(inner) if tokenizer.piece(t)}
+        self._spell = functools.cache(tokenizer.encode_inside)  # For marks, in mid-draft.
         self._compiled: dict[str, LLMatcher] = {}  # It is replaced, so that threads can share it.
 
     def constraint(self, structure: Schema | Tools, syntax: Syntax = HERMES) -> "SchemaConstraint":
@@ -53,7 +56,7 @@ class SchemaCompiler:
                     "so each answer is checked afterwards."
                 )
             self._compiled = dict([*self._compiled.items(), (key, matcher)][-_NUM_KEPT:])
-        return SchemaConstraint(matcher.deep_copy(), structure.where, self._tokenizer)
+        return SchemaConstraint(matcher.deep_copy(), structure.where, self._tokenizer, self._spell)
 
     def fault(self, schema: object) -> str | None:
         return _fault_of(self._matcher(f"start: {json_rule(schema)}"))
@@ -84,9 +87,11 @@ def _fault_of(matcher: LLMatcher) -> str | None:
 
 
 class SchemaConstraint:
-    def __init__(self, matcher: LLMatcher, where: str, tokenizer: Tokenizer) -> None:
-        self._matcher, self._tokenizer = matcher, tokenizer
-        self._key_end = tokenizer.encode_inside(b'":').tolist()
+    def __init__(
+        self, matcher: LLMatcher, where: str, tokenizer: Tokenizer, spell: Callable[[bytes], Tokens]
+    ) -> None:
+        self._matcher, self._tokenizer, self._spell = matcher, tokenizer, spell
+        self._key_end = spell(b'":').tolist()
         self._last: list[int] = []
         self.where = where
 
@@ -115,7 +120,7 @@ class SchemaConstraint:
         """Where only that or more white space can follow. No grammar forces it, but it comes."""
 
         def allows(mark: int) -> list[int]:
-            tokens = self._tokenizer.encode_inside(bytes([mark])).tolist()
+            tokens = self._spell(bytes([mark])).tolist()
             return tokens if self.num_allowed(tokens) == len(tokens) else []
 
         bracket = allows(ord("}")) or allows(ord("]"))
