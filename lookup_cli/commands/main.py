@@ -1,5 +1,6 @@
 """The `lookup` program: its commands, and how each kind of failure ends."""
 
+import importlib
 import io
 import os
 import sys
@@ -10,29 +11,22 @@ import typer
 
 from lookup_base.errors import InputError, UsageError
 from lookup_base.signals import unwind_on_termination
-from lookup_cli.commands.bench import bench
-from lookup_cli.commands.config import config
-from lookup_cli.commands.create import create
-from lookup_cli.commands.generate import generate
-from lookup_cli.commands.inspect import inspect
-from lookup_cli.commands.merge import merge
-from lookup_cli.commands.models import models
 from lookup_cli.commands.parsing import (
     LlamaStyleCommand,
     ServerCommand,
     StandInCommand,
     with_groups,
 )
-from lookup_cli.commands.serve import serve
-from lookup_cli.commands.stats import stats
-from lookup_cli.commands.tokenize import tokenize
 from lookup_cli.report.terminal import note, silence
 
-_COMMANDS = (generate, serve, create, merge, stats, tokenize, inspect, bench, config, models)
-_KINDS: dict[object, type[LlamaStyleCommand]] = {
-    create: StandInCommand,
-    stats: StandInCommand,
-    serve: ServerCommand,
+# Each is a function in the module of its name, which is imported only when it is needed.
+_COMMANDS: dict[str, type[LlamaStyleCommand]] = {
+    "generate": LlamaStyleCommand,
+    "serve": ServerCommand,
+    "create": StandInCommand,
+    "merge": LlamaStyleCommand,
+    "stats": StandInCommand,
+    **dict.fromkeys(("tokenize", "inspect", "bench", "config", "models"), LlamaStyleCommand),
 }
 _OWN_FLAGS = ("-h", "--help", "--version", "--install-completion", "--show-completion")
 INTERRUPTED = 130
@@ -62,15 +56,19 @@ def _overview(
     """
 
 
-def make_app() -> typer.Typer:
+def make_app(first_word: str = "") -> typer.Typer:
+    """Building options is slow, so it builds only those that a line with this start can use."""
     app = typer.Typer(
         callback=_overview,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
-    for command in _COMMANDS:
-        app.command(cls=_KINDS.get(command, LlamaStyleCommand))(with_groups(command))
+    only_lists = first_word in _OWN_FLAGS and "_LOOKUP_COMPLETE" not in os.environ
+    for name in [first_word] if first_word in _COMMANDS else _COMMANDS:
+        command = getattr(importlib.import_module(f"lookup_cli.commands.{name}"), name)
+        function = (lambda: None) if only_lists else with_groups(command)
+        app.command(name, cls=_COMMANDS[name], help=command.__doc__)(function)
     return app
 
 
@@ -78,10 +76,11 @@ def run(args: Sequence[str]) -> int:
     """Run one command line, and return its exit status."""
     if args and args[0].startswith("-") and args[0] not in _OWN_FLAGS:
         args = ["generate", *args]
+    args = list(args) or ["--help"]
     try:
-        if args and args[0] == "chat":
+        if args[0] == "chat":
             raise UsageError("chat: no such command; `lookup generate` without a prompt is a chat")
-        status = make_app()(list(args) or ["--help"], prog_name="lookup", standalone_mode=False)
+        status = make_app(args[0])(args, prog_name="lookup", standalone_mode=False)
         sys.stdout.flush()
     except InputError as error:
         note(f"lookup: {error}")
