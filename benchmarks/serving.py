@@ -1,6 +1,5 @@
 """`lookup serve` beside llama-server, then with a prediction, and beside the Python API."""
 
-import contextlib
 import re
 import statistics
 import time
@@ -24,7 +23,9 @@ def mix(sets: dict[str, list[str]], number: int) -> list[str]:
     return [*(sets[kind][number] for kind in KINDS), *sets["rewrite"][2 * number :][:2]]
 
 
-def beside_the_peer(servers: dict[str, Running], sets: dict[str, list[str]], tokens: int) -> None:
+def in_turns(
+    servers: dict[str, Running], sets: dict[str, list[str]], tokens: int
+) -> list[list[str]]:
     """No server sees a prompt twice. With one client they take turns, prompt by prompt."""
     alone: dict[str, list[Streamed]] = {name: [] for name in servers}
     for server in servers.values():
@@ -48,8 +49,22 @@ def beside_the_peer(servers: dict[str, Running], sets: dict[str, list[str]], tok
         )
         return [name, *(f"{figure:.1f}" for figure in figures)]
 
+    return [row(name) for name in servers]
+
+
+def beside_the_peer(
+    peer: Path, flags: tuple[object, ...], sets: dict[str, list[str]], tokens: int
+) -> None:
+    """Each setting meets a fresh server of ours, since all of them at once would fill the memory."""
+    rows = []
+    for kind in PEER_TYPES:
+        # Its store of old prompts grows to 8 GB, and none of these comes again.
+        theirs = running(peer, *flags, "--spec-type", kind, "--cache-ram", 0)
+        with running(*OURS, *flags) as ours, theirs as other:
+            servers = {f"llama-server, `{kind}`": other, "`lookup serve` beside it": ours}
+            rows += in_turns(servers, sets, tokens)
     one = ["one client, tokens/s", "after the first token", "first token, s"]
-    print_markdown(["", *one, "four clients, tokens/s", "first token, s"], map(row, servers))
+    print_markdown(["", *one, "four clients, tokens/s", "first token, s"], rows)
 
 
 def with_a_prediction(ours: Running, plain: Running, prompts: list[str]) -> None:
@@ -99,22 +114,13 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=128)
     options = parser.parse_args()
     print_machine()
-    sets, flags = (
-        prompt_sets(options.prompts),
-        ("-m", options.model, "-c", 8192, "-np", NUM_CLIENTS),
-    )
-    with contextlib.ExitStack() as stack:
-        ours = stack.enter_context(running(*OURS, *flags))
-        plain = stack.enter_context(running(*OURS, *flags, "--spec-type", "none"))
-        if options.peer:
-            peers = {
-                f"llama-server, `{kind}`": stack.enter_context(
-                    running(options.peer, *flags, "--spec-type", kind)
-                )
-                for kind in PEER_TYPES
-            }
-            beside_the_peer({"`lookup serve`": ours, **peers}, sets, options.tokens)
-        with_a_prediction(ours, plain, sets["rewrite"][4:8])
+    sets = prompt_sets(options.prompts)
+    flags = ("-m", options.model, "-c", 8192, "-np", NUM_CLIENTS)
+    if options.peer:
+        beside_the_peer(options.peer, flags, sets, options.tokens)
+    with running(*OURS, *flags, "--spec-type", "none") as plain:
+        with running(*OURS, *flags) as ours:
+            with_a_prediction(ours, plain, sets["rewrite"][4:8])
         beside_the_api(plain, options.model, sets["qa"] + sets["conversation"], 24)
 
 
