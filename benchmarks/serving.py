@@ -55,7 +55,7 @@ def in_turns(
 def beside_the_peer(
     peer: Path, flags: tuple[object, ...], sets: dict[str, list[str]], tokens: int
 ) -> None:
-    """Each setting meets a fresh server of ours, since all of them at once would fill the memory."""
+    """Each setting meets a fresh server of ours, since all at once would fill the memory."""
     rows = []
     for kind in PEER_TYPES:
         # Its store of old prompts grows to 8 GB, and none of these comes again.
