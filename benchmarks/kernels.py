@@ -30,7 +30,7 @@ def write_limits(module: Module, isa: InstructionSet, _source: str) -> None:
     words = vector(I32, isa.lanes)
     code = Code(module, "read", [POINTER, I64])
     for offset in code.range(0, code.args[1], 64):
-        (code.args[0] + offset + AHEAD).prefetch()
+        (code.args[0] + offset + AHEAD).prefetch(2)
         (code.args[0] + offset).load(words).pinned()
     code.finish()
     code = Code(module, "multiply", [POINTER, I64])
