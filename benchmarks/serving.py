@@ -3,6 +3,7 @@
 import re
 import statistics
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -67,24 +68,40 @@ def beside_the_peer(
     print_markdown(["", *one, "four clients, tokens/s", "first token, s"], rows)
 
 
-def with_a_prediction(ours: Running, plain: Running, prompts: list[str]) -> None:
-    """The prediction is the program as it was, and the edit renames one of its names."""
-    ratios, shares, num_same = [], [], 0
-    for prompt in prompts:
-        program = prompt[prompt.index("<code>") :].removeprefix("<code>").removesuffix("</code>")
-        name = re.findall(r"\b[a-z]\w*(?= ?= ?\w)", program)[0]
-        edit = f"Rename {name} to {name}_value, and reply with the whole program.\n\n{program}"
-        body, prediction = (
-            chat(edit, max_tokens=EDIT_TOKENS),
-            {"type": "content", "content": program},
-        )
-        fast, slow = stream(ours.http, body | {"prediction": prediction}), stream(plain.http, body)
-        ratios.append((slow.seconds - slow.first_seconds) / (fast.seconds - fast.first_seconds))
-        accepted = fast.usage["completion_tokens_details"]["accepted_prediction_tokens"]
-        shares.append(100 * accepted / fast.num_tokens)
-        num_same += fast.text == slow.text
-    row = [spread(ratios), spread(shares, 0), f"{num_same} of {len(prompts)}"]
-    print_markdown(["an edit, times plain", "% of it predicted", "identical"], [row])
+def edit_of(prompt: str) -> tuple[dict[str, object], str]:
+    """A request to rename one name of a program, and the program."""
+    program = prompt[prompt.index("<code>") :].removeprefix("<code>").removesuffix("</code>")
+    name = re.findall(r"\b[a-z]\w*(?= ?= ?\w)", program)[0]
+    edit = f"Rename {name} to {name}_value, and reply with the whole program.\n\n{program}"
+    return chat(edit, max_tokens=EDIT_TOKENS), program
+
+
+def with_flaws(answer: str) -> str:
+    lines = enumerate(answer.splitlines(keepends=True), 1)
+    return "".join(line if number % 10 else "        pass\n" for number, line in lines)
+
+
+def with_a_prediction(flags: tuple[object, ...], plain: Running, prompts: list[str]) -> None:
+    """A small model strays from the program, which is then a poor prediction. So both kinds run."""
+    found: dict[str, list[tuple[float, float, bool]]] = defaultdict(list)
+    with running(*OURS, *flags) as one, running(*OURS, *flags) as other:  # Each learns its answers.
+        for body, program in map(edit_of, prompts):
+            slow = stream(plain.http, body)
+            for name, ours, content in (
+                ("the answer, with every tenth line wrong", one, with_flaws(slow.text)),
+                ("the program as it was", other, program),
+            ):
+                prediction = {"type": "content", "content": content}
+                fast = stream(ours.http, body | {"prediction": prediction})
+                ratio = (slow.seconds - slow.first_seconds) / (fast.seconds - fast.first_seconds)
+                accepted = fast.usage["completion_tokens_details"]["accepted_prediction_tokens"]
+                share = 100 * accepted / fast.num_tokens
+                found[name].append((ratio, share, fast.text == slow.text))
+    rows = []
+    for name, edits in found.items():
+        ratios, shares, same = zip(*edits, strict=True)
+        rows.append([name, spread(ratios), spread(shares, 0), f"{sum(same)} of {len(same)}"])
+    print_markdown(["prediction", "an edit, times plain", "% of it predicted", "identical"], rows)
 
 
 def beside_the_api(plain: Running, model: Path, prompts: list[str], tokens: int) -> None:
@@ -119,8 +136,7 @@ def main() -> None:
     if options.peer:
         beside_the_peer(options.peer, flags, sets, options.tokens)
     with running(*OURS, *flags, "--spec-type", "none") as plain:
-        with running(*OURS, *flags) as ours:
-            with_a_prediction(ours, plain, sets["rewrite"][4:8])
+        with_a_prediction(flags, plain, sets["rewrite"][4:8])
         beside_the_api(plain, options.model, sets["qa"] + sets["conversation"], 24)
 
 
