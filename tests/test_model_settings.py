@@ -1,10 +1,14 @@
 """What a model's file asks for, and what a machine without OpenMP or with a small GPU gets."""
 
+import subprocess
+import sys
+
 import pytest
 from tiny_models import write_model
 
 from lookup_cli.api import Engine, Model, Sampling
 from lookup_cli.llama.gguf_model import GgufModel
+from lookup_cli.llama.native_context import HAS_OPENMP
 from lookup_cli.llama.offloading import ALL_LAYERS, layers_that_fit
 
 LINE = ("-p", "abc", "-n", 40, "-s", 1, "--json")
@@ -55,3 +59,28 @@ def test_a_thread_pool_gives_the_same_answer(monkeypatch):
     tokens, _ = answer()
     monkeypatch.setattr("lookup_cli.llama.context.HAS_OPENMP", False)
     assert answer() == (tokens, True)
+
+
+COUNT_THREADS = """
+import psutil, time
+from lookup_cli.api import Engine, Model, Sampling
+
+def note(when):
+    time.sleep(0.2)  # Dismissed threads take a moment to go.
+    print(when, psutil.Process().num_threads())
+
+session = Model("a.gguf", engine=Engine(threads=3)).session()
+note("loaded")
+for number, _ in enumerate(session.generate("abc", max_tokens=30, sampling=Sampling(seed=1))):
+    if number == 1:
+        note("answering")
+note("done")
+"""
+
+
+@pytest.mark.skipif(not HAS_OPENMP, reason="ggml's own pool is shared by all threads")
+def test_a_thread_keeps_no_idle_workers():
+    write_model("a.gguf", "llama")
+    lines = subprocess.check_output([sys.executable, "-c", COUNT_THREADS], text=True).splitlines()
+    counts = {when: int(count) for when, count in map(str.split, lines)}
+    assert counts["loaded"] == counts["done"] == counts["answering"] - 2

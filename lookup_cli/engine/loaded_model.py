@@ -27,6 +27,7 @@ from lookup_cli.llama.exactness import LLAMA_ATTENTION
 from lookup_cli.llama.gguf_model import GgufModel, file_identity
 from lookup_cli.llama.head_context import HeadContext
 from lookup_cli.llama.heads import HeadFacts, head_in
+from lookup_cli.llama.native_context import dismiss_workers
 from lookup_cli.llama.offloading import cache_room, cell_size
 from lookup_cli.llama.recommended import Recommended
 from lookup_cli.llama.sampling import Sampler
@@ -52,6 +53,7 @@ class LoadedModel:
         self._head: tuple[object, Head] | None = None
         self._curve_path = curve_path(self.gguf, engine)
         self._curve = load_curve(self._curve_path)
+        dismiss_workers()
 
     @property
     def template(self) -> ChatTemplate:

@@ -15,6 +15,7 @@ from lookup_cli.engine.sequence import Sequence
 from lookup_cli.engine.track import MAX_CARRIED, Part, Track
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.logits import NodeLogits
+from lookup_cli.llama.native_context import dismiss_workers
 from lookup_cli.llama.settings import USUAL_PARALLEL
 
 _CHUNK_BESIDE_OTHERS = 64  # Of a prompt. Answers under way wait for each chunk.
@@ -30,6 +31,7 @@ class Scheduler:
         self._arrived: deque[Sequence] = deque()
         self._sequences: list[Sequence] = []  # The oldest is first.
         self._lock, self._turnstile = threading.Lock(), threading.Lock()
+        self._last_holder = 0
 
     def submit(self, sequence: Sequence) -> None:
         self._arrived.append(sequence)
@@ -47,6 +49,7 @@ class Scheduler:
                 yield chunks.popleft()
         finally:
             sequence.cancel()
+            dismiss_workers()
         if sequence.error:
             raise sequence.error
 
@@ -56,6 +59,8 @@ class Scheduler:
             with uninterrupted(), self.alone():
                 if not is_ready():
                     self._step(awaited)
+        if awaited is None or awaited.is_done:
+            dismiss_workers()
 
     def step(self) -> None:
         """For a thread that runs steps on behalf of all."""
@@ -86,6 +91,10 @@ class Scheduler:
         try:
             yield
         finally:
+            # Only a thread that is likely to run the next step keeps its workers.
+            if self._last_holder != threading.get_ident() or not self.num_unfinished:
+                dismiss_workers()
+            self._last_holder = threading.get_ident()
             self._lock.release()
 
     def vacate(self) -> None:

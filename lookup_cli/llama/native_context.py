@@ -16,13 +16,23 @@ ggml = Ggml(llama.llama_cpp._lib._name)
 EAGLE3, MTP = "eagle3", "mtp"
 _FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
 _RESERVE_GRAPH = "_Z19llama_graph_reserveP13llama_contextjjj"
-_HARD_PAUSE = 2
+_SOFT_PAUSE, _HARD_PAUSE = 1, 2
 _SNAPSHOTS = 7  # Of a running state, by which a step can be taken back. Each is a copy of it.
 HAS_OPENMP = hasattr(ggml.library, "omp_pause_resource_all")
 
 if HAS_OPENMP:
     # A child would wait for ever for OpenMP's threads, which a fork does not copy.
     os.register_at_fork(before=lambda: ggml.library.omp_pause_resource_all(_HARD_PAUSE))
+
+
+def dismiss_workers() -> None:
+    """End the calling thread's OpenMP workers. Its next step starts new ones.
+
+    GNU OpenMP keeps a team for each thread. Once they outnumber the cores, idle or not, all sleep
+    at every barrier, and a small model's step takes four times as long.
+    """
+    if HAS_OPENMP:
+        ggml.library.omp_pause_resource_all(_SOFT_PAUSE)
 
 
 class Role(NamedTuple):
