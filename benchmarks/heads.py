@@ -11,7 +11,7 @@ from lookup_cli.api import Engine, Model, Sampling, Speculation
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.jobs.bench import loops
 
-GREEDY, CHAIN = Sampling(temperature=0), 3
+GREEDY, CHAIN, NUM_PROMPTS = Sampling(temperature=0), 3, 40
 
 
 def totals(model: Model, way: Speculation, prompts: list[list[int]], tokens: int) -> Counter[str]:
@@ -52,8 +52,8 @@ def main() -> None:
     options = parser.parse_args()
     print_machine()
     template, model = LoadedModel(options.model, Engine()).template, Model(options.model)
-    sets, tokens = prompt_sets(options.prompts), options.tokens
-    chats = ([{"role": "user", "content": text}] for text in sets["conversation"] + sets["qa"])
+    sets, tokens = prompt_sets(options.prompts, NUM_PROMPTS), options.tokens
+    chats = ([{"role": "user", "content": text}] for text in sets["conversation"])
     prompts = [template.encode(chat).tolist() for chat in chats]
 
     def with_head(length: int) -> Speculation:

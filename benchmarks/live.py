@@ -44,7 +44,7 @@ class Trial(NamedTuple):
     drafted: list[Answer]
 
 
-def prompt_sets(folder: Path) -> dict[str, list[str]]:
+def prompt_sets(folder: Path, per_kind: int = PER_KIND) -> dict[str, list[str]]:
     by_kind: dict[str, list[str]] = {kind: [] for kind in KINDS}
     for record in map(json.loads, (folder / "spec_bench.jsonl").read_text().splitlines()):
         # Spec-Bench's conversations go by MT-Bench's own eight categories.
@@ -54,7 +54,7 @@ def prompt_sets(folder: Path) -> dict[str, list[str]]:
     ]
     return {
         "rewrite": rewrites,
-        **{kind: texts[:: len(texts) // PER_KIND] for kind, texts in by_kind.items()},
+        **{kind: texts[:: len(texts) // per_kind] for kind, texts in by_kind.items()},
     }
 
 

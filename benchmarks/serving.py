@@ -137,7 +137,7 @@ def main() -> None:
         beside_the_peer(options.peer, flags, sets, options.tokens)
     with running(*OURS, *flags, "--spec-type", "none") as plain:
         with_a_prediction(flags, plain, sets["rewrite"][4:8])
-        beside_the_api(plain, options.model, sets["qa"] + sets["conversation"], 24)
+        beside_the_api(plain, options.model, prompt_sets(options.prompts, 40)["qa"], 24)
 
 
 if __name__ == "__main__":
