@@ -125,3 +125,12 @@ def test_an_instruction_and_a_file(lookup, monkeypatch):
             monkeypatch.setattr(sys, "stdin", stdin)
             assert ("`-f -`" in lookup(*flags, "-p", "Fix it").err) == bool(content)
             assert stdin.read() == content
+
+
+def test_an_empty_answer_to_a_raw_question_points_to_chat(lookup, model_path):
+    question, flags = "What is the capital of France?", ("-m", model_path, "--temp", 0, "-n", 4)
+    Path("a.jsonl").write_text(lines([{"prompt": question}, {"prompt": "One, two,"}]))
+    assert "1 of the answers came out empty" in lookup(*flags, "--batch", "a.jsonl").err
+    assert "add --chat" in lookup(*flags, "-p", question).err
+    assert "empty" not in lookup(*flags, "--batch", "a.jsonl", "--chat").err
+    assert "empty" not in lookup(*flags, "-p", "One, two,").err

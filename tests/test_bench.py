@@ -46,6 +46,16 @@ def test_compare_ends_with_advice_that_can_be_pasted(lookup, model_path, samples
     assert lookup(*flags, "--compare").out.splitlines()[-1].startswith(f"Use {result['flags']},")
 
 
+def test_compare_says_when_its_figure_is_a_rough_one(lookup):
+    def notes(num_tokens, *flags):
+        Path("a.tokens").write_text(str([n % 7 for n in range(num_tokens)]))
+        return lookup("stats", "-f", "a.tokens", "--compare", *flags).err
+
+    assert "too few" in notes(50)
+    assert "--verify-cost measured" in notes(50)
+    assert not any(word in notes(2000, "--verify-cost", 0.1) for word in ("too few", "measured"))
+
+
 def test_a_plot_and_a_measured_cost(lookup, model_path, samples):
     flags = ("stats", "-m", model_path, "-f", samples / "log.jsonl", "--json")
     measured = lookup(*flags, "--verify-cost", "measured", "--plot", "a.png").json

@@ -12,6 +12,7 @@ from typer import Option
 from lookup_base.errors import InputError, UsageError
 from lookup_cli.corpus.settings import INPUT_FORMATS, STDIN, Input, Reading
 from lookup_cli.llama.settings import MAX_PARALLEL, USUAL_PARALLEL, check_range
+from lookup_cli.report.answers import TRY_CHAT, is_empty
 from lookup_cli.report.progress import showing_progress
 from lookup_cli.report.terminal import note, print_json, quiet_note
 
@@ -26,7 +27,7 @@ _batch = partial(Option, rich_help_panel="Batches")
 class BatchOptions:
     batch: Annotated[
         Path | None,
-        _batch("--batch", metavar="FILE", help="Answer each request in it, as a line of JSON."),
+        _batch("--batch", metavar="FILE", help="Print a line of JSON for each request."),
     ] = None
     parallel: Annotated[
         int | None,
@@ -62,7 +63,7 @@ class BatchOptions:
 
 
 def print_batch(batch: "Batch", corpus: "Corpus") -> None:
-    started, num_answers, num_errors, num_tokens = time.monotonic(), 0, 0, 0
+    started, num_answers, num_errors, num_empty, num_tokens = time.monotonic(), 0, 0, 0, 0
     said: set[str | None] = {None}
     try:
         # A bar would be torn by results on the same terminal.
@@ -74,6 +75,7 @@ def print_batch(batch: "Batch", corpus: "Corpus") -> None:
                 progress.advance(1)
                 num_answers += "error" not in result
                 num_errors += "error" in result
+                num_empty += is_empty(result)
                 num_tokens += result.get("n_predict", 0)
                 if (caveat := result.get("inexact")) not in said:
                     said.add(caveat)
@@ -87,6 +89,8 @@ def print_batch(batch: "Batch", corpus: "Corpus") -> None:
         raise InputError(f"{corpus.name}: holds no requests")
     speed = num_tokens / (time.monotonic() - started)
     quiet_note(f"{num_answers:,} answered, {num_tokens:,} tokens, {speed:.1f} tokens/s in all")
+    if num_empty and batch.framing.is_raw:
+        note(f"{num_empty:,} of the answers came out empty. {TRY_CHAT}")
     if num_errors:
         total = num_answers + num_errors
         raise InputError(

@@ -15,7 +15,7 @@ from lookup_cli.commands.engine_options import EngineOptions, SamplingOptions
 from lookup_cli.commands.options import InputOptions, ModelOptions, OutputOptions
 from lookup_cli.corpus.settings import STDIN
 from lookup_cli.llama.settings import USUAL_PARALLEL, check_choice
-from lookup_cli.report.answers import AnswerPrinter
+from lookup_cli.report.answers import TRY_CHAT, AnswerPrinter, is_empty
 from lookup_cli.report.terminal import note, print_json, quiet_note
 
 if TYPE_CHECKING:
@@ -114,10 +114,13 @@ def generate(
     if interactive or text is None:
         result = _converse(presenter, request, system, text, source)
     else:
-        prompt = Framing(chat, system).encode(
+        framing = Framing(chat, system)
+        prompt = framing.encode(
             loaded, text, request.offered_tools, options=request.template_options
         )
         result = presenter.show(session.generate(prompt, request))
+        if framing.is_raw and is_empty(result):
+            note(f"The answer came out empty. {TRY_CHAT}")
     if output.as_json:
         print_json(result)
 

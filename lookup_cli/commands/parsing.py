@@ -82,7 +82,7 @@ class LlamaStyleCommand(TyperCommand):
             args = [part for flag, parts in words if flag not in idle for part in parts]
             stray = [parts[0] for flag, parts in words if not flag and parts != ["--"]]
             if stray and "-f" in takes_value:
-                raise UsageError(f"{stray[0]}: has no flag; a file or folder follows -f, text -p")
+                raise UsageError(f"{stray[0]}: needs a flag: -f for a file or folder, -p for text")
             if idle:
                 note(f"{', '.join(idle)}: no effect on `lookup {self.name}`.")
         return super().parse_args(ctx, args)

@@ -12,7 +12,8 @@ from lookup_cli.report.progress import showing_progress
 from lookup_cli.report.replays import print_comparison, print_replay
 from lookup_cli.report.terminal import note, print_json
 
-MEASURED = "measured"
+MEASURED, USUAL_COST = "measured", "0.25"
+_FAIR_SAMPLE = 1000
 
 
 def stats(
@@ -30,7 +31,7 @@ def stats(
             metavar="C",
             help="A drafted token's cost in plain steps (a GPU's is about 0.02), or `measured`.",
         ),
-    ] = "0.25",
+    ] = USUAL_COST,
     threads: Threads = None,
     compare: Annotated[
         bool,
@@ -115,6 +116,12 @@ def stats(
         (print_comparison if compare else print_replay)(result, cost_name)
         if not (compare or drafting.spec_type or drafting.configs or "auto" in speculations):
             note("This is llama.cpp's method. `generate` drafts better; --compare shows how much.")
+        if compare and verify_cost == USUAL_COST:
+            note(f"For this machine's own figure, add --verify-cost {MEASURED}, with your model.")
+        if compare and result["n_predict"] < _FAIR_SAMPLE:
+            note(
+                f"Under {_FAIR_SAMPLE:,} tokens are too few to judge by: `auto` gains as it learns."
+            )
 
 
 def _parse_cost(text: str) -> float | None:

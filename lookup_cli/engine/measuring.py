@@ -69,7 +69,8 @@ def measure_curve(runner: Runner) -> CostCurve:
     """Time real steps of many sizes, each beside a plain one, while the context grows."""
     name = "its head" if isinstance(runner.context, HeadContext) else runner.context.model.name
     logging.getLogger("lookup").info(
-        f"Measuring what a step of {name} costs here. This happens once, and takes a few seconds."
+        f"Measuring what a step of {name} costs here, which takes a few seconds. "
+        "The result is kept, unless other programs are busy."
     )
     try:
         steps = _Steps(runner)

@@ -29,6 +29,10 @@ class Framing:
     system: str | None = None
     instruction: bytes | None = None
 
+    @property
+    def is_raw(self) -> bool:
+        return not self.chat and self.system is None
+
     def encode(
         self,
         model: LoadedModel,
@@ -41,7 +45,7 @@ class Framing:
         if not isinstance(prompt, bytes | list):
             return prompt
         if isinstance(prompt, bytes):
-            if not (self.chat or self.system is not None or tools is not None):
+            if self.is_raw and tools is None:
                 return model.tokenizer.encode_whole(self.instructed(prompt))
             prompt = [{"role": "user", "content": prompt.decode(errors="replace")}]
         *earlier, last = prompt

@@ -20,6 +20,7 @@ SOURCE_COLOURS = {
     **{source_name(name): method.colour for name, method in METHODS.items() if method.colour},
 }
 DIM = "2"
+TRY_CHAT = "A prompt is raw text to continue; to ask it as a question, add --chat."
 _STOPS = {
     "length": "stopped at -n",
     "context": "stopped at a full context (-c)",
@@ -70,7 +71,8 @@ class AnswerPrinter:
 
 
 def summary_of(result: Mapping[str, Any]) -> str:
-    parts = [f"{result['n_predict']} tokens", f"{result['tokens_per_second']:.1f} tokens/s"]
+    count = result["n_predict"]
+    parts = [f"{count} token{'s' * (count != 1)}", f"{result['tokens_per_second']:.1f} tokens/s"]
     if num_drafted := result["n_drafted"]:
         num_accepted = result["n_accept"]
         parts.append(f"accepted {num_accepted} of {num_drafted} ({num_accepted / num_drafted:.0%})")
@@ -81,6 +83,11 @@ def summary_of(result: Mapping[str, Any]) -> str:
     if reason := _STOPS.get(result["stop_reason"]):
         parts.append(reason)
     return ", ".join(parts)
+
+
+def is_empty(result: Mapping[str, Any]) -> bool:
+    """As when a chat model takes a raw question for a finished text."""
+    return result.get("stop_reason") == "eos" and not result["text"]
 
 
 def check_line(check: Mapping[str, Any]) -> str:

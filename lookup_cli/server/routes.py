@@ -110,5 +110,6 @@ async def _health(_: Request) -> Response:
 async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     asked = f"{request.method} {request.scope['path'][:100]}"
-    message = f"{asked}: no such route; answers come from POST /v1/chat/completions"
+    cause = "wrong method" if error.status_code == 405 else "no such route"
+    message = f"{asked}: {cause}; answers come from POST /v1/chat/completions"
     return json_response(Refusal(message).as_json(), error.status_code, error.headers)
