@@ -32,7 +32,7 @@ def test_the_readmes_commands(lookup, monkeypatch):
         .replace("$MODEL", REPO)
     )
     lines = [
-        shlex.split(line, comments=True)[1:]
+        shlex.split(line.partition(" > ")[0], comments=True)[1:]  # The output stays on stdout.
         for line in script.splitlines()
         if line.startswith("lookup ") and not line.startswith("lookup serve")
     ]
