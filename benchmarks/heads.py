@@ -11,7 +11,7 @@ from lookup_cli.api import Engine, Model, Sampling, Speculation
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.jobs.bench import loops
 
-GREEDY, CHAIN, NUM_PROMPTS = Sampling(temperature=0), 3, 40
+GREEDY, CHAIN, NUM_PROMPTS, EXACT_BATCH = Sampling(temperature=0), 3, 40, 32
 
 
 def totals(model: Model, way: Speculation, prompts: list[list[int]], tokens: int) -> Counter[str]:
@@ -26,18 +26,22 @@ def totals(model: Model, way: Speculation, prompts: list[list[int]], tokens: int
 def beside_the_peer(
     peer: Path, path: Path, chain: Speculation, prompts: list[list[int]], tokens: int
 ) -> None:
-    """Both run llama.cpp's kernels. Its server picks a token before it drafts, so we get that."""
+    """Both run llama.cpp's kernels, on batches so small that they round as single steps do.
+
+    Its server picks a token before it drafts, so we get that.
+    """
     flags = ["-m", path, "-np", 1, "--spec-type", chain.spec_type, "--spec-draft-n-max", CHAIN]
     flags += ["-md", chain.draft_model] if chain.draft_model else []
     theirs, longer = Counter[str](), []
-    with running(peer, *flags, "-c", 2048) as (_, http):
+    with running(peer, *flags, "-c", 4096, "-ub", EXACT_BATCH) as (_, http):
         for prompt in prompts:
             body = {"prompt": prompt, "n_predict": tokens + 1, "temperature": 0}
             body |= {"return_tokens": True, "cache_prompt": False}
             answer = http.post("/completion", json=body).raise_for_status().json()
             theirs.update({key: answer["timings"][key] for key in ("draft_n", "draft_n_accepted")})
             longer.append(prompt + answer["tokens"][:1])
-    ours = totals(Model(path, engine=Engine(kernels="llama")), chain, longer, tokens)
+    model = Model(path, engine=Engine(kernels="llama", ubatch_size=EXACT_BATCH))
+    ours = totals(model, chain, longer, tokens)
     rows = [["llama-server", *theirs.values()], ["ours", ours["n_drafted"], ours["n_accept"]]]
     print_markdown([f"chains of {CHAIN}", "drafted", "accepted"], rows)
 

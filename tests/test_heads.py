@@ -1,8 +1,10 @@
 """EAGLE-3 and MTP heads with random weights, on tiny models."""
 
+import itertools
 import json
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -71,6 +73,26 @@ def test_chains_trees_and_auto_equal_plain(name, request_, monkeypatch):
         assert answers[2].figures.drafted_by_source[Source.DRAFT_MODEL] > 0
     # A prefix is reused with its states.
     assert answers[1].n_evaluated < 20 < answers[0].n_evaluated
+
+
+def test_a_head_that_is_not_asked_does_not_run_in_steps(monkeypatch):
+    monkeypatch.setattr(Head, "seconds", lambda *_: (1e6, 0.0))
+    model, chain = loaded("eagle3")
+    head, prompt = model.draft_model(chain).tap, PROMPT[:10]
+    monkeypatch.setattr(head, "decode", None)
+    monkeypatch.setattr(head, "_encoded", None)
+    answer = generate(model, replace(chain, spec_type="auto"), prompt=prompt)
+    assert answer.tokens == generate(model, PLAIN, prompt=prompt).tokens
+
+
+def test_the_price_of_a_pass_includes_the_work_around_it(monkeypatch):
+    clock = SimpleNamespace(perf_counter=itertools.count(step=1000).__next__)
+    monkeypatch.setattr("lookup_cli.engine.helper.time", clock)
+    model, chain = loaded("eagle3")
+    head = model.draft_model(chain)
+    assert head.seconds(10)[0] < 1000
+    generate(model, chain)
+    assert head.seconds(10)[0] > 1000
 
 
 class Watching(Scripted):

@@ -39,12 +39,11 @@ class Head(Helper):
         try:
             while track.is_reading:
                 chunk = track.next_chunk(context.prompt_batch)
-                context.inputs[: len(chunk.tokens)] = states[chunk.length : chunk.num_held]
+                inputs = context.inputs_from(states[chunk.length : chunk.num_held])
+                context.inputs[: len(inputs)] = inputs
                 runner.run([chunk])
                 track.note_read(chunk)
-            exploring = _HeadExploring(runner, track, self._pricing, context, states)
-            yield exploring
-            exploring.keep_trunk()
+            yield from self._explore(_HeadExploring(runner, track, self._pricing, context, states))
         finally:
             track.close()
 
@@ -55,7 +54,9 @@ class _HeadExploring(Exploring):
     ) -> None:
         super().__init__(runner, track, pricing)
         self._context = context
-        self._carried = list(states[track.length - len(track.pending) : track.length])
+        self._carried = context.inputs_from(
+            states[track.length - len(track.pending) : track.length]
+        )
         self._after: list[np.ndarray] = []  # The root's own state, and then each node's.
 
     def evaluate(self, draft: Draft) -> NodeLogits:

@@ -1,6 +1,9 @@
 """A draft model, as its drafters use it."""
 
 import contextlib
+import statistics
+import time
+from collections import deque
 from collections.abc import Callable, Iterator
 
 from cache_formats.tables import Tokens
@@ -9,6 +12,8 @@ from lookup_cli.drafting.interfaces import ROOT, Draft, States
 from lookup_cli.engine.runner import Pricing, Runner
 from lookup_cli.engine.track import Track
 from lookup_cli.llama.logits import NodeLogits
+
+_NUM_TIMED = 15
 
 
 class Helper:
@@ -30,10 +35,12 @@ class Helper:
             runner.context.vocabulary_size,
         )
         self.shared_size = shared_size
+        # What lately went around each pass. Beside a small head's own time, that is not small.
+        self._overheads = deque([0.0] * _NUM_TIMED, _NUM_TIMED)
 
     def seconds(self, length: int) -> tuple[float, float]:
         _, token_cost, plain_seconds = self._pricing.prices(length, 1, self._runner.share())
-        return plain_seconds, token_cost * plain_seconds
+        return plain_seconds + statistics.median(self._overheads), token_cost * plain_seconds
 
     def forget(self) -> None:
         """For timing: the next text is read from its start."""
@@ -47,22 +54,31 @@ class Helper:
         track = Track(runner.slots, tokens)
         try:
             runner.read(track)
-            exploring = Exploring(runner, track, self._pricing)
-            yield exploring
-            exploring.keep_trunk()
+            yield from self._explore(Exploring(runner, track, self._pricing))
         finally:
             track.close()
+
+    def _explore(self, exploring: "Exploring") -> Iterator["Exploring"]:
+        yield exploring
+        exploring.keep_trunk()
+        if passes := exploring.pass_seconds:
+            elapsed = time.perf_counter() - exploring.started
+            self._overheads.append((elapsed - sum(passes)) / len(passes))
 
 
 class Exploring:
     def __init__(self, runner: Runner, track: Track, pricing: Pricing) -> None:
+        self.started, self.pass_seconds = time.perf_counter(), list[float]()
         self._runner, self._track, self._curve = runner, track, pricing.curve
         self.limits = pricing.limits(track, runner.share(), runner.context.size)
         self._draft: Draft | None = None
 
     def evaluate(self, draft: Draft) -> NodeLogits:
-        self._draft = draft
-        return self._runner.run([self._track.stage(draft, will_grow=True)], self._curve)[0]
+        self._draft, part = draft, self._track.stage(draft, will_grow=True)
+        started = time.perf_counter()
+        (logits,) = self._runner.run([part], self._curve)
+        self.pass_seconds.append(time.perf_counter() - started)
+        return logits
 
     def keep_trunk(self) -> None:
         """The next proposal reuses as much of it as proves right. A running state cannot."""

@@ -15,6 +15,8 @@ from lookup_cli.llama.native import first_error, llama
 from lookup_cli.llama.native_context import MTP, Role
 from lookup_cli.llama.settings import Engine
 
+_MAX_UNFUSED = 64
+
 
 class HeadContext(Context):
     def __init__(
@@ -60,14 +62,23 @@ class HeadContext(Context):
             main.expose(layer)
 
     def states(self, main: Context, rows: slice) -> Floats:
-        """What the head takes of these tokens of the main model's last decode."""
+        """What to keep of these tokens of the main model's last decode, for `inputs_from`."""
         if self.facts.kind == MTP:
             return main.exposed(None, rows.stop)[rows].copy()
-        features = np.hstack([main.exposed(layer, rows.stop)[rows] for layer in self.facts.layers])
-        starts = range(0, len(features), self.prompt_batch)
-        return np.vstack([self._fused(features[at : at + self.prompt_batch]) for at in starts])
+        layers = np.stack([main.exposed(layer, rows.stop)[rows] for layer in self.facts.layers], 1)
+        # Fusing takes a pass. A step's few rows wait for that until the head is asked.
+        return layers if len(layers) <= _MAX_UNFUSED else self._fused(layers)
 
-    def _fused(self, features: Floats) -> Floats:
+    def inputs_from(self, states: Sequence[Floats]) -> list[Floats]:
+        unfused = [state for state in states if state.ndim > 1]
+        fused = iter(self._fused(np.array(unfused)) if unfused else ())
+        return [next(fused) if state.ndim > 1 else state for state in states]
+
+    def _fused(self, layers: Floats) -> Floats:
+        starts = range(0, len(layers), self.prompt_batch)
+        return np.vstack([self._encoded(layers[at : at + self.prompt_batch]) for at in starts])
+
+    def _encoded(self, features: Floats) -> Floats:
         batch, wanted = llama.llama_batch(), np.ones(len(features), np.int8)
         batch.n_tokens = self._num_rows = len(features)
         batch.embd = features.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
