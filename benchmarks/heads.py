@@ -2,6 +2,7 @@
 
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 from clients import running
 from harness import arguments, print_machine, print_markdown
@@ -12,38 +13,39 @@ from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.jobs.bench import loops
 
 GREEDY, CHAIN, NUM_PROMPTS, EXACT_BATCH = Sampling(temperature=0), 3, 40, 32
+COUNTED = ("n_predict", "n_steps", "n_drafted", "n_accept", "t_decode_ms")
 
 
-def totals(model: Model, way: Speculation, prompts: list[list[int]], tokens: int) -> Counter[str]:
-    found = Counter[str]()
-    for prompt in prompts:
-        result = model.session(way).generate(prompt, max_tokens=tokens, sampling=GREEDY).result()
-        keys = ("n_predict", "n_steps", "n_drafted", "n_accept", "t_decode_ms")
-        found.update({key: result[key] for key in keys})
-    return found
+def answer(model: Model, way: Speculation, prompt: list[int], tokens: int) -> dict[str, Any]:
+    return model.session(way).generate(prompt, max_tokens=tokens, sampling=GREEDY).result()
 
 
 def beside_the_peer(
     peer: Path, path: Path, chain: Speculation, prompts: list[list[int]], tokens: int
 ) -> None:
-    """Both run llama.cpp's kernels, on batches so small that they round as single steps do.
+    """Both run llama.cpp's kernels, on batches so small that most round as single steps do.
 
-    Its server picks a token before it drafts, so we get that.
+    Its server picks a token before it drafts, so we get that. Answers that part are left out.
     """
     flags = ["-m", path, "-np", 1, "--spec-type", chain.spec_type, "--spec-draft-n-max", CHAIN]
     flags += ["-md", chain.draft_model] if chain.draft_model else []
-    theirs, longer = Counter[str](), []
+    body = {"n_predict": tokens + 1, "temperature": 0, "return_tokens": True, "cache_prompt": False}
     with running(peer, *flags, "-c", 4096, "-ub", EXACT_BATCH) as (_, http):
-        for prompt in prompts:
-            body = {"prompt": prompt, "n_predict": tokens + 1, "temperature": 0}
-            body |= {"return_tokens": True, "cache_prompt": False}
-            answer = http.post("/completion", json=body).raise_for_status().json()
-            theirs.update({key: answer["timings"][key] for key in ("draft_n", "draft_n_accepted")})
-            longer.append(prompt + answer["tokens"][:1])
-    model = Model(path, engine=Engine(kernels="llama", ubatch_size=EXACT_BATCH))
-    ours = totals(model, chain, longer, tokens)
-    rows = [["llama-server", *theirs.values()], ["ours", ours["n_drafted"], ours["n_accept"]]]
-    print_markdown([f"chains of {CHAIN}", "drafted", "accepted"], rows)
+        replies = [http.post("/completion", json=body | {"prompt": p}) for p in prompts]
+    model, pairs = Model(path, engine=Engine(kernels="llama", ubatch_size=EXACT_BATCH)), []
+    for prompt, reply in zip(prompts, replies, strict=True):
+        theirs = reply.raise_for_status().json()
+        ours = answer(model, chain, prompt + theirs["tokens"][:1], tokens)
+        if ours["tokens"] == theirs["tokens"][1:]:
+            pairs.append((theirs["timings"], ours))
+    rows = [
+        [
+            "llama-server",
+            *(sum(t[key] for t, _ in pairs) for key in ("draft_n", "draft_n_accepted")),
+        ],
+        ["ours", *(sum(o[key] for _, o in pairs) for key in ("n_drafted", "n_accept"))],
+    ]
+    print_markdown([f"{len(pairs)} equal answers", "drafted", "accepted"], rows)
 
 
 def main() -> None:
@@ -75,11 +77,11 @@ def main() -> None:
     }
     found, num_straight = {name: Counter[str]() for name in ways}, 0
     for number, prompt in enumerate(prompts):
-        plain = model.session(ways["plain"]).generate(prompt, max_tokens=tokens, sampling=GREEDY)
-        if not loops(plain.result()["tokens"]):
+        if not loops(answer(model, ways["plain"], prompt, tokens)["tokens"]):
             num_straight += 1
             for name in list(ways)[:: -1 if number % 2 else 1]:
-                found[name].update(totals(model, ways[name], [prompt], tokens))
+                result = answer(model, ways[name], prompt, tokens)
+                found[name].update({key: result[key] for key in COUNTED})
     rows = (
         [
             name,
