@@ -68,7 +68,7 @@ def main() -> None:
                     f"{step:.1f}",
                 ]
             )
-    header = ["static cache", "llama.cpp, µs", "ours, µs", "faster (target)"]
+    header = ["static cache", "llama.cpp, µs", "ours, µs", "faster (target beside build 9222)"]
     counts = ["llama.cpp drafted / accepted", "ours drafted / accepted"]
     print_markdown([*header, *counts, "a step from Python, µs"], rows)
 
