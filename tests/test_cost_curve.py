@@ -61,6 +61,16 @@ def test_an_answer_is_priced_by_the_curve_that_its_steps_corrected(monkeypatch):
     assert answer.cost == pytest.approx(real, rel=0.15)
 
 
+def test_no_estimate_passes_the_tokens_a_step(monkeypatch):
+    stalled = FixedCurve(CostCurve.guess(0.01, 0.02).logs + np.log([4, *[1] * 66]), doubt=0.08)
+    model = LoadedModel(write_model("a.gguf", "llama"), Engine(threads=1))
+    monkeypatch.setattr(model, "cost_curve", lambda: stalled)
+    request = Request(max_tokens=60, sampling=Sampling(seed=1, ignore_eos=True))
+    session = Session(model, Speculation(), DraftFiles())
+    answer = session.generate(np.arange(100, 106, dtype=np.int32), request).finish()
+    assert answer.cost >= answer.figures.num_steps
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

@@ -33,10 +33,11 @@ class Ledger:
     def close(self, answer: Answer) -> None:
         """Price the steps again, by the curve as they have corrected it."""
         if self.curve:
-            answer.cost = sum(
-                count * float(self._pricing.prices(length, num_pending, load)[0][num_drafted])
-                for (length, num_pending, load, num_drafted), count in sorted(self._steps.items())
-            )
+            answer.cost = 0.0
+            for (length, num_pending, load, num_drafted), count in sorted(self._steps.items()):
+                cost = self._pricing.prices(length, num_pending, load)[0][num_drafted]
+                # A curve from a busy machine may hold a draft to be cheaper than none.
+                answer.cost += count * max(1.0, float(cost))
         drafts = self._speculation.spec_type != PLAIN.spec_type
         if drafts and answer.tokens and not answer.figures.num_drafted:
             answer.why_no_draft = self._why_no_draft(answer.n_prompt)
