@@ -1,5 +1,6 @@
 """What the server refuses, whom it lets in, and how it starts and ends."""
 
+import contextlib
 import json
 import os
 import random
@@ -16,7 +17,15 @@ from test_server import TOOLS
 from tiny_models import write_model
 
 from cache_formats.cache import Cache
+from lookup_cli.drafting.settings import PLAIN
+from lookup_cli.engine.draft_files import DraftFiles
+from lookup_cli.engine.loaded_model import LoadedModel
+from lookup_cli.engine.request import Request
+from lookup_cli.engine.session import Session
+from lookup_cli.llama.settings import Engine
+from lookup_cli.server.errors import Refusal
 from lookup_cli.server.limits import MAX_BODY_BYTES
+from lookup_cli.server.pump import Pump
 
 SHORT = {"messages": user("abc"), "max_tokens": 4}
 ENDLESS = {"messages": user("abc"), "ignore_eos": True}
@@ -139,6 +148,15 @@ def test_a_full_queue_and_clients_that_leave(server):
     server.wait_for("lookup_answers_total", 3, reason="cancelled")
     server.wait_for("lookup_requests_running", 0)
     assert server.http.post(CHAT, json=SHORT).status_code == 200
+
+
+def test_a_request_that_is_being_made_ready_holds_one_place(tiny):
+    model = LoadedModel(tiny, Engine(threads=1, ctx_size=256))
+    session, pump = Session(model, PLAIN, DraftFiles()), Pump(model.scheduler, 2)
+    with contextlib.closing(pump), pump.room_for(1):
+        session.submit(model.tokenizer.encode_whole(b"abc"), Request(max_tokens=4))
+        with pump.room_for(1), pytest.raises(Refusal, match="with 2 answers"), pump.room_for(1):
+            pass
 
 
 def test_a_client_that_stops_reading_holds_up_nobody(server):

@@ -2,9 +2,10 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 from lookup_cli.engine.scheduler import Scheduler
+from lookup_cli.engine.sequence import Sequence
 from lookup_cli.server.errors import Refusal
 
 
@@ -12,23 +13,31 @@ class Pump:
     def __init__(self, scheduler: Scheduler, max_answers: int) -> None:
         self._scheduler, self._max_answers = scheduler, max_answers
         self._num_promised = 0
-        self._watchers: Sequence[Callable[[], None]] = ()  # Replaced, and never changed.
+        self._admitted: list[Sequence] = []
+        self._watchers: list[Callable[[], None]] = []  # Replaced, and never changed.
         self._has_work = threading.Event()
         self._is_refusing = self._is_closed = False
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
     @contextlib.contextmanager
-    def room_for(self, num_answers: int) -> Iterator[None]:
-        """Hold places while a request is made ready. Only the event loop calls this."""
-        num_taken = self._num_promised + self._scheduler.num_unfinished
+    def room_for(self, num_answers: int) -> Iterator[list[Sequence]]:
+        """Hold places while a request is made ready. Only the event loop calls this.
+
+        Sequences that are added to the list keep their places until they end. The scheduler's own
+        count will not do, since it has them a moment before the block ends.
+        """
+        self._admitted = [sequence for sequence in self._admitted if not sequence.is_done]
+        num_taken = self._num_promised + len(self._admitted)
         if num_taken and num_taken + num_answers > self._max_answers:
             raise Refusal(f"the queue is full, with {num_taken} answers", 429, code="queue_full")
         self._num_promised += num_answers
+        sequences: list[Sequence] = []
         try:
-            yield
+            yield sequences
         finally:
             self._num_promised -= num_answers
+            self._admitted += sequences
             self._has_work.set()
 
     @contextlib.contextmanager

@@ -52,8 +52,10 @@ class _Completions:
         try:
             content = await _content(Request(scope, receive))
             body, ignored = await asyncio.to_thread(self._parsed, content)
-            with service.pump.room_for(num_choices(body)):
-                reply = Reply(service, *await asyncio.to_thread(service.begin, body), ignored)
+            with service.pump.room_for(num_choices(body)) as admitted:
+                order, choices = await asyncio.to_thread(service.begin, body)
+                admitted += [choice.sequence for choice in choices]
+            reply = Reply(service, order, choices, ignored)
         except ClientDisconnect:
             return
         except Exception as error:
