@@ -45,17 +45,21 @@ def test_one_answer_overrules_a_wrong_curve(plain, others):
     assert 20 <= num_plain <= (25 if plain == others == 1 else 80)
 
 
+def answer_under(curve, max_tokens, monkeypatch):
+    model = LoadedModel(write_model("a.gguf", "llama"), Engine(threads=1))
+    monkeypatch.setattr(model, "cost_curve", lambda: curve)
+    request = Request(max_tokens=max_tokens, sampling=Sampling(seed=1, ignore_eos=True))
+    session = Session(model, Speculation(), DraftFiles())
+    return session.generate(np.arange(100, 106, dtype=np.int32), request).finish()
+
+
 def test_an_answer_is_priced_by_the_curve_that_its_steps_corrected(monkeypatch):
     truth, observe = CostCurve.guess(0.01, 0.02), CostCurve.observe
     monkeypatch.setattr(
         CostCurve, "observe", lambda c, n, at, _: observe(c, n, at, truth.seconds(at)[n - 1])
     )
     wrong = CostCurve(truth.logs + np.log([2, *[1] * 66]), doubt=0.08)
-    model = LoadedModel(write_model("a.gguf", "llama"), Engine(threads=1))
-    monkeypatch.setattr(model, "cost_curve", lambda: wrong)
-    request = Request(max_tokens=120, sampling=Sampling(seed=1, ignore_eos=True))
-    session = Session(model, Speculation(), DraftFiles())
-    answer = session.generate(np.arange(100, 106, dtype=np.int32), request).finish()
+    answer = answer_under(wrong, 120, monkeypatch)
     real = sum(truth.relative(64)[n] * count for n, count in answer.figures.steps_by_sent.items())
     assert answer.figures.num_drafted > 20
     assert answer.cost == pytest.approx(real, rel=0.15)
@@ -63,11 +67,7 @@ def test_an_answer_is_priced_by_the_curve_that_its_steps_corrected(monkeypatch):
 
 def test_no_estimate_passes_the_tokens_a_step(monkeypatch):
     stalled = FixedCurve(CostCurve.guess(0.01, 0.02).logs + np.log([4, *[1] * 66]), doubt=0.08)
-    model = LoadedModel(write_model("a.gguf", "llama"), Engine(threads=1))
-    monkeypatch.setattr(model, "cost_curve", lambda: stalled)
-    request = Request(max_tokens=60, sampling=Sampling(seed=1, ignore_eos=True))
-    session = Session(model, Speculation(), DraftFiles())
-    answer = session.generate(np.arange(100, 106, dtype=np.int32), request).finish()
+    answer = answer_under(stalled, 60, monkeypatch)
     assert answer.cost >= answer.figures.num_steps
 
 
