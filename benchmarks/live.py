@@ -77,8 +77,8 @@ def run_trial(
     """Plain decoding runs between the others, which change sides from prompt to prompt."""
     answers = {}
     for choice in [choices[0], PLAIN, *choices[1:]][:: -1 if number % 2 else 1]:
-        if helper := model.draft_model(choice):
-            helper.forget()  # Or it would not have to read the prompt.
+        if draft_runner := model.draft_model(choice):
+            draft_runner.forget()  # Or it would not have to read the prompt.
         answers[choice] = Session(model, choice, DraftFiles()).generate(prompt, request).finish()
     return Trial(prompt, answers[PLAIN], [answers[choice] for choice in choices])
 

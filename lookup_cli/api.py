@@ -47,8 +47,8 @@ from lookup_cli.jobs.batch import Batch
 from lookup_cli.jobs.budget import DEFAULT_MEMORY, Budget
 from lookup_cli.jobs.configs import prepared
 from lookup_cli.llama.settings import (
+    DEFAULT_PARALLEL,
     MAX_PARALLEL,
-    USUAL_PARALLEL,
     Engine,
     Sampling,
     check_range,
@@ -182,7 +182,7 @@ class Session:
         self,
         requests: Iterable[_Prompt | Mapping[str, Any]],
         *,
-        parallel: int = USUAL_PARALLEL,
+        parallel: int = DEFAULT_PARALLEL,
         max_tokens: int = -1,
         sampling: Sampling | None = None,
         stop: Sequence[str] = (),
@@ -194,7 +194,7 @@ class Session:
         reasoning_budget: int = -1,
     ) -> Iterator[dict[str, Any]]:
         """Yield what `lookup generate --batch` prints. A request is a prompt, or a record."""
-        usual = request_from(
+        defaults = request_from(
             max_tokens,
             sampling,
             stop,
@@ -209,7 +209,7 @@ class Session:
         if isinstance(requests, str | Mapping) or not isinstance(requests, Iterable):
             raise UsageError("requests: is not a list of prompts or records")
         shapes = ShapeReader(Reading(), self._inner.model.tokenizer.size, Counter())
-        return Batch(self._inner, shapes, usual, parallel).run(
+        return Batch(self._inner, shapes, defaults, parallel).run(
             map(record_from, itertools.count(1), requests)
         )
 

@@ -13,7 +13,7 @@ from weights import TYPES
 
 from lookup_cli.drafting.interfaces import ROOT, Draft, Source, common_prefix
 from lookup_cli.engine.runner import Runner
-from lookup_cli.engine.track import Track
+from lookup_cli.engine.sequence_kv import SequenceKV
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.gguf_model import GgufModel
 from lookup_cli.llama.settings import Engine
@@ -127,20 +127,20 @@ def test_beside_other_sequences_and_in_their_old_cells(subject, seed):
 def test_trees_whose_side_branches_stay_in_place(subject, seed):
     random, runner = np.random.default_rng(seed), Runner(subject.context())
     tokens = some_tokens(random, 5)
-    track = Track(runner.slots, np.array(tokens, np.int32))
+    kv = SequenceKV(runner.slots, np.array(tokens, np.int32))
     for _ in range(4):
         draft, paths = Draft(10), {ROOT: []}
         for node, token in enumerate(some_tokens(random, 10)):
             parent = int(random.integers(ROOT, node))
             draft.add(token, parent, Source.CONTEXT)
             paths[node] = [*paths[parent], node]
-        (rows,) = runner.run([track.stage(draft)])
+        (rows,) = runner.run([kv.stage(draft)])
         for node, path in sorted(paths.items(), key=lambda pair: pair[1]):
             subject.assert_plain(tokens + draft.tokens[path].tolist(), [rows.logits(node)])
         path = paths[int(random.integers(10))]
         tokens += (new := [*draft.tokens[path].tolist(), 7])
-        track.keep(path, new)
-        assert track.num_refed == 0
+        kv.keep(path, new)
+        assert kv.num_refed == 0
 
 
 def test_each_instruction_set(subject, monkeypatch):

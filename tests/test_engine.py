@@ -201,7 +201,7 @@ def test_a_finished_request_frees_its_sampler(tiny):
 
 
 def test_a_requests_context_does_not_depend_on_others(tiny, monkeypatch):
-    monkeypatch.setattr("lookup_cli.engine.loaded_model.USUAL_CONTEXT", 256)
+    monkeypatch.setattr("lookup_cli.engine.loaded_model.DEFAULT_CONTEXT", 256)
     tiny.engine = Engine(threads=1)
     assert [tiny.reserve(size, 10) for size in (5, 400, 5)] == [256, 512, 256]
 

@@ -13,7 +13,7 @@ from lookup_cli.engine.checking import check_against_plain
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.runner import Runner
-from lookup_cli.engine.track import Track
+from lookup_cli.engine.sequence_kv import SequenceKV
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.gguf_model import GgufModel
 from lookup_cli.llama.settings import Engine, Sampling
@@ -125,12 +125,12 @@ def test_a_later_turn_is_cut_into_the_same_batches(model_path):
     rows = []
     for num_accepted in (0, 1):
         runner = Runner(Context(model.gguf, LLAMA, 512, 1))
-        runner.read(track := Track(runner.slots, first))
+        runner.prefill(kv := SequenceKV(runner.slots, first))
         draft = Draft(1)
         draft.size, draft.tokens[0] = num_accepted, 77
-        runner.run([track.stage(draft)])
-        track.keep([0] * num_accepted, [77])
-        track.close()
-        runner.read(track := Track(runner.slots, np.concatenate([first, [77], new])))
-        rows.append(runner.run([track.stage(Draft(0))])[0].logits(ROOT).copy())
+        runner.run([kv.stage(draft)])
+        kv.keep([0] * num_accepted, [77])
+        kv.close()
+        runner.prefill(kv := SequenceKV(runner.slots, np.concatenate([first, [77], new])))
+        rows.append(runner.run([kv.stage(Draft(0))])[0].logits(ROOT).copy())
     assert np.array_equal(*rows)

@@ -17,7 +17,7 @@ from lookup_cli.drafting.settings import PLAIN, Speculation
 from lookup_cli.engine.answer import Answer
 from lookup_cli.engine.draft_files import DraftFiles
 from lookup_cli.engine.drafters import Drafters
-from lookup_cli.engine.head import Head
+from lookup_cli.engine.head_runner import HeadRunner
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
@@ -60,7 +60,7 @@ def generate(model, speculation, request=GREEDY, prompt=PROMPT):
 @pytest.mark.parametrize("name", PAIRS)
 @pytest.mark.parametrize("request_", [GREEDY, SEEDED], ids=["greedy", "seeded"])
 def test_chains_trees_and_auto_equal_plain(name, request_, monkeypatch):
-    monkeypatch.setattr(Head, "seconds", lambda *_: (1e-6, 0.0))  # So that auto asks it.
+    monkeypatch.setattr(HeadRunner, "seconds", lambda *_: (1e-6, 0.0))  # So that auto asks it.
     model, chain = loaded(name)
     tree = replace(chain, draft_top_k=3, draft_steps=3, draft_verify_size=10)
     plain = generate(model, PLAIN, request_).tokens
@@ -76,7 +76,7 @@ def test_chains_trees_and_auto_equal_plain(name, request_, monkeypatch):
 
 
 def test_a_head_that_is_not_asked_does_not_run_in_steps(monkeypatch):
-    monkeypatch.setattr(Head, "seconds", lambda *_: (1e6, 0.0))
+    monkeypatch.setattr(HeadRunner, "seconds", lambda *_: (1e6, 0.0))
     model, chain = loaded("eagle3")
     head, prompt = model.draft_model(chain).tap, PROMPT[:10]
     monkeypatch.setattr(head, "decode", None)
@@ -87,7 +87,7 @@ def test_a_head_that_is_not_asked_does_not_run_in_steps(monkeypatch):
 
 def test_the_price_of_a_pass_includes_the_work_around_it(monkeypatch):
     clock = SimpleNamespace(perf_counter=itertools.count(step=1000).__next__)
-    monkeypatch.setattr("lookup_cli.engine.helper.time", clock)
+    monkeypatch.setattr("lookup_cli.engine.draft_runner.time", clock)
     model, chain = loaded("eagle3")
     head = model.draft_model(chain)
     assert head.seconds(10)[0] < 1000

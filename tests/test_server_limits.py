@@ -23,7 +23,7 @@ from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
 from lookup_cli.llama.settings import Engine
-from lookup_cli.server.errors import Refusal
+from lookup_cli.server.errors import ApiError
 from lookup_cli.server.limits import MAX_BODY_BYTES
 from lookup_cli.server.pump import Pump
 
@@ -155,7 +155,7 @@ def test_a_request_that_is_being_made_ready_holds_one_place(tiny):
     session, pump = Session(model, PLAIN, DraftFiles()), Pump(model.scheduler, 2)
     with contextlib.closing(pump), pump.room_for(1):
         session.submit(model.tokenizer.encode_whole(b"abc"), Request(max_tokens=4))
-        with pump.room_for(1), pytest.raises(Refusal, match="with 2 answers"), pump.room_for(1):
+        with pump.room_for(1), pytest.raises(ApiError, match="with 2 answers"), pump.room_for(1):
             pass
 
 

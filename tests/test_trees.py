@@ -10,7 +10,7 @@ from lookup_cli.decoding.cost_curve import linear_cost
 from lookup_cli.decoding.replay import ReplayTarget, decode, replay_limits
 from lookup_cli.drafting.interfaces import ROOT, Draft, Source
 from lookup_cli.engine.runner import Runner
-from lookup_cli.engine.track import Track
+from lookup_cli.engine.sequence_kv import SequenceKV
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.gguf_model import GgufModel
 from lookup_cli.llama.settings import Engine
@@ -73,10 +73,10 @@ def runner(request, model_path):
 @given(draft=trees(tokens=(472, 1003, 198)), data=st.data())
 def test_live_logits_equal_each_branch_alone(runner, tokenizer, grown_in_parts, draft, data):
     prompt, size = tokenizer.encode(CODE.encode()), draft.size
-    runner.read(track := Track(runner.slots, prompt))
+    runner.prefill(kv := SequenceKV(runner.slots, prompt))
     logits = {}
     for draft.size in sorted({data.draw(st.integers(0, size)), size}) if grown_in_parts else [size]:
-        (rows,) = runner.run([track.stage(draft)])
+        (rows,) = runner.run([kv.stage(draft)])
         logits |= {
             node: rows.logits(node).copy() for node in range(ROOT, draft.size) if node not in logits
         }
@@ -84,13 +84,13 @@ def test_live_logits_equal_each_branch_alone(runner, tokenizer, grown_in_parts, 
     # Keeping any path, on a side branch too, leaves the cache as plain decoding would.
     kept = paths(draft)[data.draw(st.integers(ROOT, size - 1))]
     tokens = [*draft.tokens[kept].tolist(), 5]
-    track.keep(kept, tokens)
-    after = runner.run([track.stage(Draft(0))])[0].logits(ROOT).copy()
-    track.close()
+    kv.keep(kept, tokens)
+    after = runner.run([kv.stage(Draft(0))])[0].logits(ROOT).copy()
+    kv.close()
 
     expected = [(draft.tokens[path].tolist(), logits[node]) for node, path in paths(draft).items()]
     for branch, row in [*expected, (tokens, after)]:
-        runner.read(track := Track(runner.slots, prompt))
-        (alone,) = runner.run([track.stage(chain(branch))])
-        track.close()
+        runner.prefill(kv := SequenceKV(runner.slots, prompt))
+        (alone,) = runner.run([kv.stage(chain(branch))])
+        kv.close()
         assert np.array_equal(alone.logits(len(branch) - 1), row)

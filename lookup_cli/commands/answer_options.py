@@ -70,7 +70,7 @@ class TurnOptions:
         Jinja(source)  # A bad one is refused before the model loads.
         return source
 
-    def usual(self, sampling: Sampling) -> "Request":
+    def defaults(self, sampling: Sampling) -> "Request":
         from lookup_cli.engine.request import Request
 
         return Request(
@@ -116,7 +116,7 @@ class AnswerOptions(TurnOptions):
 
     def request(self, sampling: Sampling, stop: list[str], reading: Reading) -> "Request":
         structure = self._structure(Reading(encoding=reading.encoding))
-        return replace(self.usual(sampling), stop=stop, structure=structure)
+        return replace(self.defaults(sampling), stop=stop, structure=structure)
 
     def _structure(self, reading: Reading) -> Structure | None:
         from lookup_cli.corpus.json_records import parse_json

@@ -11,7 +11,7 @@ from typer import Option
 
 from lookup_base.errors import InputError, UsageError
 from lookup_cli.corpus.settings import INPUT_FORMATS, STDIN, Input, Reading
-from lookup_cli.llama.settings import MAX_PARALLEL, USUAL_PARALLEL, check_range
+from lookup_cli.llama.settings import DEFAULT_PARALLEL, MAX_PARALLEL, check_range
 from lookup_cli.report.answers import TRY_CHAT, is_empty
 from lookup_cli.report.progress import showing_progress
 from lookup_cli.report.terminal import note, print_json, quiet_note
@@ -32,7 +32,10 @@ class BatchOptions:
     parallel: Annotated[
         int | None,
         _batch(
-            "-np", "--parallel", metavar="N", help=f"How many at once. [default: {USUAL_PARALLEL}]"
+            "-np",
+            "--parallel",
+            metavar="N",
+            help=f"How many at once. [default: {DEFAULT_PARALLEL}]",
         ),
     ] = None
     field: Annotated[str | None, _batch("--field", metavar="NAME", help="The prompt's field.")] = (

@@ -12,7 +12,7 @@ from lookup_cli.report.benches import print_bench, print_curve
 from lookup_cli.report.progress import showing_progress
 from lookup_cli.report.terminal import note, print_json
 
-_USUAL_TOKENS, _USUAL_DEPTH = 128, 400
+_DEFAULT_TOKENS, _DEFAULT_DEPTH = 128, 400
 
 
 def bench(
@@ -20,7 +20,7 @@ def bench(
     max_tokens: Annotated[
         int,
         Option("-n", "--predict", "--n-predict", metavar="N", help="Most tokens for each prompt."),
-    ] = _USUAL_TOKENS,
+    ] = _DEFAULT_TOKENS,
     limit: Annotated[
         int | None, Option("--limit", metavar="N", help="Use the first N prompts.")
     ] = None,
@@ -70,7 +70,7 @@ def bench(
     has_prompts = not curve or source != CorpusOptions()
     groups = (caches, drafting, sampling)
     if not has_prompts and (
-        (max_tokens, limit, chat) != (_USUAL_TOKENS, None, None)
+        (max_tokens, limit, chat) != (_DEFAULT_TOKENS, None, None)
         or any(group != type(group)() for group in groups)
     ):
         note("Without prompts, --curve reads only the model's and the engine's options.")
@@ -94,7 +94,9 @@ def bench(
             corpus.omissions.report()
             result |= Bench(loaded, files, request).run(prompts, speculations, peer, progress)
         if curve:
-            result["curve"] = step_costs(loaded, _USUAL_DEPTH if depth is None else depth, progress)
+            result["curve"] = step_costs(
+                loaded, _DEFAULT_DEPTH if depth is None else depth, progress
+            )
     if output.as_json:
         print_json(result)
         return

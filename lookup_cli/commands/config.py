@@ -30,7 +30,7 @@ def config(
     kernels: Kernels = Engine.kernels,
     output: OutputOptions,
     model: ModelOptions,
-    helper: DraftModelOptions,
+    draft_model: DraftModelOptions,
 ) -> None:
     """Show what another engine's settings mean here. With a model, they are checked against it.
 
@@ -44,7 +44,7 @@ def config(
         load_config(source),
         Engine(ctx_size=ctx_size, batch_size=batch_size, kernels=kernels),
     )
-    speculation, path = combine(helper.given(), read, "auto"), model.find()
+    speculation, path = combine(draft_model.given(), read, "auto"), model.find()
     tokenizer = open_tokenizer(path) if path else None
     checked, plan = plan_run(speculation, path, engine, offline=model.offline)
     speculation = replace(speculation, spec_type=checked.spec_type)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from lookup_cli.engine.draft_files import DraftFiles
 
 _drafting = partial(Option, rich_help_panel="Drafting")
-_helper = partial(Option, rich_help_panel="Draft model")
+_draft_model = partial(Option, rich_help_panel="Draft model")
 _trees = partial(Option, rich_help_panel="Trees and lookahead")
 _LENGTHS = ", ".join(
     f"{m.default_length} for {name}" for name, m in METHODS.items() if m.default_length
@@ -62,7 +62,7 @@ class DraftFileOptions:
 class DraftModelOptions:
     draft_model: Annotated[
         str | None,
-        _helper(
+        _draft_model(
             "-md",
             "--model-draft",
             "--spec-draft-model",
@@ -72,7 +72,7 @@ class DraftModelOptions:
     ] = None
     draft_repo: Annotated[
         str | None,
-        _helper(
+        _draft_model(
             "-hfd",
             "-hfrd",
             "--hf-repo-draft",
@@ -83,7 +83,7 @@ class DraftModelOptions:
     ] = None
     draft_gpu_layers: Annotated[
         str | None,
-        _helper(
+        _draft_model(
             "-ngld",
             "--gpu-layers-draft",
             "--n-gpu-layers-draft",
@@ -93,11 +93,12 @@ class DraftModelOptions:
         ),
     ] = None
     draft_batch_size: Annotated[
-        int | None, _helper("--spec-draft-batch-size", metavar="N", help="Its batch. [default: -b]")
+        int | None,
+        _draft_model("--spec-draft-batch-size", metavar="N", help="Its batch. [default: -b]"),
     ] = None
     draft_p_min: Annotated[
         float | None,
-        _helper(
+        _draft_model(
             "--spec-draft-p-min",
             "--draft-p-min",
             metavar="P",
@@ -213,7 +214,7 @@ class DraftingOptions(_AllOptions):
         from lookup_cli.jobs.configs import combine
 
         given = self.given()
-        helper = {
+        draft_model = {
             field.name: given[field.name]
             for field in fields(DraftModelOptions)
             if field.name in given
@@ -225,7 +226,7 @@ class DraftingOptions(_AllOptions):
             config = self._config(argument)
             has_own = "draft_model" in config.settings or "draft_repo" in config.settings
             name = argument if config.where == argument else f"config {number}"
-            chosen[name] = combine({} if has_own else helper, config, "auto")
+            chosen[name] = combine({} if has_own else draft_model, config, "auto")
         return chosen
 
     def _types(self) -> list[str]:

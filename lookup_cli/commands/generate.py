@@ -14,7 +14,7 @@ from lookup_cli.commands.drafting_options import DraftFileOptions, DraftingOptio
 from lookup_cli.commands.engine_options import EngineOptions, SamplingOptions
 from lookup_cli.commands.options import InputOptions, ModelOptions, OutputOptions
 from lookup_cli.corpus.settings import STDIN
-from lookup_cli.llama.settings import USUAL_PARALLEL, check_choice
+from lookup_cli.llama.settings import DEFAULT_PARALLEL, check_choice
 from lookup_cli.report.answers import TRY_CHAT, AnswerPrinter, is_empty
 from lookup_cli.report.terminal import note, print_json, quiet_note
 
@@ -103,7 +103,7 @@ def generate(
     session = Session(loaded, speculation, files)
     if corpus:
         shapes, framing = corpus.shapes(loaded.tokenizer.size), Framing(chat, system, text)
-        parallel = many.parallel or USUAL_PARALLEL
+        parallel = many.parallel or DEFAULT_PARALLEL
         print_batch(Batch(session, shapes, request, parallel, framing, check), corpus)
         return
     if source.prompt is not None and not (interactive or source.inputs) and _input_waits():

@@ -14,11 +14,11 @@ from lookup_cli.commands.drafting_options import DraftFileOptions, DraftingOptio
 from lookup_cli.commands.engine_options import EngineOptions, SamplingOptions
 from lookup_cli.commands.options import LogOptions, ModelOptions
 from lookup_cli.corpus.settings import Reading
-from lookup_cli.llama.settings import MAX_PARALLEL, USUAL_PARALLEL, check_range
+from lookup_cli.llama.settings import DEFAULT_PARALLEL, MAX_PARALLEL, check_range
 from lookup_cli.models.hub import looks_like_a_repository
 from lookup_cli.report.answers import summary_of
 from lookup_cli.report.terminal import note, quiet_note
-from lookup_cli.server.limits import USUAL_QUEUE
+from lookup_cli.server.limits import DEFAULT_QUEUE
 
 if TYPE_CHECKING:
     from lookup_cli.engine.answer import Answer
@@ -33,10 +33,10 @@ class ServerOptions:
     port: Annotated[int, _server("--port", metavar="N", help="0 takes any that is free.")] = 8080
     parallel: Annotated[
         int, _server("-np", "--parallel", "--max-num-seqs", metavar="N", help="Answers at once.")
-    ] = USUAL_PARALLEL
+    ] = DEFAULT_PARALLEL
     max_queue: Annotated[
         int, _server("--max-queue", metavar="N", help="Answers that may wait beyond those.")
-    ] = USUAL_QUEUE
+    ] = DEFAULT_QUEUE
     api_keys: Annotated[
         list[str] | None,
         _server("--api-key", metavar="KEY", help="Repeatable. [default: $LOOKUP_API_KEY]"),
@@ -55,7 +55,7 @@ class ServerOptions:
 
     def __post_init__(self) -> None:
         if self.parallel == -1:  # llama-server's "auto".
-            object.__setattr__(self, "parallel", USUAL_PARALLEL)
+            object.__setattr__(self, "parallel", DEFAULT_PARALLEL)
         check_range("--port", self.port, 0, 65535)
         check_range("-np", self.parallel, 1, MAX_PARALLEL)
         check_range("--max-queue", self.max_queue, 0, 4096)
@@ -114,7 +114,7 @@ def serve(
         from lookup_cli.server.guard import Access
         from lookup_cli.server.service import Service
 
-        usual, template = answer.usual(sampling.sampling()), answer.template(Reading())
+        defaults, template = answer.defaults(sampling.sampling()), answer.template(Reading())
         files, url = caches.files(Reading()), url_of(listener)
         warn_of_unused([speculation], files)
         plan_run(speculation, None, settings)
@@ -126,7 +126,7 @@ def serve(
         loaded.fix_context()
         service = Service(
             Session(loaded, speculation, files),
-            usual,
+            defaults,
             name=server.alias or model.hf_repo or _name_of(path, loaded.gguf.name),
             parallel=server.parallel,
             max_queue=server.max_queue,

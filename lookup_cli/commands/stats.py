@@ -12,7 +12,7 @@ from lookup_cli.report.progress import showing_progress
 from lookup_cli.report.replays import print_comparison, print_replay
 from lookup_cli.report.terminal import note, print_json
 
-MEASURED, USUAL_COST = "measured", "0.25"
+MEASURED, DEFAULT_COST = "measured", "0.25"
 _FAIR_SAMPLE = 1000
 
 
@@ -31,7 +31,7 @@ def stats(
             metavar="C",
             help="A drafted token's cost in plain steps (a GPU's is about 0.02), or `measured`.",
         ),
-    ] = USUAL_COST,
+    ] = DEFAULT_COST,
     threads: Threads = None,
     compare: Annotated[
         bool,
@@ -116,7 +116,7 @@ def stats(
         (print_comparison if compare else print_replay)(result, cost_name)
         if not (compare or drafting.spec_type or drafting.configs or "auto" in speculations):
             note("This is llama.cpp's method. `generate` drafts better; --compare shows how much.")
-        if compare and verify_cost == USUAL_COST:
+        if compare and verify_cost == DEFAULT_COST:
             note(f"For this machine's own figure, add --verify-cost {MEASURED}, with your model.")
         if compare and result["n_predict"] < _FAIR_SAMPLE:
             note(

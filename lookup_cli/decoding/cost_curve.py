@@ -66,25 +66,25 @@ class CostCurve:
         return cls([*np.log([*base, *attention]), 0.0], doubt=0.3)
 
     def seconds(
-        self, length: int, max_size: int = NUM_SIZES, num_sharing: int = 1, num_reading: int = 0
+        self, length: int, max_size: int = NUM_SIZES, num_decoding: int = 1, num_prefill: int = 0
     ) -> Doubles:
         """Return the time of 1 to `max_size` tokens, after `length` others.
 
-        That is one text's part of a step in which `num_sharing` send as many tokens each, beside
-        `num_reading` of a prompt, which would have paid for the step anyway.
+        That is one text's part of a step in which `num_decoding` send as many tokens each, beside
+        `num_prefill` of a prompt, which would have paid for the step anyway.
         """
         values, sizes = np.exp(self.logs), _SIZES[:max_size]
 
         def base(batch: Any) -> Any:
             return values[np.minimum(batch, NUM_SIZES) - 1] * np.maximum(batch / NUM_SIZES, 1)
 
-        own = base(num_reading + num_sharing * sizes) / num_sharing
-        if num_sharing > 1:  # If the others draft nothing, this one pays for a jump alone.
-            alone = base(num_reading + num_sharing + sizes - 1)
+        own = base(num_prefill + num_decoding * sizes) / num_decoding
+        if num_decoding > 1:  # If the others draft nothing, this one pays for a jump alone.
+            alone = base(num_prefill + num_decoding + sizes - 1)
             own = np.maximum(own, own[0] + alone - alone[0])
-        if num_reading:
+        if num_prefill:
             least = 0.5 * sizes * base(NUM_SIZES) / NUM_SIZES  # The curve may dip.
-            own = np.maximum(own - base(num_reading) / num_sharing, least)
+            own = np.maximum(own - base(num_prefill) / num_decoding, least)
         return own + length * values[PER_STEP] + length * values[PER_TOKEN] * sizes
 
     def common_length(self, parts: Sequence[tuple[int, int]]) -> int:

@@ -35,13 +35,13 @@ def propose(drafter: Drafter, target: Target, limits: Limits, min_draft: int) ->
     started = clock()
     draft = drafter.propose(limits)
     seconds = clock() - started
-    target.admit(draft)
+    target.prune(draft)
     if draft.size < min_draft:
         draft.size = 0
     return Proposal(draft, target.num_refed, seconds, limits.cost[draft.size])
 
 
-def settle(
+def verify(
     drafter: Drafter,
     target: Target,
     proposal: Proposal,
@@ -50,7 +50,7 @@ def settle(
 ) -> Step:
     """`stops` sees each real token once, and says whether it is the last."""
     draft, num_refed, seconds, cost = proposal
-    path, tokens, is_last = _verify(draft, target, stops)
+    path, tokens, is_last = _follow_target(draft, target, stops)
     target.keep(path, tokens)
     sources = draft.source[: draft.size].tolist()
     started = clock()
@@ -61,7 +61,7 @@ def settle(
     )
 
 
-def _verify(
+def _follow_target(
     draft: Draft, target: Target, stops: Callable[[int], bool]
 ) -> tuple[list[int], list[int], bool]:
     """Follow the target's own choices down the tree. Return the nodes, the tokens, and any stop."""

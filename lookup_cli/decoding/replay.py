@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from cache_formats.tables import NO_TOKENS, Tokens
 from lookup_base.jit import clock
 from lookup_cli.decoding.figures import Figures
-from lookup_cli.decoding.loop import Step, propose, settle
+from lookup_cli.decoding.loop import Step, propose, verify
 from lookup_cli.drafting.interfaces import Draft, Drafter, Limits, Source, num_in_place
 from lookup_cli.drafting.method import MAX_DRAFT
 from lookup_cli.drafting.ngram_cache import NgramCacheDrafter
@@ -31,7 +31,7 @@ class ReplayTarget:
     def is_used_up(self, _token: int) -> bool:
         return not self._upcoming
 
-    def admit(self, draft: Draft) -> None:
+    def prune(self, draft: Draft) -> None:
         """A recording can hold any token."""
 
     def pick(self, node: int) -> int:
@@ -47,7 +47,7 @@ def decode(drafter: Drafter, target: ReplayTarget, min_draft: int = 0) -> Iterat
     is_last = False
     while not is_last:
         proposal = propose(drafter, target, target.limits, min_draft)
-        yield (step := settle(drafter, target, proposal, None, target.is_used_up))
+        yield (step := verify(drafter, target, proposal, None, target.is_used_up))
         is_last = step.is_last
 
 

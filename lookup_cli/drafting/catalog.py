@@ -10,7 +10,7 @@ from lookup_base.errors import UsageError
 from lookup_cli.drafting.method import MAX_BRANCHES, MAX_DRAFT, Method, Size, setting
 
 # The most that `auto` drafts unasked. Steps of this size are exact on llama.cpp's kernels too.
-USUAL_DRAFT = 62
+DEFAULT_DRAFT = 62
 
 _LARGE_LOOKAHEAD = 512
 _RULES = "Thresholds of ngram-cache (lists are for keys of 1 to 4 tokens)"
@@ -92,7 +92,7 @@ METHODS = {
     "none": Method("plain.PlainDrafter", 0, ()),
     "auto": Method(
         "auto.with_model.make_auto",
-        USUAL_DRAFT,
+        DEFAULT_DRAFT,
         ("draft_", "static_cache", "reference"),
         reads_cost=True,
     ),

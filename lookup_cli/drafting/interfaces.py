@@ -150,7 +150,7 @@ class Target(Protocol):
     def num_refed(self) -> int:
         """How many accepted tokens the next step will feed again."""
 
-    def admit(self, draft: Draft) -> None:
+    def prune(self, draft: Draft) -> None:
         """Remove the nodes that could never be picked."""
 
     def pick(self, node: int) -> int:

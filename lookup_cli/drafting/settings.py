@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from lookup_base.errors import UsageError
-from lookup_cli.drafting.catalog import ALIASES, METHODS, USUAL_DRAFT, MethodOptions, source_name
+from lookup_cli.drafting.catalog import ALIASES, DEFAULT_DRAFT, METHODS, MethodOptions, source_name
 from lookup_cli.drafting.method import MAX_BRANCHES, MAX_DRAFT, Method, Setting, Size, setting
 
 if TYPE_CHECKING:
@@ -118,7 +118,7 @@ class Speculation(MethodOptions, _CommonOptions):
         length = steps or (
             self.method.default_length if self.draft_n_max is None else self.draft_n_max
         )
-        nodes = max(length, USUAL_DRAFT) if self.method.reads_cost else length * (width or 1)
+        nodes = max(length, DEFAULT_DRAFT) if self.method.reads_cost else length * (width or 1)
         nodes, is_tree = verify_size or min(MAX_DRAFT, nodes), (width or 1) > 1
         return Size(length, nodes, min(MAX_BRANCHES, nodes) if is_tree else 1, is_tree)
 

@@ -23,7 +23,7 @@ class Drafters:
         shared = [common_prefix(tokens, prompt) for _, tokens in self._idle]
         return self._idle.pop(shared.index(max(shared)))[0]
 
-    def give_back(self, drafter: Drafter, tokens: Tokens) -> None:
+    def release(self, drafter: Drafter, tokens: Tokens) -> None:
         if isinstance(drafter, Learner):
             drafter.finish()
         self._idle.append((drafter, tokens))

@@ -11,12 +11,12 @@ from lookup_cli.chat.template import ChatTemplate
 from lookup_cli.decoding.cost_curve import CostCurve
 from lookup_cli.drafting.method import MAX_BRANCHES, MAX_DRAFT
 from lookup_cli.drafting.settings import PLAIN, Speculation
+from lookup_cli.engine.accounting import StepAccounting
 from lookup_cli.engine.answer import Answer, Stopper
+from lookup_cli.engine.draft_runner import DraftModelRunner
 from lookup_cli.engine.drafters import Drafters
 from lookup_cli.engine.forms import Forms
-from lookup_cli.engine.head import Head
-from lookup_cli.engine.helper import Helper
-from lookup_cli.engine.ledger import Ledger
+from lookup_cli.engine.head_runner import HeadRunner
 from lookup_cli.engine.measuring import curve_path, load_curve, measure_curve, save_curve
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.runner import Pricing, Runner
@@ -31,12 +31,12 @@ from lookup_cli.llama.native_context import dismiss_workers
 from lookup_cli.llama.offloading import cache_room, cell_size
 from lookup_cli.llama.recommended import Recommended
 from lookup_cli.llama.sampling import Sampler
-from lookup_cli.llama.settings import USUAL_CONTEXT, Engine, round_context
+from lookup_cli.llama.settings import DEFAULT_CONTEXT, Engine, round_context
 from lookup_cli.llama.tokenizer import Tokenizer
 
-_USUAL_ANSWER = 1024
+_DEFAULT_ANSWER = 1024
 _LARGEST_FIXED = 32768
-_USUAL_IDS = 64  # For slots and branches together.
+_DEFAULT_IDS = 64  # For slots and branches together.
 
 
 class LoadedModel:
@@ -48,9 +48,9 @@ class LoadedModel:
         self.tokenizer = Tokenizer(self.gguf)
         self.forms, self.recommended = Forms(self.tokenizer, template), Recommended(self.gguf)
         self.scheduler = Scheduler()
-        self._size, self._num_ids = 0, _USUAL_IDS
-        self._helper: tuple[object, LoadedModel] | None = None
-        self._head: tuple[object, Head] | None = None
+        self._size, self._num_ids = 0, _DEFAULT_IDS
+        self._draft_runner: tuple[object, LoadedModel] | None = None
+        self._head: tuple[object, HeadRunner] | None = None
         self._curve_path = curve_path(self.gguf, engine)
         self._curve = load_curve(self._curve_path)
         dismiss_workers()
@@ -86,7 +86,7 @@ class LoadedModel:
             sampler=Sampler(sampling, self.tokenizer, size, constraint, request.logit_bias),
             stopper=Stopper(self.tokenizer, request.stop, request.max_tokens, size - len(prompt)),
             drafters=drafters,
-            ledger=Ledger(pricing, speculation),
+            accounting=StepAccounting(pricing, speculation),
             request=request,
             min_draft=speculation.draft_n_min or 0,
             streams=streams,
@@ -97,8 +97,10 @@ class LoadedModel:
     def fix_context(self) -> None:
         """Choose one size for good, since a KV cache that grows loses all that it holds."""
         if not self.engine.ctx_size:
-            size = min(self.gguf.trained_context or USUAL_CONTEXT, _LARGEST_FIXED)
-            while size > USUAL_CONTEXT and 2 * size * cell_size(self.gguf.metadata) > cache_room():
+            size = min(self.gguf.trained_context or DEFAULT_CONTEXT, _LARGEST_FIXED)
+            while (
+                size > DEFAULT_CONTEXT and 2 * size * cell_size(self.gguf.metadata) > cache_room()
+            ):
                 size //= 2
             self.engine = replace(self.engine, ctx_size=size)
 
@@ -111,7 +113,7 @@ class LoadedModel:
         if parallel > 1 and cause:
             logging.getLogger("lookup").warning(f"Requests run one at a time: {cause}.")
 
-    def draft_model(self, speculation: Speculation) -> Helper | None:
+    def draft_model(self, speculation: Speculation) -> DraftModelRunner | None:
         """Load its draft model or head, with a KV cache of its own. The last one is kept."""
         path = speculation.draft_model if speculation.uses_draft_model else None
         head = head_in(Path(path)) if path else self.gguf.head
@@ -127,20 +129,22 @@ class LoadedModel:
             speculation.max_length * (speculation.draft_top_k or 1) if speculation.is_tree else 1
         )
         if head:
-            return self._loaded_head(head, engine, min(max(num_ids, _USUAL_IDS), MAX_BRANCHES))
+            return self._loaded_head(head, engine, min(max(num_ids, _DEFAULT_IDS), MAX_BRANCHES))
         scheduler, key = self.scheduler, (path, engine)
         with scheduler.alone():
-            if self._helper is None or self._helper[0] != key:
-                self._helper = key, LoadedModel(Path(str(path)), engine)
-            helper = self._helper[1]
-            size = min(self.largest_context, helper.gguf.trained_context or USUAL_CONTEXT)
-            helper.engine = replace(engine, ctx_size=size)
-            helper.reserve(0, 0, num_ids)
-            curve = helper.cost_curve() if speculation.method.reads_cost else None
-        shared_size = min(helper.tokenizer.size, self.tokenizer.size)
-        return Helper(helper.runner, curve, shared_size, lambda: scheduler.most_at_once)
+            if self._draft_runner is None or self._draft_runner[0] != key:
+                self._draft_runner = key, LoadedModel(Path(str(path)), engine)
+            draft_runner = self._draft_runner[1]
+            size = min(self.largest_context, draft_runner.gguf.trained_context or DEFAULT_CONTEXT)
+            draft_runner.engine = replace(engine, ctx_size=size)
+            draft_runner.reserve(0, 0, num_ids)
+            curve = draft_runner.cost_curve() if speculation.method.reads_cost else None
+        shared_size = min(draft_runner.tokenizer.size, self.tokenizer.size)
+        return DraftModelRunner(
+            draft_runner.runner, curve, shared_size, lambda: scheduler.most_at_once
+        )
 
-    def _loaded_head(self, facts: HeadFacts, engine: Engine, num_ids: int) -> Head:
+    def _loaded_head(self, facts: HeadFacts, engine: Engine, num_ids: int) -> HeadRunner:
         scheduler, key = self.scheduler, (file_identity(facts.path), engine, num_ids)
         with scheduler.alone():
             if self._head is None or self._head[0] != key:
@@ -149,14 +153,17 @@ class LoadedModel:
                 if (curve := load_curve(path)) is None:
                     save_curve(path, curve := measure_curve(runner))
                 shared_size = min(context.vocabulary_size, self.tokenizer.size)
-                self._head = key, Head(runner, curve, shared_size, lambda: scheduler.most_at_once)
+                self._head = (
+                    key,
+                    HeadRunner(runner, curve, shared_size, lambda: scheduler.most_at_once),
+                )
             return self._head[1]
 
     def cost_curve(self) -> CostCurve:
         if self._curve is None:
             self.reserve(1, 1)
             with self.scheduler.alone():
-                self.scheduler.vacate()
+                self.scheduler.preempt_all()
                 self._curve = self._curve or measure_curve(self.runner)
             self.save_curve()
         return self._curve
@@ -180,8 +187,10 @@ class LoadedModel:
         """Return `-c`, or else the model's own size, up to 8,192 or what the request needs."""
         if self.engine.ctx_size:
             return round_context(self.engine.ctx_size)
-        wanted = max(num_prompt + (max_tokens if max_tokens >= 0 else _USUAL_ANSWER), USUAL_CONTEXT)
-        return round_context(min(wanted, self.gguf.trained_context or USUAL_CONTEXT))
+        wanted = max(
+            num_prompt + (max_tokens if max_tokens >= 0 else _DEFAULT_ANSWER), DEFAULT_CONTEXT
+        )
+        return round_context(min(wanted, self.gguf.trained_context or DEFAULT_CONTEXT))
 
     def reserve(self, num_prompt: int, max_tokens: int, num_ids: int = 1) -> int:
         """Make the KV cache large enough for a request, and return the context that it gets."""
@@ -199,7 +208,7 @@ class LoadedModel:
     def _enlarge(self, size: int, num_ids: int) -> None:
         if (size, num_ids) == (self._size, self._num_ids):
             return  # Another thread has done it.
-        self.scheduler.vacate()
+        self.scheduler.preempt_all()
         self.scheduler.runner = None  # Free the old cache before making a larger one.
         try:
             self.scheduler.runner = self._new_runner(size, num_ids)

@@ -18,7 +18,7 @@ from lookup_base.folders import user_cache_folder
 from lookup_cli.decoding.cost_curve import NOISE, NUM_PARAMETERS, CostCurve
 from lookup_cli.drafting.interfaces import Draft
 from lookup_cli.engine.runner import Runner
-from lookup_cli.engine.track import Track
+from lookup_cli.engine.sequence_kv import SequenceKV
 from lookup_cli.llama.gguf_model import GgufModel
 from lookup_cli.llama.head_context import HeadContext
 from lookup_cli.llama.native import llama
@@ -91,21 +91,21 @@ def measure_curve(runner: Runner) -> CostCurve:
 class _Steps:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
-        self._track = self._start()
+        self._kv = self._start()
 
     def time(self, size: int, curve: CostCurve | None = None) -> float:
         context = self._runner.context
-        if self._track.length + size >= context.size:
-            self._track = self._start()
-        draft, random = Draft(size), np.random.default_rng(self._track.length)
+        if self._kv.length + size >= context.size:
+            self._kv = self._start()
+        draft, random = Draft(size), np.random.default_rng(self._kv.length)
         draft.size = min(size, context.max_batch) - 1
         # Varied tokens, since a mixture of experts is cheaper on equal ones.
         draft.tokens[:] = random.integers(context.vocabulary_size, size=size)
         started = time.perf_counter()
-        self._runner.run([self._track.stage(draft)], curve)
-        self._track.keep(range(draft.size), draft.tokens[: draft.size + 1].tolist())
+        self._runner.run([self._kv.stage(draft)], curve)
+        self._kv.keep(range(draft.size), draft.tokens[: draft.size + 1].tolist())
         return time.perf_counter() - started
 
-    def _start(self) -> Track:
+    def _start(self) -> SequenceKV:
         self._runner.slots.clear()
-        return Track(self._runner.slots, np.zeros(1, np.int32))
+        return SequenceKV(self._runner.slots, np.zeros(1, np.int32))

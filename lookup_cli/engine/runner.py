@@ -1,4 +1,4 @@
-"""One forward pass for the parts of all tracks, and what a track may add to it."""
+"""One forward pass for the parts of all kvs, and what a kv may add to it."""
 
 import time
 from collections.abc import Sequence
@@ -7,8 +7,8 @@ from typing import NamedTuple
 from lookup_cli.decoding.cost_curve import CostCurve, Doubles, linear_cost
 from lookup_cli.drafting.interfaces import Limits
 from lookup_cli.drafting.method import MAX_DRAFT
+from lookup_cli.engine.sequence_kv import MAX_CARRIED, BatchPart, SequenceKV
 from lookup_cli.engine.slots import Slots
-from lookup_cli.engine.track import MAX_CARRIED, Part, Track
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.logits import NodeLogits
 
@@ -16,38 +16,38 @@ _FREE = linear_cost(0), 0.0, 0.0  # Until there is a curve.
 
 
 class Share(NamedTuple):
-    """One track's part of a step."""
+    """One kv's part of a step."""
 
     num_tokens: int  # In the batch, with its pending ones.
     num_cells: int  # Likewise in the KV cache.
     num_branches: int
-    num_sharing: int = 1  # Tracks that verify in this step.
-    num_reading: int = 0  # Tokens of a prompt that ride along.
+    num_decoding: int = 1  # Tracks that verify in this step.
+    num_prefill: int = 0  # Tokens of a prompt that ride along.
 
 
 class Runner:
     def __init__(self, context: Context) -> None:
         self.context, self.slots = context, Slots(context)
 
-    def share(self, num_sharing: int = 1, num_reading: int = 0, num_promised: int = 0) -> Share:
+    def share(self, num_decoding: int = 1, num_prefill: int = 0, num_promised: int = 0) -> Share:
         """`num_promised` cells are kept for the rest of a prompt."""
         return Share(
-            (self.context.max_batch - num_reading) // num_sharing,
-            (self.slots.num_spare_cells - num_promised) // num_sharing,
-            1 + self.slots.num_spare_ids // num_sharing,
-            num_sharing,
-            num_reading,
+            (self.context.max_batch - num_prefill) // num_decoding,
+            (self.slots.num_spare_cells - num_promised) // num_decoding,
+            1 + self.slots.num_spare_ids // num_decoding,
+            num_decoding,
+            num_prefill,
         )
 
-    def run(self, parts: Sequence[Part], curve: CostCurve | None = None) -> list[NodeLogits]:
+    def run(self, parts: Sequence[BatchPart], curve: CostCurve | None = None) -> list[NodeLogits]:
         """The logits last until the next run. A step that only verifies corrects `curve`."""
         self.slots.make_room(sum(part.num_cells for part in parts))
         tokens: list[int] = []
         positions, sequences, is_wanted, tapped = [], [], [], []
         for part in parts:
-            if (track := part.tapped) and (tap := track.tap):
+            if (kv := part.tapped) and (tap := kv.tap):
                 tap.prepare(self.context)
-                tapped.append((track, tap, slice(len(tokens), len(tokens) + len(part.tokens))))
+                tapped.append((kv, tap, slice(len(tokens), len(tokens) + len(part.tokens))))
             tokens += part.tokens
             positions += part.positions
             sequences += part.sequences
@@ -57,52 +57,52 @@ class Runner:
         if curve and all(part.num_outputs for part in parts):
             sizes = [(len(part.tokens), part.length) for part in parts]
             curve.observe(len(tokens), curve.common_length(sizes), time.perf_counter() - started)
-        for track, tap, place in tapped:
-            track.latest_states = tap.states(self.context, place)
+        for kv, tap, place in tapped:
+            kv.latest_states = tap.states(self.context, place)
         found = []
         for part in parts:
             found.append(NodeLogits(rows[: part.num_outputs], part.first_node))
             rows = rows[part.num_outputs :]
         return found
 
-    def read(self, track: Track) -> None:
-        """Feed a track's prompt, with no others beside it."""
-        while track.is_reading:
-            self.run([chunk := track.next_chunk(self.context.prompt_batch)])
-            track.note_read(chunk)
+    def prefill(self, kv: SequenceKV) -> None:
+        """Feed a kv's prompt, with no others beside it."""
+        while kv.is_prefilling:
+            self.run([chunk := kv.next_chunk(self.context.prompt_batch)])
+            kv.note_prefilled(chunk)
 
 
 class Pricing:
-    """Turns a track's share into limits for its drafter. Prices are kept while they hold."""
+    """Turns a kv's share into limits for its drafter. Prices are kept while they hold."""
 
     def __init__(self, curve: CostCurve | None, max_batch: int) -> None:
         self.curve, self._max_batch = curve, max_batch
         self._key: object = None
         self._prices: tuple[Doubles, float, float] = _FREE
 
-    def limits(self, track: Track, share: Share, end: int) -> Limits:
+    def limits(self, kv: SequenceKV, share: Share, end: int) -> Limits:
         """No draft reaches past the length `end`."""
-        num_pending = len(track.pending)
+        num_pending = len(kv.pending)
         max_nodes = min(self._max_batch, share.num_tokens, share.num_cells) - num_pending
-        if track.rewinds and num_pending > MAX_CARRIED:
+        if kv.rewinds and num_pending > MAX_CARRIED:
             max_nodes = 0  # A step without a draft cannot fail, so it clears the backlog.
         max_nodes = max(0, min(max_nodes, MAX_DRAFT))
-        cost, token_cost, plain_seconds = self.prices(track.length, num_pending, share)
+        cost, token_cost, plain_seconds = self.prices(kv.length, num_pending, share)
         return Limits(
             max_nodes,
-            max(0, min(max_nodes, end - track.length - 1)),
+            max(0, min(max_nodes, end - kv.length - 1)),
             share.num_branches,
             cost,
-            0.0 if track.keeps_branches else token_cost,
-            track.max_undone,
+            0.0 if kv.keeps_branches else token_cost,
+            kv.max_undone,
             plain_seconds,
-            end - track.length,
-            states=track.states,
+            end - kv.length,
+            states=kv.states,
         )
 
     def prices(self, length: int, num_pending: int, share: Share) -> tuple[Doubles, float, float]:
         """Return the cost by the draft's size, that of one more token, and a plain step's time."""
-        curve, load = self.curve, (share.num_sharing, share.num_reading)
+        curve, load = self.curve, (share.num_decoding, share.num_prefill)
         if curve and self._key != (key := (curve.version, length // 64, num_pending, load)):
             seconds = curve.seconds(length, num_pending + max(self._max_batch, 8), *load)
             cost = seconds / seconds[0]

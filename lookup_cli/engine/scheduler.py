@@ -12,11 +12,11 @@ from lookup_base.signals import uninterrupted
 from lookup_cli.engine.answer import Chunk
 from lookup_cli.engine.runner import Runner
 from lookup_cli.engine.sequence import Sequence
-from lookup_cli.engine.track import MAX_CARRIED, Part, Track
+from lookup_cli.engine.sequence_kv import MAX_CARRIED, BatchPart, SequenceKV
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.logits import NodeLogits
 from lookup_cli.llama.native_context import dismiss_workers
-from lookup_cli.llama.settings import USUAL_PARALLEL
+from lookup_cli.llama.settings import DEFAULT_PARALLEL
 
 _CHUNK_BESIDE_OTHERS = 64  # Of a prompt. Answers under way wait for each chunk.
 _HEADROOM = 16  # Cells for each answer to grow into, or a newcomer would soon give way again.
@@ -25,7 +25,7 @@ _HEADROOM = 16  # Cells for each answer to grow into, or a newcomer would soon g
 class Scheduler:
     def __init__(self) -> None:
         self.runner: Runner | None = None
-        self.parallel = USUAL_PARALLEL
+        self.parallel = DEFAULT_PARALLEL
         self.most_at_once = 1  # So far. That many finished texts are kept for their prefixes,
         self.least_kept = 1  # or this many.
         self._arrived: deque[Sequence] = deque()
@@ -78,7 +78,7 @@ class Scheduler:
 
     @property
     def num_running(self) -> int:
-        return sum(sequence.track is not None for sequence in self._sequences)
+        return sum(sequence.kv is not None for sequence in self._sequences)
 
     def _unfinished(self) -> set[Sequence]:
         return {s for s in [*self._arrived.copy(), *self._sequences] if not s.is_done}
@@ -97,23 +97,23 @@ class Scheduler:
             self._last_holder = threading.get_ident()
             self._lock.release()
 
-    def vacate(self) -> None:
+    def preempt_all(self) -> None:
         """While `alone`, make all sequences give way, to use or replace the runner."""
         for sequence in self._sequences:
-            sequence.suspend()
+            sequence.preempt()
 
     def _step(self, awaited: Sequence | None) -> None:
         assert self.runner, "a request has reserved its context"
         runner, running = self.runner, self._schedule(self.runner, awaited)
-        reader = next((sequence for sequence in running if _track(sequence).is_reading), None)
+        reader = next((sequence for sequence in running if _kv(sequence).is_prefilling), None)
         writers = [sequence for sequence in running if sequence is not reader]
-        parts: dict[Sequence, Part] = {}
+        parts: dict[Sequence, BatchPart] = {}
         if reader:
             most = min(_CHUNK_BESIDE_OTHERS, runner.context.max_batch // 2) if writers else 1 << 30
-            parts[reader] = _track(reader).next_chunk(min(most, runner.context.prompt_batch))
-        num_reading = sum(len(part.tokens) for part in parts.values())
+            parts[reader] = _kv(reader).next_chunk(min(most, runner.context.prompt_batch))
+        num_prefill = sum(len(part.tokens) for part in parts.values())
         share = runner.share(
-            max(1, len(writers)), num_reading, len(_track(reader).pending) if reader else 0
+            max(1, len(writers)), num_prefill, len(_kv(reader).pending) if reader else 0
         )
         # An error goes to whoever reads that sequence, and the others go on.
         for sequence in writers:
@@ -124,9 +124,9 @@ class Scheduler:
         for sequence, logits in zip(parts, _run(runner, parts), strict=False):
             try:
                 if sequence is reader:
-                    sequence.note_read(parts[sequence])
+                    sequence.note_prefilled(parts[sequence])
                 else:
-                    sequence.settle(logits)
+                    sequence.verify(logits)
             except Exception as error:
                 sequence.finish(error)
 
@@ -136,29 +136,29 @@ class Scheduler:
         wanted, has_one_slot = [], why_one_at_a_time(runner.context)
         for sequence in self._sequences:
             # Two that are read in turns would otherwise be fed again for every step.
-            stays = has_one_slot and sequence.track and sequence.has_given_way
+            stays = has_one_slot and sequence.kv and sequence.was_preempted
             if sequence.is_cancelled and not sequence.is_done:
                 sequence.finish()
             elif not sequence.is_done and (sequence is awaited or sequence.runs_unasked or stays):
                 wanted.append(sequence)
             else:
-                sequence.suspend()
+                sequence.preempt()
         self._sequences = [sequence for sequence in self._sequences if not sequence.is_done]
-        running = [sequence for sequence in wanted if sequence.track]
+        running = [sequence for sequence in wanted if sequence.kv]
         while len(running) > 1 and _num_needed(running) > runner.slots.num_spare_cells:
-            running.pop().suspend()
-        for newcomer in (sequence for sequence in wanted if not sequence.track):
+            running.pop().preempt()
+        for newcomer in (sequence for sequence in wanted if not sequence.kv):
             if running and not self._has_room(runner, running, newcomer):
                 break
             self._admit(runner, newcomer, len(running) + 1)
-            running += [newcomer] if newcomer.track else []
+            running += [newcomer] if newcomer.kv else []
         return running
 
     def _has_room(self, runner: Runner, running: list[Sequence], newcomer: Sequence) -> bool:
         """Prompts are read one at a time, so that each can reuse the ones before it."""
         if len(running) >= self._most_running(runner.context):
             return False
-        if any(_track(sequence).is_reading for sequence in running):
+        if any(_kv(sequence).is_prefilling for sequence in running):
             return False
         needed = _num_needed(running) + runner.slots.cells_to_add(newcomer.tokens, newcomer.tap)
         return needed + _HEADROOM * (len(running) + 1) <= runner.slots.num_spare_cells
@@ -168,7 +168,7 @@ class Scheduler:
         if not why_one_at_a_time(context):
             self.most_at_once = max(self.most_at_once, num_running)
             num_paused = sum(
-                s.has_started and not s.track for s in self._sequences if s is not newcomer
+                s.has_started and not s.kv for s in self._sequences if s is not newcomer
             )
             runner.slots.capacity = max(self.most_at_once, self.least_kept) + num_paused
         max_carried = context.max_batch // (2 * self._most_running(context))
@@ -185,7 +185,7 @@ class Scheduler:
 
 def why_one_at_a_time(context: Context) -> str | None:
     if context.is_recurrent:
-        return f"{context.model.name} has a running state"
+        return f"{context.model.name} has a recurrent state"
     if not context.exactness.keeps_branches:
         return "on llama.cpp's kernels or attention, an answer would depend on its neighbours"
     return None
@@ -193,18 +193,18 @@ def why_one_at_a_time(context: Context) -> str | None:
 
 def _num_needed(running: list[Sequence]) -> int:
     """Each gets an equal share of the spare cells, which must hold its pending tokens."""
-    tracks = list(map(_track, running))
-    carried = [len(track.pending) for track in tracks if not track.is_reading]
-    unread = sum(len(track.pending) for track in tracks if track.is_reading)
+    kvs = list(map(_kv, running))
+    carried = [len(kv.pending) for kv in kvs if not kv.is_prefilling]
+    unread = sum(len(kv.pending) for kv in kvs if kv.is_prefilling)
     return unread + len(carried) * max(carried, default=0)
 
 
-def _track(sequence: Sequence) -> Track:
-    assert sequence.track, "it is running"
-    return sequence.track
+def _kv(sequence: Sequence) -> SequenceKV:
+    assert sequence.kv, "it is running"
+    return sequence.kv
 
 
-def _run(runner: Runner, parts: dict[Sequence, Part]) -> list[NodeLogits]:
+def _run(runner: Runner, parts: dict[Sequence, BatchPart]) -> list[NodeLogits]:
     curve = next((sequence.curve for sequence in parts if sequence.curve), None)
     try:
         return runner.run(list(parts.values()), curve) if parts else []

@@ -18,7 +18,7 @@ from lookup_cli.drafting.settings import PLAIN, Speculation, make_drafter
 from lookup_cli.engine.answer import Answer, Chunk
 from lookup_cli.engine.draft_files import DraftFiles, open_knowledge
 from lookup_cli.engine.drafters import Drafters
-from lookup_cli.engine.head import Head
+from lookup_cli.engine.head_runner import HeadRunner
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.sequence import Sequence
@@ -68,12 +68,14 @@ class Session:
         knowledge = open_knowledge(files, self.model.tokenizer)
         if speculation.is_tree and self.model.gguf.is_recurrent:
             logging.getLogger("lookup").warning(
-                f"{self.model.gguf.name} has a running state, so it verifies a chain, not a tree."
+                f"{self.model.gguf.name} has a recurrent state, so it verifies a chain, not a tree."
             )
-        knowledge = replace(knowledge, draft_model=(helper := self.model.draft_model(speculation)))
+        knowledge = replace(
+            knowledge, draft_model=(draft_runner := self.model.draft_model(speculation))
+        )
         if speculation.spec_type != PLAIN.spec_type:
             logits.warm_up()
-        tap = helper.tap if isinstance(helper, Head) else None
+        tap = draft_runner.tap if isinstance(draft_runner, HeadRunner) else None
         self._drafters = Drafters(lambda: make_drafter(speculation, knowledge), tap)
         self.speculation, self.files = speculation, files
 

@@ -11,7 +11,7 @@ from lookup_cli.llama.context import Context, State
 from lookup_cli.llama.logits import Floats
 
 _SMALL_LOSS = 32  # A slot that would lose so few tokens is taken over, and not copied.
-_MAX_BOOKMARKS = 4
+_MAX_CHECKPOINTS = 4
 
 
 @dataclass(eq=False)
@@ -22,8 +22,8 @@ class Slot:
     length: int = 0
     unfed: list[int] = field(default_factory=list)  # What was to follow when it was given back.
     # Slots can share the cells of a prefix. These say which lease wrote the cells from each place.
-    writers: list[tuple[int, int]] = field(default_factory=list)
-    bookmarks: dict[int, State] = field(default_factory=dict)  # A running state, by the length.
+    segments: list[tuple[int, int]] = field(default_factory=list)
+    checkpoints: dict[int, State] = field(default_factory=dict)  # A recurrent state, by the length.
     kind: object = None  # Only a lease of this kind, or of none, may reuse it.
     states: list[Floats] = field(default_factory=list)  # For a head, after each token.
     _tokens: Tokens = field(default_factory=NO_TOKENS.copy)
@@ -67,28 +67,30 @@ class Slots:
                 slot.extend(tokens[:length])
             slot.unfed = slot.unfed if length == slot.length else []
             slot.length = length
-            slot.writers = [writer for writer in donor.writers if writer[1] < length]
-        slot.bookmarks = {at: state for at, state in slot.bookmarks.items() if at <= slot.length}
-        if not (length and (self.context.rewind(slot.id, length) or self._go_to_bookmark(slot))):
+            slot.segments = [writer for writer in donor.segments if writer[1] < length]
+        slot.checkpoints = {
+            at: state for at, state in slot.checkpoints.items() if at <= slot.length
+        }
+        if not (length and (self.context.rewind(slot.id, length) or self._go_to_checkpoint(slot))):
             self._empty(slot)
         slot.kind, slot.states = kind, states[: slot.length]
         if len(self._leased) + len(self._idle) == 1:
-            slot.writers = []
-        slot.writers.append((next(self._leases), slot.length if slot.writers else 0))
+            slot.segments = []
+        slot.segments.append((next(self._leases), slot.length if slot.segments else 0))
         return slot
 
-    def bookmark(self, slot: Slot) -> None:
-        latest = sorted(slot.bookmarks.items())[1 - _MAX_BOOKMARKS :]
-        slot.bookmarks = dict([*latest, (slot.length, self.context.save_state())])
+    def checkpoint(self, slot: Slot) -> None:
+        latest = sorted(slot.checkpoints.items())[1 - _MAX_CHECKPOINTS :]
+        slot.checkpoints = dict([*latest, (slot.length, self.context.save_state())])
 
-    def _go_to_bookmark(self, slot: Slot) -> bool:
-        if not slot.bookmarks:
+    def _go_to_checkpoint(self, slot: Slot) -> bool:
+        if not slot.checkpoints:
             return False
-        slot.length, slot.unfed = max(slot.bookmarks), []
-        self.context.restore_state(slot.bookmarks[slot.length])
+        slot.length, slot.unfed = max(slot.checkpoints), []
+        self.context.restore_state(slot.checkpoints[slot.length])
         return self.context.rewind(slot.id, slot.length)
 
-    def give_back(self, slot: Slot, unfed: list[int]) -> None:
+    def release(self, slot: Slot, unfed: list[int]) -> None:
         slot.unfed = unfed
         self._leased.remove(slot)
         self._idle.append(slot)
@@ -136,7 +138,7 @@ class Slots:
 
     def _empty(self, slot: Slot) -> None:
         self.context.truncate(0, slot.id)
-        slot.length, slot.unfed, slot.writers, slot.bookmarks = 0, [], [], {}
+        slot.length, slot.unfed, slot.segments, slot.checkpoints = 0, [], [], {}
 
     def _drop_oldest(self) -> None:
         self.return_id(self._idle.pop(0).id)
@@ -147,7 +149,7 @@ def _num_cells(slots: Sequence[Slot]) -> int:
         return slots[0].length
     written: dict[int, int] = {}
     for slot in slots:
-        stops = [start for _, start in slot.writers[1:]] + [slot.length]
-        for (lease, start), stop in zip(slot.writers, stops, strict=True):
+        stops = [start for _, start in slot.segments[1:]] + [slot.length]
+        for (lease, start), stop in zip(slot.segments, stops, strict=True):
             written[lease] = max(written.get(lease, 0), stop - start)
     return sum(written.values())

@@ -40,7 +40,7 @@ class _Entry(NamedTuple):
 class Batch:
     session: Session
     shapes: ShapeReader
-    usual: Request
+    defaults: Request
     parallel: int
     framing: Framing = Framing()
     check: bool = False
@@ -84,7 +84,7 @@ class Batch:
         name = name if isinstance(name, int | str) else str(name)
         try:
             exchange = self.shapes.request(record)
-            request = request_of(exchange, self.usual)
+            request = request_of(exchange, self.defaults)
             framing = replace(self.framing, chat=self.framing.chat or exchange.is_a_message)
             assert exchange.prompt is not None, "`request` has found one"
             prompt = framing.encode(

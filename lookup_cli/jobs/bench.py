@@ -107,8 +107,8 @@ class Bench:
 
     def _ours(self, speculation: Speculation) -> Contender:
         def run(prompt: Tokens) -> Timing:
-            if helper := self.model.draft_model(speculation):
-                helper.forget()
+            if draft_runner := self.model.draft_model(speculation):
+                draft_runner.forget()
             # A new session has no history, and one that is not saved changes no file.
             answer = (
                 Session(self.model, speculation, self.files, saves=False)

@@ -9,7 +9,7 @@ from lookup_base.errors import UsageError
 from lookup_cli.config.capacity import Plan, plan_for
 from lookup_cli.corpus.settings import Input
 from lookup_cli.corpus.text import read_small_text
-from lookup_cli.drafting.catalog import USUAL_DRAFT
+from lookup_cli.drafting.catalog import DEFAULT_DRAFT
 from lookup_cli.drafting.settings import Speculation, flag_of
 from lookup_cli.llama.opening import open_tokenizer
 from lookup_cli.llama.settings import Engine, layers_of, round_context
@@ -86,7 +86,7 @@ def plan_run(
 
 def step_warnings(plan: Plan, engine: Engine) -> list[str]:
     """Say if the steps are too large to be exact, whatever the model."""
-    if plan.largest_step <= USUAL_DRAFT:  # Most are not, and then llama.cpp need not load.
+    if plan.largest_step <= DEFAULT_DRAFT:  # Most are not, and then llama.cpp need not load.
         return []
     from lookup_cli.llama.backend import own_kernels_for
     from lookup_cli.llama.exactness import LLAMA_ATTENTION

@@ -60,8 +60,8 @@ class Framing:
         return text if self.instruction is None else self.instruction + b"\n\n" + text
 
 
-def request_of(exchange: Exchange, usual: Request) -> Request:
-    """The record's own settings replace the usual ones."""
+def request_of(exchange: Exchange, defaults: Request) -> Request:
+    """The record's own settings replace the defaults ones."""
     record = exchange.record
     sampling = {
         field.name: _scalar(value)
@@ -70,13 +70,13 @@ def request_of(exchange: Exchange, usual: Request) -> Request:
     }
     limit, stop = _given(record, *_LIMITS), _given(record, "stop", "stop_sequences")
     return replace(
-        usual,
-        max_tokens=usual.max_tokens
+        defaults,
+        max_tokens=defaults.max_tokens
         if limit is None
         else whole_number("max_tokens", _scalar(limit)),
-        sampling=replace(usual.sampling, **sampling),
-        stop=usual.stop if stop is None else texts("stop", parsed(stop)),
-        structure=_structure(exchange) or usual.structure,
+        sampling=replace(defaults.sampling, **sampling),
+        stop=defaults.stop if stop is None else texts("stop", parsed(stop)),
+        structure=_structure(exchange) or defaults.structure,
     )
 
 

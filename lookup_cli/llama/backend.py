@@ -20,7 +20,7 @@ from lookup_cli.llama.exactness import Exactness
 from lookup_cli.llama.machine import FreeCores, free_memory
 from lookup_cli.llama.native import llama
 from lookup_cli.llama.native_context import Role, can_read_graphs, ggml, new_context, operations
-from lookup_cli.llama.settings import USUAL_CONTEXT, Engine, layers_of
+from lookup_cli.llama.settings import DEFAULT_CONTEXT, Engine, layers_of
 
 LLAMA = "llama"
 _TRIAL_CONTEXT = 256
@@ -44,7 +44,7 @@ def own_kernels_for(engine: Engine) -> InstructionSet | None:
         obstacle, is_expected = f"their self-test failed: {obstacle}", False
     else:
         return choices[-1]
-    _give_way(engine, obstacle, says_why=not is_expected)
+    _fall_back(engine, obstacle, says_why=not is_expected)
     return None
 
 
@@ -136,15 +136,15 @@ class Backend:
         return exactness.judge(operations(context), has_own_kernels=bool(self.isa))
 
     def _has_room(self, model: int, added: int) -> bool:
-        usual = min(llama.llama_model_n_ctx_train(model) or USUAL_CONTEXT, USUAL_CONTEXT)
-        needed = added + self.cell_size * (self._engine.ctx_size or usual) + _OTHER_MEMORY
+        default_size = min(llama.llama_model_n_ctx_train(model) or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
+        needed = added + self.cell_size * (self._engine.ctx_size or default_size) + _OTHER_MEMORY
         if not added or needed <= (free := free_memory()):
             return True
         obstacle = (
             f"packed weights and the KV cache need {needed / 1e9:.1f} GB of memory, "
             f"and {free / 1e9:.1f} GB are free"
         )
-        _give_way(self._engine, obstacle, says_why=True)
+        _fall_back(self._engine, obstacle, says_why=True)
         return False
 
     def _prepare_llamas_kernels(self) -> None:
@@ -167,7 +167,7 @@ def _obstacle_in_the_build(isa: InstructionSet) -> str | None:
     return self_test(ggml, isa)
 
 
-def _give_way(engine: Engine, obstacle: str, *, says_why: bool) -> None:
+def _fall_back(engine: Engine, obstacle: str, *, says_why: bool) -> None:
     if engine.kernels == "own":
         raise InputError(f"--kernels own: cannot run: {obstacle}")
     if says_why:

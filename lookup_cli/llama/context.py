@@ -112,7 +112,7 @@ class Context:
         return layer in (None, llama.llama_model_n_layer(self.model.handle))
 
     def truncate(self, length: int, sequence: int = 0) -> bool:
-        """Cut a sequence short. A running state refuses, unless it has a snapshot from there."""
+        """Cut a sequence short. A recurrent state refuses, unless it has a snapshot from there."""
         return bool(llama.llama_memory_seq_rm(self._memory, sequence, length, -1))
 
     def rewind(self, sequence: int, length: int) -> bool:
@@ -140,7 +140,7 @@ class Context:
         llama.llama_memory_seq_cp(self._memory, source, target, 0, length)
 
     def save_state(self) -> State:
-        """Copy the running state of sequence 0, without its KV cache."""
+        """Copy the recurrent state of sequence 0, without its KV cache."""
         size = llama.llama_state_seq_get_size_ext(self.handle, 0, _STATE_ONLY)
         state = (ctypes.c_uint8 * size)()
         if llama.llama_state_seq_get_data_ext(self.handle, state, size, 0, _STATE_ONLY) != size:

@@ -82,6 +82,6 @@ class GgufModel:
 
     @property
     def is_recurrent(self) -> bool:
-        """Whether some layers keep a running state, which cannot be cut short."""
+        """Whether some layers keep a recurrent state, which cannot be cut short."""
         handle = self.handle
         return bool(llama.llama_model_is_recurrent(handle) or llama.llama_model_is_hybrid(handle))

@@ -17,7 +17,7 @@ EAGLE3, MTP = "eagle3", "mtp"
 _FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
 _RESERVE_GRAPH = "_Z19llama_graph_reserveP13llama_contextjjj"
 _SOFT_PAUSE, _HARD_PAUSE = 1, 2
-_SNAPSHOTS = 7  # Of a running state, by which a step can be taken back. Each is a copy of it.
+_SNAPSHOTS = 7  # Of a recurrent state, by which a step can be taken back. Each is a copy of it.
 HAS_OPENMP = hasattr(ggml.library, "omp_pause_resource_all")
 
 if HAS_OPENMP:

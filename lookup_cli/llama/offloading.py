@@ -8,7 +8,7 @@ from functools import partial
 
 from lookup_cli.llama.machine import free_memory
 from lookup_cli.llama.native_context import ggml
-from lookup_cli.llama.settings import USUAL_CONTEXT
+from lookup_cli.llama.settings import DEFAULT_CONTEXT
 
 Metadata = Callable[[str], str | None]
 
@@ -51,7 +51,9 @@ def _number(metadata: Metadata, key: str) -> int:
 def layers_that_fit(metadata: Metadata, size: int, context: int, room: int) -> int:
     """An estimate: layers of equal size, with the output among them."""
     num_layers = _number(metadata, "block_count") + 1
-    context = context or min(_number(metadata, "context_length") or USUAL_CONTEXT, USUAL_CONTEXT)
+    context = context or min(
+        _number(metadata, "context_length") or DEFAULT_CONTEXT, DEFAULT_CONTEXT
+    )
     if (fitting := room * num_layers // (size + context * cell_size(metadata))) >= num_layers:
         return ALL_LAYERS
     logging.getLogger("lookup").warning(

@@ -10,10 +10,10 @@ from typing import Any
 from lookup_base.errors import UsageError
 
 DEFAULT_REPO = "HuggingFaceTB/SmolLM2-360M-Instruct"
-USUAL_CONTEXT = 8192
+DEFAULT_CONTEXT = 8192
 MAX_CONTEXT = 1 << 24
 MAX_THREADS = 512
-USUAL_PARALLEL, MAX_PARALLEL = 8, 128
+DEFAULT_PARALLEL, MAX_PARALLEL = 8, 128
 CPU_QUOTA_FILE = Path("/sys/fs/cgroup/cpu.max")
 # ggml's type ids.
 CACHE_TYPES = {

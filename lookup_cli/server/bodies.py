@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from lookup_cli.llama.settings import MAX_CONTEXT
-from lookup_cli.server.errors import Refusal
+from lookup_cli.server.errors import ApiError
 from lookup_cli.server.limits import MAX_CHOICES, MAX_LOGPROBS, MAX_STOP_CHARACTERS, MAX_STOPS
 from lookup_cli.server.other_fields import ignorable
 
@@ -68,7 +68,7 @@ class Body(_Strict):
     def read(cls, given: object) -> tuple[Self, list[str]]:
         """It comes with the names of the fields that nobody is known to define."""
         if not isinstance(given, dict):
-            raise Refusal("the body is not a JSON object")
+            raise ApiError("the body is not a JSON object")
         fields = {name: value for name, value in given.items() if value is not None}
         try:
             body = cls.model_validate(fields)
@@ -76,7 +76,7 @@ class Body(_Strict):
             fault = error.errors(include_input=False)[0]
             name, *inner = map(str, fault["loc"] or ["the body"])
             place = f" (at {'.'.join(inner)[:60]})" if inner else ""
-            raise Refusal(fault["msg"] + place, param=name) from None
+            raise ApiError(fault["msg"] + place, param=name) from None
         known = set(cls.model_fields)
         for field in cls.model_fields.values():
             known.update(getattr(field.validation_alias, "choices", ()))
@@ -103,7 +103,7 @@ class ChatBody(Body):
     @property
     def num_logprobs(self) -> int | None:
         if self.top_logprobs and not self.logprobs:
-            raise Refusal("needs logprobs to be true", param="top_logprobs")
+            raise ApiError("needs logprobs to be true", param="top_logprobs")
         return self.top_logprobs if self.logprobs else None
 
 
@@ -126,5 +126,5 @@ class TextBody(Body):
     @property
     def num_logprobs(self) -> int | None:
         if self.echo and self.logprobs is not None:
-            raise Refusal("cannot give the prompt's logprobs", param="echo")
+            raise ApiError("cannot give the prompt's logprobs", param="echo")
         return self.logprobs

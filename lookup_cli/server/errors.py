@@ -18,7 +18,7 @@ _HEADERS = {
 }
 
 
-class Refusal(Exception):
+class ApiError(Exception):
     def __init__(
         self, message: str, status: int = 400, *, param: str | None = None, code: str | None = None
     ) -> None:
@@ -26,8 +26,8 @@ class Refusal(Exception):
         self.status, self._param, self._code = status, param, code
 
     @classmethod
-    def of(cls, error: Exception) -> "Refusal":
-        if isinstance(error, Refusal):
+    def of(cls, error: Exception) -> "ApiError":
+        if isinstance(error, ApiError):
             return error
         if isinstance(error, InputError):
             return cls(str(error))

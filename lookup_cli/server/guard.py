@@ -10,7 +10,7 @@ from typing import NamedTuple
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from lookup_cli.server.errors import Refusal
+from lookup_cli.server.errors import ApiError
 
 _AUTHORITY = re.compile(r"(?:\[([\da-f:.]+)\]|([^:\[\]]+))(:\d+)?")
 
@@ -30,15 +30,15 @@ class Guard:
         refusal = self._refusal(scope["path"], Headers(scope=scope))
         await (refusal.response() if refusal else self._app)(scope, receive, send)
 
-    def _refusal(self, path: str, headers: Headers) -> Refusal | None:
+    def _refusal(self, path: str, headers: Headers) -> ApiError | None:
         host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
         # A page can have its own name point at this machine, and then needs no CORS.
         if self._access.is_loopback and _local_port(host) is None:
-            return Refusal("the Host header does not name this machine; use localhost", 403)
+            return ApiError("the Host header does not name this machine; use localhost", 403)
         if origin is not None and not self._lets_in(origin.lower(), host):
-            return Refusal("the Origin header names a page that --cors-origins does not list", 403)
+            return ApiError("the Origin header names a page that --cors-origins does not list", 403)
         if self._digests and path != "/health" and not self._has_key(headers):
-            return Refusal("the API key is missing or wrong", 401, code="invalid_api_key")
+            return ApiError("the API key is missing or wrong", 401, code="invalid_api_key")
         return None
 
     def _lets_in(self, origin: str, host: str) -> bool:

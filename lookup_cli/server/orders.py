@@ -13,7 +13,7 @@ from lookup_cli.jobs.arguments import token_ids
 from lookup_cli.llama.settings import Sampling
 from lookup_cli.llama.tokenizer import Tokenizer
 from lookup_cli.server.bodies import Body, ChatBody, TextBody
-from lookup_cli.server.errors import Refusal
+from lookup_cli.server.errors import ApiError
 from lookup_cli.server.limits import MAX_CHOICES
 from lookup_cli.server.structures import structure_of
 
@@ -38,16 +38,16 @@ class Order(NamedTuple):
 def num_choices(body: Body) -> int:
     count = body.n * (len(body.prompt) if isinstance(body, TextBody) else 1)
     if count > MAX_CHOICES:
-        raise Refusal(f"times the prompts is past the limit of {MAX_CHOICES}", param="n")
+        raise ApiError(f"times the prompts is past the limit of {MAX_CHOICES}", param="n")
     return count
 
 
-def order_of(body: Body, model: LoadedModel, usual: Request) -> Order:
-    """`usual` has the settings for what the body leaves out."""
+def order_of(body: Body, model: LoadedModel, defaults: Request) -> Order:
+    """`defaults` has the settings for what the body leaves out."""
     request = replace(
-        usual,
-        max_tokens=usual.max_tokens if body.max_tokens is None else body.max_tokens,
-        sampling=_sampling(body, usual.sampling),
+        defaults,
+        max_tokens=defaults.max_tokens if body.max_tokens is None else body.max_tokens,
+        sampling=_sampling(body, defaults.sampling),
         stop=list(filter(None, body.stop)),
         structure=structure_of(body),
         logit_bias=_logit_bias(body.logit_bias, model.tokenizer.size),
@@ -61,23 +61,23 @@ def order_of(body: Body, model: LoadedModel, usual: Request) -> Order:
     else:
         assert isinstance(body, TextBody)
         if body.best_of not in (None, body.n):
-            raise Refusal("is not supported here, unless it equals n", param="best_of")
+            raise ApiError("is not supported here, unless it equals n", param="best_of")
         prompts = [_raw_prompt(given, body.suffix, model.tokenizer) for given in body.prompt]
     for prompt in prompts:
         _check_size(prompt, model, "messages" if isinstance(body, ChatBody) else "prompt")
     return Order(body, prompts, request)
 
 
-def _sampling(body: Body, usual: Sampling) -> Sampling:
+def _sampling(body: Body, defaults: Sampling) -> Sampling:
     given = body.model_dump(include={field.name for field in fields(Sampling)}, exclude_none=True)
     if given.get("seed", -1) != -1:
         given["seed"] %= _NUM_SEEDS
-    return replace(usual, **given)
+    return replace(defaults, **given)
 
 
 def _logit_bias(given: dict[str, float], size: int) -> dict[int, float]:
     if not all(key.isdecimal() and len(key) < 10 and int(key) < size for key in given):
-        raise Refusal(f"has a key that is no token id below {size}", param="logit_bias")
+        raise ApiError(f"has a key that is no token id below {size}", param="logit_bias")
     return {int(key): bias for key, bias in given.items()}
 
 
@@ -100,7 +100,7 @@ def _with_chat_settings(request: Request, body: ChatBody, model: LoadedModel) ->
         reasoning = "off"
     elif body.reasoning_effort:
         if not model.forms.template_reads("reasoning_effort"):
-            raise Refusal("this model's chat template takes only none", param="reasoning_effort")
+            raise ApiError("this model's chat template takes only none", param="reasoning_effort")
         options["reasoning_effort"] = body.reasoning_effort
     budget = request.reasoning_budget if body.reasoning_budget is None else body.reasoning_budget
     return replace(request, template_kwargs=options, reasoning=reasoning, reasoning_budget=budget)
@@ -109,11 +109,11 @@ def _with_chat_settings(request: Request, body: ChatBody, model: LoadedModel) ->
 def _messages(body: ChatBody) -> list[Message]:
     for number, message in enumerate(body.messages):
         if message.get("role") not in _ROLES:
-            raise Refusal(
+            raise ApiError(
                 f"number {number} has no role among {', '.join(_ROLES)}", param="messages"
             )
         if message["role"] != "assistant" and message.get("content") is None:
-            raise Refusal(f"number {number} has no content", param="messages")
+            raise ApiError(f"number {number} has no content", param="messages")
     reader = MessageReader("messages:")
     messages = reader.read(body.messages)
     _check_all_read(reader, "messages")
@@ -122,7 +122,7 @@ def _messages(body: ChatBody) -> list[Message]:
 
 def _check_all_read(reader: MessageReader, field: str) -> None:
     if reader.unread:
-        raise Refusal(
+        raise ApiError(
             f"has a part of the type {min(reader.unread)}; only text is read", param=field
         )
 
@@ -131,7 +131,7 @@ def _raw_prompt(given: str | list[int], suffix: str, tokenizer: Tokenizer) -> To
     if suffix:
         texts = (text.encode(errors="replace") for text in (str(given), suffix))
         if isinstance(given, list) or (tokens := tokenizer.encode_around_gap(*texts)) is None:
-            raise Refusal(
+            raise ApiError(
                 "needs a text prompt, and a model that fills in the middle", param="suffix"
             )
     elif isinstance(given, list):
@@ -139,13 +139,13 @@ def _raw_prompt(given: str | list[int], suffix: str, tokenizer: Tokenizer) -> To
     else:
         tokens = tokenizer.encode_whole(given.encode(errors="replace"))
     if not len(tokens):
-        raise Refusal("is empty", param="prompt")
+        raise ApiError("is empty", param="prompt")
     return tokens
 
 
 def _check_size(tokens: Tokens, model: LoadedModel, field: str) -> None:
     if len(tokens) >= (size := model.largest_context):
-        raise Refusal(
+        raise ApiError(
             f"has {len(tokens)} tokens, and this model's maximum context length is {size} tokens",
             param=field,
             code="context_length_exceeded",

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from lookup_cli.server.errors import Refusal
+from lookup_cli.server.errors import ApiError
 
 _MAX_NAMED = 32
 # These leave the answer as it is, or only tune a sampler that is off.
@@ -42,11 +42,11 @@ def ignorable(fields: Mapping[str, Any], known: Collection[str]) -> list[str]:
     for name in (name for name in fields if name not in known and name not in _HARMLESS.split()):
         if name in _NEUTRAL:
             if fields[name] not in _NEUTRAL[name]:
-                raise Refusal("is not supported here", param=name, code="unsupported_parameter")
+                raise ApiError("is not supported here", param=name, code="unsupported_parameter")
         elif close := difflib.get_close_matches(name[:64].lower(), known, 1, 0.85):
-            raise Refusal(f"is no field; did you mean {close[0]}?", param=name[:64])
+            raise ApiError(f"is no field; did you mean {close[0]}?", param=name[:64])
         elif len(unknown) == _MAX_NAMED:
-            raise Refusal(f"the body has over {_MAX_NAMED} unknown fields")
+            raise ApiError(f"the body has over {_MAX_NAMED} unknown fields")
         else:
             unknown.append(name[:64])
     return unknown

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from lookup_cli.engine.scheduler import Scheduler
 from lookup_cli.engine.sequence import Sequence
-from lookup_cli.server.errors import Refusal
+from lookup_cli.server.errors import ApiError
 
 
 class Pump:
@@ -30,7 +30,7 @@ class Pump:
         self._admitted = [sequence for sequence in self._admitted if not sequence.is_done]
         num_taken = self._num_promised + len(self._admitted)
         if num_taken and num_taken + num_answers > self._max_answers:
-            raise Refusal(f"the queue is full, with {num_taken} answers", 429, code="queue_full")
+            raise ApiError(f"the queue is full, with {num_taken} answers", 429, code="queue_full")
         self._num_promised += num_answers
         sequences: list[Sequence] = []
         try:
@@ -65,7 +65,7 @@ class Pump:
             while self._scheduler.num_unfinished and not self._is_closed:
                 try:
                     if self._is_refusing:
-                        raise Refusal("the server is shutting down", 503)
+                        raise ApiError("the server is shutting down", 503)
                     self._scheduler.step()
                 except Exception as error:
                     self._scheduler.fail_all(error)

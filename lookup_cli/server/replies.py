@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from lookup_cli.server.bodies import ChatBody
 from lookup_cli.server.choices import Choice, Json
-from lookup_cli.server.errors import Refusal, json_response
+from lookup_cli.server.errors import ApiError, json_response
 from lookup_cli.server.orders import Order
 from lookup_cli.server.service import Service
 from lookup_cli.server.usage import timings_of, usage_of
@@ -65,7 +65,7 @@ class Reply:
                         break
             response = await asyncio.to_thread(lambda: json_response(whole()))
         except Exception as error:
-            response = Refusal.of(error).response()
+            response = ApiError.of(error).response()
         await response(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
@@ -78,7 +78,7 @@ class Reply:
                 async for chunk in chunks:
                     await write(f"data: {json.dumps(chunk)}\n\n" if chunk else ":\n\n")
         except Exception as error:
-            await write(f"data: {json.dumps(Refusal.of(error).as_json())}\n\n")
+            await write(f"data: {json.dumps(ApiError.of(error).as_json())}\n\n")
         await write("data: [DONE]\n\n", goes_on=False)
 
     async def _chunks(self) -> AsyncGenerator[Json | None, None]:

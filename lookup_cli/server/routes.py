@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from lookup_cli.corpus.json_records import parse_json
 from lookup_cli.server.bodies import Body, ChatBody, TextBody
 from lookup_cli.server.choices import Json
-from lookup_cli.server.errors import Refusal, json_response
+from lookup_cli.server.errors import ApiError, json_response
 from lookup_cli.server.guard import Access, Guard
 from lookup_cli.server.limits import BODY_SECONDS, MAX_BODY_BYTES
 from lookup_cli.server.orders import num_choices
@@ -59,7 +59,7 @@ class _Completions:
         except ClientDisconnect:
             return
         except Exception as error:
-            await Refusal.of(error).response()(scope, receive, counting)
+            await ApiError.of(error).response()(scope, receive, counting)
         if reply:
             await reply(scope, receive, counting)
 
@@ -67,11 +67,11 @@ class _Completions:
         try:
             return self._kind.read(parse_json(content.decode("utf-8-sig"), "the body"))
         except UnicodeDecodeError:
-            raise Refusal("the body is not UTF-8") from None
+            raise ApiError("the body is not UTF-8") from None
 
 
 async def _content(request: Request) -> bytearray:
-    too_large = Refusal(f"the body is past the limit of {MAX_BODY_BYTES:,} bytes", 413)
+    too_large = ApiError(f"the body is past the limit of {MAX_BODY_BYTES:,} bytes", 413)
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
     content = bytearray()
@@ -82,7 +82,7 @@ async def _content(request: Request) -> bytearray:
                 if len(content) > MAX_BODY_BYTES:
                     raise too_large
     except TimeoutError:
-        raise Refusal(f"the body took over {BODY_SECONDS} seconds to come", 408) from None
+        raise ApiError(f"the body took over {BODY_SECONDS} seconds to come", 408) from None
     return content
 
 
@@ -97,7 +97,7 @@ async def _models(service: Service, _: Request) -> Response:
 
 async def _model(service: Service, request: Request) -> Response:
     if request.path_params["name"] != service.name:
-        return Refusal(f"the model here is {service.name}", 404, code="model_not_found").response()
+        return ApiError(f"the model here is {service.name}", 404, code="model_not_found").response()
     return json_response(_card(service))
 
 
@@ -114,4 +114,4 @@ async def _no_route(request: Request, error: Exception) -> Response:
     asked = f"{request.method} {request.scope['path'][:100]}"
     cause = "wrong method" if error.status_code == 405 else "no such route"
     message = f"{asked}: {cause}; answers come from POST /v1/chat/completions"
-    return json_response(Refusal(message).as_json(), error.status_code, error.headers)
+    return json_response(ApiError(message).as_json(), error.status_code, error.headers)

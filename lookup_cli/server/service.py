@@ -21,7 +21,7 @@ class Service:
     def __init__(
         self,
         session: Session,
-        usual: Request,
+        defaults: Request,
         *,
         name: str,
         parallel: int,
@@ -29,7 +29,7 @@ class Service:
         on_answer: Callable[[Answer], None],
     ) -> None:
         self.session, self.model, self.name = session, session.model, name
-        self._usual, self._on_answer = usual, on_answer
+        self._defaults, self._on_answer = defaults, on_answer
         self._has_warned = False
         self.model.allow_parallel(parallel)
         self.model.scheduler.parallel, self.model.scheduler.least_kept = parallel, _NUM_KEPT
@@ -41,7 +41,7 @@ class Service:
 
     def begin(self, body: Body) -> tuple[Order, list[Choice]]:
         """Tokenizing and compiling a schema take time, so this is not for the event loop."""
-        order, tokenizer = order_of(body, self.model, self._usual), self.model.tokenizer
+        order, tokenizer = order_of(body, self.model, self._defaults), self.model.tokenizer
         self._warn_of_unused(order.request)
         choices: list[Choice] = []
         try:

@@ -10,13 +10,13 @@ from cache_formats.tables import Tokens
 from lookup_cli.decoding.cost_curve import CostCurve
 from lookup_cli.drafting.interfaces import ROOT, Draft, States
 from lookup_cli.engine.runner import Pricing, Runner
-from lookup_cli.engine.track import Track
+from lookup_cli.engine.sequence_kv import SequenceKV
 from lookup_cli.llama.logits import NodeLogits
 
 _NUM_TIMED = 15
 
 
-class Helper:
+class DraftModelRunner:
     """It holds no slot between proposals, so all requests can share its one KV cache."""
 
     reads_states = False
@@ -51,12 +51,12 @@ class Helper:
         runner = self._runner
         if runner.context.exactness.keeps_branches:
             runner.slots.capacity = self._num_users()
-        track = Track(runner.slots, tokens)
+        kv = SequenceKV(runner.slots, tokens)
         try:
-            runner.read(track)
-            yield from self._explore(Exploring(runner, track, self._pricing))
+            runner.prefill(kv)
+            yield from self._explore(Exploring(runner, kv, self._pricing))
         finally:
-            track.close()
+            kv.close()
 
     def _explore(self, exploring: "Exploring") -> Iterator["Exploring"]:
         yield exploring
@@ -67,24 +67,24 @@ class Helper:
 
 
 class Exploring:
-    def __init__(self, runner: Runner, track: Track, pricing: Pricing) -> None:
+    def __init__(self, runner: Runner, kv: SequenceKV, pricing: Pricing) -> None:
         self.started, self.pass_seconds = time.perf_counter(), list[float]()
-        self._runner, self._track, self._curve = runner, track, pricing.curve
-        self.limits = pricing.limits(track, runner.share(), runner.context.size)
+        self._runner, self._kv, self._curve = runner, kv, pricing.curve
+        self.limits = pricing.limits(kv, runner.share(), runner.context.size)
         self._draft: Draft | None = None
 
     def evaluate(self, draft: Draft) -> NodeLogits:
-        self._draft, part = draft, self._track.stage(draft, will_grow=True)
+        self._draft, part = draft, self._kv.stage(draft, will_grow=True)
         started = time.perf_counter()
         (logits,) = self._runner.run([part], self._curve)
         self.pass_seconds.append(time.perf_counter() - started)
         return logits
 
     def keep_trunk(self) -> None:
-        """The next proposal reuses as much of it as proves right. A running state cannot."""
+        """The next proposal reuses as much of it as proves right. A recurrent state cannot."""
         if (draft := self._draft) is None:
             return
         path = [ROOT]
         for node, parent in enumerate(draft.parents[: draft.size].tolist()):
-            path += [node] if parent == path[-1] and not self._track.rewinds else []
-        self._track.keep(path[1:], draft.tokens[path[1:]].tolist())
+            path += [node] if parent == path[-1] and not self._kv.rewinds else []
+        self._kv.keep(path[1:], draft.tokens[path[1:]].tolist())

@@ -18,8 +18,8 @@ MAX_CARRIED = 8  # So few tokens ride along with the next step more cheaply than
 _TURN_OPENING = 16  # Tokens that open an answer and its reasoning, at most.
 
 
-class Part(NamedTuple):
-    """What one track puts into a batch."""
+class BatchPart(NamedTuple):
+    """What one kv puts into a batch."""
 
     tokens: list[int]
     positions: list[int]
@@ -28,7 +28,7 @@ class Part(NamedTuple):
     num_cells: int  # That it takes beyond that text, with the step's earlier parts.
     num_outputs: int = 0  # Its last tokens, whose logits are wanted,
     first_node: int = ROOT  # and the node that the first of those is.
-    tapped: "Track | None" = None  # Its track, if that keeps hidden states.
+    tapped: "SequenceKV | None" = None  # Its kv, if that keeps hidden states.
 
     @property
     def num_held(self) -> int:
@@ -36,7 +36,7 @@ class Part(NamedTuple):
         return self.length + len(self.tokens)
 
 
-class Track:
+class SequenceKV:
     """The text is the slot's tokens, which the KV cache has, then `pending`, which it lacks."""
 
     def __init__(
@@ -63,11 +63,13 @@ class Track:
         )
         self._first_step = len(tokens) - num_answered - 1  # From here it first ran in steps.
         # The next turn's prompt may differ in this one's last tokens, and a state cannot go back.
-        self._bookmark = self._first_step - _TURN_OPENING if self.rewinds else 0
-        self.is_reading = len(self.pending) > min(max_carried, (self._context.max_batch + 1) // 2)
+        self._checkpoint = self._first_step - _TURN_OPENING if self.rewinds else 0
+        self.is_prefilling = len(self.pending) > min(
+            max_carried, (self._context.max_batch + 1) // 2
+        )
         self.num_refed = 0  # Accepted tokens that the next step feeds again.
         self._must_undo = False  # All of this step, if any of its draft is wrong.
-        self._checkpoint: State | None = None
+        self._state_before_step: State | None = None
         self._branches: _Branches | None = None
 
     @property
@@ -83,10 +85,10 @@ class Track:
         """The most drafted tokens that can be taken back without feeding any again."""
         return self._context.num_snapshots + 1 - len(self.pending) if self.rewinds else 1 << 30
 
-    def next_chunk(self, most: int) -> Part:
-        """Some of the prompt. Once it has run, call `note_read`."""
+    def next_chunk(self, most: int) -> BatchPart:
+        """Some of the prompt. Once it has run, call `note_prefilled`."""
         start, size = self._slot.length, min(len(self.pending) - 1, most)
-        size = min(size, self._bookmark - start) if start < self._bookmark else size
+        size = min(size, self._checkpoint - start) if start < self._checkpoint else size
         if self._context.exactness.limits:
             # Large batches round by where they are cut. So the prompt's new tokens have their
             # own, and answers are fed again in small ones.
@@ -95,31 +97,31 @@ class Track:
             if not self._num_known <= start < self._first_step:
                 size = min(size, LLAMA_ATTENTION.largest_batch)
         places = list(range(start, start + size))
-        return Part(
+        return BatchPart(
             self.pending[:size], places, [[self._slot.id]] * size, start, size, tapped=self._tapped
         )
 
-    def note_read(self, chunk: Part) -> None:
+    def note_prefilled(self, chunk: BatchPart) -> None:
         self._slot.states += list(self.latest_states)
         self._slot.extend(chunk.tokens)
         del self.pending[: len(chunk.tokens)]
-        self.is_reading = len(self.pending) > 1
-        if self._slot.length == self._bookmark:
-            self._slots.bookmark(self._slot)
+        self.is_prefilling = len(self.pending) > 1
+        if self._slot.length == self._checkpoint:
+            self._slots.checkpoint(self._slot)
 
-    def stage(self, draft: Draft, *, will_grow: bool = False) -> Part:
+    def stage(self, draft: Draft, *, will_grow: bool = False) -> BatchPart:
         """Called again before `keep`, it gives the nodes that were added since."""
         start, carried = self._slot.length, []
         if self._branches is None:
             self._must_undo = self.rewinds and (will_grow or draft.size > max(0, self.max_undone))
             if self._must_undo and start:
-                self._checkpoint = self._context.save_state()
+                self._state_before_step = self._context.save_state()
             carried = self.pending
             self._branches = _Branches(self._slots, self._slot.id, self.length - 1)
         first = self._branches.size
         positions, sequences = self._branches.grow(draft, len(carried))
         first_output = ROOT if carried else first
-        return Part(
+        return BatchPart(
             carried + draft.tokens[first : draft.size].tolist(),
             [*range(start, start + len(carried)), *positions],
             sequences,
@@ -158,23 +160,23 @@ class Track:
         self._close_step()
         if not self._context.rewind(self._slot.id, self._slot.length):
             self._context.truncate(0, self._slot.id)
-            self._slot.length, self._slot.writers, self.pending = 0, [(-1, 0)], []
-        self._slots.give_back(self._slot, self.pending)
+            self._slot.length, self._slot.segments, self.pending = 0, [(-1, 0)], []
+        self._slots.release(self._slot, self.pending)
 
     @property
-    def _tapped(self) -> "Track | None":
+    def _tapped(self) -> "SequenceKV | None":
         return self if self.tap else None
 
     def _undo_step(self) -> None:
-        if self._checkpoint is None:
+        if self._state_before_step is None:
             self._context.truncate(0, self._slot.id)
         else:
-            self._context.restore_state(self._checkpoint)
+            self._context.restore_state(self._state_before_step)
 
     def _close_step(self) -> None:
         while self._branches and self._branches.borrowed:
             self._slots.return_id(self._branches.borrowed.pop())
-        self._branches = self._checkpoint = None
+        self._branches = self._state_before_step = None
 
 
 class _Branches:

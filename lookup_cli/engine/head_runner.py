@@ -11,15 +11,15 @@ import numpy as np
 
 from cache_formats.tables import Tokens
 from lookup_cli.drafting.interfaces import ROOT, Draft, States
-from lookup_cli.engine.helper import Exploring, Helper
+from lookup_cli.engine.draft_runner import DraftModelRunner, Exploring
 from lookup_cli.engine.runner import Pricing, Runner
-from lookup_cli.engine.track import Track
+from lookup_cli.engine.sequence_kv import SequenceKV
 from lookup_cli.llama.head_context import HeadContext
 from lookup_cli.llama.logits import NodeLogits
 from lookup_cli.llama.native_context import MTP
 
 
-class Head(Helper):
+class HeadRunner(DraftModelRunner):
     reads_states = True
 
     @property
@@ -35,28 +35,26 @@ class Head(Helper):
         else:  # EAGLE-3 leaves out the token that has no state before it.
             tokens = tokens[1:]
         runner.slots.capacity = self._num_users()
-        track = Track(runner.slots, tokens, kind=first_token)
+        kv = SequenceKV(runner.slots, tokens, kind=first_token)
         try:
-            while track.is_reading:
-                chunk = track.next_chunk(context.prompt_batch)
+            while kv.is_prefilling:
+                chunk = kv.next_chunk(context.prompt_batch)
                 inputs = context.inputs_from(states[chunk.length : chunk.num_held])
                 context.inputs[: len(inputs)] = inputs
                 runner.run([chunk])
-                track.note_read(chunk)
-            yield from self._explore(_HeadExploring(runner, track, self._pricing, context, states))
+                kv.note_prefilled(chunk)
+            yield from self._explore(_HeadExploring(runner, kv, self._pricing, context, states))
         finally:
-            track.close()
+            kv.close()
 
 
 class _HeadExploring(Exploring):
     def __init__(
-        self, runner: Runner, track: Track, pricing: Pricing, context: HeadContext, states: States
+        self, runner: Runner, kv: SequenceKV, pricing: Pricing, context: HeadContext, states: States
     ) -> None:
-        super().__init__(runner, track, pricing)
+        super().__init__(runner, kv, pricing)
         self._context = context
-        self._carried = context.inputs_from(
-            states[track.length - len(track.pending) : track.length]
-        )
+        self._carried = context.inputs_from(states[kv.length - len(kv.pending) : kv.length])
         self._after: list[np.ndarray] = []  # The root's own state, and then each node's.
 
     def evaluate(self, draft: Draft) -> NodeLogits:
@@ -71,4 +69,4 @@ class _HeadExploring(Exploring):
     def keep_trunk(self) -> None:
         """None of it: those tokens are read again, with the main model's states."""
         if self._after:
-            self._track.keep([], [])
+            self._kv.keep([], [])

@@ -7,28 +7,28 @@ from lookup_cli.drafting.interfaces import Limits
 from lookup_cli.drafting.settings import PLAIN, Speculation
 from lookup_cli.engine.answer import Answer
 from lookup_cli.engine.runner import Pricing, Share
-from lookup_cli.engine.track import Track
+from lookup_cli.engine.sequence_kv import SequenceKV
 
 
-class Ledger:
+class StepAccounting:
     def __init__(self, pricing: Pricing, speculation: Speculation) -> None:
         self.curve, self._pricing, self._speculation = pricing.curve, pricing, speculation
         self._steps: Counter[tuple[int, int, Share, int]] = Counter()
         self._had_room = False
 
-    def limits(self, track: Track, share: Share, end: int) -> Limits:
-        limits = self._pricing.limits(track, share, end)
+    def limits(self, kv: SequenceKV, share: Share, end: int) -> Limits:
+        limits = self._pricing.limits(kv, share, end)
         self._had_room |= limits.max_depth > 0
         # A method with a fixed draft is not disturbed, since users compare its counts.
-        may_probe = self._speculation.method.reads_cost and len(track.pending) == 1
-        is_alone = share.num_sharing == 1 and not share.num_reading
+        may_probe = self._speculation.method.reads_cost and len(kv.pending) == 1
+        is_alone = share.num_decoding == 1 and not share.num_prefill
         if may_probe and is_alone and self.curve and self.curve.wants_plain_step:
             return replace(limits, max_nodes=0, max_depth=0)
         return limits
 
-    def note(self, track: Track, share: Share, num_drafted: int) -> None:
-        load = Share(0, 0, 0, share.num_sharing, share.num_reading)
-        self._steps[track.length // 64 * 64 + 32, len(track.pending), load, num_drafted] += 1
+    def note(self, kv: SequenceKV, share: Share, num_drafted: int) -> None:
+        load = Share(0, 0, 0, share.num_decoding, share.num_prefill)
+        self._steps[kv.length // 64 * 64 + 32, len(kv.pending), load, num_drafted] += 1
 
     def close(self, answer: Answer) -> None:
         """Price the steps again, by the curve as they have corrected it."""
