@@ -12,6 +12,26 @@ class UsageError(InputError):
     """Options are missing, out of range or at odds with each other."""
 
 
+class FieldError(UsageError):
+    """One setting of a request is wrong. Each front end has its own name for `field`."""
+
+    def __init__(self, field: str, cause: str, name: str | None = None) -> None:
+        super().__init__(f"{name or field}: {cause}")
+        self.field, self.cause = field, cause
+
+
+class EngineError(InputError):
+    """The engine failed, through no fault of the request.
+
+    It is an InputError because programs catch that for a failed step. `cause` names no file, so a
+    server may show it to a client. After a fatal error the model can run no further step.
+    """
+
+    def __init__(self, subject: object, cause: str, *, is_fatal: bool = False) -> None:
+        super().__init__(f"{subject}: {cause}")
+        self.cause, self.is_fatal = cause, is_fatal
+
+
 def one_line(error: BaseException, most: int = 300) -> str:
     return " ".join(str(error).split())[:most] or type(error).__name__
 

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from tiny_models import write_model
@@ -26,6 +27,12 @@ def test_recommended_sampling_applies_and_flags_win(lookup):
     assert tokens(own, "--top-k", 40, "--temp", 0.8) == tokens(usual)
     generation = Model(own).session().generate("abc", max_tokens=40, sampling=Sampling(seed=1))
     assert generation.result()["tokens"] == tokens(own)
+    for sampling, flags in (
+        (replace(Sampling(), seed=1), ()),
+        (replace(Sampling(top_k=40), seed=1, temperature=0.9), ("--top-k", 40, "--temp", 0.9)),
+    ):
+        generation = Model(own).session().generate("abc", max_tokens=40, sampling=sampling)
+        assert generation.result()["tokens"] == tokens(own, *flags)
     assert "general.sampling.mirostat" in lookup("-m", own, *LINE).err
 
 

@@ -39,4 +39,4 @@ def with_setting(request: Request, assignment: str) -> Request:
         raise UsageError(f"/set {name}: {text!r} is not {wanted}") from None
     if name in _OF_REQUEST:
         return replace(request, **{_OF_REQUEST[name]: value})
-    return replace(request, sampling=replace(request.sampling, **{_OF_SAMPLING[name]: value}))
+    return replace(request, sampling=request.sampling.overridden(**{_OF_SAMPLING[name]: value}))

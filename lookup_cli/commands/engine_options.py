@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from lookup_cli.llama.settings import Engine, Sampling
+from lookup_cli.llama.settings import Engine, Sampling, TracksGiven
 
 _engine = partial(Option, rich_help_panel="Engine")
 _sampling = partial(Option, rich_help_panel="Sampling")
@@ -85,7 +85,7 @@ class EngineOptions:
 
 
 @dataclass(frozen=True)
-class SamplingOptions:
+class SamplingOptions(TracksGiven):
     temperature: _Temperature = Sampling.temperature
     seed: Annotated[int, _sampling("-s", "--seed", metavar="N", help="-1 is random.")] = (
         Sampling.seed
@@ -113,9 +113,12 @@ class SamplingOptions:
     ignore_eos: Annotated[bool, _sampling("--ignore-eos", help="Never pick an end token.")] = False
 
     def sampling(self) -> Sampling:
-        return Sampling(**asdict(self))
+        return Sampling(**{name: getattr(self, name) for name in self.given})
 
 
 @dataclass(frozen=True)
 class GreedySamplingOptions(SamplingOptions):
     temperature: _Temperature = 0.0
+
+    def sampling(self) -> Sampling:
+        return super().sampling().overridden(temperature=self.temperature)

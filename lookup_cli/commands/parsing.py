@@ -11,10 +11,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
+from typer import Context
 from typer.core import TyperCommand
 
 from lookup_base.errors import UsageError
-from lookup_cli.llama.settings import Usual
 from lookup_cli.report.terminal import note
 
 SWITCH_WORDS = {
@@ -87,13 +87,6 @@ class LlamaStyleCommand(TyperCommand):
                 note(f"{', '.join(idle)}: no effect on `lookup {self.name}`.")
         return super().parse_args(ctx, args)
 
-    def invoke(self, ctx: Any) -> Any:
-        for param in self.params:  # Parsing has made plain numbers of the defaults.
-            source = ctx.get_parameter_source(param.name)
-            if isinstance(param.default, Usual) and source.name == "DEFAULT":
-                ctx.params[param.name] = param.default
-        return super().invoke(ctx)
-
     def format_options(self, ctx: Any, formatter: Any) -> None:
         sections = defaultdict(list)
         for param in self.get_params(ctx):
@@ -160,8 +153,11 @@ def _whole_words(args: list[str], takes_value: dict[str, bool]) -> Iterator[tupl
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Spread each dataclass parameter into its fields for typer, and gather them again."""
-    parameters: list[inspect.Parameter] = []
+    """Spread each dataclass parameter into its fields for typer, and gather them again.
+
+    A group gets only the options that the user gave, and has its own defaults for the rest.
+    """
+    parameters = [inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=Context)]
     groups: dict[str, Any] = {}
     for name, parameter in inspect.signature(command).parameters.items():
         if dataclasses.is_dataclass(parameter.annotation):
@@ -176,9 +172,11 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
             parameters.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
 
     @functools.wraps(command)
-    def spread(**values: Any) -> None:
+    def spread(context: Any, **values: Any) -> None:
+        given = {name for name in values if context.get_parameter_source(name).name != "DEFAULT"}
         for name, group in groups.items():
-            values[name] = group(**{f.name: values.pop(f.name) for f in dataclasses.fields(group)})
+            options = {field.name: values.pop(field.name) for field in dataclasses.fields(group)}
+            values[name] = group(**{key: options[key] for key in given & options.keys()})
         with contextlib.suppress(BrokenPipeError):  # The reader has all that it wants.
             command(**values)
 

@@ -74,7 +74,7 @@ def request_of(exchange: Exchange, defaults: Request) -> Request:
         max_tokens=defaults.max_tokens
         if limit is None
         else whole_number("max_tokens", _scalar(limit)),
-        sampling=replace(defaults.sampling, **sampling),
+        sampling=defaults.sampling.overridden(**sampling),
         stop=defaults.stop if stop is None else texts("stop", parsed(stop)),
         structure=_structure(exchange) or defaults.structure,
     )

@@ -2,12 +2,11 @@
 
 import contextlib
 import logging
-from dataclasses import replace
 from typing import Any
 
 from lookup_base.errors import UsageError
 from lookup_cli.llama.gguf_model import GgufModel
-from lookup_cli.llama.settings import Sampling, Usual
+from lookup_cli.llama.settings import Sampling
 
 _KEYS = {
     "temperature": "temp",
@@ -36,5 +35,6 @@ class Recommended:
             )
 
     def applied_to(self, sampling: Sampling) -> Sampling:
-        left_out = (name for name in self._values if isinstance(getattr(sampling, name), Usual))
-        return replace(sampling, **{name: self._values[name] for name in left_out})
+        """Return `sampling` with the model's own value for each setting that was left out."""
+        left_out = self._values.keys() - sampling.given
+        return sampling.overridden(**{name: self._values[name] for name in left_out})

@@ -2,12 +2,12 @@
 
 import math
 import os
-from dataclasses import dataclass, fields
+from dataclasses import InitVar, dataclass, fields
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from lookup_base.errors import UsageError
+from lookup_base.errors import FieldError, UsageError
 
 DEFAULT_REPO = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_CONTEXT = 8192
@@ -79,45 +79,64 @@ class Engine:
         return threads_or_cores(self.threads_batch, self.threads)
 
 
-class Usual:
-    """Marks a default that gives way to what a model's file recommends."""
+class TracksGiven:
+    """A base for dataclasses that must tell a field that was given from one left at its default."""
+
+    given: frozenset[str]
+
+    def __new__(cls, **arguments: Any) -> Self:
+        settings = super().__new__(cls)
+        object.__setattr__(settings, "given", frozenset(arguments))
+        return settings
 
 
-class _UsualFloat(float, Usual): ...
-
-
-class _UsualInt(int, Usual): ...
+# Each numeric field's flag and range.
+_SAMPLING_RANGES = {
+    "temperature": ("--temp", -1e6, 1e6),
+    "top_k": ("--top-k", -1, 2**31 - 1),
+    "top_p": ("--top-p", 0, 1),
+    "min_p": ("--min-p", 0, 1),
+    "repeat_penalty": ("--repeat-penalty", 1e-6, 1e6),
+    "presence_penalty": ("--presence-penalty", -1e6, 1e6),
+    "frequency_penalty": ("--frequency-penalty", -1e6, 1e6),
+    "repeat_last_n": ("--repeat-last-n", -1, MAX_CONTEXT),
+    "seed": ("--seed", -1, 2**32 - 1),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sampling:
+class Sampling(TracksGiven):
     """How a token is picked. A seed of -1 is a random one.
 
-    What is left out is the model's own setting if it has one, and else llama.cpp's default.
+    A field that is left out takes the model's own setting if it has one, and else llama.cpp's
+    default, which is the value shown here.
     """
 
-    temperature: float = _UsualFloat(0.8)
-    top_k: int = _UsualInt(40)
-    top_p: float = _UsualFloat(0.95)
-    min_p: float = _UsualFloat(0.05)
-    repeat_penalty: float = _UsualFloat(1.0)
+    temperature: float = 0.8
+    top_k: int = 40
+    top_p: float = 0.95
+    min_p: float = 0.05
+    repeat_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    repeat_last_n: int = _UsualInt(64)
+    repeat_last_n: int = 64
     seed: int = -1
     ignore_eos: bool = False
+    # `dataclasses.replace` passes every field. This argument tells the copy which were left out.
+    _left_out: InitVar[frozenset[str]] = frozenset()
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, _left_out: frozenset[str]) -> None:
         _check_numbers(self)
-        check_range("--temp", self.temperature, -1e6, 1e6)
-        check_range("--top-k", self.top_k, -1, 2**31 - 1)
-        check_range("--top-p", self.top_p, 0, 1)
-        check_range("--min-p", self.min_p, 0, 1)
-        check_range("--repeat-penalty", self.repeat_penalty, 1e-6, 1e6)
-        check_range("--presence-penalty", self.presence_penalty, -1e6, 1e6)
-        check_range("--frequency-penalty", self.frequency_penalty, -1e6, 1e6)
-        check_range("--repeat-last-n", self.repeat_last_n, -1, MAX_CONTEXT)
-        check_range("--seed", self.seed, -1, 2**32 - 1)
+        for name, (flag, low, high) in _SAMPLING_RANGES.items():
+            check_range(flag, getattr(self, name), low, high, field=name)
+        names = {field.name for field in fields(self)}
+        unchanged = {name for name in _left_out if getattr(self, name) == getattr(Sampling, name)}
+        object.__setattr__(self, "given", self.given & names - unchanged)
+        object.__setattr__(self, "_left_out", frozenset(names - self.given))
+
+    def overridden(self, **settings: Any) -> "Sampling":
+        """Return a copy with these settings, which count as given even where they are defaults."""
+        return Sampling(**{name: getattr(self, name) for name in self.given} | settings)
 
     @property
     def has_seed(self) -> bool:
@@ -125,32 +144,33 @@ class Sampling:
 
 
 def whole_number(name: str, value: Any) -> int:
-    is_number = isinstance(value, Real) and not isinstance(value, bool)
-    if not is_number or value % 1:
-        raise UsageError(f"{name}: {value!r:.60} is not a whole number")
+    if not _is_number(value) or value % 1:
+        raise FieldError(name, f"{value!r:.60} is not a whole number")
     return int(value)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
 
 
 def _check_numbers(settings: Any) -> None:
     """The Python API lets any value in, and llama.cpp would fail on it much later."""
     for field in fields(settings):
         value = getattr(settings, field.name)
-        if isinstance(value, Usual):
-            continue
         if field.type is int or (field.type == int | None and value is not None):
             object.__setattr__(settings, field.name, whole_number(field.name, value))
-        elif field.type is float and not isinstance(value, Real):
-            raise UsageError(f"{field.name}: {value!r:.60} is not a number")
+        elif field.type is float and not _is_number(value):
+            raise FieldError(field.name, f"{value!r:.60} is not a number")
 
 
-def check_range(flag: str, value: float, low: float, high: float) -> None:
+def check_range(flag: str, value: float, low: float, high: float, *, field: str = "") -> None:
     if not low <= value <= high:
-        raise UsageError(f"{flag}: {value} is not from {low:.10g} to {high:.10g}")
+        raise FieldError(field or flag, f"{value} is not from {low:.10g} to {high:.10g}", flag)
 
 
-def check_choice(flag: str, value: str, choices: tuple[str, ...]) -> None:
+def check_choice(flag: str, value: str, choices: tuple[str, ...], *, field: str = "") -> None:
     if value not in choices:
-        raise UsageError(f"{flag}: {value!r} is not one of {', '.join(choices)}")
+        raise FieldError(field or flag, f"{value!r:.60} is not one of {', '.join(choices)}", flag)
 
 
 def layers_of(flag: str, value: int | str) -> int:

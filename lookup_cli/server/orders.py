@@ -72,7 +72,7 @@ def _sampling(body: Body, defaults: Sampling) -> Sampling:
     given = body.model_dump(include={field.name for field in fields(Sampling)}, exclude_none=True)
     if given.get("seed", -1) != -1:
         given["seed"] %= _NUM_SEEDS
-    return replace(defaults, **given)
+    return defaults.overridden(**given)
 
 
 def _logit_bias(given: dict[str, float], size: int) -> dict[int, float]:
