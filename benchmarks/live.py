@@ -7,6 +7,7 @@ exactly their live steps, priced by the measured cost curve, with their own time
 import itertools
 import json
 import statistics
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -79,7 +80,9 @@ def run_trial(
     for choice in [choices[0], PLAIN, *choices[1:]][:: -1 if number % 2 else 1]:
         if draft_runner := model.draft_model(choice):
             draft_runner.forget()  # Or it would not have to read the prompt.
-        answers[choice] = Session(model, choice, DraftFiles()).generate(prompt, request).finish()
+        answers[choice] = (
+            Session(model, choice, DraftFiles()).generate(replace(request, prompt=prompt)).finish()
+        )
     return Trial(prompt, answers[PLAIN], [answers[choice] for choice in choices])
 
 

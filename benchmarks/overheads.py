@@ -41,7 +41,7 @@ def plain_beside_the_binding(model: LoadedModel) -> str:
     for _ in range(5):
         session = Session(model, Speculation(spec_type="none"), DraftFiles())
         mine = session.generate(
-            prompt, Request(max_tokens=100, sampling=Sampling(temperature=0))
+            Request(prompt=prompt, max_tokens=100, sampling=Sampling(temperature=0))
         ).finish()
         theirs = peer.generate(prompt, 100, Sampling(temperature=0))
         ratios.append(mine.tokens_per_second * theirs.decode_seconds / len(theirs.tokens))

@@ -1,6 +1,5 @@
 """Signals that end a run, and holding them off while a file is saved."""
 
-import _signal  # type: ignore[import-not-found]
 import contextlib
 import signal
 import threading
@@ -30,15 +29,14 @@ def uninterrupted() -> Iterator[None]:
         yield
         return
     received: list[int] = []
-    # Each step comes through here, and `signal`'s wrappers cost many times the calls themselves.
-    ours = [number for number in (signal.SIGINT, *_ENDING) if callable(_signal.getsignal(number))]
+    ours = [number for number in (signal.SIGINT, *_ENDING) if callable(signal.getsignal(number))]
     handlers = {
-        number: _signal.signal(number, lambda got, _: received.append(got)) for number in ours
+        number: signal.signal(number, lambda got, _: received.append(got)) for number in ours
     }
     try:
         yield
     finally:
         for number, handler in handlers.items():
-            _signal.signal(number, handler)
+            signal.signal(number, handler)
         if received:
             signal.raise_signal(received[-1])

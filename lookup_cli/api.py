@@ -11,13 +11,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from cache_formats import cache as _cache
 from cache_formats import merge as _merge
 from cache_formats.cache import CacheSummary
 from cache_formats.identity import Format
-from cache_formats.tables import Tokens
 from lookup_base.errors import InputError, UsageError
 from lookup_cli.chat.jinja import TemplateSource
 from lookup_cli.chat.splitting import Splitter
@@ -25,11 +24,14 @@ from lookup_cli.corpus.documents import Corpus
 from lookup_cli.corpus.log_shapes import ShapeReader
 from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.drafting.settings import Speculation
+from lookup_cli.engine import generation as _generation
 from lookup_cli.engine import session as _session
-from lookup_cli.engine.answer import Chunk
 from lookup_cli.engine.draft_files import warn_of_unused
+from lookup_cli.engine.events import Token
 from lookup_cli.engine.loaded_model import LoadedModel
-from lookup_cli.engine.request import Request
+from lookup_cli.engine.request import Prompt
+from lookup_cli.engine.request_fields import of_kind, parse_request
+from lookup_cli.engine.tokenizing import token_ids
 from lookup_cli.jobs import create as _create
 from lookup_cli.jobs.adapter import LlamaDrafter
 from lookup_cli.jobs.arguments import PathLike as _PathLike
@@ -38,10 +40,7 @@ from lookup_cli.jobs.arguments import (
     as_paths,
     draft_files,
     messages,
-    of_kind,
     record_from,
-    request_from,
-    token_ids,
 )
 from lookup_cli.jobs.batch import Batch
 from lookup_cli.jobs.budget import DEFAULT_MEMORY, Budget
@@ -75,6 +74,14 @@ __all__ = [
 ]
 
 _Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+
+class Chunk(NamedTuple):
+    """One token of an answer."""
+
+    text: str  # Empty while a character is incomplete, or a stop string may be starting.
+    token: int
+    source: str | None  # Where the token was drafted from. None if the model produced it alone.
 
 
 class Model:
@@ -165,18 +172,19 @@ class Session:
         reasoning_budget: int = -1,
     ) -> "Generation":
         """Continue text or token ids, or answer a list of chat messages."""
-        request = request_from(
-            max_tokens,
-            sampling,
-            stop,
-            grammar,
-            json_schema,
-            tools,
-            tool_choice,
-            reasoning,
-            reasoning_budget,
-        )
-        return Generation(self._inner.generate(self._tokens_of(prompt, request), request))
+        fields: dict[str, object] = {
+            "max_tokens": max_tokens,
+            "sampling": sampling,
+            "stop": stop,
+            "grammar": grammar,
+            "json_schema": json_schema,
+            "tools": tools,
+            "tool_choice": tool_choice,
+            "reasoning": reasoning,
+            "reasoning_budget": reasoning_budget,
+        }
+        fields["prompt"] = self._prompt(prompt, has_tools=tools is not None)
+        return Generation(self._inner.generate(parse_request(fields)))
 
     def generate_many(
         self,
@@ -194,17 +202,18 @@ class Session:
         reasoning_budget: int = -1,
     ) -> Iterator[dict[str, Any]]:
         """Yield what `lookup generate --batch` prints. A request is a prompt, or a record."""
-        defaults = request_from(
-            max_tokens,
-            sampling,
-            stop,
-            grammar,
-            json_schema,
-            tools,
-            tool_choice,
-            reasoning,
-            reasoning_budget,
-        )
+        fields = {
+            "max_tokens": max_tokens,
+            "sampling": sampling,
+            "stop": stop,
+            "grammar": grammar,
+            "json_schema": json_schema,
+            "tools": tools,
+            "tool_choice": tool_choice,
+            "reasoning": reasoning,
+            "reasoning_budget": reasoning_budget,
+        }
+        defaults = parse_request(fields)
         check_range("parallel", parallel := whole_number("parallel", parallel), 1, MAX_PARALLEL)
         if isinstance(requests, str | Mapping) or not isinstance(requests, Iterable):
             raise UsageError("requests: is not a list of prompts or records")
@@ -217,39 +226,45 @@ class Session:
         """Add the requests so far to the dynamic cache. Leaving a `with` block does it too."""
         self._inner.save()
 
-    def _tokens_of(self, prompt: Any, request: Request) -> Tokens:
-        model = self._inner.model
-        tools = request.offered_tools
+    def _prompt(self, prompt: Any, *, has_tools: bool) -> Prompt | str:
         if isinstance(prompt, Sequence) and any(isinstance(item, Mapping) for item in prompt):
-            return model.template.encode(
-                messages("prompt", prompt), tools, options=request.template_options
-            )
-        if tools is not None:
+            return messages("prompt", prompt)
+        if has_tools:
             raise UsageError("tools: need a list of chat messages as the prompt")
         if isinstance(prompt, str):
-            return model.tokenizer.encode_whole(prompt.encode(errors="replace"))
-        return token_ids("prompt", prompt, model.tokenizer.size)
+            return prompt
+        return token_ids("prompt", prompt, self._inner.model.tokenizer.size)
 
 
 class Generation:
     """An answer under way. Iterating streams it, and may stop at any point."""
 
-    def __init__(self, _inner: _session.Generation) -> None:
-        self._inner = _inner
+    def __init__(self, _inner: _generation.Generation) -> None:
+        self._inner, self._chunks = _inner, _chunks_of(_inner)
 
     def __iter__(self) -> Iterator[Chunk]:
-        return iter(self._inner)
+        return self._chunks
 
     def pieces(self) -> Iterator[tuple[str, str]]:
         """Stream it as (kind, text) instead, where a kind is "reasoning", "content" or "call"."""
         splitter = Splitter(self._inner.answer.form)
-        for chunk in self._inner:
+        for chunk in self._chunks:
             yield from splitter.push(chunk.text)
         yield from splitter.finish()
 
     def result(self) -> dict[str, Any]:
         """Run to the end, and return what `lookup generate --json` prints."""
         return self._inner.finish().as_json()
+
+
+def _chunks_of(generation: _generation.Generation) -> Iterator[Chunk]:
+    """Closing or dropping the iterator aborts the request."""
+    try:
+        for event in generation:
+            if isinstance(event, Token):
+                yield Chunk(event.text, event.id, event.source)
+    finally:
+        generation.abort()
 
 
 class Cache:

@@ -14,7 +14,7 @@ from vocabularies import fetch_from_llama_cpp
 from lookup_cli.api import Model
 from lookup_cli.commands.main import run
 from lookup_cli.decoding.cost_curve import CostCurve
-from lookup_cli.engine import loaded_model
+from lookup_cli.engine import measuring
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.llama.native import llama
 from lookup_cli.llama.settings import Engine
@@ -78,8 +78,8 @@ class FixedCurve(CostCurve):
 def fixed_cost_curve():
     """Tests in this process draft by one curve, whatever the machine."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loaded_model, "load_curve", lambda _: FixedCurve.guess(0.01, 0.02))
-        patch.setattr(loaded_model, "save_curve", lambda *_: None)
+        patch.setattr(measuring, "load_curve", lambda _: FixedCurve.guess(0.01, 0.02))
+        patch.setattr(measuring, "save_curve", lambda *_: None)
         yield
 
 

@@ -1,5 +1,7 @@
 """Rollback on attention, sliding-window, hybrid and recurrent models, with random weights."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -8,9 +10,8 @@ from tiny_models import ARCHITECTURES, RECURRENT, write_model
 
 from lookup_cli.drafting.interfaces import Draft, Source
 from lookup_cli.drafting.settings import Speculation
-from lookup_cli.engine.answer import Answer
 from lookup_cli.engine.draft_files import DraftFiles
-from lookup_cli.engine.drafters import Drafters
+from lookup_cli.engine.drafter_pool import DrafterPool
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
@@ -28,12 +29,10 @@ def tiny(request, tmp_path_factory):
     return model
 
 
-def generate(model, spec_type, prompt=PROMPT):
-    return (
-        Session(model, Speculation(spec_type=spec_type), DraftFiles())
-        .generate(prompt, REQUEST)
-        .finish()
-    )
+def generate(model, spec_type, prompt=PROMPT, drafter=None):
+    session = Session(model, Speculation(spec_type=spec_type), DraftFiles())
+    drafters = drafter and DrafterPool(lambda: drafter)
+    return session.generate(replace(REQUEST, prompt=prompt), drafters=drafters).finish()
 
 
 class Scripted:
@@ -65,12 +64,7 @@ class Scripted:
 def test_any_mix_of_accepted_rejected_and_empty_drafts(tiny, script):
     plain = generate(tiny, "none").tokens
     assert len(set(plain)) > 2
-    drafters, roomy = (
-        Drafters(lambda: Scripted(plain, script)),
-        Speculation(spec_type="ngram-cache"),
-    )
-    sequence = tiny.start(PROMPT, REQUEST, Answer(len(PROMPT)), drafters, roomy)
-    assert [chunk.token for chunk in tiny.scheduler.chunks(sequence)] == plain
+    assert generate(tiny, "ngram-cache", drafter=Scripted(plain, script)).tokens == plain
 
 
 @pytest.mark.parametrize("spec_type", ["auto", "ngram-cache"])
@@ -100,8 +94,7 @@ def test_a_prompt_that_differs_near_its_end_is_not_read_again(tiny):
 @pytest.mark.parametrize(("architecture", "has_snapshots"), [("qwen35", True), ("mamba", False)])
 def test_a_hybrid_rolls_back_by_itself_where_it_can(architecture, has_snapshots):
     model = LoadedModel(write_model("tiny.gguf", architecture), Engine(threads=1))
-    plain, answer = generate(model, "none").tokens, Answer(len(PROMPT))
-    drafters = Drafters(lambda: Scripted(plain, [(2, 1)]))
-    sequence = model.start(PROMPT, REQUEST, answer, drafters, Speculation(spec_type="ngram-cache"))
-    assert [chunk.token for chunk in model.scheduler.chunks(sequence)] == plain
+    plain = generate(model, "none").tokens
+    answer = generate(model, "ngram-cache", drafter=Scripted(plain, [(2, 1)]))
+    assert answer.tokens == plain
     assert (answer.figures.num_refed == 0) == has_snapshots

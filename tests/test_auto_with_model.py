@@ -7,7 +7,7 @@ from tiny_models import write_model
 
 from lookup_cli.drafting.interfaces import Source
 from lookup_cli.drafting.settings import PLAIN, Speculation
-from lookup_cli.engine import loaded_model
+from lookup_cli.engine import measuring
 from lookup_cli.engine.draft_files import DraftFiles
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
@@ -24,12 +24,12 @@ def helped(monkeypatch):
 
     def run(seconds, prompt=SHORT, max_tokens=40, path=None):
         curves = iter([FixedCurve.guess(0.1, 0.12), FixedCurve.guess(*seconds)])
-        monkeypatch.setattr(loaded_model, "load_curve", lambda _: next(curves))
+        monkeypatch.setattr(measuring, "load_curve", lambda _: next(curves))
         path = path or write_model("a.gguf", "llama")
         model, speculation = LoadedModel(path, Engine()), Speculation(draft_model=str(path))
-        request = Request(max_tokens=max_tokens, sampling=GREEDY)
+        request = Request(prompt=prompt, max_tokens=max_tokens, sampling=GREEDY)
         plain, answer = (
-            Session(model, choice, DraftFiles()).generate(prompt, request).finish()
+            Session(model, choice, DraftFiles()).generate(request).finish()
             for choice in (PLAIN, speculation)
         )
         assert answer.tokens == plain.tokens

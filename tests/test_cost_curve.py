@@ -5,9 +5,10 @@ from tiny_models import write_model
 
 from lookup_cli.decoding.cost_curve import CostCurve
 from lookup_cli.drafting.settings import Speculation
-from lookup_cli.engine import loaded_model, measuring
+from lookup_cli.engine import measuring
 from lookup_cli.engine.draft_files import DraftFiles
 from lookup_cli.engine.loaded_model import LoadedModel
+from lookup_cli.engine.measuring import load_curve, save_curve
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
 from lookup_cli.llama.settings import Engine, Sampling
@@ -27,7 +28,8 @@ def test_noisy_steps_reveal_the_curve_and_its_growth():
         curve.observe(size, length, true_seconds(size, length) * slowdown * rng.lognormal(0, 0.05))
     for length in (100, 3000):
         for size in (2, 7, 8, 32):
-            expected = true_seconds(size, length) / true_seconds(1, length)
+            dearest = max(true_seconds(fewer, length) for fewer in range(1, size + 1))
+            expected = dearest / true_seconds(1, length)
             assert curve.relative(length)[size - 1] == pytest.approx(expected, rel=0.12)
 
 
@@ -48,9 +50,12 @@ def test_one_answer_overrules_a_wrong_curve(plain, others):
 def answer_under(curve, max_tokens, monkeypatch):
     model = LoadedModel(write_model("a.gguf", "llama"), Engine(threads=1))
     monkeypatch.setattr(model, "cost_curve", lambda: curve)
-    request = Request(max_tokens=max_tokens, sampling=Sampling(seed=1, ignore_eos=True))
+    prompt = np.arange(100, 106, dtype=np.int32)
+    request = Request(
+        prompt=prompt, max_tokens=max_tokens, sampling=Sampling(seed=1, ignore_eos=True)
+    )
     session = Session(model, Speculation(), DraftFiles())
-    return session.generate(np.arange(100, 106, dtype=np.int32), request).finish()
+    return session.generate(request).finish()
 
 
 def test_an_answer_is_priced_by_the_curve_that_its_steps_corrected(monkeypatch):
@@ -82,15 +87,17 @@ def test_no_estimate_passes_the_tokens_a_step(monkeypatch):
     ],
 )
 def test_the_summary_says_why_nothing_was_drafted(lookup, flags, cause, monkeypatch):
-    monkeypatch.setattr(loaded_model, "load_curve", lambda _: FixedCurve.guess(0.01, 0.9))
+    monkeypatch.setattr(measuring, "load_curve", lambda _: FixedCurve.guess(0.01, 0.9))
     said = lookup("-m", write_model("a.gguf", "llama"), "-p", "xyz", "--seed", 1, *flags).err
     assert (cause in said, "nothing drafted" in said) == (True, bool(cause))
 
 
 def test_a_curve_is_measured_once_for_each_setting(monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("LOOKUP_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(loaded_model, "load_curve", measuring.load_curve)
-    monkeypatch.setattr(loaded_model, "save_curve", measuring.save_curve)
+    monkeypatch.setattr(measuring, "load_curve", load_curve)
+    monkeypatch.setattr(measuring, "save_curve", save_curve)
+    monkeypatch.setattr("lookup_cli.llama.backend.Backend.is_crowded", False)
+    monkeypatch.setattr(CostCurve, "is_plausible", True)
     show_log()
     said = ""
     path = write_model("tiny.gguf", "llama")

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from dataclasses import replace
 
 import pytest
 from prompts import CODE
@@ -63,7 +64,7 @@ def answer(model):
         )
         return (
             Session(model, speculation, DraftFiles())
-            .generate(model.tokenizer.encode(prompt.encode()), request)
+            .generate(replace(request, prompt=model.tokenizer.encode(prompt.encode())))
             .finish()
         )
 

@@ -1,15 +1,19 @@
 """A request's tokens are the same alone and among others."""
 
 import functools
+import gc
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernel_rig import needs_kernels
+from servers import until
+from stepping import greedy, letters, started, stepping
 from tiny_models import write_model
 
 from cache_formats.cache import Cache
@@ -18,10 +22,11 @@ from lookup_cli import api
 from lookup_cli.constraints.structure import Grammar, Schema
 from lookup_cli.drafting.interfaces import Draft, Source
 from lookup_cli.drafting.settings import PLAIN, Speculation
-from lookup_cli.engine.answer import Answer
 from lookup_cli.engine.draft_files import DraftFiles
-from lookup_cli.engine.drafters import Drafters
+from lookup_cli.engine.drafter_pool import DrafterPool
+from lookup_cli.engine.events import Finish, Progress, Token
 from lookup_cli.engine.loaded_model import LoadedModel
+from lookup_cli.engine.output_queue import MAX_UNREAD_STEPS
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
 from lookup_cli.llama.settings import Engine, Sampling
@@ -47,6 +52,8 @@ arrivals = st.fixed_dictionaries(
         "limit": st.sampled_from([0, 3, 40, -1]),
         "structure": st.integers(0, 2),
         "session": st.integers(0, 5),
+        "copies": st.sampled_from([1, 1, 2, 4]),
+        "priority": st.sampled_from([0, 0, -1]),
         "steps_after": st.integers(0, 12),
         "cancels": st.none() | st.none() | st.integers(0, 9),
     }
@@ -56,8 +63,8 @@ arrivals = st.fixed_dictionaries(
 def request_for(shared, own, seed, limit, structure):
     tail = np.random.default_rng(seed).integers(3 + ord("a"), 3 + ord("g"), own).tolist()
     sampling = Sampling(seed=seed, temperature=0.4 * (seed % 3), repeat_penalty=1 + seed % 2 / 9)
-    request = Request(max_tokens=limit, sampling=sampling, structure=STRUCTURES[structure])
-    return np.array(OPENING[:shared] + tail, np.int32), request
+    prompt, structure = np.array(OPENING[:shared] + tail, np.int32), STRUCTURES[structure]
+    return Request(prompt=prompt, max_tokens=limit, sampling=sampling, structure=structure)
 
 
 @pytest.fixture(scope="module", params=SETUPS)
@@ -77,14 +84,9 @@ def crowd(request, tmp_path_factory):
     def alone(*key):
         twin.reserve(0, 0)
         twin.runner.slots.clear()
-        return Session(twin, PLAIN, DraftFiles()).generate(*request_for(*key)).finish().tokens
+        return Session(twin, PLAIN, DraftFiles()).generate(request_for(*key)).finish().tokens
 
     return shared, [Session(shared, choice, DraftFiles()) for choice in speculations], alone
-
-
-def run_steps(model, count):
-    steps = iter(range(2 * count))  # It is asked twice for each step.
-    model.scheduler.run_until(lambda: next(steps, None) is None)
 
 
 @needs_kernels
@@ -92,18 +94,23 @@ def run_steps(model, count):
 @given(st.lists(arrivals, min_size=3, max_size=10))
 def test_random_arrivals_cancellations_and_too_small_a_cache(crowd, script):
     model, sessions, alone = crowd
-    started = []
-    for arrival in script:
-        key = [arrival[name] for name in ("shared", "own", "seed", "limit", "structure")]
-        started.append((key, sessions[arrival["session"]].submit(*request_for(*key))[1]))
-        run_steps(model, arrival["steps_after"])
-        if arrival["cancels"] is not None:
-            started[arrival["cancels"] % len(started)][1].cancel()
-    model.scheduler.run_until(lambda: all(sequence.is_done for _, sequence in started))
-    for key, sequence in started:
-        assert sequence.error is None
-        tokens = sequence.answer.tokens
-        assert tokens == alone(*key)[: len(tokens) if sequence.is_cancelled else None]
+    generations = []
+    with stepping(model) as stepper:
+        for arrival in script:
+            key = [arrival[name] for name in ("shared", "own", "seed", "limit", "structure")]
+            request = replace(request_for(*key), priority=arrival["priority"])
+            for _ in range(arrival["copies"]):
+                generations.append((key, started(sessions[arrival["session"]], request)))
+            stepper.run(arrival["steps_after"])
+            if arrival["cancels"] is not None:
+                key, cancelled = generations.pop(arrival["cancels"] % len(generations))
+                tokens = [event.id for event in cancelled.poll() if isinstance(event, Token)]
+                cancelled.abort()
+                assert tokens == alone(*key)[: len(tokens)]
+        stepper.until_done(*(generation for _, generation in generations))
+        stepper.run()
+    for key, generation in generations:
+        assert generation.finish().tokens == alone(*key)
     assert model.runner.slots.num_spare_cells == 256
     assert model.runner.slots.num_spare_ids == model.runner.context.num_sequences
 
@@ -114,19 +121,37 @@ def tiny():
 
 
 @needs_kernels
-def test_requests_share_steps_and_prefixes_and_give_way(tiny, monkeypatch):
-    session, batches = Session(tiny, PLAIN, DraftFiles()), []
-    sequences = [session.submit(*request_for(121, 5, seed, 60, 0))[1] for seed in range(4)]
-    run = tiny.runner.run
-    monkeypatch.setattr(
-        tiny.runner, "run", lambda parts, *_: batches.append(len(parts)) or run(parts)
-    )
-    tiny.scheduler.run_until(lambda: all(sequence.is_done for sequence in sequences))
-    assert [len(sequence.answer.tokens) for sequence in sequences] == [60] * 4
-    assert [sequence.answer.n_evaluated <= 5 for sequence in sequences] == [False, True, True, True]
-    assert max(batches) == 4
-    assert len(batches) < 150
-    assert batches[batches.index(4) :].count(4) < 40  # Four whole answers would not fit.
+def test_requests_share_steps_and_prefixes_and_are_preempted(tiny):
+    session = Session(tiny, PLAIN, DraftFiles())
+    with stepping(tiny) as stepper:
+        generations = [started(session, request_for(121, 5, seed, 60, 0)) for seed in range(4)]
+        stepper.until_done(*generations)
+    answers, sizes = [g.finish() for g in generations], list(map(len, stepper.batches))
+    assert [len(answer.tokens) for answer in answers] == [60] * 4
+    assert [answer.n_evaluated <= 5 for answer in answers] == [False, True, True, True]
+    assert max(sizes) == 4
+    assert len(sizes) < 150
+    assert sizes[sizes.index(4) :].count(4) < 40  # Four whole answers would not fit.
+
+
+@needs_kernels
+def test_equal_requests_in_a_full_cache_all_finish_and_spare_a_bystander(tiny):
+    session = Session(tiny, PLAIN, DraftFiles())
+    requests = [*[greedy(letters(35, 0), 100)] * 4, greedy(letters(12, 1), 150)]
+    expected = [session.generate(request).finish().tokens for request in requests]
+    with stepping(tiny) as stepper:
+        stepper.until_done(*(generations := [started(session, request) for request in requests]))
+    assert [generation.finish().tokens for generation in generations] == expected
+
+
+def test_a_requests_events(tiny):
+    session = Session(tiny, PLAIN, DraftFiles())
+    request = greedy(letters(40, 0), 20)
+    text = session.generate(request).finish().text
+    *progress, finish = events = list(session.generate(replace(request, stop=["\0\0", text[5:8]])))
+    assert finish == Finish("stop", text[5:8])
+    assert events[0] == Progress(40, 39, 40, events[0].seconds)
+    assert "".join(token.text for token in progress[1:]) == text.split(text[5:8])[0]
 
 
 def test_one_requests_failure_touches_no_other(tiny):
@@ -140,14 +165,15 @@ def test_one_requests_failure_touches_no_other(tiny):
         def commit(self, tokens, logits):
             self.draft.add(10**6, -1, Source.STATIC)
 
-    session, (prompt, request) = Session(tiny, PLAIN, DraftFiles()), request_for(30, 5, 1, 20, 0)
-    expected = session.generate(prompt, request).finish().tokens
-    broken = tiny.start(prompt, request, Answer(len(prompt)), Drafters(Broken))
-    _, sound = session.submit(prompt, request)
+    session, request = Session(tiny, PLAIN, DraftFiles()), request_for(30, 5, 1, 20, 0)
+    expected = session.generate(request).finish().tokens
+    broken = session.generate(request, drafters=DrafterPool(Broken))
+    with stepping(tiny) as stepper:
+        broken.start()
+        stepper.until_done(broken, sound := started(session, request))
     with pytest.raises(InputError, match="1000000"):
-        list(tiny.scheduler.chunks(broken))
-    tiny.scheduler.run_until(lambda: sound.is_done)
-    assert (sound.error, sound.answer.tokens) == (None, expected)
+        broken.finish()
+    assert sound.finish().tokens == expected
 
 
 @pytest.mark.parametrize("kernels", ["auto", "llama"])
@@ -177,27 +203,48 @@ def test_answers_read_in_turns_share_one_slot_cheaply(monkeypatch):
     engine = Engine(ctx_size=512, threads=1, kernels="llama")
     model = LoadedModel(write_model("a.gguf", "llama", weights="Q8_0"), engine)
     session, fed = Session(model, PLAIN, DraftFiles()), []
-    requests = [request_for(0, 100, seed, 90, 0) for seed in (1, 2)]
-    expected = [session.generate(*request).finish().tokens for request in requests]
+    requests = [greedy(letters(100, seed), 300) for seed in (1, 2)]
+    expected = [session.generate(request).finish().tokens for request in requests]
     run = model.runner.run
     monkeypatch.setattr(
         model.runner, "run", lambda parts, *_: fed.append(len(parts[0].tokens)) or run(parts)
     )
-    first, second = (session.generate(*request) for request in requests)
-    for _ in range(80):
-        next(first.chunks)
-    for _ in zip(second, first, strict=False):
+    first, second = map(session.generate, requests)
+    for _ in zip(first, second, strict=False):
         pass
     assert [first.finish().tokens, second.finish().tokens] == expected
-    assert sum(fed) < 4 * 190
+    assert sum(fed) < 4 * 400
     assert max(fed) < 100
 
 
+def test_a_consumer_that_falls_behind_pauses_only_its_own_request(tiny):
+    session, request = Session(tiny, PLAIN, DraftFiles()), greedy(letters(5, 0), 200)
+    next(iter(slow := session.generate(request)))
+    until(lambda: (tiny.core.num_running, tiny.core.num_waiting) == (0, 1))
+    assert tiny.runner.context.num_decoded < MAX_UNREAD_STEPS + 10
+    expected = session.generate(request).finish().tokens
+    assert not slow.is_done
+    assert slow.finish().tokens == expected
+
+
+def test_a_dropped_generation_is_aborted_and_a_dropped_model_is_freed():
+    model = LoadedModel(write_model("a.gguf", "llama"), Engine(ctx_size=256, threads=1))
+    generation = Session(model, PLAIN, DraftFiles()).generate(greedy(letters(5, 0), -1))
+    next(iter(generation))
+    until(lambda core=model.core: not core.num_running)
+    del generation
+    until(lambda core=model.core: not core.num_waiting)
+    weights = weakref.ref(model.gguf)
+    del model
+    until(lambda: gc.collect() >= 0 and weights() is None)
+
+
 def test_a_finished_request_frees_its_sampler(tiny):
-    _, sequence = Session(tiny, PLAIN, DraftFiles()).submit(*request_for(3, 5, 1, 4, 0))
-    sampler = weakref.ref(sequence._sampler)
-    tiny.scheduler.run_until(lambda: sequence.is_done)
-    assert sampler() is None
+    with stepping(tiny) as stepper:
+        generation = started(Session(tiny, PLAIN, DraftFiles()), request_for(3, 5, 1, 4, 0))
+        sampler = weakref.ref(next(iter(tiny.core._unfinished))._sampler)
+        stepper.until_done(generation)
+    until(lambda: sampler() is None)
 
 
 def test_a_requests_context_does_not_depend_on_others(tiny, monkeypatch):

@@ -77,12 +77,9 @@ def test_another_processor_is_not_vouched_for(monkeypatch):
 
 
 def test_check_reports_the_first_difference(model):
-    prompt, request = (
-        model.tokenizer.encode(REPETITIVE.encode()),
-        Request(sampling=Sampling(temperature=0)),
-    )
+    request = Request(prompt=REPETITIVE.encode(), sampling=Sampling(temperature=0))
     found = check_against_plain(
-        model, prompt, request, model.tokenizer.encode(b" three four nine").tolist()
+        model, request, model.tokenizer.encode(b" three four nine").tolist()
     )
     assert (found["position"], found["text"], found["plain_text"]) == (2, " nine", " five")
     assert found["logit_gap"] > 1

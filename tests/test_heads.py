@@ -14,9 +14,8 @@ from tiny_models import Shape, write_eagle3, write_model
 
 from lookup_cli.drafting.interfaces import ROOT, Draft, Source
 from lookup_cli.drafting.settings import PLAIN, Speculation
-from lookup_cli.engine.answer import Answer
 from lookup_cli.engine.draft_files import DraftFiles
-from lookup_cli.engine.drafters import Drafters
+from lookup_cli.engine.drafter_pool import DrafterPool
 from lookup_cli.engine.head_runner import HeadRunner
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
@@ -54,7 +53,9 @@ def loaded(name, **engine):
 
 
 def generate(model, speculation, request=GREEDY, prompt=PROMPT):
-    return Session(model, speculation, DraftFiles()).generate(prompt, request).finish()
+    return (
+        Session(model, speculation, DraftFiles()).generate(replace(request, prompt=prompt)).finish()
+    )
 
 
 @pytest.mark.parametrize("name", PAIRS)
@@ -119,8 +120,11 @@ def test_after_accepted_and_rejected_drafts_a_head_is_as_if_fresh(name, kernels)
 
     def watched(prompt, request, truth):
         watching = Watching(head, prompt, truth, [(2, 1), (0, 2), (5, 0), (1, 20), (0, 0)])
-        answer, drafters = Answer(len(prompt)), Drafters(lambda: watching, head.tap)
-        list(model.scheduler.chunks(model.start(prompt, request, answer, drafters, speculation)))
+        session, drafters = (
+            Session(model, speculation, DraftFiles()),
+            DrafterPool(lambda: watching, head.tap),
+        )
+        answer = session.generate(replace(request, prompt=prompt), drafters=drafters).finish()
         return watching.seen, answer
 
     seen, answer = watched(PROMPT, GREEDY, plain)

@@ -27,8 +27,10 @@ def answer(model, k_quant_path):
         if speculation.uses_draft_model:
             speculation = replace(speculation, draft_model=str(k_quant_path), draft_p_min=0.2)
         session = Session(model, speculation, DraftFiles())
-        request = Request(max_tokens=max_tokens, sampling=sampling, stop=stop)
-        return session.generate(model.tokenizer.encode_whole(prompt.encode()), request).finish()
+        request = Request(
+            prompt=prompt.encode(), max_tokens=max_tokens, sampling=sampling, stop=stop
+        )
+        return session.generate(request).finish()
 
     return generate
 

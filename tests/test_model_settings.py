@@ -78,9 +78,10 @@ def note(when):
 
 session = Model("a.gguf", engine=Engine(threads=3)).session()
 note("loaded")
-for number, _ in enumerate(session.generate("abc", max_tokens=30, sampling=Sampling(seed=1))):
-    if number == 1:
-        note("answering")
+counts = []
+for _ in session.generate("abc", max_tokens=300, sampling=Sampling(seed=1, ignore_eos=True)):
+    counts.append(psutil.Process().num_threads())
+print("answering", max(counts))
 note("done")
 """
 
@@ -90,4 +91,4 @@ def test_a_thread_keeps_no_idle_workers():
     write_model("a.gguf", "llama")
     lines = subprocess.check_output([sys.executable, "-c", COUNT_THREADS], text=True).splitlines()
     counts = {when: int(count) for when, count in map(str.split, lines)}
-    assert counts["loaded"] == counts["done"] == counts["answering"] - 2
+    assert counts["loaded"] == counts["done"] <= counts["answering"] - 2

@@ -1,6 +1,5 @@
 """What the server refuses, whom it lets in, and how it starts and ends."""
 
-import contextlib
 import json
 import os
 import random
@@ -25,7 +24,7 @@ from lookup_cli.engine.session import Session
 from lookup_cli.llama.settings import Engine
 from lookup_cli.server.errors import ApiError
 from lookup_cli.server.limits import MAX_BODY_BYTES
-from lookup_cli.server.pump import Pump
+from lookup_cli.server.service import Service
 
 SHORT = {"messages": user("abc"), "max_tokens": 4}
 ENDLESS = {"messages": user("abc"), "ignore_eos": True}
@@ -152,10 +151,15 @@ def test_a_full_queue_and_clients_that_leave(server):
 
 def test_a_request_that_is_being_made_ready_holds_one_place(tiny):
     model = LoadedModel(tiny, Engine(threads=1, ctx_size=256))
-    session, pump = Session(model, PLAIN, DraftFiles()), Pump(model.scheduler, 2)
-    with contextlib.closing(pump), pump.room_for(1):
-        session.submit(model.tokenizer.encode_whole(b"abc"), Request(max_tokens=4))
-        with pump.room_for(1), pytest.raises(ApiError, match="with 2 answers"), pump.room_for(1):
+    options = {"name": "tiny", "parallel": 1, "max_queue": 1, "on_answer": print}
+    service = Service(Session(model, PLAIN, DraftFiles()), Request(), **options)
+    with service.places_for(1):
+        service.start([Request(prompt=b"abc", max_tokens=4)], print, streams=False)
+        with (
+            service.places_for(1),
+            pytest.raises(ApiError, match="with 2 answers"),
+            service.places_for(1),
+        ):
             pass
 
 
@@ -213,7 +217,9 @@ def test_two_servers_learn_into_one_file(tiny):
         with at_the_end.http.stream("POST", CHAT, json=ENDLESS | {"stream": True}) as response:
             at_the_end.process.terminate()
             assert "shutting down" in response.read().decode()[-200:]
-        assert (at_the_end.process.wait(), num_runs()) == (0, before + 2)
+        assert at_the_end.process.wait() == 0
+    short, *endless = Cache(Path("d.lkc")).learned.history.lengths[before:, 1]
+    assert short == 4 < sum(endless)  # An answer that a save overtakes is stored in two parts.
 
 
 def test_mistakes_come_before_the_model_loads(lookup):

@@ -22,11 +22,12 @@ from lookup_cli.drafting.auto.layout import CANDIDATE_FEATURES, MAX_CANDIDATES, 
 from lookup_cli.drafting.interfaces import Limits
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation
-from lookup_cli.engine.answer import Answer
 from lookup_cli.engine.common_text import common_tokens
-from lookup_cli.engine.drafters import Drafters
+from lookup_cli.engine.draft_files import DraftFiles
+from lookup_cli.engine.drafter_pool import DrafterPool
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
+from lookup_cli.engine.session import Session
 from lookup_cli.jobs.progress import SILENT
 from lookup_cli.jobs.recordings import Chunking, Recordings
 from lookup_cli.llama.settings import Sampling
@@ -151,13 +152,11 @@ def random_samples(common: Tokens) -> np.ndarray:
 def live_samples(model: LoadedModel, prompts: Iterable[str], max_tokens: int) -> np.ndarray:
     """Let a real model answer, so that the weights learn what its logits are worth."""
     harvest = Harvest([], 1, np.random.default_rng(0), common_tokens(model.tokenizer))
-    template = ChatTemplate(model.tokenizer)
+    template, session = ChatTemplate(model.tokenizer), Session(model, Speculation(), DraftFiles())
     for number, text in enumerate(prompts):
         prompt = template.encode([{"role": "user", "content": text}])
         sampling = Sampling(temperature=0.8 if number % 3 == 2 else 0, seed=number)
-        drafters = Drafters(lambda: Recorder(Knowledge(), harvest))
-        request = Request(max_tokens=max_tokens, sampling=sampling)
-        sequence = model.start(prompt, request, Answer(len(prompt)), drafters, Speculation())
-        for _ in model.scheduler.chunks(sequence):
-            pass
+        drafters = DrafterPool(lambda: Recorder(Knowledge(), harvest))
+        request = Request(prompt=prompt, max_tokens=max_tokens, sampling=sampling)
+        session.generate(request, drafters=drafters).finish()
     return np.stack(harvest.samples)

@@ -26,14 +26,20 @@ class TemplateSource(NamedTuple):
         return cls(model.metadata("tokenizer.chat_template") or "", str(model.path))
 
 
+class TemplateError(InputError):
+    """`cause` says what the chat template did, and names no file."""
+
+    def __init__(self, where: str, cause: str) -> None:
+        super().__init__(f"{where}: {cause}")
+        self.cause = cause
+
+
 class Jinja:
     def __init__(self, source: TemplateSource) -> None:
         self._where = source.where
         if not source.text.strip():
-            raise InputError(
-                f"{self._where}: has no chat template; "
-                "give --chat-template-file, or -p or -f without --chat"
-            )
+            remedy = "give --chat-template-file, or -p or -f without --chat"
+            raise TemplateError(self._where, f"has no chat template; {remedy}")
         environment = SandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
@@ -43,15 +49,17 @@ class Jinja:
         try:
             self._template = environment.from_string(source.text)
         except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
-            cause = one_line(error)
-            raise InputError(f"{self._where}: its chat template is invalid: {cause}") from error
+            raise TemplateError(
+                self._where, f"its chat template is invalid: {one_line(error)}"
+            ) from error
 
     def render(self, variables: Mapping[str, object]) -> str:
         try:
             return self._template.render(copy.deepcopy(variables))  # Some templates change theirs.
         except Exception as error:  # A template is a program, and can fail in any way.
-            cause = one_line(error)
-            raise InputError(f"{self._where}: its chat template failed: {cause}") from error
+            raise TemplateError(
+                self._where, f"its chat template failed: {one_line(error)}"
+            ) from error
 
 
 class _GenerationTag(Extension):

@@ -106,6 +106,11 @@ class ChatTemplate:
         text = self._render(*map(self._defused, (messages, tools or None, options)))
         return text.replace(example, (habits.syntax or HERMES).example) if example in text else text
 
+    def surely_exceeds(self, text: str, num_tokens: int) -> bool:
+        """Whether a rendered prompt is so long that it is not worth tokenizing."""
+        plain = text.replace(self._mark, "").replace(self._cut, "")
+        return self.tokenizer.surely_exceeds(plain.encode(errors="replace"), num_tokens)
+
     def can_resume(self, text: str) -> bool:
         """Whether `text` is tokenized the same way whatever comes before it."""
         return bool(self._control_pattern.match(text))

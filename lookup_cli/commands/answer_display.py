@@ -5,7 +5,8 @@ import sys
 
 from lookup_cli.chat.splitting import Piece, Splitter
 from lookup_cli.constraints.structure import Tools
-from lookup_cli.engine.answer import Answer, Chunk
+from lookup_cli.engine.answer import Answer
+from lookup_cli.engine.events import Token
 from lookup_cli.report.answers import DIM, AnswerPrinter, style_of, wants_colour
 from lookup_cli.report.terminal import printable
 
@@ -30,12 +31,12 @@ class AnswerDisplay:
             # `-co on` asks for the colours of drafting everywhere.
             self._typesetter = Typesetter(self._printer.write, _width, highlights=colour == "auto")
 
-    def write(self, chunk: Chunk) -> None:
+    def write(self, token: Token) -> None:
         pieces = (
-            self._splitter.push(chunk.text) if self._splitter else [Piece("content", chunk.text)]
+            self._splitter.push(token.text) if self._splitter else [Piece("content", token.text)]
         )
         for piece in pieces:
-            self._show(piece, style_of(chunk.source))
+            self._show(piece, style_of(token.source))
 
     def close(self) -> None:
         for piece in self._splitter.finish() if self._splitter else ():

@@ -1,7 +1,7 @@
 """Options that say what an answer must be like, and how it is shown."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from lookup_base.errors import InputError, UsageError
-from lookup_cli.constraints.structure import MAX_STRUCTURE_BYTES, Grammar, Schema, Structure, Tools
+from lookup_cli.constraints.structure import MAX_STRUCTURE_BYTES
 from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.llama.settings import Sampling
 
@@ -18,6 +18,10 @@ if TYPE_CHECKING:
     from lookup_cli.engine.request import Request
 
 _answer = partial(Option, rich_help_panel="Answer")
+_FLAGS = {
+    name: "--" + name.replace("_", "-")
+    for name in ("stop", "reasoning", "reasoning_budget", "tool_choice", "ignore_eos")
+}
 _FILE_FLAGS = {"-j": "-jf", "--grammar": "--grammar-file"}
 
 
@@ -71,14 +75,12 @@ class TurnOptions:
         return source
 
     def defaults(self, sampling: Sampling) -> "Request":
-        from lookup_cli.engine.request import Request
+        from lookup_cli.engine.request_fields import parse_request
 
-        return Request(
-            max_tokens=self.max_tokens,
-            sampling=sampling,
-            reasoning=self.reasoning,
-            reasoning_budget=self.reasoning_budget,
-        )
+        given = {
+            name: getattr(self, name) for name in ("max_tokens", "reasoning", "reasoning_budget")
+        }
+        return parse_request(given | {"sampling": sampling}, names=_FLAGS)
 
 
 @dataclass(frozen=True)
@@ -115,10 +117,16 @@ class AnswerOptions(TurnOptions):
     ] = None
 
     def request(self, sampling: Sampling, stop: list[str], reading: Reading) -> "Request":
-        structure = self._structure(Reading(encoding=reading.encoding))
-        return replace(self.defaults(sampling), stop=stop, structure=structure)
+        from lookup_cli.engine.request_fields import parse_request
 
-    def _structure(self, reading: Reading) -> Structure | None:
+        fields: dict[str, object] = {"stop": stop, "tool_choice": self.tool_choice}
+        names = dict(_FLAGS)
+        if structure := self._structure(Reading(encoding=reading.encoding)):
+            field, fields[field], names[field] = structure
+        return parse_request(fields, self.defaults(sampling), names)
+
+    def _structure(self, reading: Reading) -> tuple[str, object, str] | None:
+        """Return the request's field that gives the answer's form, its value, and its source."""
         from lookup_cli.corpus.json_records import parse_json
         from lookup_cli.corpus.text import read_small_text
 
@@ -147,7 +155,7 @@ class AnswerOptions(TurnOptions):
             raise UsageError(f"{flag}: takes the text itself; for a file use {_FILE_FLAGS[flag]}")
         text, where = (text_of(value), str(value)) if isinstance(value, Path) else (value, flag)
         if flag.startswith("--grammar"):
-            return Grammar(text, where)
-        if self.tools:
-            return Tools.parse(parse_json(text, where), self.tool_choice or "auto", where)
-        return Schema.parse(parse_json(text, where), where)
+            return "grammar", text, where
+        if (value := parse_json(text, where)) is None:
+            raise InputError(f"{where}: holds only null")
+        return "tools" if self.tools else "json_schema", value, where

@@ -5,7 +5,9 @@ from typing import Any
 
 from lookup_cli.commands.answer_display import AnswerDisplay
 from lookup_cli.engine.checking import check_against_plain
-from lookup_cli.engine.session import Generation, Session
+from lookup_cli.engine.events import Token
+from lookup_cli.engine.generation import Generation
+from lookup_cli.engine.session import Session
 from lookup_cli.report.answers import check_line, summary_of
 from lookup_cli.report.terminal import note, quiet_note
 
@@ -25,24 +27,22 @@ class Presenter:
             generation.answer, self.colour, in_chat=self.in_chat and not self.as_json
         )
         try:
-            for chunk in generation:
-                if not self.as_json:
-                    display.write(chunk)
+            for event in generation:
+                if isinstance(event, Token) and not self.as_json:
+                    display.write(event)
         except KeyboardInterrupt:
             display.close()
             self._summarize(generation.answer.as_json())
             raise
         finally:
-            generation.chunks.close()
+            generation.abort()
             self.session.save()
         display.close()
         result = generation.answer.as_json()
         self._summarize(result)
         if self.check:
             model, tokens = self.session.model, generation.answer.tokens
-            result["check"] = check_against_plain(
-                model, generation.prompt, generation.request, tokens
-            )
+            result["check"] = check_against_plain(model, generation.request, tokens)
             note(check_line(result["check"]))
         return result
 

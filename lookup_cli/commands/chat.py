@@ -124,13 +124,9 @@ class Chat:
         question, request = "\n\n".join([*attached, text]), self._request
         turn = self._conversation.ask(question, request.max_tokens, request.template_options)
         self._num_retries = self._num_retries + 1 if is_retry else 0
-        seed = request.sampling.seed
-        if request.sampling.has_seed:  # A retry with the same seed would say the same.
-            request = replace(
-                request,
-                sampling=replace(request.sampling, seed=(seed + self._num_retries) % (2**32 - 1)),
-            )
-        generation = self._session.generate(turn.prompt, request, num_known=turn.num_known)
+        # A retry with the same seed would say the same.
+        request = replace(request, prompt=turn.prompt).seeded(offset=self._num_retries)
+        generation = self._session.generate(request, num_known=turn.num_known)
         try:
             result = self._presenter.show(generation)
         finally:

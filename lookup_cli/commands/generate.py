@@ -3,6 +3,7 @@ import fcntl
 import itertools
 import sys
 import termios
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -115,10 +116,8 @@ def generate(
         result = _converse(presenter, request, system, text, source)
     else:
         framing = Framing(chat, system)
-        prompt = framing.encode(
-            loaded, text, request.offered_tools, options=request.template_options
-        )
-        result = presenter.show(session.generate(prompt, request))
+        prompt = framing.around(text, has_tools=bool(request.tools))
+        result = presenter.show(session.generate(replace(request, prompt=prompt)))
         if framing.is_raw and is_empty(result):
             note(f"The answer came out empty. {TRY_CHAT}")
     if output.as_json:

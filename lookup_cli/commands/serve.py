@@ -134,7 +134,8 @@ def serve(
         )
         ready = f"Serving {service.name} at {url}/v1, with a context of {loaded.largest_context}."
         access = Access(is_loopback(listener), keys, origins)
-        running.serve(service, listener, access, server.save_seconds, lambda: note(ready))
+        status = running.serve(service, listener, access, server.save_seconds, lambda: note(ready))
+    os._exit(status)  # All is saved. Python's own exit would wait for the step under way.
 
 
 def _with_named(model: ModelOptions, named: str | None) -> ModelOptions:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lookup_base.errors import InputError, UsageError
+from lookup_base.errors import FieldError, InputError
 from lookup_cli.chat.tools import Tool, as_tool, function_of, listed_tools
 from lookup_cli.constraints.schema_nodes import ANYTHING, kinds_of, members
 
@@ -82,10 +82,8 @@ class Tools:
             choice = named[1]
         is_mode = choice in ("auto", "none", "required")
         if not is_mode and choice not in functions:
-            raise UsageError(
-                f"--tool-choice: {choice!r} is not auto, none, required "
-                f"or one of {', '.join(functions)}"
-            )
+            cause = f"{choice!r:.140} is not auto, none, required or one of {', '.join(functions)}"
+            raise FieldError("tool_choice", cause)
         return cls(
             tuple(functions.values()),
             choice != "none",

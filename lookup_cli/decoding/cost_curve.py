@@ -33,6 +33,7 @@ _NOISE_VARIANCE, _NOISE_MEMORY = 0.15**2, 0.95
 _DRIFT_VARIANCE = 1e-6  # Keeps the filter listening after many steps.
 _BATCH_TOKENS = 24
 _MAX_SURPRISE = 2.0  # In standard deviations. A stall must not bend the curve.
+_LEAST_PLAUSIBLE = 0.8  # Of a plain step.
 _RENEWED_DOUBT = 0.4
 _STEPS_BETWEEN_PLAIN = 128
 
@@ -70,8 +71,9 @@ class CostCurve:
     ) -> Doubles:
         """Return the time of 1 to `max_size` tokens, after `length` others.
 
-        That is one text's part of a step in which `num_decoding` send as many tokens each, beside
-        `num_prefill` of a prompt, which would have paid for the step anyway.
+        That is one sequence's part of a step in which `num_decoding` sequences send as many tokens
+        each, beside `num_prefill` tokens of a prompt, which would have paid for the step anyway.
+        More tokens are never priced below fewer.
         """
         values, sizes = np.exp(self.logs), _SIZES[:max_size]
 
@@ -85,7 +87,13 @@ class CostCurve:
         if num_prefill:
             least = 0.5 * sizes * base(NUM_SIZES) / NUM_SIZES  # The curve may dip.
             own = np.maximum(own - base(num_prefill) / num_decoding, least)
-        return own + length * values[PER_STEP] + length * values[PER_TOKEN] * sizes
+        total = own + length * values[PER_STEP] + length * values[PER_TOKEN] * sizes
+        return np.maximum.accumulate(total)
+
+    @property
+    def is_plausible(self) -> bool:
+        """False if some batch seems far cheaper than one token, which only a stall explains."""
+        return bool(self.logs[1:NUM_SIZES].min() > self.logs[0] + math.log(_LEAST_PLAUSIBLE))
 
     def common_length(self, parts: Sequence[tuple[int, int]]) -> int:
         """Of one text whose attention would cost as much as that of these (size, length)."""

@@ -3,21 +3,27 @@
 from collections import Counter
 from dataclasses import replace
 
+from lookup_cli.decoding.cost_curve import CostCurve
 from lookup_cli.drafting.interfaces import Limits
+from lookup_cli.drafting.method import MAX_DRAFT
 from lookup_cli.drafting.settings import PLAIN, Speculation
-from lookup_cli.engine.answer import Answer
 from lookup_cli.engine.runner import Pricing, Share
 from lookup_cli.engine.sequence_kv import SequenceKV
+from lookup_cli.llama.exactness import LLAMA_ATTENTION
 
 
 class StepAccounting:
-    def __init__(self, pricing: Pricing, speculation: Speculation) -> None:
-        self.curve, self._pricing, self._speculation = pricing.curve, pricing, speculation
+    def __init__(self, curve: CostCurve | None, speculation: Speculation) -> None:
+        self.curve, self._speculation = curve, speculation
+        # Tokens that are fed again must not take a step past what was asked for and is exact.
+        exact = LLAMA_ATTENTION.largest_batch
+        self._pricing = Pricing(curve, exact if speculation.max_nodes < exact else 2 * MAX_DRAFT)
         self._steps: Counter[tuple[int, int, Share, int]] = Counter()
-        self._had_room = False
+        self._had_room = self._has_drafted = False
 
-    def limits(self, kv: SequenceKV, share: Share, end: int) -> Limits:
-        limits = self._pricing.limits(kv, share, end)
+    def limits(self, kv: SequenceKV, share: Share, max_length: int) -> Limits:
+        """Return what the next draft may hold. Now and then the curve needs a plain step timed."""
+        limits = self._pricing.limits(kv, share, max_length)
         self._had_room |= limits.max_depth > 0
         # A method with a fixed draft is not disturbed, since users compare its counts.
         may_probe = self._speculation.method.reads_cost and len(kv.pending) == 1
@@ -29,18 +35,20 @@ class StepAccounting:
     def note(self, kv: SequenceKV, share: Share, num_drafted: int) -> None:
         load = Share(0, 0, 0, share.num_decoding, share.num_prefill)
         self._steps[kv.length // 64 * 64 + 32, len(kv.pending), load, num_drafted] += 1
+        self._has_drafted |= num_drafted > 0
 
-    def close(self, answer: Answer) -> None:
-        """Price the steps again, by the curve as they have corrected it."""
-        if self.curve:
-            answer.cost = 0.0
-            for (length, num_pending, load, num_drafted), count in sorted(self._steps.items()):
-                cost = self._pricing.prices(length, num_pending, load)[0][num_drafted]
-                # A curve from a busy machine may hold a draft to be cheaper than none.
-                answer.cost += count * max(1.0, float(cost))
-        drafts = self._speculation.spec_type != PLAIN.spec_type
-        if drafts and answer.tokens and not answer.figures.num_drafted:
-            answer.why_no_draft = self._why_no_draft(answer.n_prompt)
+    def summarize(self, num_prompt: int) -> tuple[float | None, str | None]:
+        """Return the answer's cost in plain steps, and why nothing was drafted, if so.
+
+        The steps are priced again, by the curve as they have corrected it.
+        """
+        cost = sum(
+            count * float(self._pricing.prices(length, num_pending, load)[0][num_drafted])
+            for (length, num_pending, load, num_drafted), count in sorted(self._steps.items())
+        )
+        should_draft = self._steps and self._speculation.spec_type != PLAIN.spec_type
+        why = self._why_no_draft(num_prompt) if should_draft and not self._has_drafted else None
+        return cost if self.curve else None, why
 
     def _why_no_draft(self, length: int) -> str:
         if not self._had_room:
@@ -48,6 +56,6 @@ class StepAccounting:
         if (least := self._speculation.draft_n_min or 0) > 1:
             return f"no draft reached the {least} tokens of --draft-min"
         if self.curve and self._speculation.method.reads_cost:
-            extra = max(0, self.curve.relative(length)[1] - 1)
+            extra = self.curve.relative(length)[1] - 1
             return f"no guess was likely enough to pay, at {extra:.0%} of a step for the first"
         return f"{self._speculation.spec_type} found no guess"

@@ -1,26 +1,13 @@
-"""One answer: its stream of text, and its figures."""
+"""One answer: its text, and its figures."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from lookup_cli.chat.splitting import Form, Parts
 from lookup_cli.constraints.structure import Structure, Tools
 from lookup_cli.decoding.figures import Figures, ratio
 from lookup_cli.decoding.loop import Step
-from lookup_cli.drafting.interfaces import Source
-from lookup_cli.engine.text_stream import TextStream
 from lookup_cli.llama.exactness import Exactness
-from lookup_cli.llama.logits import Logprobs
-from lookup_cli.llama.tokenizer import Tokenizer
-
-
-class Chunk(NamedTuple):
-    """One token of an answer."""
-
-    text: str  # Empty while a character is incomplete, or a stop string may be starting.
-    token: int
-    source: str | None  # Where it was drafted from. None if the model produced it alone.
 
 
 @dataclass
@@ -42,17 +29,12 @@ class Answer:
     exactness: Exactness = Exactness(())
     cost: float | None = None  # Of its steps, in plain steps, if the cost curve is known.
     why_no_draft: str | None = None
-    logprobs: list[Logprobs] = field(default_factory=list)  # If asked for, one for each token.
 
-    def add(self, step: Step, texts: list[str], decode_seconds: float) -> Iterator[Chunk]:
+    def add(self, step: Step, texts: list[str], decode_seconds: float) -> None:
         self.figures.add(step)
         self.tokens += step.tokens
         self.texts += texts
         self.decode_seconds = decode_seconds
-        if self.cost is not None:
-            self.cost += float(step.cost)
-        sources = [Source(source).label(self.own_source) for source in step.accepted_sources]
-        return map(Chunk, texts, step.tokens, [*sources, None])
 
     @property
     def text(self) -> str:
@@ -113,33 +95,3 @@ class Answer:
         if not self.figures.num_drafted:
             return None
         return self.exactness.why_inexact(max(self.figures.steps_by_sent) + 1)
-
-
-class Stopper:
-    """Sees each real token as it is picked, so nothing past a stop is shown or learned."""
-
-    def __init__(
-        self, tokenizer: Tokenizer, stop_strings: Sequence[str], max_tokens: int, room: int
-    ) -> None:
-        self._tokenizer = tokenizer
-        self._stream = TextStream(tokenizer, stop_strings)
-        is_limited = 0 <= max_tokens <= room
-        self.remaining = max_tokens if is_limited else room
-        self._reason_at_end = "length" if is_limited else "context"
-        self.reason: str | None = None if self.remaining else self._reason_at_end
-        self._texts: list[str] = []
-
-    def __call__(self, token: int) -> bool:
-        self.remaining -= 1
-        is_end = self._tokenizer.ends_generation(token)
-        text = "" if is_end else self._stream.push(token)
-        if is_end or self._stream.stopped:
-            self.reason = "eos" if is_end else "stop"
-        elif not self.remaining:
-            self.reason = self._reason_at_end
-        self._texts.append(text + self._stream.finish() if self.reason else text)
-        return self.reason is not None
-
-    def take_texts(self) -> list[str]:
-        texts, self._texts = self._texts, []
-        return texts

@@ -1,7 +1,5 @@
 """`--check`: the same request again with plain decoding, to see whether any token differs."""
 
-import contextlib
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,16 +8,18 @@ from lookup_cli.drafting.interfaces import ROOT, StepLogits
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.plain import PlainDrafter
 from lookup_cli.drafting.settings import PLAIN
-from lookup_cli.engine.answer import Answer
-from lookup_cli.engine.drafters import Drafters
+from lookup_cli.engine.draft_files import DraftFiles
+from lookup_cli.engine.drafter_pool import DrafterPool
+from lookup_cli.engine.events import Token
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
+from lookup_cli.engine.session import Session
 
 
 class _Comparer(PlainDrafter):
     """It sees each step's logits, and notes how far the expected token was behind."""
 
-    def __init__(self, expected: Sequence[int]) -> None:
+    def __init__(self, expected: list[int]) -> None:
         super().__init__(PLAIN, Knowledge())
         self._expected = iter(expected)
         self.gaps: list[float] = []
@@ -30,23 +30,23 @@ class _Comparer(PlainDrafter):
         self.gaps.append(float(row[tokens[0]] - row[next(self._expected)]))
 
 
-def check_against_plain(
-    model: LoadedModel, prompt: Tokens, request: Request, tokens: Sequence[int]
-) -> dict[str, Any]:
+def check_against_plain(model: LoadedModel, request: Request, tokens: list[int]) -> dict[str, Any]:
     """`request` must have the seed that gave `tokens`."""
-    comparer, request = _Comparer(tokens), replace(request, max_tokens=len(tokens))
-    answer = Answer(len(prompt), form=model.forms.form(prompt, request))
-    sequence = model.start(prompt, request, answer, Drafters(lambda: comparer))
-    with contextlib.closing(model.scheduler.chunks(sequence)) as chunks:
-        for position, (chunk, token) in enumerate(zip(chunks, tokens, strict=False)):
-            if chunk.token != token:
-                return {
-                    "identical": False,
-                    "position": position,
-                    "token": token,
-                    "text": model.tokenizer.decode([token]),
-                    "plain_token": chunk.token,
-                    "plain_text": model.tokenizer.decode([chunk.token]),
-                    "logit_gap": comparer.gaps[position],
-                }
+    comparer = _Comparer(tokens)
+    generation = Session(model, PLAIN, DraftFiles()).generate(
+        replace(request, max_tokens=len(tokens)), drafters=DrafterPool(lambda: comparer)
+    )
+    plain_tokens = (event.id for event in generation if isinstance(event, Token))
+    for position, (plain_token, token) in enumerate(zip(plain_tokens, tokens, strict=False)):
+        if plain_token != token:
+            generation.abort()
+            return {
+                "identical": False,
+                "position": position,
+                "token": token,
+                "text": model.tokenizer.decode([token]),
+                "plain_token": plain_token,
+                "plain_text": model.tokenizer.decode([plain_token]),
+                "logit_gap": comparer.gaps[position],
+            }
     return {"identical": True}

@@ -1,16 +1,19 @@
 """A draft model, as its drafters use it."""
 
 import contextlib
+import copy
 import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from typing import Self
 
 from cache_formats.tables import Tokens
 from lookup_cli.decoding.cost_curve import CostCurve
 from lookup_cli.drafting.interfaces import ROOT, Draft, States
 from lookup_cli.engine.runner import Pricing, Runner
 from lookup_cli.engine.sequence_kv import SequenceKV
+from lookup_cli.llama.head_context import HeadContext
 from lookup_cli.llama.logits import NodeLogits
 
 _NUM_TIMED = 15
@@ -25,7 +28,7 @@ class DraftModelRunner:
         self,
         runner: Runner,
         curve: CostCurve | None,
-        shared_size: int,
+        main_vocabulary_size: int,
         num_users: Callable[[], int],
     ) -> None:
         self._runner, self._num_users = runner, num_users
@@ -34,16 +37,29 @@ class DraftModelRunner:
             runner.context.size,
             runner.context.vocabulary_size,
         )
-        self.shared_size = shared_size
-        # What lately went around each pass. Beside a small head's own time, that is not small.
+        self.shared_size = min(self.vocabulary_size, main_vocabulary_size)
+        self._salt: str | None = None
+        # The time lately spent around each pass, which matters beside a small head's own time.
         self._overheads = deque([0.0] * _NUM_TIMED, _NUM_TIMED)
+
+    @property
+    def tap(self) -> HeadContext | None:
+        """The head for which the main model must keep its hidden states, if this is one."""
+        context = self._runner.context
+        return context if isinstance(context, HeadContext) else None
+
+    def with_salt(self, salt: str | None) -> Self:
+        """Return a runner on the same KV cache that shares prefixes only within this salt."""
+        salted = copy.copy(self)
+        salted._salt = salt
+        return salted
 
     def seconds(self, length: int) -> tuple[float, float]:
         _, token_cost, plain_seconds = self._pricing.prices(length, 1, self._runner.share())
         return plain_seconds + statistics.median(self._overheads), token_cost * plain_seconds
 
     def forget(self) -> None:
-        """For timing: the next text is read from its start."""
+        """Empty the KV cache, so that a timed run has to prefill its prompt."""
         self._runner.slots.clear()
 
     @contextlib.contextmanager
@@ -51,7 +67,7 @@ class DraftModelRunner:
         runner = self._runner
         if runner.context.exactness.keeps_branches:
             runner.slots.capacity = self._num_users()
-        kv = SequenceKV(runner.slots, tokens)
+        kv = SequenceKV(runner.slots, tokens, salt=self._salt)
         try:
             runner.prefill(kv)
             yield from self._explore(Exploring(runner, kv, self._pricing))
@@ -81,7 +97,7 @@ class Exploring:
         return logits
 
     def keep_trunk(self) -> None:
-        """The next proposal reuses as much of it as proves right. A recurrent state cannot."""
+        """Keep the first branch cached, for the next proposal. A recurrent state keeps none."""
         if (draft := self._draft) is None:
             return
         path = [ROOT]

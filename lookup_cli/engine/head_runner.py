@@ -22,20 +22,16 @@ from lookup_cli.llama.native_context import MTP
 class HeadRunner(DraftModelRunner):
     reads_states = True
 
-    @property
-    def tap(self) -> HeadContext:
-        assert isinstance(self._runner.context, HeadContext)
-        return self._runner.context
-
     @contextlib.contextmanager
     def after(self, tokens: Tokens, states: States) -> Iterator[Exploring]:
         runner, context, first_token = self._runner, self.tap, int(tokens[0])
+        assert context, "a head runs in a HeadContext"
         if context.facts.kind == MTP:
             states = [np.zeros(context.width, np.float32), *states]
         else:  # EAGLE-3 leaves out the token that has no state before it.
             tokens = tokens[1:]
         runner.slots.capacity = self._num_users()
-        kv = SequenceKV(runner.slots, tokens, kind=first_token)
+        kv = SequenceKV(runner.slots, tokens, kind=first_token, salt=self._salt)
         try:
             while kv.is_prefilling:
                 chunk = kv.next_chunk(context.prompt_batch)
@@ -67,6 +63,6 @@ class _HeadExploring(Exploring):
         return logits
 
     def keep_trunk(self) -> None:
-        """None of it: those tokens are read again, with the main model's states."""
+        """Keep nothing: accepted tokens are evaluated again, with the main model's states."""
         if self._after:
             self._kv.keep([], [])

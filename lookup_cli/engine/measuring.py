@@ -19,9 +19,9 @@ from lookup_cli.decoding.cost_curve import NOISE, NUM_PARAMETERS, CostCurve
 from lookup_cli.drafting.interfaces import Draft
 from lookup_cli.engine.runner import Runner
 from lookup_cli.engine.sequence_kv import SequenceKV
+from lookup_cli.llama.backend import system_info
 from lookup_cli.llama.gguf_model import GgufModel
 from lookup_cli.llama.head_context import HeadContext
-from lookup_cli.llama.native import llama
 from lookup_cli.llama.settings import Engine
 
 MEASURING_SECONDS = 3.0
@@ -30,7 +30,27 @@ _SIZES = (2, 4, 3, 16, 5, 8, 6, 2, 12, 7, 32, 4, 9, 3, 24, 10, 2, 20, 14, 48)
 _MAX_STEPS = 400
 
 
-def curve_path(model: GgufModel, engine: Engine, part: str = "") -> Path:
+class StoredCurve:
+    """A model's cost curve, which is measured once and then corrected by real steps."""
+
+    def __init__(self, model: GgufModel, engine: Engine, part: str = "") -> None:
+        self._model, self._path = model, _curve_path(model, engine, part)
+        self.known = load_curve(self._path)
+
+    def get(self, runner: Runner) -> CostCurve:
+        """Return the curve. If none is known it is measured, which empties the KV cache."""
+        if self.known is None:
+            self.known = measure_curve(runner)
+            self.save()
+        return self.known
+
+    def save(self) -> None:
+        """Keep the curve for later runs, unless other programs have disturbed its timings."""
+        if self.known and self.known.is_plausible and not self._model.backend.is_crowded:
+            save_curve(self._path, self.known)
+
+
+def _curve_path(model: GgufModel, engine: Engine, part: str) -> Path:
     """Name a file after all that changes the cost of a step."""
     file = model.path.stat()
     settings = replace(
@@ -42,20 +62,22 @@ def curve_path(model: GgufModel, engine: Engine, part: str = "") -> Path:
         threads=engine.num_threads,
         threads_batch=engine.num_batch_threads,
     )
-    machine = (platform.node(), platform.machine(), llama.llama_print_system_info())
+    machine = (platform.node(), platform.machine(), system_info())
     key = repr((model.name, file.st_size, file.st_mtime_ns, settings, model.backend.name, machine))
     digest = hashlib.sha256((key + part).encode()).hexdigest()[:20]
     return user_cache_folder() / "costs" / f"{digest}.json"
 
 
 def load_curve(path: Path) -> CostCurve | None:
-    """A file that is missing or damaged is measured again."""
+    """Return None if the file is missing, damaged or implausible, so that it is measured again."""
     try:
         logs = np.array(json.loads(path.read_bytes()), np.float64)
     except (OSError, ValueError, TypeError):
         return None
-    is_sound = logs.shape == (NUM_PARAMETERS,) and np.all(np.abs(logs) < 50)
-    return CostCurve(logs.tolist(), doubt=0.08) if is_sound else None
+    if logs.shape != (NUM_PARAMETERS,) or not np.all(np.abs(logs) < 50):
+        return None
+    curve = CostCurve(logs.tolist(), doubt=0.08)
+    return curve if curve.is_plausible else None
 
 
 def save_curve(path: Path, curve: CostCurve) -> None:

@@ -1,17 +1,29 @@
-"""What is asked of one answer, besides its prompt."""
+"""The one request type. `request_fields.py` makes it from any front end's fields."""
 
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from cache_formats.tables import Tokens
-from lookup_base.errors import UsageError
+import numpy as np
+
+from cache_formats.tables import NO_TOKENS, Tokens
+from lookup_base.errors import FieldError
+from lookup_cli.chat.messages import Message
 from lookup_cli.constraints.structure import Structure, Tools
 from lookup_cli.llama.settings import MAX_CONTEXT, Sampling, check_choice, check_range
 
+NUM_SEEDS = 2**32 - 1  # To llama.cpp, the next number asks for a random seed.
+Prompt = bytes | Tokens | list[Message]  # Raw text, token ids, or a chat.
 
-@dataclass(frozen=True, kw_only=True)
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Request:
+    """A request without a prompt serves as the defaults for others."""
+
+    prompt: Prompt = field(default_factory=NO_TOKENS.copy)
+    suffix: bytes = b""  # The text after the gap, for a model that fills in the middle.
+    prediction: bytes | Tokens | None = None  # What the answer is expected to be, to draft from.
     max_tokens: int = -1  # Any negative number: until the end token or a full context.
     sampling: Sampling = Sampling()
     stop: Sequence[str] = ()
@@ -20,18 +32,30 @@ class Request:
     reasoning_budget: int = -1  # In tokens. -1 is no limit.
     template_kwargs: Mapping[str, object] = field(default_factory=dict)
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    num_logprobs: int | None = None  # Of the likeliest tokens, beside each picked one's own.
-    prediction: Tokens | None = None  # What the answer is expected to be, to draft from.
+    num_logprobs: int | None = None  # Of the likeliest tokens, beside each picked token's own.
+    cache_salt: str | None = None  # Only requests with the same salt share prefixes and history.
+    cache_prompt: bool = True  # Whether the request may reuse a cached prefix.
+    priority: int = 0  # A lower number is scheduled earlier, as in vLLM.
 
     def __post_init__(self) -> None:
-        check_choice("--reasoning", self.reasoning, ("on", "off", "auto"))
-        check_range("--reasoning-budget", self.reasoning_budget, -1, MAX_CONTEXT)
+        check_choice("--reasoning", self.reasoning, ("on", "off", "auto"), field="reasoning")
+        budget = self.reasoning_budget
+        check_range("--reasoning-budget", budget, -1, MAX_CONTEXT, field="reasoning_budget")
         if "" in self.stop:
-            raise UsageError("--stop: is empty, so it would match before any text")
+            raise FieldError("stop", "is empty, so it would match before any text", "--stop")
         if self.structure and self.sampling.ignore_eos:
-            raise UsageError(
-                f"--ignore-eos leaves no way to end an answer that follows {self.structure.where}"
-            )
+            cause = f"leaves no way to end an answer that follows {self.structure.where}"
+            raise FieldError("ignore_eos", cause, "--ignore-eos")
+
+    @property
+    def prompt_tokens(self) -> Tokens:
+        assert isinstance(self.prompt, np.ndarray), "the request has been tokenized"
+        return self.prompt
+
+    @property
+    def prediction_tokens(self) -> Tokens | None:
+        assert not isinstance(self.prediction, bytes), "the request has been tokenized"
+        return self.prediction
 
     @property
     def tools(self) -> Tools | None:
@@ -47,10 +71,8 @@ class Request:
         names = () if self.reasoning == "auto" else ("enable_thinking", "thinking")
         return {**dict.fromkeys(names, self.reasoning == "on"), **self.template_kwargs}
 
-    def seeded(self, seed: int) -> "Request":
-        """Use `seed` unless there is one already."""
-        return (
-            self
-            if self.sampling.has_seed
-            else replace(self, sampling=replace(self.sampling, seed=seed))
-        )
+    def seeded(self, default_seed: int | None = None, *, offset: int = 0) -> "Request":
+        """Return a copy whose seed is its own, the default or a random one, plus `offset`."""
+        seed = self.sampling.seed if self.sampling.has_seed else default_seed
+        seed = secrets.randbelow(NUM_SEEDS) if seed is None else seed
+        return replace(self, sampling=self.sampling.overridden(seed=(seed + offset) % NUM_SEEDS))

@@ -1,4 +1,4 @@
-"""One forward pass for the parts of all kvs, and what a kv may add to it."""
+"""One forward pass for the parts of all sequences, and what a sequence may add to it."""
 
 import time
 from collections.abc import Sequence
@@ -16,13 +16,13 @@ _FREE = linear_cost(0), 0.0, 0.0  # Until there is a curve.
 
 
 class Share(NamedTuple):
-    """One kv's part of a step."""
+    """One sequence's part of a step."""
 
-    num_tokens: int  # In the batch, with its pending ones.
+    num_tokens: int  # In the batch, counting its pending tokens.
     num_cells: int  # Likewise in the KV cache.
     num_branches: int
-    num_decoding: int = 1  # Tracks that verify in this step.
-    num_prefill: int = 0  # Tokens of a prompt that ride along.
+    num_decoding: int = 1  # Sequences that verify in this step.
+    num_prefill: int = 0  # Prefill tokens in the same batch.
 
 
 class Runner:
@@ -30,7 +30,7 @@ class Runner:
         self.context, self.slots = context, Slots(context)
 
     def share(self, num_decoding: int = 1, num_prefill: int = 0, num_promised: int = 0) -> Share:
-        """`num_promised` cells are kept for the rest of a prompt."""
+        """`num_promised` cells are kept for the rest of the prompts that are being prefilled."""
         return Share(
             (self.context.max_batch - num_prefill) // num_decoding,
             (self.slots.num_spare_cells - num_promised) // num_decoding,
@@ -66,14 +66,14 @@ class Runner:
         return found
 
     def prefill(self, kv: SequenceKV) -> None:
-        """Feed a kv's prompt, with no others beside it."""
+        """Prefill a sequence's whole prompt, with no other sequence in the batch."""
         while kv.is_prefilling:
             self.run([chunk := kv.next_chunk(self.context.prompt_batch)])
             kv.note_prefilled(chunk)
 
 
 class Pricing:
-    """Turns a kv's share into limits for its drafter. Prices are kept while they hold."""
+    """Turns a sequence's share into limits for its drafter. Prices are kept while they hold."""
 
     def __init__(self, curve: CostCurve | None, max_batch: int) -> None:
         self.curve, self._max_batch = curve, max_batch

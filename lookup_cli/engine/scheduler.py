@@ -1,189 +1,221 @@
-"""Continuous batching: which sequences run in a step, and the step itself.
+"""Continuous batching: which requests run in a step, and how much of each prompt is prefilled."""
 
-It has no thread of its own. Whoever waits for an answer runs the next step, for everyone.
-"""
+import math
+from typing import NamedTuple
 
-import contextlib
-import threading
-from collections import deque
-from collections.abc import Callable, Generator, Iterator
-
-from lookup_base.signals import uninterrupted
-from lookup_cli.engine.answer import Chunk
-from lookup_cli.engine.runner import Runner
+from lookup_cli.drafting.interfaces import common_prefix
+from lookup_cli.engine.runner import Runner, Share
 from lookup_cli.engine.sequence import Sequence
 from lookup_cli.engine.sequence_kv import MAX_CARRIED, BatchPart, SequenceKV
 from lookup_cli.llama.context import Context
-from lookup_cli.llama.logits import NodeLogits
-from lookup_cli.llama.native_context import dismiss_workers
 from lookup_cli.llama.settings import DEFAULT_PARALLEL
 
-_CHUNK_BESIDE_OTHERS = 64  # Of a prompt. Answers under way wait for each chunk.
-_HEADROOM = 16  # Cells for each answer to grow into, or a newcomer would soon give way again.
+# A step's prefill tokens. Running answers and new requests wait for each chunk.
+_CHUNK_BESIDE_DECODES = 64
+_LONG_PROMPT, _LONG_PROMPTS_CHUNK = 512, 16  # While a long prompt shares its steps with others.
+_LONE_CHUNK_SECONDS, _MIN_LONE_CHUNK = 0.25, 128  # Smaller chunks would slow the prompt down.
+
+_HEADROOM = 16  # Cells for each answer to grow into, or a new request would soon be preempted.
+_MIN_AWAITED_PREFIX = 16  # A shorter prefix is prefilled again sooner than waited for.
+_MAX_OVERTAKEN = 16  # A request that waits for cells lets so many smaller ones go first.
+
+
+class Plan(NamedTuple):
+    prefills: dict[Sequence, BatchPart]
+    decodes: list[Sequence]
+    share: Share  # What each of the decodes may take of the step.
 
 
 class Scheduler:
+    """Requests rank by their priority, and then by arrival. Only the step thread calls this."""
+
     def __init__(self) -> None:
-        self.runner: Runner | None = None
+        self._runner: Runner | None = None
         self.parallel = DEFAULT_PARALLEL
         self.most_at_once = 1  # So far. That many finished texts are kept for their prefixes,
         self.least_kept = 1  # or this many.
-        self._arrived: deque[Sequence] = deque()
-        self._sequences: list[Sequence] = []  # The oldest is first.
-        self._lock, self._turnstile = threading.Lock(), threading.Lock()
-        self._last_holder = 0
-
-    def submit(self, sequence: Sequence) -> None:
-        self._arrived.append(sequence)
-
-    def chunks(self, sequence: Sequence) -> Generator[Chunk, None, None]:
-        """Stream an answer. Closing or dropping the iterator cancels it."""
-        chunks = sequence.chunks
-        assert chunks is not None, "it streams"
-        try:
-            while True:
-                sequence.note_reader()
-                self.run_until(lambda: bool(chunks) or sequence.is_done, sequence)
-                if not chunks:
-                    break
-                yield chunks.popleft()
-        finally:
-            sequence.cancel()
-            dismiss_workers()
-        if sequence.error:
-            raise sequence.error
-
-    def run_until(self, is_ready: Callable[[], bool], awaited: Sequence | None = None) -> None:
-        while not is_ready():
-            # Ctrl-C waits for the end of the step, which other requests are part of.
-            with uninterrupted(), self.alone():
-                if not is_ready():
-                    self._step(awaited)
-        if awaited is None or awaited.is_done:
-            dismiss_workers()
-
-    def step(self) -> None:
-        """For a thread that runs steps on behalf of all."""
-        with self.alone():
-            self._step(None)
-
-    def fail_all(self, error: Exception) -> None:
-        with self.alone():
-            for sequence in self._unfinished():
-                sequence.finish(error)
+        self.running: list[Sequence] = []
+        self._sequences: list[Sequence] = []  # The running and the waiting, by rank.
+        self._blocked: object = None  # Who ran and who waited when admission last found no room.
+        self._prefill_rate = 0.0  # In tokens a second.
 
     @property
-    def num_unfinished(self) -> int:
-        return len(self._unfinished())
+    def runner(self) -> Runner:
+        assert self._runner, "a request has reserved its context"
+        return self._runner
 
-    @property
-    def num_running(self) -> int:
-        return sum(sequence.kv is not None for sequence in self._sequences)
+    def replace_runner(self, runner: Runner | None) -> None:
+        self.preempt_all()
+        self._runner = runner
 
-    def _unfinished(self) -> set[Sequence]:
-        return {s for s in [*self._arrived.copy(), *self._sequences] if not s.is_done}
+    def add(self, sequence: Sequence) -> None:
+        self._sequences.append(sequence)
+        self._sequences.sort(key=lambda other: other.priority)
 
-    @contextlib.contextmanager
-    def alone(self) -> Iterator[None]:
-        """No step runs during the block."""
-        with self._turnstile:  # So that the last holder cannot go again at once.
-            self._lock.acquire()
-        try:
-            yield
-        finally:
-            # Only a thread that is likely to run the next step keeps its workers.
-            if self._last_holder != threading.get_ident() or not self.num_unfinished:
-                dismiss_workers()
-            self._last_holder = threading.get_ident()
-            self._lock.release()
+    def schedule(self) -> Plan:
+        ready = self._ready_sequences()
+        if not ready:
+            self.running, self._blocked = [], None
+            return Plan({}, [], Share(0, 0, 0))
+        self._preempt_until_all_fit(ready)
+        if self._admit_waiting(ready):
+            self._preempt_until_all_fit(ready)
+        decodes = [sequence for sequence in self.running if not _kv(sequence).is_prefilling]
+        prefilling = [sequence for sequence in self.running if _kv(sequence).is_prefilling]
+        prefills = self._chunk_prefills(prefilling, beside_decodes=bool(decodes))
+        share = self.runner.share(
+            max(1, len(decodes)),
+            sum(len(part.tokens) for part in prefills.values()),
+            sum(len(_kv(sequence).pending) for sequence in prefilling),
+        )
+        return Plan(prefills, decodes, share)
+
+    def note_time(self, plan: Plan, seconds: float) -> None:
+        if plan.prefills and not plan.decodes:
+            self._prefill_rate = plan.share.num_prefill / seconds
 
     def preempt_all(self) -> None:
-        """While `alone`, make all sequences give way, to use or replace the runner."""
+        """Free the runner for other use. The requests resume with the next step."""
         for sequence in self._sequences:
             sequence.preempt()
+        self.running = []
 
-    def _step(self, awaited: Sequence | None) -> None:
-        assert self.runner, "a request has reserved its context"
-        runner, running = self.runner, self._schedule(self.runner, awaited)
-        reader = next((sequence for sequence in running if _kv(sequence).is_prefilling), None)
-        writers = [sequence for sequence in running if sequence is not reader]
-        parts: dict[Sequence, BatchPart] = {}
-        if reader:
-            most = min(_CHUNK_BESIDE_OTHERS, runner.context.max_batch // 2) if writers else 1 << 30
-            parts[reader] = _kv(reader).next_chunk(min(most, runner.context.prompt_batch))
-        num_prefill = sum(len(part.tokens) for part in parts.values())
-        share = runner.share(
-            max(1, len(writers)), num_prefill, len(_kv(reader).pending) if reader else 0
-        )
-        # An error goes to whoever reads that sequence, and the others go on.
-        for sequence in writers:
-            try:
-                parts[sequence] = sequence.propose(share)
-            except Exception as error:
-                sequence.finish(error)
-        for sequence, logits in zip(parts, _run(runner, parts), strict=False):
-            try:
-                if sequence is reader:
-                    sequence.note_prefilled(parts[sequence])
-                else:
-                    sequence.verify(logits)
-            except Exception as error:
-                sequence.finish(error)
-
-    def _schedule(self, runner: Runner, awaited: Sequence | None) -> list[Sequence]:
-        while self._arrived:
-            self._sequences.append(self._arrived.popleft())
-        wanted, has_one_slot = [], why_one_at_a_time(runner.context)
+    def reset(self, error: BaseException) -> None:
+        """Fail every request and empty the KV cache, whose state a fault has left unknown."""
         for sequence in self._sequences:
-            # Two that are read in turns would otherwise be fed again for every step.
-            stays = has_one_slot and sequence.kv and sequence.was_preempted
-            if sequence.is_cancelled and not sequence.is_done:
+            sequence.kv = None
+            sequence.finish(error)
+        self._sequences, self.running = [], []
+        if self._runner:
+            self._runner.slots.clear()
+
+    def _ready_sequences(self) -> list[Sequence]:
+        """Drop the requests that have ended, and preempt those whose consumer is behind."""
+        ready = []
+        for sequence in self._sequences:
+            if sequence.outputs.is_closed:
                 sequence.finish()
-            elif not sequence.is_done and (sequence is awaited or sequence.runs_unasked or stays):
-                wanted.append(sequence)
-            else:
+            elif sequence.outputs.is_paused and not self._keeps_the_only_slot(sequence):
                 sequence.preempt()
-        self._sequences = [sequence for sequence in self._sequences if not sequence.is_done]
-        running = [sequence for sequence in wanted if sequence.kv]
-        while len(running) > 1 and _num_needed(running) > runner.slots.num_spare_cells:
+            else:
+                ready.append(sequence)
+        self._sequences = [sequence for sequence in self._sequences if not sequence.is_finished]
+        return ready
+
+    def _keeps_the_only_slot(self, sequence: Sequence) -> bool:
+        """With a single slot, a request that was preempted once is not preempted again.
+
+        Two answers that are consumed in turns would otherwise be prefilled over and over.
+        """
+        if not (sequence.kv and sequence.was_preempted):
+            return False
+        return bool(why_one_at_a_time(self.runner.context))
+
+    def _preempt_until_all_fit(self, ready: list[Sequence]) -> None:
+        """When the KV cache is full, the lowest rank is preempted, and prefilled again later."""
+        self.running = running = [sequence for sequence in ready if sequence.kv]
+        while len(running) > 1 and _cells_needed(running) > self.runner.slots.num_spare_cells:
             running.pop().preempt()
-        for newcomer in (sequence for sequence in wanted if not sequence.kv):
-            if running and not self._has_room(runner, running, newcomer):
+
+    def _admit_waiting(self, ready: list[Sequence]) -> bool:
+        """Start waiting requests as far as there is room. Return whether any started."""
+        waiting = [s for s in ready if not (s.kv or s.is_finished)]
+        # Decoding frees no cell and adds no prefix, so the same requests would not fit again.
+        state = self.running.copy(), waiting, self.parallel
+        if not waiting or (state == self._blocked and self.running):
+            return False
+        overtaken: list[Sequence] = []
+        has_admitted = awaits_prefix = False
+        for sequence in waiting:
+            if len(self.running) >= self._max_running():
                 break
-            self._admit(runner, newcomer, len(running) + 1)
-            running += [newcomer] if newcomer.kv else []
-        return running
+            if self._awaits_prefix(sequence):
+                awaits_prefix = True
+            elif not self.running or self._fits(sequence):
+                self._admit(sequence)
+                has_admitted = True
+                for earlier in overtaken:
+                    earlier.num_overtaken += 1
+            elif sequence.num_overtaken < _MAX_OVERTAKEN:
+                overtaken.append(sequence)
+            else:
+                break
+        is_prefilling = any(_kv(sequence).is_prefilling for sequence in self.running)
+        self._blocked = None if has_admitted or awaits_prefix or is_prefilling else state
+        return has_admitted
 
-    def _has_room(self, runner: Runner, running: list[Sequence], newcomer: Sequence) -> bool:
-        """Prompts are read one at a time, so that each can reuse the ones before it."""
-        if len(running) >= self._most_running(runner.context):
+    def _awaits_prefix(self, sequence: Sequence) -> bool:
+        """Whether another request is just now prefilling tokens that this one can reuse."""
+        others = [s for s in self.running if _kv(s).is_prefilling and sequence.may_reuse(s)]
+        if not others:
             return False
-        if any(_kv(sequence).is_prefilling for sequence in running):
-            return False
-        needed = _num_needed(running) + runner.slots.cells_to_add(newcomer.tokens, newcomer.tap)
-        return needed + _HEADROOM * (len(running) + 1) <= runner.slots.num_spare_cells
+        tokens = sequence.tokens[:-1]
+        coming = max(common_prefix(other.prompt, tokens) for other in others)
+        cached = self.runner.slots.num_cached(tokens, sequence.tap, sequence.salt)
+        return coming - cached >= _MIN_AWAITED_PREFIX
 
-    def _admit(self, runner: Runner, newcomer: Sequence, num_running: int) -> None:
-        context = runner.context
+    def _fits(self, sequence: Sequence) -> bool:
+        slots, headroom = self.runner.slots, _HEADROOM * (len(self.running) + 1)
+        added = slots.cells_to_add(sequence.tokens, sequence.tap, sequence.salt)
+        return _cells_needed(self.running) + added + headroom <= slots.num_spare_cells
+
+    def _admit(self, sequence: Sequence) -> None:
+        context, slots = self.runner.context, self.runner.slots
         if not why_one_at_a_time(context):
-            self.most_at_once = max(self.most_at_once, num_running)
-            num_paused = sum(
-                s.has_started and not s.kv for s in self._sequences if s is not newcomer
-            )
-            runner.slots.capacity = max(self.most_at_once, self.least_kept) + num_paused
-        max_carried = context.max_batch // (2 * self._most_running(context))
+            self.most_at_once = max(self.most_at_once, len(self.running) + 1)
+            preempted = (s for s in self._sequences if s.has_started and not s.kv)
+            num_preempted = sum(other is not sequence for other in preempted)
+            slots.capacity = max(self.most_at_once, self.least_kept) + num_preempted
+        max_carried = context.max_batch // (2 * self._max_running())
         try:
-            newcomer.resume(runner.slots, max(1, min(MAX_CARRIED, max_carried)))
+            sequence.resume(slots, max(1, min(MAX_CARRIED, max_carried)))
         except Exception as error:
-            newcomer.finish(error)
+            sequence.finish(error)
+        self.running += [sequence] if sequence.kv else []
 
-    def _most_running(self, context: Context) -> int:
+    def _max_running(self) -> int:
+        context = self.runner.context
         if why_one_at_a_time(context):
             return 1
         return max(1, min(self.parallel, context.num_sequences // 2, context.max_batch // 2))
 
+    def _chunk_prefills(
+        self, prefilling: list[Sequence], *, beside_decodes: bool
+    ) -> dict[Sequence, BatchPart]:
+        """Divide the step's prefill tokens. The prompt with the least left goes first.
+
+        The first in rank always gets a few, so that a stream of shorter prompts cannot starve it.
+        """
+        if not prefilling:
+            return {}
+        context, first = self.runner.context, prefilling[0]
+        budget = self._lone_chunk(prefilling)
+        if beside_decodes:
+            budget = min(budget, _CHUNK_BESIDE_DECODES, context.max_batch // 2)
+        reserved = min(_LONG_PROMPTS_CHUNK, budget // 4)
+        chunks: dict[Sequence, BatchPart] = {}
+        for sequence in sorted(prefilling, key=lambda s: (s.priority, len(_kv(s).pending))):
+            size = budget if sequence is first or first in chunks else budget - reserved
+            if len(_kv(sequence).pending) > _LONG_PROMPT and (beside_decodes or chunks):
+                size = min(size, _LONG_PROMPTS_CHUNK)
+            if size > 0:
+                chunks[sequence] = _kv(sequence).next_chunk(size)
+                budget -= len(chunks[sequence].tokens)
+        return chunks
+
+    def _lone_chunk(self, prefilling: list[Sequence]) -> int:
+        """Return the tokens of a step that only prefills. A new request waits for one such step."""
+        context = self.runner.context
+        # A mixture of experts needs large batches to use each expert's weights more than once.
+        if why_one_at_a_time(context) or context.model.has_experts:
+            return context.prompt_batch
+        most = max(_MIN_LONE_CHUNK, int(self._prefill_rate * _LONE_CHUNK_SECONDS))
+        left = sum(len(_kv(sequence).pending) for sequence in prefilling)
+        return min(context.prompt_batch, math.ceil(left / max(1, left // most)))
+
 
 def why_one_at_a_time(context: Context) -> str | None:
+    """Return why requests cannot share a step in this context, if they cannot."""
     if context.is_recurrent:
         return f"{context.model.name} has a recurrent state"
     if not context.exactness.keeps_branches:
@@ -191,24 +223,14 @@ def why_one_at_a_time(context: Context) -> str | None:
     return None
 
 
-def _num_needed(running: list[Sequence]) -> int:
-    """Each gets an equal share of the spare cells, which must hold its pending tokens."""
+def _cells_needed(running: list[Sequence]) -> int:
+    """Each decode gets an equal share of the spare cells, which must hold its pending tokens."""
     kvs = list(map(_kv, running))
     carried = [len(kv.pending) for kv in kvs if not kv.is_prefilling]
-    unread = sum(len(kv.pending) for kv in kvs if kv.is_prefilling)
-    return unread + len(carried) * max(carried, default=0)
+    to_prefill = sum(len(kv.pending) for kv in kvs if kv.is_prefilling)
+    return to_prefill + len(carried) * max(carried, default=0)
 
 
 def _kv(sequence: Sequence) -> SequenceKV:
-    assert sequence.kv, "it is running"
+    assert sequence.kv, "the sequence is running"
     return sequence.kv
-
-
-def _run(runner: Runner, parts: dict[Sequence, BatchPart]) -> list[NodeLogits]:
-    curve = next((sequence.curve for sequence in parts if sequence.curve), None)
-    try:
-        return runner.run(list(parts.values()), curve) if parts else []
-    except Exception as error:
-        for sequence in parts:
-            sequence.finish(error)
-        return []

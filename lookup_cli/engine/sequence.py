@@ -1,138 +1,146 @@
-"""All that belongs to one request while it runs."""
+"""A request inside the engine: its tokens, its sampler and drafter, and its halves of a step."""
 
-import threading
-from collections import deque
 from collections.abc import Sequence as Ordered
 
 import numpy as np
 
 from cache_formats.tables import Tokens
-from lookup_base.errors import InputError
+from lookup_base.errors import EngineError, InputError
 from lookup_base.jit import clock
 from lookup_cli.constraints.pruning import prune
 from lookup_cli.decoding import loop
 from lookup_cli.drafting.interfaces import Draft, Drafter, Predicting
 from lookup_cli.engine.accounting import StepAccounting
-from lookup_cli.engine.answer import Answer, Chunk, Stopper
-from lookup_cli.engine.drafters import Drafters
+from lookup_cli.engine.detokenizer import StopChecker
+from lookup_cli.engine.drafter_pool import DrafterPool
+from lookup_cli.engine.events import Failure, Finish, Progress
+from lookup_cli.engine.output_queue import Decoded, OutputQueue
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.runner import Share
 from lookup_cli.engine.sequence_kv import BatchPart, SequenceKV
 from lookup_cli.engine.slots import Slots
-from lookup_cli.llama.logits import NodeLogits, logprobs_of
+from lookup_cli.llama.logits import Logprobs, NodeLogits, logprobs_of
 from lookup_cli.llama.sampling import Sampler
-
-_MAX_UNREAD = 256  # Tokens. Past these it waits for its reader.
 
 
 class Sequence:
-    """It holds a kv only while it runs, so giving way costs it nothing but time."""
+    """It holds cells of the KV cache only while it runs, so preemption costs it only time."""
 
     def __init__(
         self,
-        prompt: Tokens,
-        answer: Answer,
+        request: Request,
+        outputs: OutputQueue,
         *,
         sampler: Sampler,
-        stopper: Stopper,
-        drafters: Drafters,
+        stop_checker: StopChecker,
+        drafters: DrafterPool,
         accounting: StepAccounting,
-        request: Request,
         min_draft: int,
-        streams: bool,
     ) -> None:
-        self.answer, self.curve, self.tap = answer, accounting.curve, drafters.tap
-        self._prompt, self._sampler, self._stopper = prompt, sampler, stopper
+        self._request, self.outputs = request, outputs
+        self._sampler, self._stop_checker = sampler, stop_checker
         self._drafters, self._accounting, self._min_draft = drafters, accounting, min_draft
-        self._prediction, self._num_logprobs = request.prediction, request.num_logprobs
-        self._end = len(prompt) + stopper.remaining
-        self.chunks: deque[Chunk] | None = deque() if streams else None
-        self.error: Exception | None = None
-        self.is_cancelled = self.is_done = self.was_preempted = False
-        self._reader = threading.get_ident()
-        self._drafter: Drafter | None = None
+        self.prompt, self.priority = request.prompt_tokens, request.priority
+        self.curve, self.tap = accounting.curve, drafters.tap
+        # Only requests with one salt share prefixes. No other request has this new object.
+        self.salt = request.cache_salt if request.cache_prompt else object()
+        self.generated: list[int] = []
         self.kv: SequenceKV | None = None
+        self.is_finished = self.was_preempted = False
+        self.num_overtaken = 0
+        self._max_length = len(self.prompt) + stop_checker.remaining
+        self._drafter: Drafter | None = None
+        self._logprobs: list[Logprobs] = []
+        self._num_cached = 0
         self._started = self._decoding_since = 0.0
 
     @property
     def tokens(self) -> Tokens:
-        return np.concatenate([self._prompt, np.array(self.answer.tokens, np.int32)])
+        return np.concatenate([self.prompt, np.array(self.generated, np.int32)])
 
     @property
     def has_started(self) -> bool:
         return self._drafter is not None
 
-    @property
-    def runs_unasked(self) -> bool:
-        """Not so if its reader is far behind, or is this thread, which wants another just now."""
-        if self.chunks is None:
-            return True
-        return self._reader != threading.get_ident() and len(self.chunks) < _MAX_UNREAD
-
-    def note_reader(self) -> None:
-        self._reader = threading.get_ident()
-
-    def cancel(self) -> None:
-        """Any thread may call this at any time. The next step frees what it holds."""
-        self.is_cancelled = True
+    def may_reuse(self, other: "Sequence") -> bool:
+        """Whether this request may share a prefix with `other` in the KV cache."""
+        return self.salt == other.salt and self.tap in (None, other.tap)
 
     def resume(self, slots: Slots, max_carried: int) -> None:
-        is_new = self._drafter is None
-        if is_new:
-            self._started, self._drafter = clock(), self._drafters.take(self._prompt)
+        """Take a slot with the longest cached prefix, at the start or after a preemption."""
+        self.was_preempted = self.has_started
+        if self._drafter is None:
+            self._started, self._drafter = clock(), self._drafters.take(self.prompt)
             if isinstance(self._drafter, Predicting):
-                self._drafter.expect(self._prediction)
-            self._drafter.sync(self._prompt)
-        self.kv = SequenceKV(slots, self.tokens, max_carried, len(self.answer.tokens), tap=self.tap)
-        self.was_preempted = not is_new
-        if is_new:
-            self.answer.n_evaluated = len(self._prompt) - self.kv.num_reused
-            self.answer.exactness = slots.context.exactness
-        self._note_if_read()
+                self._drafter.expect(self._request.prediction_tokens)
+            self._drafter.sync(self.prompt)
+        self.kv = SequenceKV(
+            slots, self.tokens, max_carried, len(self.generated), tap=self.tap, salt=self.salt
+        )
+        if not self.was_preempted:
+            self._num_cached = self.kv.num_reused
+        self._report_progress()
 
     def preempt(self) -> None:
-        if kv := self.kv:
+        """Release the slot. Its cells stay cached until another request needs them."""
+        if self.kv:
+            self.kv.close()
             self.kv = None
-            kv.close()
 
-    def finish(self, error: Exception | None = None) -> None:
+    def finish(self, error: BaseException | None = None) -> None:
+        """Release all that the request holds, and send its last event."""
+        self.preempt()
+        drafter, self._drafter = self._drafter, None
         try:
-            self.preempt()
-            if drafter := self._drafter:
-                self._drafter = None
+            if drafter and isinstance(error, InputError | None):  # A bug may have broken it.
                 self._drafters.release(drafter, self.tokens)
-        finally:
-            self.error, self.is_done = error, True
-            # Finished sequences are kept by the thousand, and these grow with the vocabulary.
-            for name in ("_sampler", "_stopper", "_logits", "_proposal", "_accounting"):
-                vars(self).pop(name, None)
+        except Exception as failure:
+            error = failure
+        if error:
+            self.outputs.put(Failure(error))
+        elif reason := self._stop_checker.reason:
+            cost, why_no_draft = self._accounting.summarize(len(self.prompt))
+            self.outputs.put(Finish(reason, self._stop_checker.stop_string, cost, why_no_draft))
+        self.is_finished = True
 
     def note_prefilled(self, chunk: BatchPart) -> None:
         assert self.kv
         self.kv.note_prefilled(chunk)
-        self._note_if_read()
+        self._report_progress()
 
     def propose(self, share: Share) -> BatchPart:
+        """Draft as many tokens as pay within `share`, and return this request's part of a batch."""
         assert self.kv and self._drafter
-        limits = self._accounting.limits(self.kv, share, self._end)
+        limits = self._accounting.limits(self.kv, share, self._max_length)
         limits.rules = self._sampler.constraint
         self._proposal = loop.propose(self._drafter, self, limits, self._min_draft)
         self._accounting.note(self.kv, share, self._proposal.draft.size)
         return self.kv.stage(self._proposal.draft)
 
     def verify(self, logits: NodeLogits) -> None:
-        assert self._drafter
-        self._logits, stopper = logits, self._stopper
-        step = loop.verify(self._drafter, self, self._proposal, logits, stopper)
-        chunks = self.answer.add(step, stopper.take_texts(), clock() - self._decoding_since)
-        self.answer.stop_reason = stopper.reason
-        if self.chunks is not None:
-            self.chunks += chunks
-        if stopper.reason:
-            self._accounting.close(self.answer)
+        """Accept the drafted tokens that the model picks too, and send them with its next one."""
+        assert self.kv and self._drafter
+        self._logits, self._logprobs, stop_checker = logits, [], self._stop_checker
+        step = loop.verify(self._drafter, self, self._proposal, logits, stop_checker)
+        self.generated += step.tokens
+        texts, seconds = stop_checker.take_texts(), clock() - self._decoding_since
+        self.outputs.put(Decoded(step, texts, self._logprobs, seconds, self.kv.exactness))
+        if stop_checker.reason:
             self.finish()
 
-    # The rest is what the loop asks of its target.
+    def _report_progress(self) -> None:
+        assert self.kv
+        if self._decoding_since:
+            return
+        now, size = clock(), len(self.prompt)
+        num_done = size - len(self.kv.pending) * self.kv.is_prefilling
+        self.outputs.put(Progress(size, self._num_cached, num_done, now - self._started))
+        if not self.kv.is_prefilling:
+            self._decoding_since = now
+            if self._stop_checker.reason:  # No token was asked for.
+                self.finish()
+
+    # The rest is the `Target` that decoding/loop.py verifies a draft against.
 
     @property
     def num_refed(self) -> int:
@@ -140,28 +148,20 @@ class Sequence:
 
     def prune(self, draft: Draft) -> None:
         if draft.size and (token := draft.tokens[: draft.size].max()) >= self._sampler.size:
-            raise InputError(
+            raise EngineError(
+                "drafting",
                 f"a cache gave token id {token}, which the model lacks; "
-                "test it with `lookup inspect --check`"
+                "test it with `lookup inspect --check`",
             )
         if draft.size and self._sampler.constraint:
             prune(draft, self._sampler.constraint)
 
     def pick(self, node: int) -> int:
         token = self._sampler.pick(logits := self._logits.logits(node))
-        if self._num_logprobs is not None:
-            self.answer.logprobs.append(logprobs_of(logits, token, self._num_logprobs))
+        if self._request.num_logprobs is not None:
+            self._logprobs.append(logprobs_of(logits, token, self._request.num_logprobs))
         return token
 
     def keep(self, path: Ordered[int], tokens: Ordered[int]) -> None:
         assert self.kv
         self.kv.keep(path, tokens)
-
-    def _note_if_read(self) -> None:
-        if self._decoding_since or (self.kv and self.kv.is_prefilling):
-            return
-        self._decoding_since = clock()
-        self.answer.prompt_seconds = self._decoding_since - self._started
-        if self._stopper.reason:  # No token was asked for.
-            self.answer.stop_reason = self._stopper.reason
-            self.finish()

@@ -1,4 +1,4 @@
-"""One text's way through the KV cache: its prompt, then a draft in each step."""
+"""A sequence's part of the KV cache: its prompt's chunks, and then a draft in each step."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cache_formats.tables import Tokens
-from lookup_base.errors import InputError
+from lookup_base.errors import EngineError
 from lookup_cli.drafting.interfaces import ROOT, Draft, common_prefix, num_in_place
 from lookup_cli.engine.slots import Slots
 from lookup_cli.llama.context import State
@@ -19,20 +19,20 @@ _TURN_OPENING = 16  # Tokens that open an answer and its reasoning, at most.
 
 
 class BatchPart(NamedTuple):
-    """What one kv puts into a batch."""
+    """What one sequence puts into a batch."""
 
     tokens: list[int]
     positions: list[int]
     sequences: list[list[int]]
-    length: int  # Of the text before it.
-    num_cells: int  # That it takes beyond that text, with the step's earlier parts.
-    num_outputs: int = 0  # Its last tokens, whose logits are wanted,
-    first_node: int = ROOT  # and the node that the first of those is.
-    tapped: "SequenceKV | None" = None  # Its kv, if that keeps hidden states.
+    length: int  # Of the text before this part.
+    num_cells: int  # That the part takes beyond that text, with the step's earlier parts.
+    num_outputs: int = 0  # Logits are wanted for so many of its last tokens.
+    first_node: int = ROOT  # The draft's node that the first of those tokens is.
+    tapped: "SequenceKV | None" = None  # The sequence, if it keeps hidden states for a head.
 
     @property
     def num_held(self) -> int:
-        """After a chunk of a prompt."""
+        """The tokens that the slot holds once this chunk of a prompt has run."""
         return self.length + len(self.tokens)
 
 
@@ -48,14 +48,20 @@ class SequenceKV:
         *,
         tap: HeadContext | None = None,
         kind: object = None,
+        salt: object = None,
     ) -> None:
-        """With `tap`, it keeps the states which that head reads."""
+        """Up to `max_carried` uncached tokens need no prefill, and go with the first decode.
+
+        With `tap`, the sequence keeps the hidden states which that head reads.
+        """
         self.tap = tap
         self.latest_states: Floats = np.empty((0, 0), np.float32)  # Of its last part's tokens.
         self._slots, self._context = slots, slots.context
         self.rewinds = self._context.is_recurrent
-        self.keeps_branches = self._context.exactness.keeps_branches and not self.rewinds
-        self._slot = slot = slots.lease(tokens[:-1], tap or kind)  # The last is fed, for logits.
+        self.exactness = self._context.exactness
+        self.keeps_branches = self.exactness.keeps_branches and not self.rewinds
+        # The last token is always evaluated, for its logits.
+        self._slot = slot = slots.lease(tokens[:-1], tap or kind, salt)
         self.num_reused = slot.length
         self.pending: list[int] = tokens[slot.length :].tolist()
         self._num_known = slot.length + common_prefix(
@@ -68,7 +74,7 @@ class SequenceKV:
             max_carried, (self._context.max_batch + 1) // 2
         )
         self.num_refed = 0  # Accepted tokens that the next step feeds again.
-        self._must_undo = False  # All of this step, if any of its draft is wrong.
+        self._must_undo = False  # Whether one rejected token means undoing the whole step.
         self._state_before_step: State | None = None
         self._branches: _Branches | None = None
 
@@ -86,7 +92,7 @@ class SequenceKV:
         return self._context.num_snapshots + 1 - len(self.pending) if self.rewinds else 1 << 30
 
     def next_chunk(self, most: int) -> BatchPart:
-        """Some of the prompt. Once it has run, call `note_prefilled`."""
+        """Return up to `most` tokens of the prompt. Once they have run, call `note_prefilled`."""
         start, size = self._slot.length, min(len(self.pending) - 1, most)
         size = min(size, self._checkpoint - start) if start < self._checkpoint else size
         if self._context.exactness.limits:
@@ -110,7 +116,10 @@ class SequenceKV:
             self._slots.checkpoint(self._slot)
 
     def stage(self, draft: Draft, *, will_grow: bool = False) -> BatchPart:
-        """Called again before `keep`, it gives the nodes that were added since."""
+        """Return the pending tokens and the draft as a part of a batch.
+
+        Called again before `keep`, it returns only the nodes that were added since.
+        """
         start, carried = self._slot.length, []
         if self._branches is None:
             self._must_undo = self.rewinds and (will_grow or draft.size > max(0, self.max_undone))
@@ -136,7 +145,7 @@ class SequenceKV:
         """Append the picked tokens, of which the first were the nodes in `path`."""
         assert self._branches is not None, "a step was staged"
         context, slot, num_nodes = self._context, self._slot, self._branches.size
-        if self.tap:  # Also of those that are fed again.
+        if self.tap:  # States are also kept for the tokens that will be fed again.
             rows = [*range(len(self.pending)), *(len(self.pending) + node for node in path)]
             slot.states[slot.length :] = self.latest_states[rows]
         # Where attention sums in cell order, only the first branch can stay and remain exact.
@@ -152,7 +161,7 @@ class SequenceKV:
             self.pending = list(tokens[in_place:])
         self._close_step()
         if in_place < num_nodes and not context.truncate(slot.length, slot.id):
-            raise InputError(f"{context.model.path}: cannot roll back; use --spec-type none")
+            raise EngineError(context.model.path, "cannot roll back; use --spec-type none")
         self.num_refed = max(0, len(self.pending) - 1)
 
     def close(self) -> None:

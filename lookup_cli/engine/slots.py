@@ -1,7 +1,7 @@
-"""Who holds what in the KV cache: texts under way, finished ones kept for reuse, and branches."""
+"""The KV cache's slots: running requests, finished texts kept for their prefixes, and branches."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from cache_formats.tables import NO_TOKENS, Tokens
@@ -10,6 +10,7 @@ from lookup_cli.drafting.interfaces import common_prefix
 from lookup_cli.llama.context import Context, State
 from lookup_cli.llama.logits import Floats
 
+DEFAULT_IDS = 64  # llama.cpp's sequence ids, for slots and branches together.
 _SMALL_LOSS = 32  # A slot that would lose so few tokens is taken over, and not copied.
 _MAX_CHECKPOINTS = 4
 
@@ -20,17 +21,22 @@ class Slot:
 
     id: int
     length: int = 0
-    unfed: list[int] = field(default_factory=list)  # What was to follow when it was given back.
-    # Slots can share the cells of a prefix. These say which lease wrote the cells from each place.
+    unfed: list[int] = field(default_factory=list)  # What was to follow when it was released.
+    # Slots can share the cells of a prefix. Each segment is a lease, and the position from which
+    # that lease wrote the cells.
     segments: list[tuple[int, int]] = field(default_factory=list)
-    checkpoints: dict[int, State] = field(default_factory=dict)  # A recurrent state, by the length.
-    kind: object = None  # Only a lease of this kind, or of none, may reuse it.
+    checkpoints: dict[int, State] = field(default_factory=dict)  # Recurrent states, by position.
+    kind: object = None  # Only a lease of this kind, or of none, may reuse the slot.
+    salt: object = None  # Only a lease with this salt may.
     states: list[Floats] = field(default_factory=list)  # For a head, after each token.
     _tokens: Tokens = field(default_factory=NO_TOKENS.copy)
 
     @property
     def tokens(self) -> Tokens:
         return self._tokens[: self.length]
+
+    def segments_before(self, length: int) -> list[tuple[int, int]]:
+        return [segment for segment in self.segments if segment[1] < length]
 
     def extend(self, tokens: Sequence[int] | Tokens) -> None:
         start, self.length = self.length, self.length + len(tokens)
@@ -53,9 +59,9 @@ class Slots:
         self._idle, self._leased = [], []
         self._free_ids = list(reversed(range(self.context.num_sequences)))
 
-    def lease(self, tokens: Tokens, kind: object = None) -> Slot:
+    def lease(self, tokens: Tokens, kind: object = None, salt: object = None) -> Slot:
         """Return a slot that holds as long a prefix of `tokens` as any does."""
-        donor, length = self._longest_prefix(tokens, kind, [*self._idle[::-1], *self._leased])
+        donor, length = self._longest_prefix(tokens, kind, salt)
         states = donor.states if donor and kind is not None else []
         slot = self._choose(donor, length)
         self._leased.append(slot)
@@ -67,13 +73,13 @@ class Slots:
                 slot.extend(tokens[:length])
             slot.unfed = slot.unfed if length == slot.length else []
             slot.length = length
-            slot.segments = [writer for writer in donor.segments if writer[1] < length]
+            slot.segments = donor.segments_before(length)
         slot.checkpoints = {
             at: state for at, state in slot.checkpoints.items() if at <= slot.length
         }
         if not (length and (self.context.rewind(slot.id, length) or self._go_to_checkpoint(slot))):
             self._empty(slot)
-        slot.kind, slot.states = kind, states[: slot.length]
+        slot.kind, slot.salt, slot.states = kind, salt, states[: slot.length]
         if len(self._leased) + len(self._idle) == 1:
             slot.segments = []
         slot.segments.append((next(self._leases), slot.length if slot.segments else 0))
@@ -110,11 +116,22 @@ class Slots:
 
     @property
     def num_spare_cells(self) -> int:
-        """Those of idle slots count as spare."""
+        """The cells that no running request holds. Those of idle slots count as spare."""
         return self.context.size - _num_cells(self._leased)
 
-    def cells_to_add(self, tokens: Tokens, kind: object) -> int:
-        return len(tokens) - self._longest_prefix(tokens[:-1], kind, self._leased)[1]
+    def num_cached(self, tokens: Tokens, kind: object, salt: object) -> int:
+        return self._longest_prefix(tokens, kind, salt)[1]
+
+    def cells_to_add(self, tokens: Tokens, kind: object, salt: object) -> int:
+        """Return how many spare cells a request with these tokens would take.
+
+        A prefix is free only as far as its very cells are shared with a running request. An idle
+        slot may hold the same tokens in other cells, which count as spare until they are leased.
+        """
+        donor, length = self._longest_prefix(tokens[:-1], kind, salt)
+        prefix = Slot(-1, length, segments=donor.segments_before(length) if donor else [])
+        held = _num_cells([*self._leased, prefix]) - _num_cells(self._leased) if length else 0
+        return held + len(tokens) - length
 
     def make_room(self, num_cells: int) -> None:
         while self._idle and _num_cells(self._leased + self._idle) + num_cells > self.context.size:
@@ -130,9 +147,10 @@ class Slots:
         return self._idle.pop(0) if is_full and self._idle else Slot(self._free_ids.pop())
 
     def _longest_prefix(
-        self, tokens: Tokens, kind: object, slots: Iterable[Slot]
+        self, tokens: Tokens, kind: object, salt: object
     ) -> tuple[Slot | None, int]:
-        alike = (slot for slot in slots if kind in (None, slot.kind))
+        slots = (*self._idle[::-1], *self._leased)
+        alike = (slot for slot in slots if kind in (None, slot.kind) and salt == slot.salt)
         found = ((slot, common_prefix(slot.tokens, tokens)) for slot in alike)
         return max(found, key=lambda pair: pair[1], default=(None, 0))
 

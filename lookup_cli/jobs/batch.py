@@ -1,18 +1,18 @@
 """Many requests, several at a time, with their results in order."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from cache_formats.tables import Tokens
 from lookup_base.errors import InputError
 from lookup_cli.corpus.log_shapes import ShapeReader
 from lookup_cli.corpus.records import Record
 from lookup_cli.engine.checking import check_against_plain
+from lookup_cli.engine.generation import Generation, Notify
 from lookup_cli.engine.request import Request
-from lookup_cli.engine.sequence import Sequence
 from lookup_cli.engine.session import Session
 from lookup_cli.jobs.prompts import Framing, request_of
 
@@ -20,20 +20,14 @@ _MAX_HELD = 256  # Finished results that wait behind a long answer.
 _SAVE_SECONDS = 60
 
 
-class _Started(NamedTuple):
-    prompt: Tokens
-    request: Request
-    sequence: Sequence
-
-
 class _Entry(NamedTuple):
     id: int | str
     where: str
-    outcome: _Started | InputError
+    outcome: Generation | InputError
 
     @property
     def is_done(self) -> bool:
-        return isinstance(self.outcome, InputError) or self.outcome.sequence.is_done
+        return isinstance(self.outcome, InputError) or self.outcome.is_done
 
 
 @dataclass(frozen=True)
@@ -51,9 +45,10 @@ class Batch:
         model.allow_parallel(self.parallel)
         window: deque[_Entry] = deque()
         running: list[_Entry] = []
-        saved = time.monotonic()
+        saved, one_has_ended = time.monotonic(), threading.Event()
         try:
             while True:
+                one_has_ended.clear()
                 running = [entry for entry in running if not entry.is_done]
                 if window and window[0].is_done:
                     yield self._result(window.popleft())
@@ -62,10 +57,10 @@ class Batch:
                     and len(window) < self.parallel + _MAX_HELD
                     and (upcoming := next(numbered, None))
                 ):
-                    window.append(self._start(*upcoming))
+                    window.append(self._start(*upcoming, one_has_ended.set))
                     running.append(window[-1])
                 elif running:
-                    model.scheduler.run_until(lambda: any(e.is_done for e in running))  # noqa: B023
+                    one_has_ended.wait()
                 else:
                     return
                 if time.monotonic() > saved + _SAVE_SECONDS:
@@ -73,10 +68,10 @@ class Batch:
                     saved = time.monotonic()
         finally:
             for entry in window:
-                if isinstance(entry.outcome, _Started):
-                    entry.outcome.sequence.cancel()
+                if isinstance(entry.outcome, Generation):
+                    entry.outcome.abort()
 
-    def _start(self, number: int, record: Record | InputError) -> _Entry:
+    def _start(self, number: int, record: Record | InputError, on_end: Notify) -> _Entry:
         if isinstance(record, InputError):
             return _Entry(number, "", record)
         given = (record.get(name) for name in ("id", "custom_id"))
@@ -87,33 +82,24 @@ class Batch:
             request = request_of(exchange, self.defaults)
             framing = replace(self.framing, chat=self.framing.chat or exchange.is_a_message)
             assert exchange.prompt is not None, "`request` has found one"
-            prompt = framing.encode(
-                self.session.model,
-                exchange.prompt,
-                request.offered_tools,
-                options=request.template_options,
-            )
-            return _Entry(
-                name, record.where, _Started(prompt, *self.session.submit(prompt, request))
-            )
+            prompt = framing.around(exchange.prompt, has_tools=bool(request.tools))
+            generation = self.session.generate(replace(request, prompt=prompt))
+            generation.start(on_end)
+            return _Entry(name, record.where, generation)
         except InputError as error:
             return _Entry(name, record.where, error)
 
     def _result(self, entry: _Entry) -> dict[str, Any]:
-        started = entry.outcome
-        error = started if isinstance(started, InputError) else started.sequence.error
-        if isinstance(error, InputError):
+        try:
+            if isinstance(entry.outcome, InputError):
+                raise entry.outcome
+            result = {"id": entry.id, **entry.outcome.finish().as_json()}
+        except InputError as error:
             has_place = str(error).startswith(entry.where)
             return {"id": entry.id, "error": str(error) if has_place else f"{entry.where}: {error}"}
-        if error:
-            raise error
-        assert isinstance(started, _Started)
-        result = {"id": entry.id, **started.sequence.answer.as_json()}
         if self.check:
-            model = self.session.model
-            result["check"] = check_against_plain(
-                model, started.prompt, started.request, result["tokens"]
-            )
+            request = entry.outcome.request
+            result["check"] = check_against_plain(self.session.model, request, result["tokens"])
         return result
 
 

@@ -48,7 +48,11 @@ def read_prompts(corpus: Corpus, model: LoadedModel, *, chat: bool) -> Iterator[
             else exchange.prompt
         )
         assert said is not None, "`request` has found one"
-        prompt = Framing(chat).encode(model, said, exchange.tools or None, is_logged=True)
+        prompt = Framing(chat).around(said, has_tools=bool(exchange.tools))
+        if isinstance(prompt, list):
+            prompt = model.template.encode(prompt, exchange.tools, is_logged=True)
+        elif isinstance(prompt, bytes):
+            prompt = model.tokenizer.encode_whole(prompt)
         if not len(prompt):
             raise record.error("the prompt is empty")
         yield prompt
@@ -108,11 +112,11 @@ class Bench:
     def _ours(self, speculation: Speculation) -> Contender:
         def run(prompt: Tokens) -> Timing:
             if draft_runner := self.model.draft_model(speculation):
-                draft_runner.forget()
+                self.model.core.call(draft_runner.forget)
             # A new session has no history, and one that is not saved changes no file.
             answer = (
                 Session(self.model, speculation, self.files, saves=False)
-                .generate(prompt, self.request)
+                .generate(replace(self.request, prompt=prompt))
                 .finish()
             )
             share = ratio(answer.figures.draft_seconds, answer.decode_seconds)

@@ -54,6 +54,11 @@ def step_costs(model: LoadedModel, depth: int, progress: Progress) -> dict[str, 
             f"-d {depth}: leaves no room in a context of {size}; lower it, or raise -c"
         )
     model.reserve(depth, max(SIZES))
+    return model.core.call(lambda: _time_steps(model, depth, progress))
+
+
+def _time_steps(model: LoadedModel, depth: int, progress: Progress) -> dict[str, Any]:
+    model.scheduler.preempt_all()
     context = model.runner.context
     sizes = [size for size in SIZES if size <= min(context.max_batch, context.size - depth)]
     timer = StepTimer(context, depth)

@@ -30,6 +30,11 @@ _NO_DEVICES = (ctypes.c_void_p * 1)()
 _log = logging.getLogger("lookup")
 
 
+def system_info() -> bytes:
+    """Return llama.cpp's line on the processor's features that its build uses."""
+    return bytes(llama.llama_print_system_info())
+
+
 def own_kernels_for(engine: Engine) -> InstructionSet | None:
     """Return the instruction set that our kernels would use, unless the model rules it out."""
     if engine.kernels == LLAMA:
@@ -55,9 +60,8 @@ class Backend:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self.free_cores = (
-            FreeCores()
-        )  # It watches while the model loads, to know by the first step.
+        # It watches while the model loads, so that it knows by the first step.
+        self.free_cores = FreeCores()
         self.isa = own_kernels_for(engine)
         self.cell_size = 0  # A token's bytes in the KV cache, where our kernels have looked.
         self._weights: list[Claims] = []
@@ -65,6 +69,11 @@ class Backend:
     @property
     def name(self) -> str:
         return self.isa.name if self.isa else LLAMA
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether other programs lately took cores that the model's threads want."""
+        return self.free_cores.count() < min(self._engine.num_threads, self.free_cores.total)
 
     def configure(self, params: Any) -> None:
         """Set llama.cpp's parameters for loading the model."""

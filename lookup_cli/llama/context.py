@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lookup_base.errors import InputError, UsageError
+from lookup_base.errors import EngineError, UsageError
 from lookup_cli.llama.gguf_model import GgufModel
 from lookup_cli.llama.native import first_error, llama
 from lookup_cli.llama.native_context import HAS_OPENMP, Role, new_context
@@ -67,7 +67,7 @@ class Context:
         """
         size = len(tokens)
         if size > self.max_batch:
-            raise InputError(f"a step of {size} tokens does not fit -b {self.max_batch}")
+            raise EngineError(self.model.path, f"{size} tokens do not fit -b {self.max_batch}")
         if self._pool and self._pool.is_inherited:
             raise UsageError("a model cannot run in a forked child on this build; load it there")
         self._tokens[:size], self._positions[:size] = tokens, positions
@@ -84,7 +84,7 @@ class Context:
             self._fit_threads()
         if status := llama.llama_decode(self.handle, self._batch):
             cause = "its context is full" if status == 1 else first_error()
-            raise InputError(f"{self.model.path}: a step failed: {cause}")
+            raise EngineError(self.model.path, f"a step failed: {cause}")
         self.num_decoded += size
         if not num_outputs:
             llama.llama_synchronize(self.handle)
@@ -144,17 +144,12 @@ class Context:
         size = llama.llama_state_seq_get_size_ext(self.handle, 0, _STATE_ONLY)
         state = (ctypes.c_uint8 * size)()
         if llama.llama_state_seq_get_data_ext(self.handle, state, size, 0, _STATE_ONLY) != size:
-            raise InputError(f"{self.model.path}: cannot save its state: {first_error()}")
+            raise EngineError(self.model.path, f"cannot save its state: {first_error()}")
         return state
 
     def restore_state(self, state: State) -> None:
         if not llama.llama_state_seq_set_data_ext(self.handle, state, len(state), 0, _STATE_ONLY):
-            raise InputError(f"{self.model.path}: cannot restore its state: {first_error()}")
-
-    @property
-    def is_crowded(self) -> bool:
-        """Whether it has left cores to other programs."""
-        return self.threads != self._most_threads
+            raise EngineError(self.model.path, f"cannot restore its state: {first_error()}")
 
     def _fit_threads(self) -> None:
         free = self.model.backend.free_cores.count()

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import weakref
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -75,6 +76,10 @@ class GgufModel:
     @property
     def trained_context(self) -> int:
         return int(self.metadata(f"{self.metadata('general.architecture')}.context_length") or 0)
+
+    @cached_property
+    def has_experts(self) -> bool:
+        return int(self.metadata(f"{self.metadata('general.architecture')}.expert_count") or 0) > 1
 
     @property
     def has_chat_template(self) -> bool:

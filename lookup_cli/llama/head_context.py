@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from lookup_base.errors import InputError
+from lookup_base.errors import EngineError
 from lookup_cli.llama.context import Context, float_rows
 from lookup_cli.llama.gguf_model import GgufModel
 from lookup_cli.llama.heads import HeadFacts
@@ -84,5 +84,5 @@ class HeadContext(Context):
         batch.embd = features.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
         batch.logits = wanted.ctypes.data_as(ctypes.POINTER(ctypes.c_int8))
         if llama.llama_encode(self.handle, batch):
-            raise InputError(f"{self.model.path}: a step failed: {first_error()}")
+            raise EngineError(self.model.path, f"a step failed: {first_error()}")
         return self.outputs(len(features))

@@ -29,7 +29,7 @@ class FreeCores:
     def __init__(self) -> None:
         every = range(os.cpu_count() or 1)
         self._cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(every)
-        self._count = len(self._cores)
+        self.total = self._count = len(self._cores)
         self._looked, self._others = time.monotonic(), self._seconds_of_others()
 
     def count(self) -> int:

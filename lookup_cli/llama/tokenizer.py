@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import itertools
 import re
 import weakref
 from collections.abc import Iterable
@@ -20,6 +21,8 @@ from lookup_cli.llama.native import in_thread, llama
 MAX_RUN_BYTES = 1 << 20
 _STACK_PER_BYTE = 1 << 10
 _HARMLESS_RUN = 256  # Fits the smallest stack that a thread gets anywhere.
+_SLICE_BYTES, _COMMON_TOKEN_BYTES = 1 << 15, 4
+_TOKENS_PER_CUT = 32  # The most that cutting a text in a word or a special token adds to its count.
 # llama.cpp decodes these as code points past U+10FFFF, and then aborts.
 _PAST_UNICODE = re.compile(rb"(?:\xf4[\x90-\xbf]|[\xf5-\xf7][\x80-\xbf])[\x80-\xbf]{2}")
 
@@ -65,6 +68,18 @@ class Tokenizer:
             return self._call(text, False, parse_special)
         stack = ((run * _STACK_PER_BYTE >> 20) + 2) << 20
         return in_thread(lambda: self._call(text, False, parse_special), stack)
+
+    def surely_exceeds(self, text: bytes, num_tokens: int) -> bool:
+        """Whether a long text has at least `num_tokens`. It stops counting as soon as it knows.
+
+        The tokenizer takes over 100 bytes of memory for each byte of text, so a text that may be
+        far too long is counted in slices first. False says only that the text is worth tokenizing.
+        """
+        if len(text) <= max(_SLICE_BYTES, _COMMON_TOKEN_BYTES * num_tokens):
+            return False
+        slices = (text[at : at + _SLICE_BYTES] for at in range(0, len(text), _SLICE_BYTES))
+        counts = (len(self.encode(part)) - _TOKENS_PER_CUT for part in slices)
+        return any(total >= num_tokens for total in itertools.accumulate(counts))
 
     def encode_whole(self, text: bytes) -> Tokens:
         """Tokenize a document or a raw prompt as llama.cpp's tools do."""

@@ -1,17 +1,25 @@
-"""The fields of a request: OpenAI's, and the commonest of llama-server's and vLLM's."""
+"""The fields of a request: OpenAI's, and the commonest of llama-server's and vLLM's.
+
+The fields of the type `Passed` go to the engine's `parse_request`, which checks them.
+"""
 
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from lookup_cli.llama.settings import MAX_CONTEXT
+from lookup_base.errors import FieldError
 from lookup_cli.server.errors import ApiError
-from lookup_cli.server.limits import MAX_CHOICES, MAX_LOGPROBS, MAX_STOP_CHARACTERS, MAX_STOPS
-from lookup_cli.server.other_fields import ignorable
+from lookup_cli.server.limits import (
+    MAX_CHOICES,
+    MAX_LOGPROBS,
+    MAX_MESSAGES,
+    MAX_STOP_CHARACTERS,
+    MAX_STOPS,
+)
+from lookup_cli.server.other_fields import ignored_fields
 
-Share = Annotated[float, Field(ge=0, le=1)]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
-Count = Annotated[int, Field(ge=-1, le=MAX_CONTEXT)]  # -1 is no limit.
+_FOR_THE_ENGINE = object()
+Passed = Annotated[Any, _FOR_THE_ENGINE]
 NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Stops = Annotated[
     list[Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]],
@@ -38,35 +46,37 @@ class Prediction(_Strict):
 
 
 class Body(_Strict):
-    model: str = ""  # There is one, whatever it is called.
+    model: str = ""  # The server has one model, whatever a request calls it.
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    return_progress: bool = False
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
-    max_tokens: Annotated[int, Field(ge=-1)] | None = _named(
+    max_tokens: Annotated[int | None, Field(ge=-1), _FOR_THE_ENGINE] = _named(
         "max_completion_tokens", "max_tokens", "n_predict"
     )
     stop: Stops = []
     seed: int | None = None
-    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
-    top_p: Share | None = None
-    top_k: Count | None = None
-    min_p: Share | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
-    repeat_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = _named(
-        "repeat_penalty", "repetition_penalty"
-    )
-    repeat_last_n: Count | None = None
-    ignore_eos: bool | None = None
-    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = {}
-    response_format: dict[str, Any] = {"type": "text"}
-    json_schema: dict[str, Any] | None = None
+    temperature: Passed = None
+    top_p: Passed = None
+    top_k: Passed = None
+    min_p: Passed = None
+    presence_penalty: Passed = None
+    frequency_penalty: Passed = None
+    repeat_penalty: Passed = _named("repeat_penalty", "repetition_penalty")
+    repeat_last_n: Passed = None
+    ignore_eos: Passed = None
+    logit_bias: Passed = None
+    response_format: Passed = None
+    json_schema: Passed = None
+    cache_salt: Passed = None
+    cache_prompt: Passed = None
+    priority: Passed = None
     grammar: str = ""
     prediction: Prediction | None = None
 
     @classmethod
     def read(cls, given: object) -> tuple[Self, list[str]]:
-        """It comes with the names of the fields that nobody is known to define."""
+        """Return the body, and the names of its fields that the server ignores."""
         if not isinstance(given, dict):
             raise ApiError("the body is not a JSON object")
         fields = {name: value for name, value in given.items() if value is not None}
@@ -76,11 +86,19 @@ class Body(_Strict):
             fault = error.errors(include_input=False)[0]
             name, *inner = map(str, fault["loc"] or ["the body"])
             place = f" (at {'.'.join(inner)[:60]})" if inner else ""
-            raise ApiError(fault["msg"] + place, param=name) from None
+            raise FieldError(name, fault["msg"] + place) from None
         known = set(cls.model_fields)
         for field in cls.model_fields.values():
             known.update(getattr(field.validation_alias, "choices", ()))
-        return body, ignorable(fields, known)
+        return body, ignored_fields(fields, known)
+
+    def engine_fields(self) -> dict[str, Any]:
+        fields = type(self).model_fields.items()
+        return {name: getattr(self, name) for name, f in fields if _FOR_THE_ENGINE in f.metadata}
+
+    @property
+    def num_choices(self) -> int:
+        return self.n
 
     @property
     def num_logprobs(self) -> int | None:
@@ -88,22 +106,24 @@ class Body(_Strict):
 
 
 class ChatBody(Body):
-    messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
+    messages: Annotated[
+        list[dict[str, Any]], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    ]
     logprobs: bool = False
     top_logprobs: NumLogprobs = 0
-    tools: list[dict[str, Any]] = []
-    tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"
-    parallel_tool_calls: bool = True
+    tools: Annotated[list[dict[str, Any]], Field(fail_fast=True)] = []
+    tool_choice: Passed = None
+    parallel_tool_calls: Passed = None
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
-    reasoning_budget: Count | None = _named(
+    reasoning_budget: Passed = _named(
         "reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens"
     )
 
     @property
     def num_logprobs(self) -> int | None:
         if self.top_logprobs and not self.logprobs:
-            raise ApiError("needs logprobs to be true", param="top_logprobs")
+            raise FieldError("top_logprobs", "needs logprobs to be true")
         return self.top_logprobs if self.logprobs else None
 
 
@@ -114,9 +134,11 @@ def _as_prompts(given: object) -> object:
 
 class TextBody(Body):
     prompt: Annotated[
-        list[str | list[int]], Field(max_length=MAX_CHOICES), BeforeValidator(_as_prompts)
+        list[str | Annotated[list[int], Field(fail_fast=True)]],
+        Field(max_length=MAX_CHOICES),
+        BeforeValidator(_as_prompts),
     ]
-    suffix: str = ""
+    suffix: Annotated[str, _FOR_THE_ENGINE] = ""
     echo: bool = False
     best_of: int | None = None
     logprobs: Annotated[
@@ -124,7 +146,15 @@ class TextBody(Body):
     ] = None
 
     @property
+    def num_choices(self) -> int:
+        if self.best_of not in (None, self.n):
+            raise FieldError("best_of", "is not supported here, unless it equals n")
+        if (count := self.n * len(self.prompt)) > MAX_CHOICES:
+            raise FieldError("n", f"times the prompts is past the limit of {MAX_CHOICES}")
+        return count
+
+    @property
     def num_logprobs(self) -> int | None:
         if self.echo and self.logprobs is not None:
-            raise ApiError("cannot give the prompt's logprobs", param="echo")
+            raise FieldError("echo", "cannot give the prompt's logprobs")
         return self.logprobs

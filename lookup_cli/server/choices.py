@@ -1,12 +1,12 @@
-"""One answer under way, read bit by bit in OpenAI's terms."""
+"""One answer's events, written as a choice of OpenAI's API."""
 
 import secrets
 from typing import Any
 
-from lookup_cli.chat.splitting import Splitter
-from lookup_cli.constraints.structure import Tools
 from lookup_cli.constraints.validation import why_invalid
-from lookup_cli.engine.sequence import Sequence
+from lookup_cli.engine.events import Call, Event, Failure, Finish, Progress, Reasoning, Text, Token
+from lookup_cli.engine.generation import Generation
+from lookup_cli.engine.output_parser import OutputParser
 from lookup_cli.llama.logits import Logprobs
 from lookup_cli.llama.tokenizer import Tokenizer
 
@@ -14,47 +14,43 @@ Json = dict[str, Any]
 
 
 class Choice:
-    """The engine's thread adds to the answer while another reads it. It never waits for that."""
-
-    def __init__(self, index: int, sequence: Sequence, tokenizer: Tokenizer, scores: bool) -> None:
-        self.index, self.sequence, self.answer = index, sequence, sequence.answer
-        self._tokenizer, self._scores = tokenizer, scores
-        self._num_read = 0
-        self.is_read = False
-        self.num_reasoned = 0
+    def __init__(self, index: int, generation: Generation, tokenizer: Tokenizer) -> None:
+        self.index, self.generation, self.answer = index, generation, generation.answer
+        self._tokenizer = tokenizer
+        self.is_finished = self.has_failed = False
+        self.progress: Progress | None = None  # The latest, until the response has sent it.
 
     @property
-    def has_news(self) -> bool:
-        return not self.is_read and (
-            self.sequence.is_done or self._num_read < len(self.answer.texts)
-        )
+    def num_reasoning_tokens(self) -> int:
+        return 0
 
     def read(self, *, streams: bool) -> Json | None:
-        """Return what has come since the last call, if that shows."""
-        is_done, answer = self.sequence.is_done, self.answer
-        if error := self.sequence.error:
-            raise error
-        start, self._num_read, self.is_read = self._num_read, len(answer.texts), is_done
-        said = self._said(answer.texts[start : self._num_read], streams=streams)
-        stop = self._num_read - (is_done and answer.stop_reason == "eos")
-        scored = [
-            (token, found)
-            for token, found in zip(
-                answer.tokens[start:stop], answer.logprobs[start:], strict=False
-            )
-            if not self._tokenizer.ends_generation(token)
-        ]
-        if not (is_done or scored or any(said.values())):
+        """Return what has come since the last call, or None if there is nothing to show."""
+        events, scored, has_ended = self.generation.poll(), [], False
+        for event in events:
+            match event:
+                case Failure(error):
+                    self.has_failed = True
+                    raise error
+                case Progress():
+                    self.progress = event
+                case Token(token, _, _, Logprobs() as found):
+                    scored += [] if self._tokenizer.ends_generation(token) else [(token, found)]
+                case Finish():
+                    self.is_finished = has_ended = True
+        said = self._said(events, streams=streams)
+        if not (has_ended or scored or any(said.values())):
             return None
+        wants_logprobs = self.generation.request.num_logprobs is not None
         return {
             "index": self.index,
             **said,
-            "logprobs": self._logprobs(scored) if self._scores else None,
-            "finish_reason": self._finish_reason if is_done else None,
+            "logprobs": self._logprobs(scored) if wants_logprobs else None,
+            "finish_reason": self._finish_reason if has_ended else None,
         }
 
     def caveats(self) -> Json:
-        """It may take a while."""
+        """Return why the answer is invalid, if it is. Call this off the event loop: it is slow."""
         answer = self.answer
         cause = answer.structure and why_invalid(answer.structure, answer.parts, answer.stop_reason)
         return {"invalid": cause} if cause else {}
@@ -63,7 +59,7 @@ class Choice:
     def _finish_reason(self) -> str:
         return "stop" if self.answer.stop_reason in ("eos", "stop") else "length"
 
-    def _said(self, texts: list[str], *, streams: bool) -> Json:
+    def _said(self, events: list[Event], *, streams: bool) -> Json:
         raise NotImplementedError
 
     def _logprobs(self, scored: list[tuple[int, Logprobs]]) -> Json:
@@ -71,13 +67,13 @@ class Choice:
 
 
 class TextChoice(Choice):
-    def __init__(self, *given: Any, echo: str) -> None:
-        super().__init__(*given)
+    def __init__(self, index: int, generation: Generation, tokenizer: Tokenizer, echo: str) -> None:
+        super().__init__(index, generation, tokenizer)
         self._echo, self._offset = echo, 0
 
-    def _said(self, texts: list[str], *, streams: bool) -> Json:
+    def _said(self, events: list[Event], *, streams: bool) -> Json:
         echo, self._echo = self._echo, ""
-        return {"text": echo + "".join(texts)}
+        return {"text": echo + "".join(event.text for event in events if isinstance(event, Token))}
 
     def _logprobs(self, scored: list[tuple[int, Logprobs]]) -> Json:
         decode, offsets = self._tokenizer.decode, []
@@ -94,57 +90,34 @@ class TextChoice(Choice):
 
 
 class ChatChoice(Choice):
-    def __init__(self, *given: Any) -> None:
-        super().__init__(*given)
-        self._splitter = Splitter(self.answer.form)
-        self._called = ""  # The text from the first call on.
-        self._arguments_sent: list[int] = []  # Characters, for each call.
-        self._content_sent = 0
+    def __init__(self, index: int, generation: Generation, tokenizer: Tokenizer) -> None:
+        super().__init__(index, generation, tokenizer)
+        self._parser, self._has_called = OutputParser(self.answer), False
+
+    @property
+    def num_reasoning_tokens(self) -> int:
+        return self._parser.num_reasoning_tokens
 
     @property
     def _finish_reason(self) -> str:
-        has_called = self._arguments_sent and self.answer.stop_reason == "eos"
+        has_called = self._has_called and self.answer.stop_reason == "eos"
         return "tool_calls" if has_called else super()._finish_reason
 
-    def _said(self, texts: list[str], *, streams: bool) -> Json:
-        pieces = []
-        for text in texts:
-            self.num_reasoned += self._splitter.is_reasoning
-            pieces += self._splitter.push(text)
-        pieces += self._splitter.finish() if self.is_read else []
-        reasoning, content, called = (
-            "".join(piece.text for piece in pieces if piece.kind == kind)
-            for kind in ("reasoning", "content", "call")
-        )
-        self._content_sent += len(content)
-        if self.is_read and (self._called or called):  # What it said after or between its calls.
-            content += self.answer.parts.content[self._content_sent :]
-        calls = self._new_of_calls(called) if called else []
-        parts = {"content": content, "reasoning_content": reasoning, "tool_calls": calls}
-        said = {name: part for name, part in parts.items() if part}
+    def _said(self, events: list[Event], *, streams: bool) -> Json:
+        said: Json = {}
+        for event in self._parser.parse(events):
+            match event:
+                case Reasoning(text):
+                    said["reasoning_content"] = text
+                case Text(text):
+                    said["content"] = text
+                case Call():
+                    self._has_called = True
+                    said.setdefault("tool_calls", []).append(_call_json(event, streams=streams))
         if streams:
             return {"delta": said}
-        for call in calls:
-            del call["index"]
-        empty = {"role": "assistant", "content": None if calls else "", "refusal": None}
-        return {"message": empty | said}
-
-    def _new_of_calls(self, text: str) -> list[Json]:
-        tools, sent, deltas = self.answer.structure, self._arguments_sent, []
-        assert isinstance(tools, Tools)
-        self._called += text
-        for index, (name, arguments) in enumerate(
-            self.answer.form.spelled(self._called, tools.kinds)
-        ):
-            if index == len(sent):
-                call = {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
-                function = {"name": name, "arguments": arguments}
-                deltas.append({"index": index, **call, "function": function})
-                sent.append(len(arguments))
-            elif more := arguments[sent[index] :]:
-                deltas.append({"index": index, "function": {"arguments": more}})
-                sent[index] += len(more)
-        return deltas
+        content = None if "tool_calls" in said else ""
+        return {"message": {"role": "assistant", "content": content, "refusal": None} | said}
 
     def _logprobs(self, scored: list[tuple[int, Logprobs]]) -> Json:
         def entry(token: int, logprob: float) -> Json:
@@ -156,3 +129,16 @@ class ChatChoice(Choice):
             for token, found in scored
         ]
         return {"content": content, "refusal": None}
+
+
+def _call_json(call: Call, *, streams: bool) -> Json:
+    index = {"index": call.number} if streams else {}
+    if call.name is None:
+        return {**index, "function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {
+        **index,
+        "id": f"call_{secrets.token_hex(12)}",
+        "type": "function",
+        "function": function,
+    }

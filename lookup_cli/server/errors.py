@@ -8,7 +8,9 @@ from typing import Any
 
 from starlette.responses import Response
 
-from lookup_base.errors import InputError
+from lookup_base.errors import EngineError, FieldError, InputError
+from lookup_cli.chat.jinja import TemplateError
+from lookup_cli.engine.tokenizing import ContextOverflowError
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {
@@ -27,17 +29,29 @@ class ApiError(Exception):
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":
-        if isinstance(error, ApiError):
-            return error
-        if isinstance(error, InputError):
-            return cls(str(error))
-        if isinstance(error, MemoryError):
-            return cls("the server is out of memory", 503)
-        # Not its message, which may quote the request.
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        cause = f"{type(error).__name__} in {place.name}, line {place.lineno}"
-        logging.getLogger("lookup").error(f"A request failed: {cause} of {place.filename}.")
-        return cls(f"the server failed: {cause}", 500)
+        """The request's faults are 400s. Ours are 500s, which are logged and name no file."""
+        match error:
+            case ApiError():
+                return error
+            case EngineError():
+                logging.getLogger("lookup").error(f"A request failed: {error}.")
+                return cls(f"the engine failed: {error.cause}", 500)
+            case ContextOverflowError(field=field, count=count, context_size=size):
+                cause = (
+                    f"has {count} tokens, and this model's maximum context length is {size} tokens"
+                )
+                return cls(cause, param=field, code="context_length_exceeded")
+            case FieldError():
+                return cls(error.cause, param=error.field)
+            case TemplateError():  # Its own message begins with the template's file.
+                return cls(f"the model: {error.cause}")
+            case InputError():
+                return cls(str(error))
+            case MemoryError():
+                logging.getLogger("lookup").error(f"A request failed: {describe_fault(error)}.")
+                return cls("the server is out of memory", 503)
+        logging.getLogger("lookup").error(f"A request failed: {describe_fault(error)}.")
+        return cls(f"the server failed with {type(error).__name__}; its log has the place", 500)
 
     def as_json(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
@@ -49,8 +63,14 @@ class ApiError(Exception):
         return json_response(self.as_json(), self.status, _HEADERS.get(self.status))
 
 
+def describe_fault(error: BaseException) -> str:
+    """Return a bug's kind and place. Its message is left out, since it may quote a request."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} in {place.name}, line {place.lineno} of {place.filename}"
+
+
 def json_response(
     value: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
-    """In ASCII, since a request's text may hold what UTF-8 cannot."""
+    """The JSON is in ASCII, since a request's text may hold what UTF-8 cannot."""
     return Response(json.dumps(value), status, headers, "application/json")

@@ -3,7 +3,7 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
 
 from lookup_cli.engine.answer import Answer
-from lookup_cli.engine.scheduler import Scheduler
+from lookup_cli.engine.core import EngineCore
 
 _TOTALS = {
     "prompt_tokens": "Tokens of prompts, the cached ones among them.",
@@ -18,7 +18,7 @@ _TOTALS = {
 
 
 class Metrics:
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, core: EngineCore) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self._totals = {
@@ -32,15 +32,15 @@ class Metrics:
             "lookup_responses", "Responses to requests for answers.", ["status"], registry=registry
         )
         running = Gauge("lookup_requests_running", "Answers under way.", registry=registry)
-        running.set_function(lambda: scheduler.num_running)
+        running.set_function(lambda: core.num_running)
         waiting = Gauge("lookup_requests_waiting", "Answers in the queue.", registry=registry)
-        waiting.set_function(lambda: max(0, scheduler.num_unfinished - scheduler.num_running))
+        waiting.set_function(lambda: core.num_waiting)
 
     def count_response(self, status: int) -> None:
         self._responses.labels(status).inc()
 
-    def count_answer(self, answer: Answer) -> None:
-        self._answers.labels(answer.stop_reason or "cancelled").inc()
+    def count_answer(self, answer: Answer, *, has_failed: bool) -> None:
+        self._answers.labels("error" if has_failed else answer.stop_reason or "cancelled").inc()
         if not answer.n_evaluated:  # It never left the queue.
             return
         amounts = {

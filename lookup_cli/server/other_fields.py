@@ -7,13 +7,13 @@ from typing import Any
 from lookup_cli.server.errors import ApiError
 
 _MAX_NAMED = 32
-# These leave the answer as it is, or only tune a sampler that is off.
-_HARMLESS = """
-    user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention
-    cache_prompt cache_salt id_slot timings_per_token return_progress request_id priority n_keep
-    mirostat_tau mirostat_eta dynatemp_exponent xtc_threshold dry_base dry_allowed_length
-    dry_penalty_last_n dry_sequence_breakers adaptive_decay
-"""
+# These leave the answer as it is, or only tune a sampler that is off. They are listed as ignored.
+_HARMLESS = frozenset(
+    """user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention
+    id_slot timings_per_token request_id n_keep mirostat_tau mirostat_eta dynatemp_exponent
+    xtc_threshold dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers
+    adaptive_decay""".split()  # noqa: SIM905
+)
 # These change it, unless they are empty, zero or false,
 _OFF_WHEN_EMPTY = """
     audio functions function_call web_search_options reasoning thinking messages prompt tools
@@ -36,11 +36,14 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 }
 
 
-def ignorable(fields: Mapping[str, Any], known: Collection[str]) -> list[str]:
-    """Refuse what would change the answer, and slips of the pen. Return the unheard-of rest."""
+def ignored_fields(fields: Mapping[str, Any], known: Collection[str]) -> list[str]:
+    """Return the fields that are ignored. Refuse misspellings, and what would change the answer."""
+    harmless: list[str] = []
     unknown: list[str] = []
-    for name in (name for name in fields if name not in known and name not in _HARMLESS.split()):
-        if name in _NEUTRAL:
+    for name in (name for name in fields if name not in known):
+        if name in _HARMLESS:
+            harmless += [] if fields[name] is False else [name]
+        elif name in _NEUTRAL:
             if fields[name] not in _NEUTRAL[name]:
                 raise ApiError("is not supported here", param=name, code="unsupported_parameter")
         elif close := difflib.get_close_matches(name[:64].lower(), known, 1, 0.85):
@@ -49,4 +52,4 @@ def ignorable(fields: Mapping[str, Any], known: Collection[str]) -> list[str]:
             raise ApiError(f"the body has over {_MAX_NAMED} unknown fields")
         else:
             unknown.append(name[:64])
-    return unknown
+    return harmless + unknown

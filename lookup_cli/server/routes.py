@@ -13,13 +13,13 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lookup_cli.corpus.json_records import parse_json
+from lookup_cli.server.blocking import off_loop
 from lookup_cli.server.bodies import Body, ChatBody, TextBody
 from lookup_cli.server.choices import Json
+from lookup_cli.server.completions import Completion
 from lookup_cli.server.errors import ApiError, json_response
 from lookup_cli.server.guard import Access, Guard
-from lookup_cli.server.limits import BODY_SECONDS, MAX_BODY_BYTES
-from lookup_cli.server.orders import num_choices
-from lookup_cli.server.replies import Reply
+from lookup_cli.server.limits import BODY_SECONDS, MAX_BODY_BYTES, MAX_BODY_VALUES
 from lookup_cli.server.service import Service
 
 
@@ -30,7 +30,7 @@ def make_app(service: Service, access: Access) -> ASGIApp:
         Route("/v1/models", partial(_models, service)),
         Route("/v1/models/{name:path}", partial(_model, service)),
         Route("/metrics", partial(_metrics, service)),
-        Route("/health", _health),
+        Route("/health", partial(_health, service)),
     ]
     app = Guard(Starlette(routes=routes, exception_handlers={HTTPException: _no_route}), access)
     if not access.origins:
@@ -48,26 +48,27 @@ class _Completions:
                 self._service.metrics.count_response(message["status"])
             await send(message)
 
-        service, reply = self._service, None
         try:
             content = await _content(Request(scope, receive))
-            body, ignored = await asyncio.to_thread(self._parsed, content)
-            with service.pump.room_for(num_choices(body)) as admitted:
-                order, choices = await asyncio.to_thread(service.begin, body)
-                admitted += [choice.sequence for choice in choices]
-            reply = Reply(service, order, choices, ignored)
+            completion = Completion(self._service, *await off_loop(lambda: self._parsed(content)))
+            await completion.start()
         except ClientDisconnect:
             return
         except Exception as error:
             await ApiError.of(error).response()(scope, receive, counting)
-        if reply:
-            await reply(scope, receive, counting)
+        else:
+            await completion(scope, receive, counting)
 
     def _parsed(self, content: bytearray) -> tuple[Body, list[str]]:
+        # No other thread runs while JSON is parsed, and each value takes about 100 bytes.
+        if sum(map(content.count, b",[{")) > MAX_BODY_VALUES:
+            raise ApiError(f"the body is past the limit of {MAX_BODY_VALUES:,} commas and brackets")
         try:
-            return self._kind.read(parse_json(content.decode("utf-8-sig"), "the body"))
+            text = content.decode("utf-8-sig")
         except UnicodeDecodeError:
             raise ApiError("the body is not UTF-8") from None
+        content.clear()
+        return self._kind.read(parse_json(text, "the body"))
 
 
 async def _content(request: Request) -> bytearray:
@@ -105,7 +106,9 @@ async def _metrics(service: Service, _: Request) -> Response:
     return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-async def _health(_: Request) -> Response:
+async def _health(service: Service, _: Request) -> Response:
+    if not service.model.core.is_healthy:
+        return ApiError("the engine has stopped", 503).response()
     return json_response({"status": "ok"})
 
 

@@ -1,26 +1,30 @@
-"""Serving until a signal comes, and saving what is learned."""
+"""Serving until a signal comes or the engine dies, and saving what is learned."""
 
 import asyncio
 import contextlib
 import logging
+import os
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import uvicorn
 
 from lookup_base.errors import InputError
 from lookup_base.signals import uninterrupted
-from lookup_cli.engine.session import Session
+from lookup_cli.server.errors import ApiError, describe_fault
 from lookup_cli.server.guard import Access
 from lookup_cli.server.routes import make_app
 from lookup_cli.server.service import Service
 
-_GRACE_SECONDS = 3  # For answers under way, within the ten that `docker stop` allows.
+# After a signal, answers under way get the first of these, and the process ends by the second,
+# within the ten seconds that `docker stop` allows.
+_GRACE_SECONDS, _EXIT_SECONDS = 3, 9
 # A step takes Python's lock back after each call into llama.cpp, and waits so long for it each
-# time while another thread reads a large request.
+# time while another thread parses a large request.
 _SWITCH_SECONDS = 0.0002
+_log = logging.getLogger("lookup")
 
 
 def serve(
@@ -29,9 +33,9 @@ def serve(
     access: Access,
     save_seconds: float,
     on_ready: Callable[[], None],
-) -> None:
-    # These may quote a request.
-    for name in ("lookup.request", "uvicorn"):
+) -> int:
+    """Return the exit status. A step or a request's preparation may still be running by then."""
+    for name in ("lookup.request", "uvicorn"):  # These logs may quote a request.
         logging.getLogger(name).setLevel(logging.CRITICAL)
     sys.setswitchinterval(_SWITCH_SECONDS)
     config = uvicorn.Config(
@@ -43,42 +47,70 @@ def serve(
         server_header=False,
         proxy_headers=False,
         timeout_keep_alive=75,  # Longer than clients keep a connection, so that none is cut in use.
-        timeout_graceful_shutdown=2 * _GRACE_SECONDS,
+        timeout_graceful_shutdown=_GRACE_SECONDS + 1,
     )
+    saver = _Saver(service, save_seconds)
     try:
-        with _saving(service.session, save_seconds), contextlib.suppress(KeyboardInterrupt):
+        with contextlib.suppress(KeyboardInterrupt):
             on_ready()
-            _Server(config, service.pump.refuse_all).run([listener])
+            _Server(config, service, saver).run([listener])
     finally:
         with uninterrupted():
-            service.pump.close()
-            service.session.save()
+            has_saved = saver.save("What was learned since the last save is lost.")
+    return 0 if has_saved and service.model.core.is_healthy else 1
+
+
+class _Saver:
+    """Saves on a thread of its own, which no failed save ends."""
+
+    def __init__(self, service: Service, seconds: float) -> None:
+        self._session, self._seconds = service.session, seconds
+        self.is_due = threading.Event()
+        threading.Thread(target=self._run, name="saver", daemon=True).start()
+
+    def save(self, consequence: str) -> bool:
+        try:
+            self._session.save()
+        except Exception as error:
+            cause = (
+                error
+                if isinstance(error, InputError)
+                else f"Saving failed: {describe_fault(error)}"
+            )
+            _log.error(f"{cause}. {consequence}")
+            return False
+        return True
+
+    def _run(self) -> None:
+        while True:
+            self.is_due.wait(self._seconds)
+            self.is_due.clear()
+            if self._session.has_unsaved:
+                self.save("It will be tried again.")
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, after_grace: Callable[[], None]) -> None:
+    def __init__(self, config: uvicorn.Config, service: Service, saver: _Saver) -> None:
         super().__init__(config)
-        self._after_grace = after_grace
+        self._core, self._saver = service.model.core, saver
+
+    async def on_tick(self, counter: int) -> bool:
+        """Return whether to exit. A dead engine ends the process, for a supervisor to restart."""
+        if error := self._core.fatal_error:
+            cause = error if isinstance(error, InputError) else describe_fault(error)
+            _log.error(f"The engine has stopped, so the server exits: {cause}.")
+        return bool(error) or await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._after_grace)
+        deadline = threading.Timer(_EXIT_SECONDS, _give_up)
+        deadline.daemon = True
+        deadline.start()
+        self._saver.is_due.set()  # This save has all the time left, and the last one little to add.
+        ending = ApiError("the server is shutting down", 503)
+        asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._core.fail_all, ending)
         await super().shutdown(sockets)
 
 
-@contextlib.contextmanager
-def _saving(session: Session, seconds: float) -> Iterator[None]:
-    has_ended = threading.Event()
-
-    def save_now_and_then() -> None:
-        while not has_ended.wait(seconds):
-            try:
-                if session.has_unsaved:
-                    session.save()
-            except InputError as error:
-                logging.getLogger("lookup").warning(f"{error}. It will be tried again.")
-
-    threading.Thread(target=save_now_and_then, name="saving", daemon=True).start()
-    try:
-        yield
-    finally:
-        has_ended.set()
+def _give_up() -> None:
+    _log.error(f"Saving took over {_EXIT_SECONDS} seconds, so -lcd stays as it was last saved.")
+    os._exit(1)

@@ -1,18 +1,17 @@
-"""All that the routes share: the session, its queue, and its figures."""
+"""All that the routes share: the session, the bound on its queue, and its metrics."""
 
+import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from lookup_cli.constraints.structure import Schema
 from lookup_cli.engine.answer import Answer
+from lookup_cli.engine.generation import Generation, Notify
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
-from lookup_cli.server.bodies import Body, TextBody
-from lookup_cli.server.choices import ChatChoice, Choice, TextChoice
+from lookup_cli.server.errors import ApiError
 from lookup_cli.server.metrics import Metrics
-from lookup_cli.server.orders import Order, order_of
-from lookup_cli.server.pump import Pump
 
 _NUM_KEPT = 16  # Finished texts, so that clients who take turns each find their prefix.
 
@@ -29,42 +28,54 @@ class Service:
         on_answer: Callable[[Answer], None],
     ) -> None:
         self.session, self.model, self.name = session, session.model, name
-        self._defaults, self._on_answer = defaults, on_answer
+        self.defaults, self._on_answer = defaults, on_answer
+        self._max_answers, self._num_preparing = parallel + max_queue, 0
+        self._generations: list[Generation] = []
         self._has_warned = False
         self.model.allow_parallel(parallel)
         self.model.scheduler.parallel, self.model.scheduler.least_kept = parallel, _NUM_KEPT
         session.warm_up()
         self.model.forms.structure_constraint(Schema({}, ""))  # The first one indexes the tokens.
-        self.metrics = Metrics(self.model.scheduler)
-        self.pump = Pump(self.model.scheduler, parallel + max_queue)
+        self.metrics = Metrics(self.model.core)
         self.started = int(time.time())
 
-    def begin(self, body: Body) -> tuple[Order, list[Choice]]:
-        """Tokenizing and compiling a schema take time, so this is not for the event loop."""
-        order, tokenizer = order_of(body, self.model, self._defaults), self.model.tokenizer
-        self._warn_of_unused(order.request)
-        choices: list[Choice] = []
-        try:
-            for prompt, request in order.choices():
-                sequence = self.session.submit(prompt, request)[1]
-                given = len(choices), sequence, tokenizer, request.num_logprobs is not None
-                if isinstance(body, TextBody):
-                    text = body.prompt[len(choices) // body.n] if body.echo else ""
-                    echo = text if isinstance(text, str) else tokenizer.decode(text)
-                    choices.append(TextChoice(*given, echo=echo))
-                else:
-                    choices.append(ChatChoice(*given))
-        except BaseException:
-            self.end(choices)
-            raise
-        return order, choices
+    @contextlib.contextmanager
+    def places_for(self, num_answers: int) -> Iterator[list[Generation]]:
+        """Hold places in the queue while a request is prepared. Only the event loop calls this.
 
-    def end(self, choices: list[Choice]) -> None:
-        for choice in choices:
-            choice.sequence.cancel()
-            self.metrics.count_answer(choice.answer)
-            if choice.answer.stop_reason:
-                self._on_answer(choice.answer)
+        Generations that are added to the list keep their places until they end.
+        """
+        self._generations = [other for other in self._generations if not other.is_done]
+        num_taken = self._num_preparing + len(self._generations)
+        if num_taken and num_taken + num_answers > self._max_answers:
+            raise ApiError(f"the queue is full, with {num_taken} answers", 429, code="queue_full")
+        self._num_preparing += num_answers
+        generations: list[Generation] = []
+        try:
+            yield generations
+        finally:
+            self._num_preparing -= num_answers
+            self._generations += generations
+
+    def start(self, requests: list[Request], notify: Notify, *, streams: bool) -> list[Generation]:
+        """Add the requests to the engine. Call this off the event loop: it compiles grammars."""
+        self._warn_of_unused(requests[0])
+        generations = [self.session.generate(request) for request in requests]
+        try:
+            for generation in generations:
+                generation.start(notify, streams=streams)
+        except BaseException:
+            for generation in generations:
+                generation.abort()
+            raise
+        return generations
+
+    def end(self, generation: Generation, *, has_failed: bool) -> None:
+        generation.poll()  # The metrics count what the client never read, too.
+        generation.abort()
+        self.metrics.count_answer(generation.answer, has_failed=has_failed)
+        if generation.answer.stop_reason:
+            self._on_answer(generation.answer)
 
     def _warn_of_unused(self, request: Request) -> None:
         speculation = self.session.speculation

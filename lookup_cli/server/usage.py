@@ -1,22 +1,23 @@
-"""What a request took: OpenAI's `usage`, and llama-server's `timings`."""
+"""What a request took: OpenAI's `usage`, and llama-server's `timings` and `prompt_progress`."""
 
 from collections import Counter
 from collections.abc import Sequence
 
 from lookup_cli.decoding.figures import ratio
 from lookup_cli.engine.answer import Answer
+from lookup_cli.engine.events import Progress
 from lookup_cli.llama.tokenizer import Tokenizer
 from lookup_cli.server.choices import Choice, Json
-from lookup_cli.server.orders import Order
 
 _LEAST_RUN = 3  # Fewer tokens in a row are in both texts by chance.
 
 
-def usage_of(order: Order, choices: Sequence[Choice], tokenizer: Tokenizer) -> Json:
-    firsts = [choice.answer for choice in choices[:: order.body.n]]  # A prompt counts once.
+def usage_of(choices: Sequence[Choice], num_per_prompt: int, tokenizer: Tokenizer) -> Json:
+    firsts = [choice.answer for choice in choices[::num_per_prompt]]  # A prompt counts once.
     num_prompt = sum(answer.n_prompt for answer in firsts)
     num_completion = sum(len(choice.answer.tokens) for choice in choices)
-    predicted = [] if order.request.prediction is None else order.request.prediction.tolist()
+    prediction = choices[0].generation.request.prediction_tokens
+    predicted = [] if prediction is None else prediction.tolist()
     num_accepted = sum(
         num_found(predicted, tokenizer.encode_inside(choice.answer.text.encode()).tolist())
         for choice in choices
@@ -30,7 +31,7 @@ def usage_of(order: Order, choices: Sequence[Choice], tokenizer: Tokenizer) -> J
             "cached_tokens": num_prompt - sum(answer.n_evaluated for answer in firsts)
         },
         "completion_tokens_details": {
-            "reasoning_tokens": sum(choice.num_reasoned for choice in choices),
+            "reasoning_tokens": sum(choice.num_reasoning_tokens for choice in choices),
             "accepted_prediction_tokens": num_accepted,
             "rejected_prediction_tokens": len(predicted) * len(choices) - num_accepted,
         },
@@ -47,6 +48,11 @@ def num_found(predicted: list[int], written: list[int]) -> int:
             unused[run] -= 1
             found.update(range(at, at + size))
     return min(len(found), len(written))
+
+
+def progress_of(progress: Progress) -> Json:
+    counts = {"total": progress.num_prompt, "cache": progress.num_cached}
+    return counts | {"processed": progress.num_done, "time_ms": round(1e3 * progress.seconds)}
 
 
 def timings_of(answer: Answer) -> Json:

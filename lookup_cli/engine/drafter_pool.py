@@ -2,22 +2,23 @@
 
 from collections.abc import Callable
 
+from cache_formats.learned import Learned
 from cache_formats.tables import NO_TOKENS, Tokens
 from lookup_cli.drafting.interfaces import Drafter, Learner, common_prefix
 from lookup_cli.llama.head_context import HeadContext
 
 
-class Drafters:
-    """Only the scheduler's steps take and give back, so they need no lock."""
+class DrafterPool:
+    """Only the step thread takes and releases drafters, so the pool needs no lock."""
 
     def __init__(self, make: Callable[[], Drafter], tap: HeadContext | None = None) -> None:
-        """`tap` is the head, if they draft with one."""
-        self.first, self.tap = make(), tap
-        self._make = self.first.sibling if isinstance(self.first, Learner) else make
-        self._idle: list[tuple[Drafter, Tokens]] = [(self.first, NO_TOKENS)]
+        """`tap` is the head that the drafters use, if any."""
+        self._first, self.tap = make(), tap
+        self._make = self._first.sibling if isinstance(self._first, Learner) else make
+        self._idle: list[tuple[Drafter, Tokens]] = [(self._first, NO_TOKENS)]
 
     def take(self, prompt: Tokens) -> Drafter:
-        """The one that last saw most of this prompt has least to index."""
+        """Return the drafter that last saw most of `prompt`, since it has the least to index."""
         if not self._idle:
             return self._make()
         shared = [common_prefix(tokens, prompt) for _, tokens in self._idle]
@@ -27,3 +28,6 @@ class Drafters:
         if isinstance(drafter, Learner):
             drafter.finish()
         self._idle.append((drafter, tokens))
+
+    def learned(self) -> Learned:
+        return self._first.learned() if isinstance(self._first, Learner) else Learned()

@@ -1,0 +1,205 @@
+"""The engine's one entrance, and the supervised thread that runs its steps."""
+
+import atexit
+import contextlib
+import os
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from functools import partial
+from queue import SimpleQueue
+from typing import TypeVar
+
+from lookup_base.errors import EngineError
+from lookup_cli.engine.events import Failure
+from lookup_cli.engine.scheduler import Scheduler
+from lookup_cli.engine.sequence import Sequence
+from lookup_cli.llama.native_context import dismiss_workers
+
+Result = TypeVar("Result")
+
+MAX_STEP_SECONDS = 600  # A step that takes longer is taken to hang.
+
+
+class EngineCore:
+    """Only the step thread touches the scheduler, the KV cache and the drafters.
+
+    Other threads add requests, and pass work to `call`. A request is aborted or paused through
+    its output queue. The thread ends when this object is dropped.
+    """
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._tasks: deque[Callable[[], object]] = deque()
+        # A SimpleQueue is safe to use from a finalizer, which may run in the middle of any code.
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
+        self.wake: Callable[[], None] = partial(self._wakeups.put, None)
+        self._unfinished: set[Sequence] = set()
+        self._busy_since: float | None = None
+        self.fatal_error: BaseException | None = None  # Once it is set, every request fails.
+        weakref.finalize(self, self.wake).atexit = False
+        _cores.add(self)
+        self._start_thread()
+
+    def add(self, sequence: Sequence) -> None:
+        dismiss_workers()  # The caller may have run llama.cpp itself.
+        self._unfinished.add(sequence)
+        self._post(partial(self._scheduler.add, sequence))
+
+    def call(self, function: Callable[[], Result]) -> Result:
+        """Run `function` on the step thread, between two steps, and return its result."""
+        future: Future[Result] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(function())
+            except BaseException as error:
+                future.set_exception(error)
+
+        self._post(run)
+        return future.result()
+
+    def fail_all(self, error: BaseException) -> None:
+        """End every request with `error` at once, even if a step is stuck."""
+        for sequence in self._unfinished.copy():
+            sequence.outputs.put(Failure(error))
+            self.wake()
+
+    @property
+    def is_healthy(self) -> bool:
+        since = self._busy_since
+        hangs = since is not None and time.monotonic() - since > MAX_STEP_SECONDS
+        return self.fatal_error is None and not hangs
+
+    @property
+    def num_running(self) -> int:
+        return len(self._scheduler.running)
+
+    @property
+    def num_waiting(self) -> int:
+        return max(0, len(self._unfinished) - self.num_running)
+
+    def _post(self, task: Callable[[], object]) -> None:
+        self._tasks.append(task)
+        self.wake()
+
+    def _step(self) -> bool:
+        """Schedule, draft, run one forward pass, and verify. Return whether any request ran."""
+        plan = self._scheduler.schedule()
+        parts = dict(plan.prefills)
+        for sequence in plan.decodes:
+            with _failing(sequence):
+                parts[sequence] = sequence.propose(plan.share)
+        if parts:
+            curve = next((sequence.curve for sequence in parts if sequence.curve), None)
+            started, all_logits = time.perf_counter(), []
+            with _failing(*parts):
+                all_logits = self._scheduler.runner.run(list(parts.values()), curve)
+            self._scheduler.note_time(plan, time.perf_counter() - started)
+            for sequence, logits in zip(parts, all_logits, strict=False):
+                with _failing(sequence):
+                    if sequence in plan.prefills:
+                        sequence.note_prefilled(parts[sequence])
+                    else:
+                        sequence.verify(logits)
+        return bool(plan.prefills or plan.decodes)
+
+    def _work(self) -> None:
+        """Run tasks and steps until no request can run."""
+        is_busy = True
+        while is_busy:
+            self._busy_since = time.monotonic()
+            while not self._wakeups.empty():
+                self._wakeups.get()
+            try:
+                while self._tasks:
+                    self._tasks.popleft()()
+                if self.fatal_error:
+                    self.fail_all(self.fatal_error)
+                is_busy = not self.fatal_error and self._step()
+            except BaseException as error:
+                self._recover(error)
+            self._unfinished -= {s for s in self._unfinished.copy() if s.outputs.is_closed}
+        self._busy_since = None
+
+    def _recover(self, error: BaseException) -> None:
+        """A fault outside any one request fails them all, and the engine starts afresh."""
+        if self.fatal_error or (isinstance(error, EngineError) and error.is_fatal):
+            self.fatal_error = self.fatal_error or error
+            return
+        try:
+            self._scheduler.reset(error)
+        except BaseException as second_error:
+            self.fatal_error = second_error
+
+    def _start_thread(self) -> None:
+        arguments = weakref.ref(self), self._wakeups
+        threading.Thread(target=_run, args=arguments, name="engine", daemon=True).start()
+
+
+def _run(reference: "weakref.ref[EngineCore]", wakeups: "SimpleQueue[None]") -> None:
+    """The step thread. While it is idle it holds nothing, so that a dropped model is freed."""
+    while core := reference():
+        core._work()
+        del core
+        dismiss_workers()
+        wakeups.get()
+
+
+@contextlib.contextmanager
+def _failing(*sequences: Sequence) -> Iterator[None]:
+    """An error in the block ends these requests, and the others go on."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, EngineError) and error.is_fatal:
+            raise
+        for sequence in sequences:
+            sequence.finish(error)
+
+
+_cores: "weakref.WeakSet[EngineCore]" = weakref.WeakSet()
+_fork_gates: list[threading.Event] = []
+
+
+def _hold_steps_for_fork() -> None:
+    """A child copies no thread, so it must not find a step half done."""
+    for core in list(_cores):
+        is_held, gate = threading.Event(), threading.Event()
+        core._post(partial(_hold, is_held, gate))
+        _fork_gates.append(gate)
+        is_held.wait()
+
+
+def _hold(is_held: threading.Event, gate: threading.Event) -> None:
+    is_held.set()
+    gate.wait()
+
+
+def _resume_after_fork() -> None:
+    while _fork_gates:
+        _fork_gates.pop().set()
+
+
+def _restart_in_child() -> None:
+    _fork_gates.clear()
+    for core in list(_cores):
+        core._start_thread()
+
+
+@atexit.register
+def _end_steps() -> None:
+    """llama.cpp's teardown would crash a thread that is still in a step."""
+    for core in list(_cores):
+        core.fail_all(EngineError("lookup", "the program is ending"))
+        core.call(lambda: None)
+
+
+os.register_at_fork(
+    before=_hold_steps_for_fork,
+    after_in_parent=_resume_after_fork,
+    after_in_child=_restart_in_child,
+)

@@ -1,0 +1,79 @@
+"""Loading a draft model or a head, with a KV cache of its own."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from lookup_cli.drafting.method import MAX_BRANCHES
+from lookup_cli.drafting.settings import Speculation
+from lookup_cli.engine.draft_runner import DraftModelRunner
+from lookup_cli.engine.head_runner import HeadRunner
+from lookup_cli.engine.measuring import StoredCurve
+from lookup_cli.engine.runner import Runner
+from lookup_cli.engine.scheduler import Scheduler
+from lookup_cli.engine.slots import DEFAULT_IDS
+from lookup_cli.llama.context import Context
+from lookup_cli.llama.gguf_model import GgufModel, file_identity
+from lookup_cli.llama.head_context import HeadContext
+from lookup_cli.llama.heads import HeadFacts, head_in
+from lookup_cli.llama.settings import DEFAULT_CONTEXT, Engine, round_context
+from lookup_cli.llama.tokenizer import Tokenizer
+
+
+class DraftLoader:
+    """It keeps the last draft model and the last head, so that sessions share them."""
+
+    def __init__(self, main: Tokenizer, scheduler: Scheduler) -> None:
+        self._main = main
+        self._num_users = lambda: scheduler.most_at_once
+        self._model: tuple[object, GgufModel, StoredCurve] | None = None
+        self._runner: Runner | None = None
+        self._num_ids = 0
+        self._head: tuple[object, HeadRunner] | None = None
+
+    def loader_for(
+        self, speculation: Speculation, engine: Engine, context_size: int
+    ) -> Callable[[], DraftModelRunner] | None:
+        """Return a function that loads what `speculation` needs, for the step thread to call."""
+        path = speculation.draft_model if speculation.uses_draft_model else None
+        head = head_in(Path(path)) if path else self._main.model.head
+        batch_size = min(engine.batch_size, speculation.draft_batch_size or engine.batch_size)
+        layers = speculation.draft_gpu_layers or "auto"
+        engine = replace(engine, ctx_size=0, gpu_layers=layers, batch_size=batch_size)
+        width = (
+            speculation.max_length * (speculation.draft_top_k or 1) if speculation.is_tree else 1
+        )
+        settings = engine, context_size, min(max(width, DEFAULT_IDS), MAX_BRANCHES)
+        if head and speculation.uses_head(head.kind, is_alone=head.is_alone):
+            return partial(self._load_head, head, *settings)
+        if path:
+            return partial(self._load_model, Path(path), speculation.method.reads_cost, *settings)
+        return None
+
+    def _load_model(
+        self, path: Path, needs_curve: bool, engine: Engine, size: int, num_ids: int
+    ) -> DraftModelRunner:
+        key = file_identity(path), engine
+        if self._model is None or self._model[0] != key:
+            model = GgufModel(path, engine)
+            self._model, self._runner = (key, model, StoredCurve(model, engine)), None
+        _, model, curve = self._model
+        size = round_context(min(size, model.trained_context or DEFAULT_CONTEXT))
+        if self._runner is None or size > self._runner.context.size or num_ids > self._num_ids:
+            self._runner = Runner(
+                Context(model, engine, size, 1 if model.is_recurrent else num_ids)
+            )
+            self._num_ids = num_ids
+        runner = self._runner
+        return DraftModelRunner(
+            runner, curve.get(runner) if needs_curve else None, self._main.size, self._num_users
+        )
+
+    def _load_head(self, facts: HeadFacts, engine: Engine, size: int, num_ids: int) -> HeadRunner:
+        key = file_identity(facts.path), engine, num_ids
+        if self._head is None or self._head[0] != key:
+            runner = Runner(HeadContext(self._main.model, facts, engine, size, num_ids))
+            curve = StoredCurve(runner.context.model, engine, facts.kind).get(runner)
+            self._head = key, HeadRunner(runner, curve, self._main.size, self._num_users)
+        return self._head[1]

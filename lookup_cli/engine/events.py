@@ -1,0 +1,64 @@
+"""What the engine tells a front end about a request, in no protocol's terms.
+
+A request's events are some `Progress`, then a `Token` for each token, and last one `Finish` or one
+`Failure`. `OutputParser` adds `Reasoning`, `Text` and `Call` for front ends that serve a chat.
+"""
+
+from dataclasses import dataclass
+
+from lookup_cli.llama.logits import Logprobs
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """How far the prefill is. The last of these events has `num_done == num_prompt`."""
+
+    num_prompt: int
+    num_cached: int  # The tokens that the KV cache had already. They count as done.
+    num_done: int
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    id: int
+    text: str  # Empty while a character is incomplete, or a stop string may be starting.
+    source: str | None  # Where the token was drafted from. None if the model produced it alone.
+    logprobs: Logprobs | None
+
+
+@dataclass(frozen=True, slots=True)
+class Reasoning:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """More of a tool call's arguments, as JSON text. Only a call's first event has its name."""
+
+    number: int
+    name: str | None
+    arguments: str
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    reason: str  # "eos", "stop", "length" or "context".
+    stop_string: str | None = None
+    cost: float | None = None  # Of the answer's steps, in plain steps, if the cost curve is known.
+    why_no_draft: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """An InputError is the request's fault, unless it is an EngineError. Any other is ours."""
+
+    error: BaseException
+
+
+Event = Progress | Token | Reasoning | Text | Call | Finish | Failure

@@ -1,0 +1,107 @@
+"""A request under way, as its consumer sees it: events, and the answer that they add up to."""
+
+import itertools
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+
+from lookup_cli.drafting.interfaces import Source
+from lookup_cli.engine.answer import Answer
+from lookup_cli.engine.events import Event, Failure, Finish, Progress, Token
+from lookup_cli.engine.output_queue import Decoded, Output, OutputQueue
+from lookup_cli.engine.request import Request
+
+Notify = Callable[[], None]
+
+
+class Generation:
+    """The request starts when it is first iterated, or on `start`. Dropping this aborts it.
+
+    `answer` holds only what the consumer has taken, though the engine may be further ahead.
+    """
+
+    def __init__(
+        self, request: Request, answer: Answer, submit: Callable[[Notify], OutputQueue]
+    ) -> None:
+        self.request = request  # With its prompt as tokens, and the seed that is really used.
+        self.answer, self._submit = answer, submit
+        self._queue: OutputQueue | None = None
+        self._has_output = threading.Event()
+        self._events: deque[Event] = deque()
+        self._has_ended = False
+
+    def start(self, notify: Notify | None = None, *, streams: bool = False) -> None:
+        """Hand the request to the engine, unless that has been done.
+
+        A consumer that cannot block passes `notify`, and then calls `poll`. The step thread calls
+        `notify` after each output if `streams` is set, and else after the last.
+        """
+        if self._queue is None:
+            self._queue = self._submit(notify or self._has_output.set)
+            weakref.finalize(self, self._queue.abort)
+        self._queue.set_streaming(streams)
+
+    @property
+    def is_done(self) -> bool:
+        """Whether the engine has no more work for the request. Events may still be unread."""
+        return self._queue is not None and self._queue.is_closed
+
+    def poll(self) -> list[Event]:
+        """Return the events that have come since the last call, without waiting."""
+        return list(iter(self._next_event, None))
+
+    def __iter__(self) -> Iterator[Event]:
+        """Wait for each event. A failure is raised."""
+        return self._wait_for_events(streams=True)
+
+    def finish(self) -> Answer:
+        """Wait for the whole answer. A failure is raised."""
+        try:
+            deque(self._wait_for_events(streams=False), maxlen=0)
+        finally:
+            self.abort()  # After Ctrl-C, the request would otherwise run on.
+        return self.answer
+
+    def abort(self) -> None:
+        """End the request. `answer` stays as the consumer has seen it."""
+        self._has_ended = True
+        self._events.clear()
+        if self._queue:
+            self._queue.abort()
+            self._has_output.set()
+
+    def _wait_for_events(self, *, streams: bool) -> Iterator[Event]:
+        self.start(streams=streams)
+        while True:
+            self._has_output.clear()
+            was_done = self.is_done
+            while event := self._next_event():
+                if isinstance(event, Failure):
+                    raise event.error
+                yield event
+            if was_done:
+                return
+            if not self.is_done:
+                self._has_output.wait()
+
+    def _next_event(self) -> Event | None:
+        if not (self._events or self._has_ended) and self._queue and (output := self._queue.take()):
+            self._events += self._added_to_answer(output)
+        return self._events.popleft() if self._events else None
+
+    def _added_to_answer(self, output: Output) -> list[Event]:
+        answer = self.answer
+        match output:
+            case Decoded(step, texts, logprobs, seconds, exactness):
+                answer.add(step, texts, seconds)
+                answer.exactness = exactness
+                sources = [Source(s).label(answer.own_source) for s in step.accepted_sources]
+                scores = logprobs or itertools.repeat(None)
+                return list(map(Token, step.tokens, texts, [*sources, None], scores))
+            case Progress(num_prompt, num_cached, _, seconds):
+                answer.n_evaluated, answer.prompt_seconds = num_prompt - num_cached, seconds
+            case Finish(reason, _, cost, why_no_draft):
+                answer.stop_reason, answer.cost, answer.why_no_draft = reason, cost, why_no_draft
+        self._has_ended = isinstance(output, Finish | Failure)
+        return [output]

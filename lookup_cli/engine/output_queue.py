@@ -1,0 +1,74 @@
+"""The one route by which a request's output leaves the step thread."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from lookup_cli.decoding.loop import Step
+from lookup_cli.engine.events import Failure, Finish, Progress
+from lookup_cli.llama.exactness import Exactness
+from lookup_cli.llama.logits import Logprobs
+
+MAX_UNREAD_STEPS = 64
+
+
+class Decoded(NamedTuple):
+    """One step of one request. `Generation` turns it into an event for each token."""
+
+    step: Step
+    texts: list[str]
+    logprobs: list[Logprobs]
+    seconds: float  # Since the prefill ended.
+    exactness: Exactness
+
+
+Output = Progress | Decoded | Finish | Failure
+
+
+class OutputQueue:
+    """The step thread puts and one consumer takes. Neither ever waits for the other.
+
+    A consumer that streams is notified of every output, and pauses its request by falling behind.
+    Any other consumer is notified of the last output only.
+    """
+
+    def __init__(self, notify: Callable[[], None], wake_engine: Callable[[], None]) -> None:
+        self._notify, self._wake_engine = notify, wake_engine
+        self._outputs: deque[Output] = deque()
+        self._streams = self._is_behind = False
+        self.is_closed = False  # The request has ended or was aborted, so no more output is wanted.
+
+    @property
+    def is_paused(self) -> bool:
+        return self._streams and self._is_behind
+
+    def set_streaming(self, streams: bool) -> None:
+        self._streams = streams
+        if self._is_behind:
+            self._wake_engine()
+
+    def put(self, output: Output) -> None:
+        if self.is_closed:
+            return
+        self._outputs.append(output)
+        if isinstance(output, Finish | Failure):
+            self.is_closed = True
+        if len(self._outputs) >= MAX_UNREAD_STEPS:
+            self._is_behind = True
+        if self._streams or self.is_closed:
+            self._notify()
+
+    def take(self) -> Output | None:
+        """Return the oldest output, if any. A paused request resumes once all has been taken."""
+        if self._outputs:
+            return self._outputs.popleft()
+        if self._is_behind:
+            self._is_behind = False
+            self._wake_engine()
+        return None
+
+    def abort(self) -> None:
+        """Any thread or finalizer may call this. The next step frees what the request holds."""
+        if not self.is_closed:
+            self.is_closed = True
+            self._wake_engine()

@@ -1,0 +1,144 @@
+"""Making and checking a `Request`. Every front end maps its own fields to the ones read here."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import fields, replace
+from typing import Any, TypeVar
+
+from lookup_base.errors import FieldError
+from lookup_cli.constraints.structure import MAX_STRUCTURE_BYTES, Grammar, Schema, Structure, Tools
+from lookup_cli.engine.request import Request
+from lookup_cli.llama.settings import Sampling, whole_number
+
+Kind = TypeVar("Kind")
+
+SAMPLING_FIELDS = tuple(field.name for field in fields(Sampling))
+_FORMATS = ("response_format", "json_schema", "grammar")
+_STRUCTURE_FIELDS = (*_FORMATS, "tools", "tool_choice", "parallel_tool_calls")
+
+
+def parse_request(
+    given: Mapping[str, Any],
+    defaults: Request | None = None,
+    names: Mapping[str, str] | None = None,
+) -> Request:
+    """Return `defaults` with the given fields. None means that a field was left out.
+
+    The fields are those of `Request` and of `Sampling`, and OpenAI's for the answer's structure.
+    `names` has the front end's own name for a field, which errors then use.
+    """
+    defaults, names = defaults or Request(), names or {}
+    given = {name: value for name, value in given.items() if value is not None}
+    try:
+        own = given.keys() - {*SAMPLING_FIELDS, *_STRUCTURE_FIELDS}
+        values = {name: _READERS[name](name, given[name]) for name in sorted(own)}
+        sampling = {name: given[name] for name in given.keys() & SAMPLING_FIELDS}
+        if sampling.get("ignore_eos", False) not in (True, False):
+            raise FieldError("ignore_eos", "is not true or false")
+        values["sampling"] = values.get("sampling", defaults.sampling).overridden(**sampling)
+        values["structure"] = _structure(given, names) or defaults.structure
+        return replace(defaults, **values)
+    except FieldError as error:
+        raise FieldError(names.get(error.field, error.field), error.cause) from None
+
+
+def of_kind(name: str, value: object, kind: type[Kind]) -> Kind:
+    if not isinstance(value, kind):
+        raise FieldError(name, f"{value!r:.60} is not a {kind.__name__}")
+    return value
+
+
+def listed(given: object) -> Iterable[object]:
+    """One thing counts as a list of it."""
+    if isinstance(given, Iterable) and not isinstance(given, str | bytes):
+        return given
+    return [] if given is None else [given]
+
+
+def _text_as_bytes(_name: str, value: Any) -> Any:
+    """Token ids and messages are checked when the request is tokenized."""
+    return value.encode(errors="replace") if isinstance(value, str) else value
+
+
+def _logit_bias(name: str, value: object) -> dict[int, float]:
+    biases = {str(token): bias for token, bias in of_kind(name, value, dict).items()}
+    if not all(token.isdecimal() and len(token) < 10 for token in biases):
+        raise FieldError(name, "has a key that is no token id")
+    if not all(type(bias) in (int, float) and abs(bias) <= 100 for bias in biases.values()):
+        raise FieldError(name, "has a bias that is not a number from -100 to 100")
+    return {int(token): bias for token, bias in biases.items()}
+
+
+_READERS: dict[str, Callable[[str, Any], Any]] = {
+    **dict.fromkeys(("prompt", "suffix", "prediction"), _text_as_bytes),
+    **dict.fromkeys(("max_tokens", "reasoning_budget", "num_logprobs", "priority"), whole_number),
+    **dict.fromkeys(("reasoning", "cache_salt"), lambda name, value: of_kind(name, value, str)),
+    "cache_prompt": lambda name, value: of_kind(name, value, bool),
+    "template_kwargs": lambda name, value: of_kind(name, value, dict),
+    "sampling": lambda name, value: of_kind(name, value, Sampling),
+    "stop": lambda name, value: [of_kind(name, text, str) for text in listed(value)],
+    "logit_bias": _logit_bias,
+}
+
+
+def _structure(given: Mapping[str, Any], names: Mapping[str, str]) -> Structure | None:
+    """Tools can go with a schema, which then holds for an answer without calls."""
+    for field in given.keys() & {*_FORMATS, "tools"}:
+        if len(json.dumps(given[field], default=str, skipkeys=True)) > MAX_STRUCTURE_BYTES:
+            raise FieldError(field, f"is past the limit of {MAX_STRUCTURE_BYTES:,} bytes")
+    found = (_format(f, given[f], names.get(f, f)) for f in _FORMATS if f in given)
+    forms = [form for form in found if form]
+    if len(forms) > 1:
+        raise FieldError(forms[1].where, f"cannot go with {forms[0].where}; give one")
+    form = forms[0] if forms else None
+    if (tools := _tools(given, names.get("tools", "tools"))) is None:
+        return form
+    if isinstance(form, Grammar):
+        raise FieldError("grammar", f"cannot go with {tools.where}; give one")
+    return replace(tools, otherwise=form) if tools.may_call else form or tools
+
+
+def _format(field: str, value: Any, where: str) -> Grammar | Schema | None:
+    if field == "grammar":
+        return Grammar(of_kind(field, value, str), where)
+    if field == "json_schema":
+        return Schema.parse(value, where)
+    kind, named = of_kind(field, value, dict).get("type"), value.get("json_schema", value)
+    schema = named.get("schema") if isinstance(named, dict) else None
+    if kind == "json_object":
+        return Schema({"type": "object"} if schema is None else schema, where)
+    if kind == "json_schema" and schema is not None:
+        return Schema(schema, where)
+    if kind == "text":
+        return None
+    raise FieldError(field, "needs the type text, json_object, or json_schema with its schema")
+
+
+def _tools(given: Mapping[str, Any], where: str) -> Tools | None:
+    choice, allowed = _tool_choice(given.get("tool_choice", "auto"))
+    if "tools" not in given:
+        if choice not in ("auto", "none"):
+            raise FieldError("tool_choice", "asks for a call, but there are no tools")
+        return None
+    tools = Tools.parse(given["tools"], choice, where)
+    if allowed is not None:
+        functions = tuple(function for function in tools.functions if function["name"] in allowed)
+        if len(functions) < len(allowed) or (tools.must_call and not functions):
+            raise FieldError("tool_choice", "allows a function that is not among the tools")
+        tools = replace(tools, functions=functions, may_call=bool(functions))
+    is_parallel = of_kind("parallel_tool_calls", given.get("parallel_tool_calls", True), bool)
+    return replace(tools, is_single=not is_parallel)
+
+
+def _tool_choice(given: object) -> tuple[str, set[str] | None]:
+    """Return auto, none, required or a tool's name, and the names of the allowed tools, if any."""
+    match given:
+        case str(choice):
+            return choice, None
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(allowed)}}:
+            return mode, {_tool_choice(tool)[0] for tool in allowed}
+        case {"function": {"name": str(name)}} | {"name": str(name)}:
+            return name, None
+        case {"type": "auto" | "none" | "required" | "any" as mode}:  # Anthropic's form.
+            return "required" if mode == "any" else mode, None
+    raise FieldError("tool_choice", "is not auto, none, required or a function")

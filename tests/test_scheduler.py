@@ -1,0 +1,92 @@
+"""Who waits for whom, counted in steps and tokens."""
+
+import numpy as np
+import pytest
+from kernel_rig import needs_kernels
+from stepping import greedy, letters, started, stepping
+from tiny_models import write_model
+
+from lookup_cli.drafting.settings import PLAIN
+from lookup_cli.engine.draft_files import DraftFiles
+from lookup_cli.engine.events import Progress, Token
+from lookup_cli.engine.loaded_model import LoadedModel
+from lookup_cli.engine.session import Session
+from lookup_cli.llama.settings import Engine
+
+pytestmark = needs_kernels
+
+
+def session_with(ctx_size):
+    model = LoadedModel(write_model("a.gguf", "llama"), Engine(ctx_size=ctx_size, threads=1))
+    return Session(model, PLAIN, DraftFiles())
+
+
+@pytest.fixture
+def session():
+    return session_with(8192)
+
+
+def test_a_short_request_goes_ahead_of_a_long_prompt(session):
+    with stepping(session.model) as stepper:
+        long = started(session, greedy(letters(6000, 0), 2))
+        stepper.run(2)
+        short, before = started(session, greedy(letters(30, 1), 16)), len(stepper.batches)
+        assert stepper.until_done(short) == 1 + 16
+        assert 30 + 16 < sum(map(sum, stepper.batches[before:])) < 6000 / 10
+        assert {len(batch) for batch in stepper.batches[before:]} == {2}
+        stepper.until_done(long)
+    done = [event.num_done for event in long.poll() if isinstance(event, Progress)]
+    assert done == sorted(done) and (done[0], done[-1]) == (0, 6000)
+
+
+def test_an_answer_gets_a_token_in_every_step_beside_prompts(session):
+    with stepping(session.model) as stepper:
+        answering = started(session, greedy(letters(3, 0), 500))
+        prompts = [started(session, greedy(letters(900, seed), 1)) for seed in (1, 2, 3)]
+        num_steps = stepper.until_done(*prompts)
+        assert sum(isinstance(event, Token) for event in answering.poll()) == num_steps
+        answering.abort()
+    assert max(map(len, stepper.batches)) == 4
+    assert max(map(sum, stepper.batches)) <= 64 + 3
+
+
+def test_shorter_prompts_cannot_starve_a_long_one(session):
+    with stepping(session.model) as stepper:
+        long, others = started(session, greedy(letters(700, 0), 1)), []
+        for seed in range(1, 60):
+            others = [other for other in others if not other.is_done]
+            others += [started(session, greedy(letters(200, seed), 1))] if len(others) < 5 else []
+            stepper.run()
+        assert long.is_done
+
+
+def test_a_request_waits_only_for_the_prefix_that_it_reuses(session):
+    prompt = letters(6000, 0)
+    with stepping(session.model) as stepper:
+        long = started(session, greedy(prompt, 1))
+        sharing = started(session, greedy(np.append(prompt[:700], letters(20, 1)), 1))
+        stepper.until_done(sharing)
+        assert sum(map(sum, stepper.batches)) < 1500
+        long.abort()
+    assert sharing.finish().n_evaluated <= 20
+
+
+def test_small_requests_pass_one_that_waits_for_cells_but_not_for_ever():
+    session = session_with(1024)
+    with stepping(session.model) as stepper:
+        running = started(session, greedy(letters(500, 0), 400))
+        large = started(session, greedy(letters(600, 1), 1))
+        passed = 0
+        while not running.is_done:
+            stepper.until_done(started(session, greedy(letters(20, 2 + passed), 1)))
+            passed += 1
+        stepper.until_done(large)
+    assert passed == 16 + 1
+
+
+def test_a_lower_priority_number_goes_first(session):
+    session.model.scheduler.parallel = 1
+    with stepping(session.model) as stepper:
+        late, early = (started(session, greedy(letters(9, n), 5, priority=-n)) for n in (0, 1))
+        stepper.until_done(early)
+        assert late.poll() == []
