@@ -30,7 +30,7 @@ KINDS = ("conversation", "translation", "summarization", "qa", "math_reasoning",
 PER_KIND = 8
 MAX_TOKENS = 128
 # Plain steps by a step's tokens, with AVX-512 VNNI and memory of 28 GB/s. Past 16, in proportion.
-USUAL_COSTS = {1: 1.0, 2: 1.01, 4: 1.05, 8: 1.28, 16: 2.30, 64: 9.2}
+REFERENCE_COSTS = {1: 1.0, 2: 1.01, 4: 1.05, 8: 1.28, 16: 2.30, 64: 9.2}
 FIXED = [
     Speculation(spec_type=name, draft_n_max=length)
     for name, length in itertools.product(
@@ -79,7 +79,7 @@ def run_trial(
     answers = {}
     for choice in [choices[0], PLAIN, *choices[1:]][:: -1 if number % 2 else 1]:
         if draft_runner := model.draft_model(choice):
-            draft_runner.forget()  # Or it would not have to read the prompt.
+            draft_runner.forget()  # Or it would not have to prefill the prompt.
         answers[choice] = (
             Session(model, choice, DraftFiles()).generate(replace(request, prompt=prompt)).finish()
         )
@@ -90,9 +90,9 @@ def speedup(plain: Answer, answer: Answer) -> float:
     return answer.tokens_per_second / plain.tokens_per_second
 
 
-def at_usual_costs(plain: Answer, answer: Answer) -> float:
+def at_reference_costs(plain: Answer, answer: Answer) -> float:
     sent = answer.figures.steps_by_sent
-    costs = np.interp(np.add(list(sent), 1), list(USUAL_COSTS), list(USUAL_COSTS.values()))
+    costs = np.interp(np.add(list(sent), 1), list(REFERENCE_COSTS), list(REFERENCE_COSTS.values()))
     own = answer.figures.draft_seconds * plain.tokens_per_second
     return float(len(answer.tokens) / (costs @ list(sent.values()) + own))
 
@@ -105,7 +105,7 @@ def cells(model: LoadedModel, trials: list[Trial]) -> list[object]:
     num_same = sum(all(a.tokens == t.plain.tokens for a in t.drafted) for t in trials)
     return [
         *(spread([speedup(*pair) for pair in column]) for column in columns),
-        "; ".join(f"{statistics.median(at_usual_costs(*p) for p in c):.2f}" for c in columns),
+        "; ".join(f"{statistics.median(at_reference_costs(*p) for p in c):.2f}" for c in columns),
         best_fixed(model, straight),
         f"{own:.1%}",
         f"{statistics.median(errors):+.0%} ({min(errors):+.0%} to {max(errors):+.0%})",
@@ -140,7 +140,7 @@ def main() -> None:
             trials.append(run_trial(model, prompt, request, list(choices.values()), number))
         return [name, *cells(model, trials)]
 
-    rest = ["at the usual costs", "best fixed length", "own time", "estimate", "identical", "loop"]
+    rest = ["at reference costs", "best fixed length", "own time", "estimate", "identical", "loop"]
     print_markdown(["prompts", *choices, *rest], map(row, options.sets))
     seconds = model.cost_curve().seconds(400)
     costs = ", ".join(f"{seconds[size - 1] / seconds[0]:.2f}" for size in (2, 4, 8, 16))

@@ -16,7 +16,7 @@ TURN_BYTES = 2000
 
 
 def jobs(model: Path, corpus: Path, folder: Path) -> dict[str, tuple[Job, int]]:
-    """Return each job, which takes a size, with its usual size."""
+    """Return each job, which takes a size, with its base size."""
     text, log, output = folder / "text", folder / "log.jsonl", folder / "out.lkc"
 
     def create(megabytes: int) -> Run:
@@ -53,13 +53,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for name, (job, size) in jobs(options.model, options.corpus, Path(folder)).items():
             _compiling, *runs = (job(times * size) for times in (0, 0, 1, 10))
-            tiny, usual, large = (run.seconds for run in runs)
+            tiny, base, large = (run.seconds for run in runs)
             rows.append(
                 [
                     name,
                     f"{size:,} and {10 * size:,}",
-                    f"{usual - tiny:.1f} and {large - tiny:.1f}",
-                    f"{(large - tiny) / (usual - tiny):.1f}×",
+                    f"{base - tiny:.1f} and {large - tiny:.1f}",
+                    f"{(large - tiny) / (base - tiny):.1f}×",
                     " and ".join(f"{run.peak_mb:.0f}" for run in runs[1:]),
                 ]
             )

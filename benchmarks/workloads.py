@@ -62,15 +62,15 @@ def speedups(
 def calibration_gap(knowledge: Knowledge, requests: list[Recording]) -> float:
     """Return the largest gap, in points, between a tenth's predicted and real hit rates."""
     drafter = AutoDrafter(Speculation(), knowledge)
-    chances, hits = [], []
+    probs, hits = [], []
     for prompt, completion in requests:
         drafter.sync(prompt)
         for index, token in enumerate(completion):
             drafter.commit(completion[index : index + 1], None)
-            chances += drafter.position.chances[: drafter.num_candidates].tolist()
+            probs += drafter.position.probs[: drafter.num_candidates].tolist()
             hits += (drafter.position.tokens[: drafter.num_candidates] == token).tolist()
-    tenths = np.minimum(np.multiply(chances, 10).astype(int), 9)
-    sizes, gaps = np.bincount(tenths), np.bincount(tenths, np.subtract(chances, hits))
+    tenths = np.minimum(np.multiply(probs, 10).astype(int), 9)
+    sizes, gaps = np.bincount(tenths), np.bincount(tenths, np.subtract(probs, hits))
     return 100 * max(
         abs(gap / size) for gap, size in zip(gaps, sizes, strict=True) if size >= MIN_SAMPLES
     )

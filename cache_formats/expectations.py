@@ -12,7 +12,7 @@ Expected = NDArray[Any]
 
 ANY = -1  # In `after`: a place whose token does not matter.
 MAX_EXPECTED = 1 << 16
-RECORD = np.dtype([("after", "<i4", 3), ("tokens", "<i4", 4), ("chances", "<f4", 4)])
+RECORD = np.dtype([("after", "<i4", 3), ("tokens", "<i4", 4), ("probs", "<f4", 4)])
 _SECTION = "expected"
 
 
@@ -36,7 +36,7 @@ def write_expected(writer: ContainerWriter, expected: Expected) -> None:
 def read_expected(container: Container) -> Expected:
     container.verify([_SECTION])
     expected = container.array(_SECTION, RECORD)[-MAX_EXPECTED:].copy()
-    bounds = {"after": (ANY, MAX_TOKEN), "tokens": (0, MAX_TOKEN), "chances": (0, 2)}
+    bounds = {"after": (ANY, MAX_TOKEN), "tokens": (0, MAX_TOKEN), "probs": (0, 2)}
     for name, (least, most) in bounds.items():
         if not np.all((least <= expected[name]) & (expected[name] <= most)):
             raise container.damaged("what it expects is out of range")

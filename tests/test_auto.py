@@ -137,13 +137,13 @@ def test_logits_are_recycled():
     assert Source(draft.source[draft.edges()[ROOT, 77]]) == Source.LOGITS
 
 
-def test_a_napping_drafter_wakes_for_a_copy():
+def test_backoff_ends_for_a_copy():
     steep = replace(CPU, cost=np.append(1, linear_cost(0.2) + 1.3), plain_seconds=0.01)
     requests = [(TEXT, [*range(6000, 6050), *TEXT[100:]])]
-    napping, awake = (
+    with_backoff, without = (
         replayed(requests, limits=limits) for limits in (steep, replace(steep, plain_seconds=0))
     )
-    assert napping.num_steps <= awake.num_steps + 4 < 90  # It wakes when four tokens recur.
+    assert with_backoff.num_steps <= without.num_steps + 4 < 90  # Four recurring tokens end it.
 
 
 def test_history_and_weights_last_and_merge(lookup):

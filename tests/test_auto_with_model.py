@@ -53,7 +53,7 @@ def test_its_guesses_and_the_ngrams_share_steps(helped, model_path, tokenizer):
     assert figures.tokens_per_step > 4
 
 
-def test_a_long_prompt_is_read_only_if_that_is_repaid(helped):
+def test_a_long_prompt_is_prefilled_only_if_that_is_repaid(helped):
     prompt = np.random.default_rng(0).integers(3, 250, 400, np.int32)
     assert helped((0.001, 0.002), prompt)[1] > 400
     assert helped((0.001, 0.002), prompt, max_tokens=3)[1] == 0

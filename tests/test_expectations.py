@@ -45,7 +45,7 @@ def test_a_table_comes_back_as_it_was_and_is_not_saved_twice():
     endings, tokens = (rng.integers(30, size=(500, width), dtype=np.int32) for width in (3, 4))
     recycling.remember(table, endings, tokens, rng.random((500, 4), np.float32))
     restored = recycling.new_expectations(recycling.written(table))
-    for name in ("key", "tokens", "chances"):
+    for name in ("key", "tokens", "probs"):
         assert np.array_equal(restored[name], table[name])
     assert len(recycling.written(table)) > 500
     assert len(recycling.written(restored)) == 0

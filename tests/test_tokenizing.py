@@ -11,7 +11,7 @@ from vocabularies import NAMES
 from lookup_base.errors import InputError
 from lookup_cli.corpus.cuts import recut
 from lookup_cli.corpus.documents import Passage
-from lookup_cli.corpus.joints import find_joints
+from lookup_cli.corpus.split_points import find_split_points
 from lookup_cli.corpus.tokenizing import PassageTokenizer
 from lookup_cli.llama.native import llama
 from lookup_cli.llama.tokenizer import MAX_RUN_BYTES, Tokenizer
@@ -70,7 +70,7 @@ def in_passages(tokenizer, text, size, memory):
 def test_tokens_equal_those_of_the_whole_text(vocabulary_path, name):
     tokenizer = Tokenizer.open(vocabulary_path(name))
     text = mixed_text(tokenizer)
-    assert (find_joints(tokenizer) is None) == (name == "bert-bge")
+    assert (find_split_points(tokenizer) is None) == (name == "bert-bge")
     expected = whole(tokenizer, text)
     assert in_passages(tokenizer, text, 5003, 1 << 24) == expected
     assert in_passages(tokenizer, text, 140_000, 1 << 16) == expected

@@ -28,8 +28,8 @@ def _gradient(
         size, truth = np.int64(sample["size"]), np.int32(sample["truth"])
         predict(weights, position, size, np.int32(0))
         correct(weights, position, size, np.int32(0), truth, changes, (1.0, 0.0))
-        chance = position.chances[truth] if truth >= 0 else 1 - position.chances[:size].sum()
-        loss -= np.log(max(chance, 1e-6))
+        prob = position.probs[truth] if truth >= 0 else 1 - position.probs[:size].sum()
+        loss -= np.log(max(prob, 1e-6))
     return loss
 
 

@@ -58,10 +58,10 @@ class Recorder(AutoDrafter):
         super().__init__(Speculation(), replace(knowledge, common=lambda: common))
         self._recording = harvest
 
-    def _note_prices(self, limits: Limits) -> None:
-        """Never nap: each position is wanted, with all its logits."""
-        super()._note_prices(limits)
-        self._may_nap = False
+    def _update_costs(self, limits: Limits) -> None:
+        """Never back off: training needs every position, with all its logits."""
+        super()._update_costs(limits)
+        self._may_back_off = False
 
     def learn(self, tokens: Tokens) -> None:
         samples, share, rng, _ = self._recording

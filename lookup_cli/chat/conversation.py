@@ -16,7 +16,7 @@ from lookup_cli.drafting.interfaces import common_prefix
 _ANSWER_ROOM = 512  # Kept free for an answer without a limit.
 
 
-class _Spelled(NamedTuple):
+class _Encoded(NamedTuple):
     text: str
     tokens: Tokens
 
@@ -44,11 +44,11 @@ class Conversation:
         )
         # A model's own tokens are not always those that its text would be given. So the
         # last prompt and answer are kept as they were, or the KV cache would be lost.
-        self._spelled: list[_Spelled] = []
+        self._encoded: list[_Encoded] = []
         self._first_seen = 0  # Earlier messages have left the context, but not the transcript.
 
     def replace(self, messages: Sequence[Message]) -> None:
-        self.messages, self._spelled, self._first_seen = list(messages), [], 0
+        self.messages, self._encoded, self._first_seen = list(messages), [], 0
 
     def reset(self) -> None:
         self.replace(self.system)
@@ -56,7 +56,7 @@ class Conversation:
     def set_system(self, text: str | None) -> None:
         new = [] if text is None else [{"role": "system", "content": text}]
         self._first_seen = max(0, self._first_seen + len(new) - len(self.system))
-        self.messages[: len(self.system)], self._spelled = new, []
+        self.messages[: len(self.system)], self._encoded = new, []
 
     def take_back(self) -> str | None:
         """Remove the last question and its answer, and return the question."""
@@ -74,18 +74,18 @@ class Conversation:
         question = {"role": "user", "content": text}
         seen = self.messages[max(self._first_seen, len(self.system)) :]
         messages = [*self.system, *seen, question]
-        spelled, size = self._spell(messages), self._reserve(0)
+        encoded, size = self._encode(messages), self._reserve(0)
         room = min(max_tokens if max_tokens >= 0 else _ANSWER_ROOM, size // 4)
-        num_dropped, is_known = 0, not self._spelled and len(self.messages) > len(self.system)
-        if len(spelled.tokens) + room > size:
+        num_dropped, is_known = 0, not self._encoded and len(self.messages) > len(self.system)
+        if len(encoded.tokens) + room > size:
             # Down to half, since each drop means evaluating all that is left again.
             messages, num_dropped = self._latest(messages, size // 2)
-            spelled = self._spell(messages)
+            encoded = self._encode(messages)
         # After a drop or a /load, all but the question has been learned, though its place is new.
         unasked = [*messages[:-1], {"role": "user", "content": ""}]
         is_known = is_known or num_dropped > 0
-        num_known = common_prefix(spelled.tokens, self._spell(unasked).tokens) if is_known else 0
-        self._reserve(len(spelled.tokens))
+        num_known = common_prefix(encoded.tokens, self._encode(unasked).tokens) if is_known else 0
+        self._reserve(len(encoded.tokens))
         if num_dropped:
             turns = "turn" if num_dropped == 1 else f"{num_dropped} turns"
             logging.getLogger("lookup").warning(
@@ -93,8 +93,8 @@ class Conversation:
             )
         self.messages.append(question)
         self._first_seen = len(self.messages) - len(messages) + len(self.system)
-        self._spelled = [spelled]
-        return Turn(spelled.tokens, num_known)
+        self._encoded = [encoded]
+        return Turn(encoded.tokens, num_known)
 
     def add_answer(self, parts: Parts, text: str, tokens: Sequence[int]) -> None:
         """`text` is raw, and `tokens` are the model's own, without an end token."""
@@ -103,9 +103,9 @@ class Conversation:
         message |= {"tool_calls": parts.calls_as_json()} if parts.calls else {}
         self.messages.append(message)
         if self._template.tokenizer.decode(tokens) == text:
-            prompt = self._spelled[0]
+            prompt = self._encoded[0]
             joined = np.concatenate([prompt.tokens, np.array(tokens, np.int32)])
-            self._spelled.append(_Spelled(prompt.text + text, joined))
+            self._encoded.append(_Encoded(prompt.text + text, joined))
 
     @property
     def system(self) -> list[Message]:
@@ -113,16 +113,16 @@ class Conversation:
             message for message in self.messages[:1] if message["role"] in ("system", "developer")
         ]
 
-    def _spell(self, messages: Sequence[Message]) -> _Spelled:
+    def _encode(self, messages: Sequence[Message]) -> _Encoded:
         template = self._template
         text = template.render(messages, self._tools, options=self._options)
-        for known in reversed(self._spelled):
+        for known in reversed(self._encoded):
             rest = text[len(known.text) :]
             if text.startswith(known.text) and (not rest or template.can_resume(rest)):
-                return _Spelled(
+                return _Encoded(
                     text, np.concatenate([known.tokens, template.tokenize(rest, opens=False)])
                 )
-        return _Spelled(text, template.tokenize(text))
+        return _Encoded(text, template.tokenize(text))
 
     def _latest(self, messages: list[Message], max_tokens: int) -> tuple[list[Message], int]:
         """Return the latest turns that fit, or the last alone, and how many are left out."""
@@ -130,7 +130,7 @@ class Conversation:
         low, high = 0, len(starts) - 1
         while low < high:
             middle = (low + high) // 2
-            if len(self._spell(self.system + messages[starts[middle] :]).tokens) > max_tokens:
+            if len(self._encode(self.system + messages[starts[middle] :]).tokens) > max_tokens:
                 low = middle + 1
             else:
                 high = middle

@@ -14,7 +14,7 @@ import numpy as np
 
 from cache_formats.tables import Tokens
 from lookup_base.errors import InputError
-from lookup_cli.chat.habits import Habits, complete_tools
+from lookup_cli.chat.capabilities import TemplateCapabilities, complete_tools
 from lookup_cli.chat.jinja import Jinja, TemplateSource
 from lookup_cli.chat.messages import Message
 from lookup_cli.chat.syntaxes import HERMES, Syntax
@@ -42,7 +42,7 @@ class ChatTemplate:
         }
         spellings = sorted(self._controls, key=len, reverse=True)
         self._control_pattern = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
-        self._habits = Habits(self._render, thinking_in(source.text))
+        self._capabilities = TemplateCapabilities(self._render, thinking_in(source.text))
         self._mark, self._cut = secrets.token_hex(8), secrets.token_hex(8)
         # Tags such as <think> are found even in plain text, unless it is tokenized in two parts.
         tags = (tokenizer.decode([token]) for token in tokenizer.special_tokens)
@@ -56,12 +56,12 @@ class ChatTemplate:
     @functools.cached_property
     def syntax(self) -> Syntax:
         """How a live answer calls tools."""
-        if not (self._habits.syntax or self._teaches_hermes):
+        if not (self._capabilities.syntax or self._teaches_hermes):
             logging.getLogger("lookup").warning(
                 "The chat template has no syntax for tool calls that lookup knows, "
                 "so the model is told to use Hermes's."
             )
-        return self._habits.syntax or HERMES
+        return self._capabilities.syntax or HERMES
 
     def encode(
         self,
@@ -86,10 +86,10 @@ class ChatTemplate:
 
         A live answer calls tools in a syntax that we know. A logged one may have used any.
         """
-        habits, tools = self._habits, complete_tools(tools or ())
-        is_known = bool(tools) and (is_logged or habits.syntax or self._teaches_hermes)
+        capabilities, tools = self._capabilities, complete_tools(tools or ())
+        is_known = bool(tools) and (is_logged or capabilities.syntax or self._teaches_hermes)
         example = f"{self._cut}{self._mark}"  # Stands in for our own text, which keeps its tags.
-        if tools and not (is_known and habits.shows_tools):
+        if tools and not (is_known and capabilities.supports_tools):
             has_system = bool(messages) and messages[0]["role"] in ("system", "developer")
             parts = [
                 *(message["content"] for message in messages[:has_system]),
@@ -101,10 +101,14 @@ class ChatTemplate:
             {**message, "content": self._tag_start.sub(f"<{self._cut}", message["content"])}
             if message.get("role") != "assistant" and isinstance(message.get("content"), str)
             else message
-            for message in habits.adapted(messages)
+            for message in capabilities.adapted(messages)
         ]
         text = self._render(*map(self._defused, (messages, tools or None, options)))
-        return text.replace(example, (habits.syntax or HERMES).example) if example in text else text
+        return (
+            text.replace(example, (capabilities.syntax or HERMES).example)
+            if example in text
+            else text
+        )
 
     def surely_exceeds(self, text: str, num_tokens: int) -> bool:
         """Whether a rendered prompt is so long that it is not worth tokenizing."""

@@ -219,8 +219,8 @@ class DraftingOptions(_AllOptions):
             for field in fields(DraftModelOptions)
             if field.name in given
         }
-        usual = [*NGRAM_METHODS, *["draft-model"] * bool(self.draft_model or self.draft_repo)]
-        names = self._types() or usual
+        defaults = [*NGRAM_METHODS, *["draft-model"] * bool(self.draft_model or self.draft_repo)]
+        names = self._types() or defaults
         chosen = {name: Speculation(**{**given, "spec_type": name}) for name in names}
         for number, argument in enumerate(self.configs or (), 1):
             config = self._config(argument)

@@ -9,7 +9,7 @@ from lookup_base.jit import inline, kernel
 from lookup_cli.corpus.encoder import Encoder, encode_after
 
 Bytes = NDArray[np.uint8]
-Joints = NDArray[np.bool_]  # joints[x, y]: whether text may be cut between the bytes x and y.
+SplitPoints = NDArray[np.bool_]  # joints[x, y]: whether text may be cut between the bytes x and y.
 Integers = NDArray[np.int64]
 
 # New pieces go to the tokenizer in one text, with this between them. No piece can hold it,
@@ -23,8 +23,8 @@ _TEXT, _TOKENS = 0, 1
 class PieceMemo:
     """Remembers pieces in about `memory` bytes, and starts afresh when that is full."""
 
-    def __init__(self, encoder: Encoder, joints: Joints, memory: int) -> None:
-        self._encoder, self._joints = encoder, joints
+    def __init__(self, encoder: Encoder, split_points: SplitPoints, memory: int) -> None:
+        self._encoder, self._split_points = encoder, split_points
         self._separator = encode_after(encoder, LEAD, SEPARATOR)
         capacity = min(max(memory // _BYTES_PER_PIECE, 16), 1 << 23)
         self._slots = np.zeros(1 << 10, np.int64)  # A piece's hash above its number, from 1.
@@ -41,14 +41,23 @@ class PieceMemo:
         while position < len(text):
             start, known = position, self._size
             position, count, self._size = _look_up(
-                codes, start, self._joints, self._slots, self._ends, self._text, known, numbers
+                codes,
+                start,
+                self._split_points,
+                self._slots,
+                self._ends,
+                self._text,
+                known,
+                numbers,
             )
             if position > start and self._learn(known):
                 parts.append(np.empty(_expanded_size(numbers[:count], self._ends), np.int32))
                 _expand(numbers[:count], self._ends, self._tokens, parts[-1])
             elif position > start or not known:
                 # These pieces do not fit even an empty memo, or could not be told apart.
-                position = position if position > start else _piece_end(codes, start, self._joints)
+                position = (
+                    position if position > start else _piece_end(codes, start, self._split_points)
+                )
                 parts.append(encode_after(self._encoder, LEAD, text[start:position]))
                 self._forget()
             elif 2 * self._size >= len(self._slots):
@@ -76,24 +85,24 @@ class PieceMemo:
         self._size = 0
 
 
-def outer_joints(text: bytes, joints: Joints) -> tuple[int, int]:
+def outer_split_points(text: bytes, split_points: SplitPoints) -> tuple[int, int]:
     """Return the first and the last joint, or the text's end twice if it has none."""
-    return _outer_joints(np.frombuffer(text, np.uint8), joints)
+    return _outer_split_points(np.frombuffer(text, np.uint8), split_points)
 
 
 @kernel
-def _piece_end(codes: Bytes, start: int, joints: Joints) -> int:
+def _piece_end(codes: Bytes, start: int, split_points: SplitPoints) -> int:
     end = start + 1
-    while end < len(codes) and not joints[codes[end - 1], codes[end]]:
+    while end < len(codes) and not split_points[codes[end - 1], codes[end]]:
         end += 1
     return end
 
 
 @kernel
-def _outer_joints(codes: Bytes, joints: Joints) -> tuple[int, int]:
-    first = min(_piece_end(codes, 0, joints), len(codes))
+def _outer_split_points(codes: Bytes, split_points: SplitPoints) -> tuple[int, int]:
+    first = min(_piece_end(codes, 0, split_points), len(codes))
     last = max(first, len(codes) - 1)
-    while last > first and not joints[codes[last - 1], codes[last]]:
+    while last > first and not split_points[codes[last - 1], codes[last]]:
         last -= 1
     return first, last
 
@@ -112,7 +121,7 @@ def _is_piece(codes: Bytes, start: int, end: int, text: Bytes, at: int, stop: in
 def _look_up(
     codes: Bytes,
     start: int,
-    joints: Joints,
+    split_points: SplitPoints,
     slots: Integers,
     ends: Tokens,
     text: Bytes,
@@ -129,7 +138,7 @@ def _look_up(
         digest, end = extend_hash(0, previous), start + 1
         while end < len(codes):
             code = codes[np.uint64(end)]
-            if joints[previous, code]:
+            if split_points[previous, code]:
                 break
             digest, previous, end = extend_hash(digest, code), code, end + 1
         digest = digest >> 33 & 0x7FFFFFFF

@@ -13,8 +13,8 @@ from cache_formats.tables import Tokens
 from lookup_base.errors import InputError
 from lookup_cli.corpus.documents import Passage
 from lookup_cli.corpus.encoder import Encoder, encode_after
-from lookup_cli.corpus.joints import find_joints
-from lookup_cli.corpus.piece_memo import LEAD, Joints, PieceMemo, outer_joints
+from lookup_cli.corpus.piece_memo import LEAD, PieceMemo, SplitPoints, outer_split_points
+from lookup_cli.corpus.split_points import find_split_points
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -30,7 +30,7 @@ class PassageTokenizer:
         self._encoder = encoder
         self._memo_bytes = memo_bytes  # For each thread.
         self._bytes_seen = 0
-        self._joints: list[Joints | None] = []
+        self._split_points: list[SplitPoints | None] = []
         self._lock = threading.Lock()
         self._local = threading.local()
 
@@ -47,28 +47,28 @@ class PassageTokenizer:
         return np.concatenate([*opening, *parts, *closing])
 
     def _encode(self, encoder: Encoder, lead: bytes, text: bytes) -> list[Tokens]:
-        joints = self._find_joints(encoder, len(text))
-        first, last = (0, 0) if joints is None else outer_joints(text, joints)
-        if joints is None or last - first < 64:
+        split_points = self._find_split_points(encoder, len(text))
+        first, last = (0, 0) if split_points is None else outer_split_points(text, split_points)
+        if split_points is None or last - first < 64:
             return [encode_after(encoder, lead, text)]
         if not hasattr(self._local, "memo"):
-            self._local.memo = PieceMemo(encoder, joints, self._memo_bytes)
+            self._local.memo = PieceMemo(encoder, split_points, self._memo_bytes)
         return [
             encode_after(encoder, lead, text[:first]),
             self._local.memo.encode(text[first:last]),
             encode_after(encoder, LEAD, text[last:]),
         ]
 
-    def _find_joints(self, encoder: Encoder, size: int) -> Joints | None:
+    def _find_split_points(self, encoder: Encoder, size: int) -> SplitPoints | None:
         with self._lock:
             self._bytes_seen += size
-            if self._bytes_seen > _PLAIN_BYTES and not self._joints:
-                self._joints.append(find_joints(encoder))
-                if self._joints[0] is None:
+            if self._bytes_seen > _PLAIN_BYTES and not self._split_points:
+                self._split_points.append(find_split_points(encoder))
+                if self._split_points[0] is None:
                     logging.getLogger("lookup").info(
                         "This tokenizer can merge across words, so every word is tokenized anew."
                     )
-            return self._joints[0] if self._joints else None
+            return self._split_points[0] if self._split_points else None
 
 
 def in_order(

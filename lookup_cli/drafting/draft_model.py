@@ -12,7 +12,7 @@ _DEFAULT_P_MIN = 0.75
 
 
 class Guess(NamedTuple):
-    chance: float  # Of the whole path, by the draft model.
+    prob: float  # Of the whole path, by the draft model.
     token: int
     parent: int  # Its number among the guesses, or ROOT.
 
@@ -55,17 +55,17 @@ class DraftModelDrafter:
         for level in range(1, depth + 1):
             logits = exploring.evaluate(grown)
             first = len(guesses)
-            tokens, chances = logits.top([node_of[parent] for parent in frontier], top_k)
+            tokens, probs = logits.top([node_of[parent] for parent in frontier], top_k)
             for parent, children, own in zip(
-                frontier, tokens.tolist(), chances.tolist(), strict=True
+                frontier, tokens.tolist(), probs.tolist(), strict=True
             ):
-                above = 1.0 if parent == ROOT else guesses[parent].chance
+                above = 1.0 if parent == ROOT else guesses[parent].prob
                 guesses += [
-                    Guess(above * chance, token, parent)
-                    for token, chance in zip(children, own, strict=True)
-                    if chance > 0 and chance >= self._p_min and token < self.model.shared_size
+                    Guess(above * prob, token, parent)
+                    for token, prob in zip(children, own, strict=True)
+                    if prob > 0 and prob >= self._p_min and token < self.model.shared_size
                 ]
-            frontier = sorted(range(first, len(guesses)), key=lambda n: -guesses[n].chance)[:top_k]
+            frontier = sorted(range(first, len(guesses)), key=lambda n: -guesses[n].prob)[:top_k]
             if not frontier or level == depth or grown.size + len(frontier) > room.max_nodes:
                 break
             for number in frontier:
@@ -77,7 +77,7 @@ class DraftModelDrafter:
         """Draft the likeliest guesses, the trunk first. No child is likelier than its parent."""
         children: dict[int, list[int]] = {ROOT: []}
         num_branches = 1
-        for number in sorted(range(len(guesses)), key=lambda n: -guesses[n].chance):
+        for number in sorted(range(len(guesses)), key=lambda n: -guesses[n].prob):
             siblings = children.get(guesses[number].parent)
             if (
                 siblings is not None

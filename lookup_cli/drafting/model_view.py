@@ -14,21 +14,21 @@ class ModelView:
     def __init__(self, model: DraftModel) -> None:
         self._model = model
         self._tokens: Tokens = NO_TOKENS
-        self._start = self._read = self._end = 0
+        self._start = self._prefilled = self._end = 0
 
     @property
     def length(self) -> int:
         return self._end - self._start
 
     @property
-    def num_unread(self) -> int:
-        return min(self._end - self._read, self._model.context_size)
+    def num_to_prefill(self) -> int:
+        return min(self._end - self._prefilled, self._model.context_size)
 
     def sync(self, tokens: Tokens) -> None:
         """A chat's next turn goes on from what has been read."""
-        self._read = common_prefix(self._tokens[: self._read], tokens[:-1])
-        if self._read <= self._start:
-            self._start = self._read = 0
+        self._prefilled = common_prefix(self._tokens[: self._prefilled], tokens[:-1])
+        if self._prefilled <= self._start:
+            self._start = self._prefilled = 0
         self._end = 0
         self.extend(tokens)
 
@@ -46,5 +46,5 @@ class ModelView:
         size = self._model.context_size
         if self.length + min(num_nodes, size // 4) >= size:
             self._start = self._end - size // 2
-        self._read = self._end
+        self._prefilled = self._end
         return self._model.after(self._tokens[self._start : self._end], states[self._start :])

@@ -6,8 +6,10 @@ import numpy as np
 
 from cache_formats.learned import History, Learned
 from cache_formats.tables import NO_TOKENS, Tokens
-from lookup_cli.drafting.auto import napping, planner, recycling
+from lookup_cli.drafting.auto import backoff, planner, recycling
+from lookup_cli.drafting.auto.draft_probs import new_draft_probs
 from lookup_cli.drafting.auto.experience import ONE_BREAK, Experience
+from lookup_cli.drafting.auto.grammar_mask import GrammarMaskBuilder
 from lookup_cli.drafting.auto.layout import (
     MAX_GUESSES,
     TRAIL_SIZE,
@@ -15,10 +17,8 @@ from lookup_cli.drafting.auto.layout import (
     new_position,
 )
 from lookup_cli.drafting.auto.network import SHAPE_NAME
-from lookup_cli.drafting.auto.opinions import new_opinions
-from lookup_cli.drafting.auto.stakes import Stakes
+from lookup_cli.drafting.auto.risk_budget import RiskBudget
 from lookup_cli.drafting.auto.token_log import extended, new_log, truncate, with_space
-from lookup_cli.drafting.auto.verdicts import Inquiry
 from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, StepLogits, common_prefix
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation
@@ -47,13 +47,13 @@ class AutoDrafter:
         self.num_candidates = 0
         self.gain = self.rate = 1.0  # The last draft's expected tokens, and those per plain step.
         self._num_unlearned = 0
-        self._is_steep = self._may_nap = self._is_napping = False
+        self._is_steep = self._may_back_off = self._is_backing_off = False
         self._max_rows = _MIN_ROWS
-        self._stakes = Stakes()
+        self._risk_budget = RiskBudget()
         self._cost = np.ones(1)
         self._tree = planner.new_tree(self._max_nodes)
-        self._opinions = new_opinions(0)
-        self._inquiry = Inquiry()
+        self._draft_probs = new_draft_probs(0)
+        self._mask_builder = GrammarMaskBuilder()
         self._draft = Draft(self._max_nodes)
         self._trail = np.zeros(TRAIL_SIZE, np.int64)
 
@@ -112,10 +112,10 @@ class AutoDrafter:
         return self._context.tokens[self._context_start : self._context.size[0]]
 
     def propose(self, limits: Limits) -> Draft:
-        self._note_prices(limits)
-        self._inquiry.clear()
-        self._is_napping = not limits.rules and self._naps()
-        if self._is_napping:
+        self._update_costs(limits)
+        self._mask_builder.clear()
+        self._is_backing_off = not limits.rules and self._should_back_off()
+        if self._is_backing_off:
             self._draft.size = 0
         else:
             self._catch_up()
@@ -126,7 +126,7 @@ class AutoDrafter:
         """`spent` plain steps have gone into this draft already."""
         self._grow(limits, spent)
         for _ in range(_MAX_REPLANS if limits.rules else 0):
-            if not (limits.rules and self._inquiry.ask(limits.rules, self._draft)):
+            if not (limits.rules and self._mask_builder.update(limits.rules, self._draft)):
                 break
             self._grow(limits, spent)
 
@@ -140,8 +140,8 @@ class AutoDrafter:
             self._max_children,
             limits.refeed_cost,
             limits.max_undone,
-            self._stakes.winnings if self._is_steep else math.inf,
-            self._stakes.min_safety,
+            self._risk_budget.balance if self._is_steep else math.inf,
+            self._risk_budget.min_break_even,
         )
         draft.size, self.gain = planner.plan(
             self._stores,
@@ -151,8 +151,8 @@ class AutoDrafter:
             self._trail,
             shape,
             cost,
-            self._opinions,
-            self._inquiry.verdicts,
+            self._draft_probs,
+            self._mask_builder.mask,
         )
         self.rate = self.gain / cost[draft.size]
         planner.write_draft(self._tree, draft.size, draft.tokens, draft.parents, draft.source)
@@ -164,8 +164,10 @@ class AutoDrafter:
         context.tokens[end : end + len(tokens)] = tokens
         self._num_unlearned += len(tokens)
         if self._draft.size:
-            self._stakes.settle(len(tokens), float(self._cost[self._draft.size] / self._cost[0]))
-        elif self._may_nap:
+            self._risk_budget.record(
+                len(tokens), float(self._cost[self._draft.size] / self._cost[0])
+            )
+        elif self._may_back_off:
             return
         self._catch_up()
         if logits is not None:
@@ -181,22 +183,22 @@ class AutoDrafter:
         if size:
             self.learn(context.tokens[context.size[0] : context.size[0] + size].copy())
 
-    def _note_prices(self, limits: Limits) -> None:
+    def _update_costs(self, limits: Limits) -> None:
         if limits.cost is not self._cost:
-            self._cost, self._is_steep = limits.cost, napping.is_steep(limits)
+            self._cost, self._is_steep = limits.cost, backoff.is_steep(limits)
             self._max_rows = max(_MIN_ROWS, int(_ROWS_PER_SECOND * limits.plain_seconds))
-            self._may_nap = self._is_steep and limits.plain_seconds < napping.SLOW_STEP_SECONDS
+            self._may_back_off = self._is_steep and limits.plain_seconds < backoff.SLOW_STEP_SECONDS
 
-    def _naps(self) -> bool:
+    def _should_back_off(self) -> bool:
         return (
-            self._may_nap
-            and self._num_unlearned < napping.MAX_NAP
-            and not napping.glance(
+            self._may_back_off
+            and self._num_unlearned < backoff.MAX_BACKOFF
+            and not backoff.should_resume(
                 self._stores.logs,
                 self._stores.stored,
                 self._trail,
                 self._num_unlearned,
-                self._stakes.min_match,
+                self._risk_budget.min_match,
             )
         )
 
@@ -217,8 +219,8 @@ class AutoDrafter:
                 rejected.append(node)
         nodes = rejected[: self._max_rows] + accepted[-self._max_rows :]
         keys = np.array([endings[node] for node in nodes], np.int32)
-        expected, chances = logits.top(nodes, recycling.NUM_EXPECTED)
-        recycling.remember(self._stores.expectations, keys, expected, chances)
+        expected, probs = logits.top(nodes, recycling.NUM_EXPECTED)
+        recycling.remember(self._stores.expectations, keys, expected, probs)
 
     def _make_room(self, num_tokens: int) -> None:
         """A draft's path is written after the context, so that needs room too."""
@@ -245,10 +247,10 @@ class AutoDrafter:
             self._trail,
             shape,
             self._cost,
-            self._opinions,
-            self._inquiry.verdicts,
+            self._draft_probs,
+            self._mask_builder.mask,
         )
         planner.write_draft(self._tree, 0, draft.tokens, draft.parents, draft.source)
         planner.learn(stores, self.weights, self.position, self._trail, nothing.ravel(), self.rates)
-        napping.glance(stores.logs, stores.stored, self._trail, 0, 1)
+        backoff.should_resume(stores.logs, stores.stored, self._trail, 0, 1)
         recycling.remember(stores.expectations, nothing, nothing, nothing.astype(np.float32))

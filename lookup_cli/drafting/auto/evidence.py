@@ -80,11 +80,11 @@ def gather(stores: Stores, position: Position, trail: Integers, end: int) -> Non
         slot, key = find_entry(stores.expectations, context, end - back, 1 if back else kind)
         entry = stores.expectations[slot]
         for place in range(NUM_EXPECTED if entry.key == key else 0):
-            if entry.chances[place] > 0 and not (back and entry.tokens[place] == context[end - 1]):
+            if entry.probs[place] > 0 and not (back and entry.tokens[place] == context[end - 1]):
                 position.evidence[_row_for(position, entry.tokens[place]), EXPECTED + kind] = (
-                    entry.chances[place]
+                    entry.probs[place]
                 )
-                position.evidence[0, EXPECTED + kind] += entry.chances[place]
+                position.evidence[0, EXPECTED + kind] += entry.probs[place]
     for cache in range(2):
         _from_stored(stores, position, cache, end)
     for index in range(NUM_LOGS):

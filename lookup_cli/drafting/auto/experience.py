@@ -7,8 +7,8 @@ import numpy as np
 from cache_formats.learned import MAX_HISTORY_TOKENS, History
 from cache_formats.tables import BREAK, Tokens
 from lookup_cli.drafting.auto import recycling
+from lookup_cli.drafting.auto.draft_model_stats import DraftModelStats
 from lookup_cli.drafting.auto.layout import MAX_CANDIDATES, WIDTH, Floats
-from lookup_cli.drafting.auto.model_record import ModelRecord
 from lookup_cli.drafting.auto.network import NUM_ROWS, SHAPE_NAME, TRAINED_ROWS
 from lookup_cli.drafting.auto.token_log import START, Log, extended, new_log
 from lookup_cli.drafting.knowledge import Knowledge
@@ -23,7 +23,7 @@ class Experience:
     def __init__(self, knowledge: Knowledge) -> None:
         self.weights = _initial_weights(knowledge)
         self.expectations = recycling.new_expectations(knowledge.learned.expected)
-        self.model_record = ModelRecord()
+        self.draft_model_stats = DraftModelStats()
         common = knowledge.common()
         answers = extended(new_log(), np.append(common, ONE_BREAK)) if len(common) else new_log()
         self.logs = answers, new_log()  # Earlier answers, and earlier prompts.

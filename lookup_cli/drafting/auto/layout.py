@@ -46,8 +46,8 @@ NUM_FIELDS = STORED + 2
 
 MAX_SEEN = 512
 MAX_CANDIDATES = 10
-NUM_OPINED = 6  # A draft model's candidates.
-MAX_GUESSES = MAX_CANDIDATES + NUM_OPINED
+NUM_MODEL_CANDIDATES = 6  # A draft model's candidates.
+MAX_GUESSES = MAX_CANDIDATES + NUM_MODEL_CANDIDATES
 CANDIDATE_FEATURES = (
     NUM_LOGS * (2 * len(LEVELS) + 10) + NUM_CURSORS * 4 + 2 * NUM_LOOKUPS + 4 * NUM_BANDS + 3
 )
@@ -79,7 +79,7 @@ class Position(NamedTuple):
     features: Floats
     shared: Floats
     hidden: Floats
-    chances: Floats
+    probs: Floats
 
 
 def new_position() -> Position:

@@ -77,7 +77,7 @@ def _bias_place(kind: int, previous: int, token: int) -> tuple[int, int]:
 
 @subroutine
 def predict(weights: Floats, position: Position, size: int, previous: int) -> None:
-    hidden, chances, total = position.hidden, position.chances, 1.0
+    hidden, probs, total = position.hidden, position.probs, 1.0
     for column in range(WIDTH):
         hidden[_SHARED, column] = 0
     _layer(position.shared, weights, SHARED_ROWS, hidden, _SHARED)
@@ -95,10 +95,10 @@ def predict(weights: Floats, position: Position, size: int, previous: int) -> No
         score = _dot(hidden, second, weights, OUTPUT_ROW)
         for kind in range(3):
             score += weights[_bias_place(kind, previous, position.tokens[candidate])]
-        chances[candidate] = math.exp(score if score < _MAX_SCORE else _MAX_SCORE)
-        total += chances[candidate]
+        probs[candidate] = math.exp(score if score < _MAX_SCORE else _MAX_SCORE)
+        total += probs[candidate]
     for candidate in range(size):
-        chances[candidate] /= total
+        probs[candidate] /= total
 
 
 @subroutine
@@ -119,7 +119,7 @@ def correct(
     for column in range(WIDTH):
         hidden[_SHARED_ERROR, column] = 0
     for candidate in range(size):
-        error = (position.tokens[candidate] == token) - position.chances[candidate]
+        error = (position.tokens[candidate] == token) - position.probs[candidate]
         if abs(error) < 1e-3:
             continue
         for kind in range(3):

@@ -8,8 +8,16 @@ from numpy.typing import NDArray
 
 from cache_formats.tables import Tokens
 from lookup_base.jit import inline, kernel, subroutine
+from lookup_cli.drafting.auto.draft_probs import (
+    NOT_ASKED,
+    DraftProbs,
+    combine,
+    is_from_model,
+    row_after,
+)
 from lookup_cli.drafting.auto.evidence import follow
 from lookup_cli.drafting.auto.features import describe, source_of
+from lookup_cli.drafting.auto.grammar_mask import GrammarMask, apply_mask
 from lookup_cli.drafting.auto.layout import (
     CONTEXT_LOG,
     MAX_GUESSES,
@@ -20,25 +28,17 @@ from lookup_cli.drafting.auto.layout import (
     Stores,
 )
 from lookup_cli.drafting.auto.network import correct, predict
-from lookup_cli.drafting.auto.opinions import (
-    NOT_ASKED,
-    Opinions,
-    is_the_models,
-    reconsider,
-    row_after,
-)
 from lookup_cli.drafting.auto.token_log import append
-from lookup_cli.drafting.auto.verdicts import Verdicts, obey
 from lookup_cli.drafting.interfaces import ROOT, Source
 
 Doubles = NDArray[np.float64]
 
 # Columns of Tree.guesses. PLACE is the order in which a guess joined the draft, from 1.
 # OPINION is its row among a draft model's opinions, and VERDICT among a constraint's verdicts.
-TOKEN, PARENT, SOURCE, DEPTH, ON_TRUNK, HAS_CHILD, OPINION, VERDICT, PLACE = range(9)
+TOKEN, PARENT, SOURCE, DEPTH, ON_TRUNK, HAS_CHILD, PROBS_ROW, MASK_ROW, PLACE = range(9)
 _DRAFT_MODEL, _CONSTRAINT = int(Source.DRAFT_MODEL), int(Source.CONSTRAINT)
-_USUAL_DOUBT = 0.7
-_MIN_CHANCE = 0.01
+_PRIOR_MISS_PROB = 0.7
+_MIN_PROB = 0.01
 
 
 class Tree(NamedTuple):
@@ -46,8 +46,8 @@ class Tree(NamedTuple):
 
     guesses: Integers
     trails: Integers
-    chances: Doubles  # That the whole path to a guess is right.
-    doubts: Doubles  # That it is right, and the best guess after it is not.
+    probs: Doubles  # That the whole path to a guess is right.
+    miss_probs: Doubles  # That it is right, and the best guess after it is not.
     chosen: Integers
 
 
@@ -61,8 +61,8 @@ class Shape(NamedTuple):
     max_children: int
     refeed_cost: float
     max_undone: int
-    stake: float  # A draft that can lose more plain steps than this must break even ...
-    min_safety: float  # ... with this probability.
+    risk_budget: float  # A draft that can lose more plain steps than this must break even ...
+    min_break_even: float  # ... with this probability.
 
 
 def new_tree(max_nodes: int) -> Tree:
@@ -85,20 +85,23 @@ def plan(
     trail: Integers,
     shape: Shape,
     cost: Doubles,
-    opinions: Opinions,
-    verdicts: Verdicts,
+    draft_probs: DraftProbs,
+    mask: GrammarMask,
 ) -> tuple[int, float]:
     """Add the likeliest guess again and again. Return the best size, and its expected tokens.
 
     The first n guesses are the best draft of n tokens. Every n that could win is tried,
     since real cost curves have an entry fee, and dips.
     """
-    guesses, chances = tree.guesses, tree.chances
+    guesses, probs = tree.guesses, tree.probs
     for field in range(TRAIL_SIZE):
         tree.trails[0, field] = trail[field]
-    guesses[0, DEPTH], guesses[0, ON_TRUNK], guesses[0, HAS_CHILD], chances[0] = 0, True, False, 1.0
-    guesses[0, OPINION], tree.doubts[0] = 0 if opinions.size[0] else NOT_ASKED, _USUAL_DOUBT
-    guesses[0, VERDICT] = 0 if verdicts.size[0] else NOT_ASKED
+    guesses[0, DEPTH], guesses[0, ON_TRUNK], guesses[0, HAS_CHILD], probs[0] = 0, True, False, 1.0
+    guesses[0, PROBS_ROW], tree.miss_probs[0] = (
+        0 if draft_probs.size[0] else NOT_ASKED,
+        _PRIOR_MISS_PROB,
+    )
+    guesses[0, MASK_ROW] = 0 if mask.size[0] else NOT_ASKED
     newest, num_guesses, num_branches, best_size = 0, 1, 1, 0
     # A hit on a short side branch is worth less than a token: a plain step would have gained that
     # token too, and drafted on from it. The dearer drafted tokens are, the more that counts.
@@ -107,11 +110,11 @@ def plan(
     max_branches = shape.max_branches if side_worth / 2 > shape.refeed_cost else 1
     gain, side_gain, best_gain, best_rate = 1.0, 0.0, 1.0, 1.0 / cost[0]
     for size in range(shape.max_nodes):
-        if not _could_win(gain, chances[newest], size, shape.max_nodes, cost, best_rate):
+        if not _could_win(gain, probs[newest], size, shape.max_nodes, cost, best_rate):
             break
         if guesses[newest, DEPTH] < shape.max_depth:
             num_guesses = _expand(
-                stores, weights, position, tree, newest, num_guesses, shape, opinions, verdicts
+                stores, weights, position, tree, newest, num_guesses, shape, draft_probs, mask
             )
         newest = _likeliest(tree, num_guesses, num_branches < max_branches)
         if not newest:
@@ -123,9 +126,9 @@ def plan(
         guesses[newest, PLACE] = size + 1
         tree.chosen[size] = newest
 
-        gain += chances[newest] * (1 if guesses[newest, ON_TRUNK] else side_worth)
-        side_gain += 0 if guesses[newest, ON_TRUNK] else chances[newest]
-        refed = gain - (size + 2) * chances[newest] if size >= shape.max_undone else side_gain
+        gain += probs[newest] * (1 if guesses[newest, ON_TRUNK] else side_worth)
+        side_gain += 0 if guesses[newest, ON_TRUNK] else probs[newest]
+        refed = gain - (size + 2) * probs[newest] if size >= shape.max_undone else side_gain
         rate = gain / (cost[size + 1] + shape.refeed_cost * refed)
         if (
             rate > best_rate
@@ -138,12 +141,12 @@ def plan(
 
 @inline
 def _could_win(
-    gain: float, chance: float, size: int, max_nodes: int, cost: Doubles, rate: float
+    gain: float, prob: float, size: int, max_nodes: int, cost: Doubles, rate: float
 ) -> bool:
     """No later guess is likelier than the newest, which bounds what more of them can gain."""
     could = False
     for larger in range(size + 1, max_nodes + 1):
-        could |= gain + chance * (larger - size) > rate * cost[larger]
+        could |= gain + prob * (larger - size) > rate * cost[larger]
     return could
 
 
@@ -151,18 +154,18 @@ def _could_win(
 def _is_safe(tree: Tree, size: int, cost: Doubles, shape: Shape) -> bool:
     loss = cost[size] - cost[0]
     num_needed = math.ceil(loss)
-    return loss <= shape.stake or (
-        0 < num_needed <= size and tree.chances[tree.chosen[num_needed - 1]] >= shape.min_safety
+    return loss <= shape.risk_budget or (
+        0 < num_needed <= size and tree.probs[tree.chosen[num_needed - 1]] >= shape.min_break_even
     )
 
 
 @inline
 def _likeliest(tree: Tree, num_guesses: int, may_branch: bool) -> int:
-    best, best_chance = 0, 0.0
+    best, best_prob = 0, 0.0
     for guess in range(1, num_guesses):
-        is_open = not tree.guesses[guess, PLACE] and tree.chances[guess] > best_chance
+        is_open = not tree.guesses[guess, PLACE] and tree.probs[guess] > best_prob
         if is_open and (may_branch or not tree.guesses[tree.guesses[guess, PARENT], HAS_CHILD]):
-            best, best_chance = guess, tree.chances[guess]
+            best, best_prob = guess, tree.probs[guess]
     return best
 
 
@@ -175,8 +178,8 @@ def _expand(
     parent: int,
     num_guesses: int,
     shape: Shape,
-    opinions: Opinions,
-    verdicts: Verdicts,
+    draft_probs: DraftProbs,
+    mask: GrammarMask,
 ) -> int:
     guesses, context = tree.guesses, stores.logs[CONTEXT_LOG]
     above = parent
@@ -186,32 +189,34 @@ def _expand(
     end = context.size[0] + guesses[parent, DEPTH]
     size = describe(stores, position, tree.trails[parent], end)
     predict(weights, position, size, context.tokens[end - 1])
-    row, likeliest = guesses[parent, OPINION], 0.0
+    row, likeliest = guesses[parent, PROBS_ROW], 0.0
     if row != NOT_ASKED:
-        size = reconsider(opinions, row, position, size)
-    ruling = guesses[parent, VERDICT]
-    if ruling != NOT_ASKED:
-        size = obey(verdicts, ruling, position, size)
+        size = combine(draft_probs, row, position, size)
+    mask_row = guesses[parent, MASK_ROW]
+    if mask_row != NOT_ASKED:
+        size = apply_mask(mask, mask_row, position, size)
     for candidate in range(size):
-        likeliest, num_likelier = max(likeliest, position.chances[candidate]), 0
+        likeliest, num_likelier = max(likeliest, position.probs[candidate]), 0
         for other in range(size):
-            num_likelier += position.chances[other] > position.chances[candidate]
-        chance = tree.chances[parent] * position.chances[candidate]
-        if chance >= _MIN_CHANCE and num_likelier < shape.max_children:
+            num_likelier += position.probs[other] > position.probs[candidate]
+        prob = tree.probs[parent] * position.probs[candidate]
+        if prob >= _MIN_PROB and num_likelier < shape.max_children:
             guess, token = guesses[num_guesses], position.tokens[candidate]
             guess[TOKEN], guess[PARENT], guess[DEPTH] = token, parent, guesses[parent, DEPTH] + 1
-            if ruling != NOT_ASKED and verdicts.verdicts[ruling] == token:
+            if mask_row != NOT_ASKED and mask.entries[mask_row] == token:
                 guess[SOURCE] = _CONSTRAINT
-            elif row != NOT_ASKED and is_the_models(opinions, row, candidate):
+            elif row != NOT_ASKED and is_from_model(draft_probs, row, candidate):
                 guess[SOURCE] = _DRAFT_MODEL
             else:
                 guess[SOURCE] = source_of(stores, position, candidate)
-            guess[OPINION] = row_after(opinions, row, token)
-            guess[VERDICT] = row_after(verdicts, ruling, token)
+            guess[PROBS_ROW] = row_after(draft_probs, row, token)
+            guess[MASK_ROW] = row_after(mask, mask_row, token)
             guess[HAS_CHILD] = False
             guess[PLACE] = 0
-            tree.chances[num_guesses] = chance
-            tree.doubts[num_guesses] = chance * _USUAL_DOUBT * (guess[DEPTH] < shape.max_depth)
+            tree.probs[num_guesses] = prob
+            tree.miss_probs[num_guesses] = (
+                prob * _PRIOR_MISS_PROB * (guess[DEPTH] < shape.max_depth)
+            )
             follow(
                 stores,
                 position,
@@ -221,7 +226,7 @@ def _expand(
                 tree.trails[num_guesses],
             )
             num_guesses += 1
-    tree.doubts[parent] = tree.chances[parent] * (1 - likeliest)
+    tree.miss_probs[parent] = tree.probs[parent] * (1 - likeliest)
     return num_guesses
 
 

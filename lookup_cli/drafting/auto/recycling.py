@@ -18,7 +18,7 @@ NUM_EXPECTED = 4
 # what the model expected after a rejected token over to the token that replaced it.
 NUM_KEY_KINDS = 3
 KEY_TOKENS = 3
-_FIELDS = ["after", "tokens", "chances"]
+_FIELDS = ["after", "tokens", "probs"]
 _IS_IN_KEY = np.array([[0, 0, 1], [0, 1, 1], [1, 1, 0]], bool)
 # Only an entry that this process has written has an `after`, so only those are saved.
 _ENTRY = np.dtype([("key", np.int32), *RECORD.descr])
@@ -43,15 +43,13 @@ def _have_key(records: Expected, is_in_key: NDArray[np.bool_]) -> Any:
 
 
 @kernel
-def _restore(
-    table: Expectations, kind: int, after: Tokens, tokens: Tokens, chances: Floats
-) -> None:
+def _restore(table: Expectations, kind: int, after: Tokens, tokens: Tokens, probs: Floats) -> None:
     for row in range(len(after)):
         slot, key = find_entry(table, after[row], KEY_TOKENS, kind)
         entry = table[slot]
         entry.key = key
         for place in range(NUM_EXPECTED):
-            entry.tokens[place], entry.chances[place] = tokens[row, place], chances[row, place]
+            entry.tokens[place], entry.probs[place] = tokens[row, place], probs[row, place]
 
 
 @inline
@@ -63,7 +61,7 @@ def find_entry(table: Expectations, tokens: Tokens, end: int, kind: int) -> tupl
 
 
 @kernel
-def remember(table: Expectations, endings: Tokens, tokens: Tokens, chances: Floats) -> None:
+def remember(table: Expectations, endings: Tokens, tokens: Tokens, probs: Floats) -> None:
     """Blend each row's likeliest tokens into the entries for the KEY_TOKENS that it followed."""
     for row in range(len(endings)):
         for kind in range(NUM_KEY_KINDS):
@@ -74,19 +72,19 @@ def remember(table: Expectations, endings: Tokens, tokens: Tokens, chances: Floa
             for place in range(KEY_TOKENS):
                 entry.after[place] = endings[row, place] if _IS_IN_KEY[kind, place] else ANY
             for place in range(NUM_EXPECTED):
-                entry.chances[place] *= kept
+                entry.probs[place] *= kept
             for rank in range(NUM_EXPECTED):
-                _blend(entry, tokens[row, rank], (1 - kept) * chances[row, rank])
+                _blend(entry, tokens[row, rank], (1 - kept) * probs[row, rank])
 
 
 @inline
-def _blend(entry: Any, token: int, chance: float) -> None:
+def _blend(entry: Any, token: int, prob: float) -> None:
     weakest = 0
     for place in range(NUM_EXPECTED):
         if entry.tokens[place] == token:
-            entry.chances[place] += chance
+            entry.probs[place] += prob
             return
-        if entry.chances[place] < entry.chances[weakest]:
+        if entry.probs[place] < entry.probs[weakest]:
             weakest = place
-    if chance > entry.chances[weakest]:
-        entry.tokens[weakest], entry.chances[weakest] = token, chance
+    if prob > entry.probs[weakest]:
+        entry.tokens[weakest], entry.probs[weakest] = token, prob

@@ -8,10 +8,10 @@ import numpy as np
 
 from cache_formats.tables import Tokens
 from lookup_cli.drafting.auto import planner
+from lookup_cli.drafting.auto.draft_probs import NOT_ASKED, learn_weights, new_draft_probs
 from lookup_cli.drafting.auto.drafter import AutoDrafter
 from lookup_cli.drafting.auto.experience import Experience
-from lookup_cli.drafting.auto.layout import NUM_OPINED
-from lookup_cli.drafting.auto.opinions import NOT_ASKED, learn_weights, new_opinions
+from lookup_cli.drafting.auto.layout import NUM_MODEL_CANDIDATES
 from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, Source, StepLogits
 from lookup_cli.drafting.knowledge import Exploring, Knowledge
 from lookup_cli.drafting.model_view import ModelView
@@ -19,8 +19,8 @@ from lookup_cli.drafting.settings import Speculation
 
 _MAX_ASKED = 48  # Nodes in one step.
 _OUTLOOK_MEMORY = 0.95  # Slow, since an answer often opens with words of its own, and then copies.
-_USUAL_REST = 100  # An answer is taken to go on for so many tokens, or as many as it has.
-_CATCH_UP_SHARE = 0.25  # Of what the model should save on those, so much may go to reading.
+_PRIOR_REMAINING = 100  # An answer is taken to go on for so many tokens, or as many as it has.
+_PREFILL_SHARE = 0.25  # Of what the model should save on those, so much may go to reading.
 
 
 def make_auto(speculation: Speculation, knowledge: Knowledge) -> AutoDrafter:
@@ -35,13 +35,13 @@ class AutoWithModel(AutoDrafter):
         assert knowledge.draft_model is not None, "the session loads it"
         self._model, self._view = knowledge.draft_model, ModelView(knowledge.draft_model)
         self._p_min = speculation.draft_p_min or 0.0
-        self._record = self._experience.model_record
-        self._opinions = new_opinions(_MAX_ASKED + 1)._replace(weights=self._record.weights)
+        self._stats = self._experience.draft_model_stats
+        self._draft_probs = new_draft_probs(_MAX_ASKED + 1)._replace(weights=self._stats.weights)
         self._asked = Draft(_MAX_ASKED)
         self._alone: dict[tuple[int, int], int] = {}  # The edges of the n-grams' own draft.
         self._alone_rate = 1.0
-        self._doubt_asked = self._saving = 0.0
-        learn_weights(self._opinions, self._asked.tokens, self.position.chances)
+        self._misses_asked = self._saving = 0.0
+        learn_weights(self._draft_probs, self._asked.tokens, self.position.probs)
 
     def sync(self, tokens: Tokens) -> None:
         super().sync(tokens)
@@ -49,9 +49,9 @@ class AutoWithModel(AutoDrafter):
         self._saving = 0.0
 
     def propose(self, limits: Limits) -> Draft:
-        self._opinions.size[0], self._asked.size, self._doubt_asked = 0, 0, 0.0
+        self._draft_probs.size[0], self._asked.size, self._misses_asked = 0, 0, 0.0
         draft = super().propose(limits)
-        if self._is_napping or not min(limits.max_depth, self._max_depth):
+        if self._is_backing_off or not min(limits.max_depth, self._max_depth):
             return draft
         if not self._view.can_explore(limits.states):
             return draft
@@ -59,7 +59,7 @@ class AutoWithModel(AutoDrafter):
         pass_cost, token_cost = (part / limits.plain_seconds for part in seconds)
         guesses, saving = self._worth_asking(pass_cost, token_cost)
         self._saving += (1 - _OUTLOOK_MEMORY) * (saving / self.gain - self._saving)
-        if not (guesses and self._catches_up(saving, token_cost, limits.num_left)):
+        if not (guesses and self._prefill_pays(saving, token_cost, limits.num_left)):
             return draft
         self._alone, self._alone_rate = draft.edges(), self.rate
         spent = 0.0
@@ -72,15 +72,15 @@ class AutoWithModel(AutoDrafter):
 
     def commit(self, tokens: Tokens, logits: StepLogits | None) -> None:
         gained = 0.0
-        if self._opinions.size[0]:
-            learn_weights(self._opinions, tokens, self.position.chances)
+        if self._draft_probs.size[0]:
+            learn_weights(self._draft_probs, tokens, self.position.probs)
             node, gained = ROOT, len(tokens) - 1.0
             for token in tokens[:-1].tolist():
                 node = self._alone.get((node, token), ROOT - 1)
                 gained -= node >= 0
             extra_cost = self._cost[self._draft.size] - self._cost[len(self._alone)]
             gained -= self._alone_rate * extra_cost
-        self._record.note(self._doubt_asked, gained)
+        self._stats.note(self._misses_asked, gained)
         super().commit(tokens, logits)
         self._view.extend(tokens)
 
@@ -88,30 +88,35 @@ class AutoWithModel(AutoDrafter):
         """Choose the guesses for one more pass, and tell how many plain steps that should save."""
         tree = self._tree
         drafted = np.append(0, tree.chosen[: self._draft.size])
-        unasked = drafted[tree.guesses[drafted, planner.OPINION] == NOT_ASKED]
+        unasked = drafted[tree.guesses[drafted, planner.PROBS_ROW] == NOT_ASKED]
         if self._model.reads_states:
             parents = tree.guesses[unasked, planner.PARENT]
             unasked = unasked[
-                (unasked == 0) | (tree.guesses[parents, planner.OPINION] != NOT_ASKED)
+                (unasked == 0) | (tree.guesses[parents, planner.PROBS_ROW] != NOT_ASKED)
             ]
         unasked = unasked[: _MAX_ASKED - self._asked.size]
         if not len(unasked):
             return [], 0.0
-        worth = tree.doubts[unasked] * (self._record.tokens_per_doubt / self.rate)
+        worth = tree.miss_probs[unasked] * (self._stats.tokens_per_miss / self.rate)
         savings = np.cumsum(worth - token_cost) + token_cost - pass_cost
         best = int(savings.argmax())
         return (unasked[: best + 1].tolist(), savings[best]) if savings[best] > 0 else ([], 0.0)
 
-    def _catches_up(self, saving: float, token_cost: float, num_left: int) -> bool:
+    def _prefill_pays(self, saving: float, token_cost: float, num_left: int) -> bool:
         """Whether reading all that it lacks should be repaid."""
-        rest = min(num_left, max(_USUAL_REST, len(self._text()) - self._answer_start))
-        later = _CATCH_UP_SHARE * self._saving * rest
-        return (self._view.num_unread - 1) * token_cost <= saving + later
+        rest = min(num_left, max(_PRIOR_REMAINING, len(self._text()) - self._answer_start))
+        later = _PREFILL_SHARE * self._saving * rest
+        return (self._view.num_to_prefill - 1) * token_cost <= saving + later
 
     def _ask(self, exploring: Exploring, guesses: list[int]) -> int:
         """Have the model read these guesses, as far as it has room. Return how many it read."""
-        tree, opinions, asked, room = self._tree, self._opinions, self._asked, exploring.limits
-        first, rows = int(opinions.size[0]), tree.guesses[:, planner.OPINION]
+        tree, draft_probs, asked, room = (
+            self._tree,
+            self._draft_probs,
+            self._asked,
+            exploring.limits,
+        )
+        first, rows = int(draft_probs.size[0]), tree.guesses[:, planner.PROBS_ROW]
         taken: list[int] = []
         for guess in guesses:
             if guess:
@@ -126,15 +131,17 @@ class AutoWithModel(AutoDrafter):
                 ):
                     continue
                 row = asked.add(token, rows[parent] - 1, Source.DRAFT_MODEL) + 1
-                opinions.parents[row], opinions.nodes[row] = rows[parent], token
+                draft_probs.parents[row], draft_probs.nodes[row] = rows[parent], token
             rows[guess] = first + len(taken)
             taken.append(guess)
         if not taken:
             return 0
         new = slice(first, first + len(taken))
-        tokens, chances = exploring.evaluate(asked).top(range(first - 1, asked.size), NUM_OPINED)
-        is_usable = (tokens < self._model.shared_size) & (chances >= self._p_min)
-        opinions.tokens[new], opinions.chances[new] = tokens, chances * is_usable
-        opinions.num_weighed[new], opinions.size[0] = 0, new.stop
-        self._doubt_asked += float(tree.doubts[taken].sum())
+        tokens, probs = exploring.evaluate(asked).top(
+            range(first - 1, asked.size), NUM_MODEL_CANDIDATES
+        )
+        is_usable = (tokens < self._model.shared_size) & (probs >= self._p_min)
+        draft_probs.tokens[new], draft_probs.probs[new] = tokens, probs * is_usable
+        draft_probs.num_weighed[new], draft_probs.size[0] = 0, new.stop
+        self._misses_asked += float(tree.miss_probs[taken].sum())
         return len(taken)

@@ -6,36 +6,36 @@ import numpy as np
 
 from cache_formats.tables import Tokens
 from lookup_base.jit import subroutine
+from lookup_cli.drafting.auto.draft_probs import NOT_ASKED, row_after
 from lookup_cli.drafting.auto.layout import MAX_GUESSES, Integers, Position
-from lookup_cli.drafting.auto.opinions import NOT_ASKED, row_after
 from lookup_cli.drafting.interfaces import ROOT, Draft, Rules
 
 FREE, FORBIDDEN = -1, -2  # Any other verdict is the token that must follow.
 _MAX_ROWS = 256
-_FORCED_CHANCE = 0.97  # The model may spell the same text with other tokens.
+_FORCED_PROB = 0.97  # The model may spell the same text with other tokens.
 
 
-class Verdicts(NamedTuple):
+class GrammarMask(NamedTuple):
     """A row for each node that was asked about. The root's is the first."""
 
     size: Integers  # One number.
     parents: Tokens  # [row]: its parent's row,
     nodes: Tokens  # and its own token.
-    verdicts: Tokens
+    entries: Tokens
 
 
-class Inquiry:
+class GrammarMaskBuilder:
     """Gathers verdicts during one proposal."""
 
     def __init__(self) -> None:
-        self.verdicts = Verdicts(np.zeros(1, np.int64), *np.zeros((3, _MAX_ROWS), np.int32))
+        self.mask = GrammarMask(np.zeros(1, np.int64), *np.zeros((3, _MAX_ROWS), np.int32))
         self._rows: dict[tuple[int, ...], int] = {}
 
     def clear(self) -> None:
         self._rows.clear()
-        self.verdicts.size[0] = 0
+        self.mask.size[0] = 0
 
-    def ask(self, rules: Rules, draft: Draft) -> bool:
+    def update(self, rules: Rules, draft: Draft) -> bool:
         """Ask about the draft's new nodes, and say whether any answer should change the draft."""
         paths: dict[int, tuple[int, ...]] = {ROOT: ()}
         is_news = self._note_forced(rules, ())
@@ -55,32 +55,32 @@ class Inquiry:
         if path in self._rows:
             return False
         forced = rules.forced(path)
-        for depth, verdict in enumerate(forced or [FREE]):
-            self._note((*path, *forced[:depth]), verdict)
+        for depth, entry in enumerate(forced or [FREE]):
+            self._note((*path, *forced[:depth]), entry)
         return bool(forced)
 
-    def _note(self, path: tuple[int, ...], verdict: int) -> None:
-        size, parents, nodes, verdicts = self.verdicts
+    def _note(self, path: tuple[int, ...], entry: int) -> None:
+        size, parents, nodes, entries = self.mask
         if (row := len(self._rows)) < _MAX_ROWS:
-            self._rows[path], verdicts[row], size[0] = row, verdict, row + 1
+            self._rows[path], entries[row], size[0] = row, entry, row + 1
             if path:
                 parents[row], nodes[row] = self._rows[path[:-1]], path[-1]
 
 
 @subroutine
-def obey(verdicts: Verdicts, row: int, position: Position, size: int) -> int:
+def apply_mask(mask: GrammarMask, row: int, position: Position, size: int) -> int:
     """Change the position's candidates and their chances to suit. Return their number."""
-    forced, left, place = verdicts.verdicts[row], 1.0, min(size, MAX_GUESSES - 1)
+    forced, left, place = mask.entries[row], 1.0, min(size, MAX_GUESSES - 1)
     for candidate in range(size):
-        child = row_after(verdicts, row, position.tokens[candidate])
-        if child != NOT_ASKED and verdicts.verdicts[child] == FORBIDDEN:
-            left -= position.chances[candidate]
-            position.chances[candidate] = 0
+        child = row_after(mask, row, position.tokens[candidate])
+        if child != NOT_ASKED and mask.entries[child] == FORBIDDEN:
+            left -= position.probs[candidate]
+            position.probs[candidate] = 0
         if position.tokens[candidate] == forced:
             place = candidate
     for candidate in range(size):
-        position.chances[candidate] *= (1 if forced < 0 else 1 - _FORCED_CHANCE) / max(left, 0.1)
+        position.probs[candidate] *= (1 if forced < 0 else 1 - _FORCED_PROB) / max(left, 0.1)
     if forced < 0:
         return size
-    position.tokens[place], position.chances[place] = forced, _FORCED_CHANCE
+    position.tokens[place], position.probs[place] = forced, _FORCED_PROB
     return max(size, place + 1)

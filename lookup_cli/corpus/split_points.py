@@ -5,7 +5,7 @@ import string
 import numpy as np
 
 from lookup_cli.corpus.encoder import Encoder, encode_after
-from lookup_cli.corpus.piece_memo import LEAD, SEPARATOR, Joints, PieceMemo
+from lookup_cli.corpus.piece_memo import LEAD, SEPARATOR, PieceMemo, SplitPoints
 
 _WORD = list((string.ascii_letters + string.digits).encode())
 _MARKS = list(string.punctuation.replace("'", "").encode())  # An apostrophe can start "'s".
@@ -19,7 +19,7 @@ _SAMPLES = [
 ]
 
 
-def find_joints(encoder: Encoder) -> Joints | None:
+def find_split_points(encoder: Encoder) -> SplitPoints | None:
     """Return the joints, or None where text must be tokenized the plain way.
 
     A joint lies after a word or before a space, where the usual ways to split text end a
@@ -42,10 +42,10 @@ def find_joints(encoder: Encoder) -> Joints | None:
     if not allowed[SEPARATOR[1], ord(" ")]:
         return None
     choices = (after_words & allowed, at_spaces & allowed)
-    return next((joints for joints in choices if _holds(encoder, joints)), None)
+    return next((split_points for split_points in choices if _holds(encoder, split_points)), None)
 
 
-def _holds(encoder: Encoder, joints: Joints) -> bool:
+def _holds(encoder: Encoder, split_points: SplitPoints) -> bool:
     specials = [encoder.pieces[token] for token in encoder.special_tokens[:8]]
     probes = [sample.encode() for sample in _SAMPLES]
     probes += [b"a%s b %s\nc1%s" % (special, special, special) for special in specials]
@@ -53,5 +53,5 @@ def _holds(encoder: Encoder, joints: Joints) -> bool:
         for after in (b"", b"s", b"Word", b"5", b"5678", b" ", b"  x", b"\n", b"\n\n y", b")"):
             probes += [before + bytes([mark]) + after for mark in (*_MARKS, *b" \n\t")]
     text = b" " + b" ".join(probes) + b" end"
-    memoized = PieceMemo(encoder, joints, 1 << 20).encode(text)
+    memoized = PieceMemo(encoder, split_points, 1 << 20).encode(text)
     return np.array_equal(memoized, encode_after(encoder, LEAD, text))

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from lookup_base.errors import InputError
-from lookup_cli.chat import rephrasing
+from lookup_cli.chat import polyfills
 from lookup_cli.chat.calls import Call, read_calls
 from lookup_cli.chat.messages import Message
-from lookup_cli.chat.rephrasing import CallStyle
+from lookup_cli.chat.polyfills import CallStyle
 from lookup_cli.chat.syntaxes import SYNTAXES, Syntax
 from lookup_cli.chat.thinking import Thinking
 from lookup_cli.chat.tools import Tool, as_tool
@@ -35,20 +35,20 @@ def _exchange(*values: str, **said: str) -> list[Message]:
     return [_QUESTION, {"role": "assistant", "content": "", "tool_calls": calls, **said}, *results]
 
 
-class Habits:
+class TemplateCapabilities:
     def __init__(self, render: Render, thinking: Thinking | None) -> None:
         self._render, self._thinking = render, thinking
 
     @cached_property
-    def shows_tools(self) -> bool:
-        return "offered_name" in self._trial([_QUESTION], [_TOOL])
+    def supports_tools(self) -> bool:
+        return "offered_name" in self._try_render([_QUESTION], [_TOOL])
 
     @cached_property
     def syntax(self) -> Syntax | None:
         """The one that reads back a call which the template has written."""
         if not self._call_style:
             return None
-        shown = self._trial(self.adapted(_exchange("given_value")), [_TOOL])
+        shown = self._try_render(self.adapted(_exchange("given_value")), [_TOOL])
         for syntax in SYNTAXES:
             for found in re.finditer(re.escape(syntax.triggers(["called_name"])[0]), shown):
                 run = read_calls(syntax, shown, found.start(), lambda _name, _key: ())
@@ -59,30 +59,32 @@ class Habits:
     def adapted(self, messages: Sequence[Message]) -> list[Message]:
         messages = [{**m, "role": "system"} if m["role"] == "developer" else m for m in messages]
         if self._thinking:
-            messages = [rephrasing.with_reasoning_apart(m, self._thinking) for m in messages]
+            messages = [polyfills.with_reasoning_apart(m, self._thinking) for m in messages]
         if any("tool_calls" in m or m["role"] == "tool" for m in messages):
             if self._call_style:
-                messages = rephrasing.with_calls(messages, self._call_style)
+                messages = polyfills.with_calls(messages, self._call_style)
                 if self._needs_turns_ended:
-                    messages = rephrasing.with_turns_ended(messages)
+                    messages = polyfills.with_turns_ended(messages)
             else:
-                messages = rephrasing.with_calls_as_text(messages, keeps_role=self._shows_any_role)
+                messages = polyfills.with_calls_as_text(
+                    messages, keeps_role=self._supports_any_role
+                )
         if any("reasoning_content" in message for message in messages):
             messages = list(map(self._with_reasoning, messages))
         if self._needs_reasoning:
             blank = {"reasoning_content": ""}
             messages = [blank | m if m["role"] == "assistant" else m for m in messages]
         places = [place for place, message in enumerate(messages) if message["role"] == "system"]
-        if places and not self._shows_system(is_first=places == [0]):
-            keeps_first = places[0] == 0 and self._shows_system(is_first=True)
-            return messages[:keeps_first] + rephrasing.without_system(messages[keeps_first:])
+        if places and not self._supports_system(is_first=places == [0]):
+            keeps_first = places[0] == 0 and self._supports_system(is_first=True)
+            return messages[:keeps_first] + polyfills.without_system(messages[keeps_first:])
         return messages
 
     def _with_reasoning(self, message: Message) -> Message:
         if not (reasoning := message.get("reasoning_content")):
             return message
         if self._takes_reasoning_as_a_part:
-            return rephrasing.with_reasoning_as_a_part(message)
+            return polyfills.with_reasoning_as_a_part(message)
         # gpt-oss's template has one place for what was said before a call.
         if "tool_calls" in message and message["content"] and not self._takes_both_before_a_call:
             return {**message, "content": "", "thinking": f"{reasoning}\n\n{message['content']}"}
@@ -92,50 +94,54 @@ class Habits:
     def _call_style(self) -> CallStyle | None:
         for choices in itertools.product((True, False), (False, True), ("", None)):
             style = CallStyle(*choices, one_by_one=False)
-            shown = self._trial(rephrasing.with_calls(_exchange("given_value"), style), [_TOOL])
+            shown = self._try_render(polyfills.with_calls(_exchange("given_value"), style), [_TOOL])
             if "given_value" in shown and "returned_value" in shown:
-                both = rephrasing.with_calls(_exchange("given_value", "second_value"), style)
-                return style._replace(one_by_one="second_value" not in self._trial(both, [_TOOL]))
+                both = polyfills.with_calls(_exchange("given_value", "second_value"), style)
+                return style._replace(
+                    one_by_one="second_value" not in self._try_render(both, [_TOOL])
+                )
         return None
 
     @cached_property
     def _needs_reasoning(self) -> bool:
-        return not self._trial([_QUESTION, {"role": "assistant", "content": "a"}, _QUESTION], None)
+        return not self._try_render(
+            [_QUESTION, {"role": "assistant", "content": "a"}, _QUESTION], None
+        )
 
     @cached_property
     def _needs_turns_ended(self) -> bool:
         assert self._call_style
-        messages = rephrasing.with_calls([*_exchange("given_value"), _QUESTION], self._call_style)
-        return not self._trial(messages, [_TOOL])
+        messages = polyfills.with_calls([*_exchange("given_value"), _QUESTION], self._call_style)
+        return not self._try_render(messages, [_TOOL])
 
     @cached_property
     def _takes_both_before_a_call(self) -> bool:
         messages = _exchange("given_value", content="said_text", thinking="thought_text")
         style = self._call_style
-        return not style or bool(self._trial(rephrasing.with_calls(messages, style), [_TOOL]))
+        return not style or bool(self._try_render(polyfills.with_calls(messages, style), [_TOOL]))
 
     @cached_property
     def _takes_reasoning_as_a_part(self) -> bool:
         answer = {"role": "assistant", "content": "said_text", "reasoning_content": "thought_text"}
-        shown = self._trial([_QUESTION, rephrasing.with_reasoning_as_a_part(answer)], None)
-        is_ignored = "thought_text" not in self._trial([_QUESTION, answer], None)
+        shown = self._try_render([_QUESTION, polyfills.with_reasoning_as_a_part(answer)], None)
+        is_ignored = "thought_text" not in self._try_render([_QUESTION, answer], None)
         return is_ignored and f"{self._thinking and self._thinking.start}thought_text" in shown
 
     @cached_property
-    def _shows_any_role(self) -> bool:
-        messages = rephrasing.with_calls_as_text(_exchange("given_value"), keeps_role=True)
-        return "returned_value" in self._trial(messages, None)
+    def _supports_any_role(self) -> bool:
+        messages = polyfills.with_calls_as_text(_exchange("given_value"), keeps_role=True)
+        return "returned_value" in self._try_render(messages, None)
 
-    def _shows_system(self, *, is_first: bool) -> bool:
+    def _supports_system(self, *, is_first: bool) -> bool:
         return self._system_places[not is_first]
 
     @cached_property
     def _system_places(self) -> list[bool]:
         system, answer = {"role": "system", "content": "system_text"}, {"role": "assistant"}
         chats = [system, _QUESTION], [_QUESTION, answer | {"content": "a"}, system, _QUESTION]
-        return ["system_text" in self._trial(messages, None) for messages in chats]
+        return ["system_text" in self._try_render(messages, None) for messages in chats]
 
-    def _trial(self, messages: Sequence[Message], tools: Sequence[Tool] | None) -> str:
+    def _try_render(self, messages: Sequence[Message], tools: Sequence[Tool] | None) -> str:
         try:
             return self._render(messages, tools)
         except InputError:
@@ -144,8 +150,8 @@ class Habits:
 
 def complete_tools(tools: Sequence[Tool]) -> list[Tool]:
     """Some templates fail on a tool that lacks a description or parameters."""
-    usual = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
     return [
-        as_tool(function | {key: value for key, value in usual.items() if not function.get(key)})
+        as_tool(function | {key: value for key, value in defaults.items() if not function.get(key)})
         for function in (tool["function"] for tool in tools)
     ]

@@ -20,7 +20,7 @@ from lookup_cli.drafting.auto.layout import (
 from lookup_cli.drafting.auto.token_log import Log, bucket_of
 from lookup_cli.drafting.interfaces import Limits
 
-MAX_NAP = 16
+MAX_BACKOFF = 16
 SLOW_STEP_SECONDS = 0.05
 _EVEN_ODDS_GAIN = 2 - 0.5 ** np.arange(1, 9)  # Of 1 to 8 tokens that are each right half the time.
 _MAX_VISITS = 8
@@ -34,7 +34,7 @@ def is_steep(limits: Limits) -> bool:
 
 
 @kernel
-def glance(
+def should_resume(
     logs: tuple[Log, ...],
     stored: tuple[Packed, Packed],
     trail: Integers,

@@ -1,0 +1,139 @@
+"""What a draft model says after some nodes of a tree, weighed against what the n-grams say.
+
+Each candidate of either gets a score that is linear in a few features, in a softmax with "none
+of them". The weights take one gradient step on each real token that both had a say on.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cache_formats.tables import Tokens
+from lookup_base.jit import inline, kernel, subroutine
+from lookup_cli.drafting.auto.layout import (
+    MAX_GUESSES,
+    NUM_MODEL_CANDIDATES,
+    Floats,
+    Integers,
+    Position,
+)
+
+NOT_ASKED = -1
+# A candidate's chance by the n-grams, and that by the model, are three features each: whether
+# there is one, its logarithm, and how near it is to certain. The model's best guess has three more.
+_NGRAM, _MODEL, _BEST, _SURE_BEST, _AGREED, _BIAS = 0, 3, 6, 7, 8, 9
+# Where they settled with SmolLM2's 135M drafting for its 1.7B.
+INITIAL_WEIGHTS = (1.1, 0.25, 0.5, 2.3, 0.3, 0.85, 0.75, 0.5, 0.3, -2.0)
+_RATE = 0.01
+
+
+class DraftProbs(NamedTuple):
+    """A row for each node that the model has read. The root's is the first."""
+
+    size: Integers  # One number.
+    parents: Tokens  # [row]: its parent's row,
+    nodes: Tokens  # and its own token.
+    tokens: Tokens  # [row, rank]: the model's likeliest next tokens,
+    probs: Floats  # and their probabilities.
+    num_weighed: Tokens  # [row]: the candidates there, once the planner has been there.
+    weighed: Tokens  # [row, candidate]
+    features: Floats
+    weights: Floats
+
+
+def new_draft_probs(max_rows: int) -> DraftProbs:
+    return DraftProbs(
+        np.zeros(1, np.int64),
+        np.zeros(max_rows, np.int32),
+        np.zeros(max_rows, np.int32),
+        np.zeros((max_rows, NUM_MODEL_CANDIDATES), np.int32),
+        np.zeros((max_rows, NUM_MODEL_CANDIDATES), np.float32),
+        np.zeros(max_rows, np.int32),
+        np.zeros((max_rows, MAX_GUESSES), np.int32),
+        np.zeros((max_rows, MAX_GUESSES, _BIAS + 1), np.float32),
+        np.zeros(_BIAS + 1, np.float32),
+    )
+
+
+@inline
+def row_after(rows: Any, parent: int, token: int) -> int:
+    """`rows` are opinions, or verdicts."""
+    found = NOT_ASKED
+    for row in range(1, rows.size[0] if parent != NOT_ASKED else 0):
+        if rows.parents[row] == parent and rows.nodes[row] == token:
+            found = row
+    return found
+
+
+@inline
+def _describe(features: Floats, first: int, prob: float) -> None:
+    features[first] = prob > 0
+    features[first + 1] = math.log(prob + 0.003) if prob > 0 else 0
+    features[first + 2] = -math.log(1.003 - min(prob, 1))
+
+
+@subroutine
+def combine(draft_probs: DraftProbs, row: int, position: Position, num_ngram: int) -> int:
+    """Add the model's candidates to the position's, and give all new chances. Count them."""
+    features, size = draft_probs.features[row], num_ngram
+    for candidate in range(MAX_GUESSES):
+        for feature in range(_BIAS + 1):
+            features[candidate, feature] = feature == _BIAS
+        if candidate < num_ngram:
+            _describe(features[candidate], _NGRAM, position.probs[candidate])
+    for rank in range(NUM_MODEL_CANDIDATES):
+        prob = draft_probs.probs[row, rank]
+        if prob:
+            candidate = 0
+            while candidate < size and position.tokens[candidate] != draft_probs.tokens[row, rank]:
+                candidate += 1
+            ngram_prob = position.probs[candidate] if candidate < num_ngram else 0
+            position.tokens[candidate], size = (
+                draft_probs.tokens[row, rank],
+                max(size, candidate + 1),
+            )
+            _describe(features[candidate], _MODEL, prob)
+            if rank == 0:
+                features[candidate, _BEST], features[candidate, _SURE_BEST] = 1, prob
+                features[candidate, _AGREED] = ngram_prob
+    draft_probs.num_weighed[row] = size
+    for candidate in range(size):
+        draft_probs.weighed[row, candidate] = position.tokens[candidate]
+    _weigh(draft_probs, row, position.probs)
+    return size
+
+
+@inline
+def is_from_model(draft_probs: DraftProbs, row: int, candidate: int) -> bool:
+    """Whether the model gave the candidate a better chance than the n-grams did."""
+    features = draft_probs.features[row, candidate]
+    return features[_MODEL + 2] > features[_NGRAM + 2] or not features[_NGRAM]
+
+
+@subroutine
+def _weigh(draft_probs: DraftProbs, row: int, probs: Floats) -> None:
+    total = 1.0
+    for candidate in range(draft_probs.num_weighed[row]):
+        score = 0.0
+        for feature in range(_BIAS + 1):
+            score += draft_probs.weights[feature] * draft_probs.features[row, candidate, feature]
+        probs[candidate] = math.exp(min(score, 30.0))
+        total += probs[candidate]
+    for candidate in range(draft_probs.num_weighed[row]):
+        probs[candidate] /= total
+
+
+@kernel
+def learn_weights(draft_probs: DraftProbs, tokens: Tokens, probs: Floats) -> None:
+    """Follow the real tokens down the rows. `probs` is scratch space."""
+    row = 0 if draft_probs.size[0] else NOT_ASKED
+    for token in tokens:
+        if row == NOT_ASKED:
+            break
+        _weigh(draft_probs, row, probs)
+        for candidate in range(draft_probs.num_weighed[row]):
+            step = _RATE * ((draft_probs.weighed[row, candidate] == token) - probs[candidate])
+            for feature in range(_BIAS + 1):
+                draft_probs.weights[feature] += step * draft_probs.features[row, candidate, feature]
+        row = row_after(draft_probs, row, token)
