@@ -38,7 +38,7 @@ class CacheSummary:
 
 
 class Cache:
-    """An open cache. A .lkc is mapped; llama.cpp's format is packed the same way in memory."""
+    """An open cache. A .lkc is memory-mapped; a llama.cpp cache is converted to one in memory."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -79,7 +79,7 @@ class Cache:
         return with_tables(self.stored_tables(), self.learned.history.tables())
 
     def all_packed(self) -> Packed:
-        """Like `packed`, with the history's counts too."""
+        """Return `packed` with the history's counts added."""
         if not self.learned.history:
             return self.packed
         return view_counts(_pack_in_memory(self.tables(), str(self.path)))
@@ -93,7 +93,7 @@ class Cache:
         return CacheSummary.of(self.format, totals, self.size)
 
     def verify(self) -> None:
-        """Read everything: packing the counts again must give the same bytes and totals."""
+        """Read the whole file, and check that repacking gives the same bytes and totals."""
         self._container.verify(self._container.sections)
         with scratch_file(None) as file:
             writer = ContainerWriter(file)
@@ -106,7 +106,7 @@ class Cache:
 
 
 def open_for(path: Path, vocabulary: Vocabulary | None) -> Cache:
-    """Open a cache, and refuse one that does not fit the vocabulary."""
+    """Open a cache, and raise InputError if it does not fit the vocabulary."""
     cache = Cache(path)
     if vocabulary:
         cache.check_fits(vocabulary)
@@ -139,7 +139,7 @@ def check_ids_fit(subject: object, max_token: int, vocabulary: Vocabulary) -> No
 
 
 def with_tables(stream: Iterable[Table], extra: Iterable[Table]) -> Iterator[Table]:
-    """Add a few tables, at most one of each order, to a sorted stream."""
+    """Yield a sorted stream with `extra` added, which has at most one table of each order."""
     waiting = {table.order: table for table in extra}
     for order, blocks in itertools.groupby(stream, lambda block: block.order):
         yield from (waiting.pop(lower) for lower in sorted(waiting) if lower < order)
@@ -161,9 +161,9 @@ def write_cache(
     backup: Path | None = None,
     scratch: Path | None = None,
 ) -> CacheSummary:
-    """Write a sorted stream with whole keys, atomically.
+    """Write a sorted stream with whole keys atomically, and return the cache's size.
 
-    llama.cpp's format takes what was learned as the counts of its history.
+    llama.cpp's format cannot hold `learned`, so it gets only the history's n-gram counts.
     """
     learned = learned or Learned()
     with replacing(path, private=private or bool(learned), backup=backup) as file:
@@ -183,8 +183,9 @@ def _pack_in_memory(blocks: Iterable[Table], name: str) -> Container:
 
 
 def _made_ahead(blocks: Iterator[Table]) -> Iterator[Table]:
-    """Make each block on another core while the one before is used."""
-    # Not the first: kernels load then, and `clock` would stand still over the other's work.
+    """Yield the blocks, making each on another thread while the caller uses the previous block."""
+    # The first block is made on this thread. Kernels load then, and `clock` pauses during a load,
+    # so it would miss the other thread's work.
     yield from itertools.islice(blocks, 1)
     with ThreadPoolExecutor(1) as pool:
         coming = pool.submit(next, blocks, None)

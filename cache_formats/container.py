@@ -1,4 +1,4 @@
-"""The outside of a .lkc file: a header, aligned sections, and a checksummed table of them.
+"""The .lkc container: a header, aligned sections, and a checksummed table of the sections.
 
 docs/formats.md is the specification.
 """
@@ -100,7 +100,7 @@ class Container:
             raise self.damaged("its table of sections is malformed") from error
 
     def array(self, name: str, dtype: DTypeLike) -> NDArray[Any]:
-        """View a section in place. One that is missing is empty."""
+        """Return a section as an array, without copying. A missing section gives an empty array."""
         section = self.sections.get(name, Section(0))
         count = section.size // np.dtype(dtype).itemsize
         return np.frombuffer(self.buffer, dtype, count, section.offset)
@@ -119,7 +119,7 @@ class Container:
                     )
 
     def release_pages(self) -> None:
-        """Keep a pass over the whole file from counting toward this process's memory."""
+        """Drop the mapped pages, so that a pass over the file does not add to the RSS."""
         if isinstance(self.buffer, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
             self.buffer.madvise(mmap.MADV_DONTNEED)
 

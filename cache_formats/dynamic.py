@@ -16,7 +16,7 @@ _LOCK_SECONDS = 120
 
 
 def add_to_dynamic(path: Path, learned: Learned, vocabulary: Vocabulary) -> None:
-    """Add what a run learned to whatever is on disk by now."""
+    """Add what a run learned to the file as it is now, which other runs may have changed."""
     with _locked(path):
         check_writable(path)
         stored = open_for(path, vocabulary) if path.exists() else None
@@ -31,7 +31,7 @@ def add_to_dynamic(path: Path, learned: Learned, vocabulary: Vocabulary) -> None
 
 
 def holding_off_runs(path: Path) -> contextlib.AbstractContextManager[None]:
-    """If runs save to this file, make them wait, so that rewriting it loses none of them."""
+    """Lock a dynamic cache against other runs, so that rewriting it loses no concurrent save."""
     return _locked(path) if _lock_path(path).exists() else contextlib.nullcontext()
 
 

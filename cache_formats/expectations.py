@@ -1,4 +1,4 @@
-"""What a model's logits expected after recent tokens, as a dynamic .lkc keeps it."""
+"""Recycled logits as a dynamic .lkc stores them: the model's top tokens after recent keys."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ def nothing_expected() -> Expected:
 
 
 def newest(earlier: Expected, later: Expected) -> Expected:
-    """Keep the last record for each key, in their order, and drop the oldest past the limit."""
+    """Return the last record for each key, in order, less the oldest records past MAX_EXPECTED."""
     records = np.concatenate([earlier, later])
     keys = (records["after"][::-1].astype(np.int64) & MAX_TOKEN) @ (1 << TOKEN_BITS * np.arange(3))
     from_the_end = np.sort(np.unique(keys, return_index=True)[1])[:MAX_EXPECTED]

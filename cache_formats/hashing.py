@@ -1,4 +1,4 @@
-"""The hash of a few tokens, for kernels. A .lkc's filter depends on it, so it must not change."""
+"""The n-gram hash for kernels. A .lkc's Bloom filter depends on the hash, so it must not change."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""What tells one kind of cache from another. Light enough for `--help` to import."""
+"""A cache's format and tokenizer. This module is light enough for `--help` to import."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -16,7 +16,7 @@ class Format(StrEnum):
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """Names a tokenizer. Two with one fingerprint give ordinary text the same ids."""
+    """Identifies a tokenizer. Tokenizers with equal fingerprints give ordinary text equal ids."""
 
     name: str
     fingerprint: str

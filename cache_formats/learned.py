@@ -31,7 +31,7 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True)
 class History:
-    """Runs end to end, oldest first. `lengths` has each one's prompt's and answer's."""
+    """The tokens of runs, oldest first. `lengths` has each run's prompt and answer lengths."""
 
     tokens: Tokens = field(default_factory=lambda: np.empty(0, np.int32))
     lengths: NDArray[np.int32] = field(default_factory=lambda: np.empty((0, 2), np.int32))
@@ -71,7 +71,7 @@ class History:
 @dataclass(frozen=True)
 class Learned:
     history: History = field(default_factory=History)
-    # By the name of the network's shape: weights fit only the shape that learned them.
+    # Keyed by the name of the network's shape, since weights fit only the shape that learned them.
     weights: dict[str, NDArray[np.float32]] = field(default_factory=dict)
     expected: Expected = field(default_factory=nothing_expected)
 

@@ -50,7 +50,7 @@ _FAULTS = {
 def read_tables(path: Path, window_bytes: int | None = None) -> Iterator[Table]:
     """Yield tables that add up to the file, reading about `window_bytes` at a time.
 
-    Without a window they form one sorted stream, order by order, with whole keys.
+    Without a window the tables form one sorted stream, order by order, with whole keys.
     """
     with blaming(path, "read"), path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
@@ -142,7 +142,7 @@ def _scan(words: Words, offsets: Offsets, orders: NDArray[np.int8]) -> tuple[int
 
 @kernel
 def _pack_keys(words: Words, offsets: Offsets, order: int, keys: PackedRows) -> bool:
-    """Return whether the keys are in order already, as in the files that we write."""
+    """Fill in `keys`. Return whether they are sorted already, as in the files that we write."""
     in_order = True
     for record in range(len(offsets)):
         for column in range(order):
@@ -153,7 +153,7 @@ def _pack_keys(words: Words, offsets: Offsets, order: int, keys: PackedRows) -> 
 
 @kernel
 def _end_of_repeats(keys: PackedRows, record: int) -> int:
-    """A key can have several records, as in files that were joined with `cat`."""
+    """Return the end of this key's records. Files joined with `cat` can repeat a key."""
     end = record + 1
     while end < len(keys) and compare_rows(keys, record, keys, end) == 0:
         end += 1

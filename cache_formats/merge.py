@@ -33,7 +33,7 @@ def merge_caches(
     backup: Path | None = None,
     on_input_done: Callable[[], None] = lambda: None,
 ) -> CacheSummary:
-    """Write the sum of `inputs`, among which `output` may be. Later inputs count as newer."""
+    """Write the sum of `inputs`, which may include `output`. Later inputs count as newer."""
     vocabulary = _common_vocabulary(inputs, cache_format, vocabulary)
     learned = Learned()
     private, num_remembered = False, 0
@@ -82,7 +82,7 @@ def merge_caches(
 def _common_vocabulary(
     inputs: Sequence[Path], cache_format: Format, vocabulary: Vocabulary | None
 ) -> Vocabulary | None:
-    """Refuse inputs that cannot be merged, before any work is done."""
+    """Return the inputs' shared vocabulary, if known. Refuse inputs that cannot be merged."""
     for path in inputs:
         if detect_format(path) is Format.LLAMA:
             continue

@@ -28,12 +28,13 @@ FENCE_STEP = 16
 DIGIT_BITS = 32 - TOKEN_BITS
 DIGIT_MASK = (1 << DIGIT_BITS) - 1
 
-# Few keys of two tokens have a sure follower, and looking one up takes several cache misses.
-# The sure ones are marked in a Bloom filter, which rules the others out in one.
+# A key is "sure" if it was seen SURE_TOTAL times and one follower has SURE_PERCENT of its count.
+# Few keys of two tokens are sure, and a lookup takes several cache misses. So sure keys are marked
+# in a Bloom filter, which rules out any other key with one miss.
 SURE_TOTAL, SURE_PERCENT = 2, 50
 NO_KEY = -1
 
-# Longer lists of followers start with a summary, so that no reader has to scan them.
+# A longer list of followers starts with a summary, so that readers need not scan the list.
 MAX_PLAIN_WORDS = 8
 TOTAL_LOW, TOTAL_HIGH, BEST_COUNT, LEADERS = range(4)
 NUM_LEADERS = 3
@@ -70,7 +71,7 @@ def word_at(words: Words, position: int) -> int:
 def _lower_bound(words: Words, start: int, stride: int, size: int, token: int) -> int:
     """Count the leading words whose token is below `token`, among `size` that are `stride` apart.
 
-    Each round probes seven places, whose loads overlap. A binary search would wait for each.
+    Each round probes seven places, whose loads overlap. A binary search would wait for each load.
     """
     value, below = wide(token) << DIGIT_BITS, 0
     while size > 8:
@@ -100,7 +101,7 @@ def followers_of_key(words: Words, layout: Layout, order: int, key: int) -> tupl
 def _keys_near(
     words: Words, layout: Layout, order: int, first: int, second: int
 ) -> tuple[int, int]:
-    """Return a range of keys that start with `first`, with all that go on with `second` in it."""
+    """Return a range of keys that start with `first`. It includes every key (first, second)."""
     if first < 0 or first + 1 >= layout[order, NUM_FIRST]:
         return 0, 0
     at = layout[order, FIRST_AT] + first
@@ -129,7 +130,7 @@ def filter_place(key_hash: int, num_words: int) -> tuple[int, int]:
 
 @inline
 def expect_pair(words: Words, layout: Layout, first: int, second: int) -> None:
-    """Start loading what `may_be_sure` and `find_key` will read first."""
+    """Prefetch the words that `may_be_sure` and `find_key` will read first."""
     word, _ = filter_place(pair_hash(first, second), layout[2, NUM_SURE])
     prefetch(words, layout[2, SURE_AT] + word)
     prefetch(words, layout[2, FIRST_AT] + second)
@@ -181,7 +182,7 @@ def read_follower(words: Words, at: int, stop: int) -> tuple[int, int, int]:
 
 @inline
 def summarize(words: Words, start: int, stop: int) -> tuple[int, int, int]:
-    """Return a key's total count, its commonest follower (the lowest id on a tie) and its count."""
+    """Return a key's total count, its commonest follower (lowest id on a tie), and that count."""
     if has_summary(start, stop):
         total = word_at(words, start + TOTAL_LOW) | word_at(words, start + TOTAL_HIGH) << 32
         return total, leader(words, start, 0), word_at(words, start + BEST_COUNT)

@@ -1,4 +1,4 @@
-"""Tables to the sections of a .lkc, and back."""
+"""Converting tables to the sections of a .lkc, and back."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -206,7 +206,7 @@ def _write_summary(
     rows: PackedRows, counts: Counts, order: int, start: int, end: int, words: Words, at: int
 ) -> None:
     total = 0
-    first = second = third = 0  # Each ranks by count, and then by the lower id.
+    first = second = third = 0  # Followers rank by count, and then by the lower id.
     for row in range(start, end):
         total += counts[row]
         rank = wide(counts[row]) << 32 | (MAX_TOKEN - token_at(rows, row, order))
@@ -263,7 +263,7 @@ def _unpack(
     rows: PackedRows,
     counts: Counts,
 ) -> int:
-    """Fill in the rows of keys `start` to `stop`. Return their number, or 0 if they are damaged."""
+    """Fill in the rows of keys `start` to `stop`. Return the row count, or 0 for damaged keys."""
     size = first = 0
     for key in range(start, min(stop, layout[order, NUM_KEYS])):
         while (

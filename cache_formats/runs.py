@@ -1,4 +1,4 @@
-"""Telling by its content whether a cache holds earlier runs, which no corpus could make again."""
+"""Detecting whether a cache holds earlier runs, which cannot be rebuilt from any corpus."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -17,7 +17,7 @@ _WINDOW_BYTES = 1 << 20
 
 
 def is_cache(path: Path) -> bool:
-    """llama.cpp's format has no header, so its first records are read."""
+    """Whether the file is a cache. llama.cpp's format has no header, so some records are read."""
     try:
         return detect_format(path) is Format.MAPPED or next(_tables(path), None) is not None
     except InputError:
@@ -25,7 +25,7 @@ def is_cache(path: Path) -> bool:
 
 
 def holds_runs(path: Path) -> bool:
-    """Runs leave a history, or keys of one token, which `create` never writes."""
+    """Whether the cache has a history or keys of one token. `create` writes neither."""
     with contextlib.suppress(InputError):
         if _has_history(path):
             return True
@@ -35,7 +35,7 @@ def holds_runs(path: Path) -> bool:
 
 
 def runs_are_in(path: Path, others: Iterable[Path]) -> bool:
-    """Whether the other caches have every n-gram that runs left in this one."""
+    """Whether the other caches have every n-gram that runs left in `path`."""
     as_history = _has_history(path)
     own = [np.empty(0, np.uint64), *map(_hashes, _tables(path, as_history))]
     wanted = np.unique(np.concatenate(own))

@@ -26,8 +26,8 @@ BLOCK_ROWS = 1 << 18
 class Table:
     """How often each token followed each key of `order` tokens.
 
-    A row is a key and then one follower, packed three tokens to a word with the first in
-    the highest bits. PackedRows are distinct and sorted.
+    A row is a key and then one follower, packed three tokens to a word with the first token in the
+    highest bits. The rows are distinct and sorted.
     """
 
     order: int
@@ -66,7 +66,7 @@ class Totals:
     max_token: int = -1
 
     def add(self, table: Table) -> None:
-        """Take in a table that shares no key with those before it."""
+        """Add a table's sizes. The table must share no key with the tables added before."""
         num_keys, max_token = _survey(table.rows, table.order)
         self.num_keys += num_keys
         self.num_entries += len(table)
@@ -108,7 +108,8 @@ def add_streams(streams: Iterable[Iterator[Table]]) -> Iterator[Table]:
     """Sum sorted streams of one order, holding one block of each in memory."""
     heads = [(block, stream) for stream in streams if (block := next(stream, None))]
     while heads:
-        # No stream has anything left to say about rows up to the lowest of their last rows.
+        # Every stream has already yielded all of its rows up to the lowest of the blocks' last
+        # rows.
         bound = np.array([min(block.rows[-1].tolist() for block, _ in heads)])
         cuts = [_rows_up_to(block.rows, bound) for block, _ in heads]
         yield add_tables([block[:cut] for (block, _), cut in zip(heads, cuts, strict=True) if cut])
@@ -124,7 +125,7 @@ def in_blocks(table: Table, num_rows: int = BLOCK_ROWS) -> Iterator[Table]:
 
 
 def whole_keys(blocks: Iterable[Table]) -> Iterator[Table]:
-    """Move the block ends of a sorted stream so that no key's followers are split."""
+    """Yield a sorted stream again, with block ends moved so that no key's followers are split."""
     held: Table | None = None
     for block in filter(None, blocks):
         if held and held.order == block.order:

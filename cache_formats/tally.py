@@ -16,7 +16,7 @@ _MAX_OPEN_RUNS = 32
 
 
 def scratch_file(folder: Path | None) -> IO[bytes]:
-    """Open a file without a name, which even a killed process cannot leave behind."""
+    """Open an unnamed temporary file, which not even a killed process leaves behind."""
     with blaming(folder or tempfile.gettempdir(), "write scratch files"):
         return tempfile.TemporaryFile(dir=folder)
 
@@ -25,7 +25,7 @@ class Tally(contextlib.AbstractContextManager["Tally"]):
     """Adds tables up, and spills sorted runs to a scratch file past `memory` bytes."""
 
     def __init__(self, memory: int, scratch: Path | None) -> None:
-        self._max_held = memory // 2  # Adding two tables takes as much again.
+        self._max_held = memory // 2  # Adding two tables needs as much memory again.
         self._scratch = scratch
         self._file = scratch_file(scratch)
         self._held: dict[int, list[Table]] = defaultdict(list)

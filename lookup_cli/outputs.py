@@ -1,7 +1,7 @@
-"""The one rule for every file that we write, checked before the work starts.
+"""What an output may replace. The rule is checked before the work starts.
 
-An output may replace only an empty file or one of its own kind, and never an input. `--force` lifts
-the first half. Earlier runs are lost in no case.
+An output may replace only an empty file or a file of its own kind, and never an input. `--force`
+also allows a file of another kind. A cache's earlier runs are never lost, even with `--force`.
 """
 
 import itertools
@@ -23,12 +23,12 @@ _PLOT_EDGE_BYTES = 1 << 16
 
 class Kind(NamedTuple):
     name: str
-    recognises: Callable[[Path], bool]  # It may raise InputError for "no".
+    recognises: Callable[[Path], bool]  # Raising InputError counts as False.
 
 
 class Output(NamedTuple):
     path: Path
-    backup: Path | None = None  # Where the file that it replaces is kept.
+    backup: Path | None = None  # Where to keep the file that the output replaces.
 
 
 def _is_token_file(path: Path) -> bool:
@@ -36,7 +36,7 @@ def _is_token_file(path: Path) -> bool:
 
 
 def _is_plot(path: Path) -> bool:
-    """A photograph or a paper has a plot's suffix too, but not its maker's name."""
+    """Whether Matplotlib wrote the file. A photograph or a paper can have the same suffix."""
     with path.open("rb") as file:
         start = file.read(_PLOT_EDGE_BYTES)
         file.seek(max(0, path.stat().st_size - _PLOT_EDGE_BYTES))
@@ -57,7 +57,11 @@ def check_output(
     force: bool | None,
     merged: Sequence[Path] = (),
 ) -> Output:
-    """`force` is None where there is no such option. `merged` go into the output, and may be it."""
+    """Raise if `path` may not be written. Return it, with a backup path if it needs one.
+
+    `force` is None for a command without `--force`. `merged` are the caches that are added into the
+    output, and may include the output itself.
+    """
     check_writable(path)
     if not path.exists():
         return Output(path)
@@ -73,14 +77,14 @@ def check_output(
     if would_lose_runs and not (force and kind is CACHE):
         remedy = "name it as an input too" if merged else "give another name, or delete it"
         raise InputError(f"{path}: holds earlier runs, which would be lost; {remedy}")
-    # `merge a b` is the usual slip for `merge a b out`.
+    # `merge a b` is a common slip for `merge a b out`.
     if would_lose_runs or (merged and is_own_kind):
         return Output(path, _backup_for(path, merged))
     return Output(path)
 
 
 def check_dynamic(path: Path, inputs: Iterable[Path | None]) -> None:
-    """For a cache that runs will be added to."""
+    """Check that runs may be saved to `path`, and warn if it is a static cache."""
     check_output(path, CACHE, inputs, force=None, merged=[path])
     if not path.exists() or not path.stat().st_size:
         return
@@ -112,7 +116,7 @@ def _would_lose_runs(path: Path, merged: Sequence[Path]) -> bool:
 
 
 def _backup_for(path: Path, merged: Sequence[Path]) -> Path:
-    """An older backup gives way only if its runs go into the new file."""
+    """Return a name for the backup. An older backup is replaced only if its runs are merged in."""
     names = (f"{path.name}.bak{number if number > 1 else ''}" for number in itertools.count(1))
     return next(
         backup

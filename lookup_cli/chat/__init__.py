@@ -1,1 +1,1 @@
-"""Messages and tools, in one form whoever wrote them."""
+"""Chat messages and tools, converted from each service's form to OpenAI's."""

@@ -1,4 +1,4 @@
-"""Reading tool calls out of an answer, in any syntax of the table."""
+"""Parsing the tool calls in an answer, in any syntax that syntaxes.py lists."""
 
 import contextlib
 import json
@@ -46,12 +46,12 @@ class Call(NamedTuple):
 
 
 class Run(NamedTuple):
-    """Calls that stand together."""
+    """Consecutive tool calls, between one opening and one closing."""
 
     calls: list[Call]
     end: int
     is_closed: bool
-    spelled: list[tuple[str, str]]  # Each one's name and JSON text, of an unfinished one too.
+    spelled: list[tuple[str, str]]  # Each call's name and JSON arguments, even if unfinished.
 
 
 def read_calls(syntax: Syntax, text: str, start: int, kinds: Kinds) -> Run:
@@ -60,13 +60,13 @@ def read_calls(syntax: Syntax, text: str, start: int, kinds: Kinds) -> Run:
         reader.match(syntax.opening)
         calls += reader.listed(reader.call, syntax.between)
         reader.match(syntax.closing)
-        # An unfinished call after the closing is the next run's.
+        # An unfinished call after the closing belongs to the next run.
         return Run(calls, reader.at, bool(calls), reader.spelled[: len(calls) or None])
     return Run(calls, len(text), False, reader.spelled)
 
 
 class _Reader:
-    """Its methods raise ValueError where the text does not fit."""
+    """A recursive-descent parser. Its methods raise ValueError where the text does not match."""
 
     def __init__(self, syntax: Syntax, text: str, start: int, kinds: Kinds) -> None:
         self._syntax, self._text, self._kinds = syntax, text, kinds
@@ -92,7 +92,7 @@ class _Reader:
             return items
 
     def match(self, pattern: str) -> dict[str, Any]:
-        """Return what stands in the pattern's blanks."""
+        """Consume the pattern, and return the value of each of its blanks."""
         found: dict[str, Any] = {}
         pieces = parts(pattern)
         for part, following in zip(pieces, [*pieces[1:], ""], strict=False):

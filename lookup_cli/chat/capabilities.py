@@ -1,4 +1,4 @@
-"""What a chat template can show, found by trying it, and messages put the way that it wants."""
+"""What a chat template supports, found by rendering test messages, and messages adapted to it."""
 
 import itertools
 import re
@@ -45,7 +45,7 @@ class TemplateCapabilities:
 
     @cached_property
     def syntax(self) -> Syntax | None:
-        """The one that reads back a call which the template has written."""
+        """The first known syntax that parses a tool call as the template renders it, or None."""
         if not self._call_style:
             return None
         shown = self._try_render(self.adapted(_exchange("given_value")), [_TOOL])
@@ -57,6 +57,7 @@ class TemplateCapabilities:
         return None
 
     def adapted(self, messages: Sequence[Message]) -> list[Message]:
+        """Return the messages with a polyfill applied for each feature that the template lacks."""
         messages = [{**m, "role": "system"} if m["role"] == "developer" else m for m in messages]
         if self._thinking:
             messages = [polyfills.with_reasoning_apart(m, self._thinking) for m in messages]
@@ -142,6 +143,7 @@ class TemplateCapabilities:
         return ["system_text" in self._try_render(messages, None) for messages in chats]
 
     def _try_render(self, messages: Sequence[Message], tools: Sequence[Tool] | None) -> str:
+        """Return the rendered text, or "" if the template fails on these messages."""
         try:
             return self._render(messages, tools)
         except InputError:
@@ -149,7 +151,7 @@ class TemplateCapabilities:
 
 
 def complete_tools(tools: Sequence[Tool]) -> list[Tool]:
-    """Some templates fail on a tool that lacks a description or parameters."""
+    """Return the tools with a default description and parameters, which some templates need."""
     defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
     return [
         as_tool(function | {key: value for key, value in defaults.items() if not function.get(key)})

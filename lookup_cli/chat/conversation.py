@@ -1,4 +1,4 @@
-"""A chat's turns, as tokens that extend those of the turn before."""
+"""A chat's messages, tokenized so that each turn's prompt extends the previous turn's tokens."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from lookup_cli.chat.template import NO_OPTIONS, ChatTemplate, Options
 from lookup_cli.chat.tools import Tool
 from lookup_cli.drafting.interfaces import common_prefix
 
-_ANSWER_ROOM = 512  # Kept free for an answer without a limit.
+_ANSWER_ROOM = 512  # Tokens kept free for an answer that has no limit.
 
 
 class _Encoded(NamedTuple):
@@ -23,11 +23,14 @@ class _Encoded(NamedTuple):
 
 class Turn(NamedTuple):
     prompt: Tokens
-    num_known: int  # Its leading tokens that earlier turns have had learned.
+    num_known: int  # How many leading tokens the drafter has learned from in earlier turns.
 
 
 class Conversation:
-    """`reserve` makes room for a prompt of so many tokens, and returns the context's size."""
+    """A chat's transcript, and the part of it that fits the context.
+
+    `reserve(n)` makes room for a prompt of n tokens, and returns the context's size.
+    """
 
     def __init__(
         self,
@@ -42,8 +45,8 @@ class Conversation:
         self.messages: list[Message] = (
             [{"role": "system", "content": system}] if system is not None else []
         )
-        # A model's own tokens are not always those that its text would be given. So the
-        # last prompt and answer are kept as they were, or the KV cache would be lost.
+        # Tokenizing an answer's text does not always give the tokens that the model generated. So
+        # the last prompt and answer keep their tokens, or the KV cache could not be reused.
         self._encoded: list[_Encoded] = []
         self._first_seen = 0  # Earlier messages have left the context, but not the transcript.
 
@@ -69,7 +72,10 @@ class Conversation:
         return None
 
     def ask(self, text: str, max_tokens: int = -1, options: Options = NO_OPTIONS) -> Turn:
-        """Add a question. Old turns make room for it; if it cannot fit, nothing changes."""
+        """Add a user message, and return the prompt for its answer.
+
+        The oldest turns are dropped to make room. If the message still cannot fit, nothing changes.
+        """
         self._options = options
         question = {"role": "user", "content": text}
         seen = self.messages[max(self._first_seen, len(self.system)) :]
@@ -78,10 +84,11 @@ class Conversation:
         room = min(max_tokens if max_tokens >= 0 else _ANSWER_ROOM, size // 4)
         num_dropped, is_known = 0, not self._encoded and len(self.messages) > len(self.system)
         if len(encoded.tokens) + room > size:
-            # Down to half, since each drop means evaluating all that is left again.
+            # Drop to half of the context, since each drop means prefilling all that is left again.
             messages, num_dropped = self._latest(messages, size // 2)
             encoded = self._encode(messages)
-        # After a drop or a /load, all but the question has been learned, though its place is new.
+        # After a drop or a /load, the drafter has already learned from all but the new message,
+        # though at other positions.
         unasked = [*messages[:-1], {"role": "user", "content": ""}]
         is_known = is_known or num_dropped > 0
         num_known = common_prefix(encoded.tokens, self._encode(unasked).tokens) if is_known else 0
@@ -97,7 +104,7 @@ class Conversation:
         return Turn(encoded.tokens, num_known)
 
     def add_answer(self, parts: Parts, text: str, tokens: Sequence[int]) -> None:
-        """`text` is raw, and `tokens` are the model's own, without an end token."""
+        """Append an answer: its unparsed `text`, and its `tokens` without an end token."""
         message: Message = {"role": "assistant", "content": parts.content}
         message |= {"reasoning_content": parts.reasoning} if parts.reasoning else {}
         message |= {"tool_calls": parts.calls_as_json()} if parts.calls else {}
@@ -125,7 +132,7 @@ class Conversation:
         return _Encoded(text, template.tokenize(text))
 
     def _latest(self, messages: list[Message], max_tokens: int) -> tuple[list[Message], int]:
-        """Return the latest turns that fit, or the last alone, and how many are left out."""
+        """Return the latest turns that fit (at least one), and the number of turns left out."""
         starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
         low, high = 0, len(starts) - 1
         while low < high:

@@ -1,7 +1,7 @@
 """Chat messages as any service writes them, turned into OpenAI's form.
 
-Afterwards `content` is always text. An assistant's message may have `reasoning_content` and
-`tool_calls`, whose arguments are JSON text; a tool's has `tool_call_id`.
+Afterwards `content` is always text. An assistant message may have `reasoning_content` and
+`tool_calls`, whose arguments are JSON text. A tool message has `tool_call_id`.
 """
 
 import json
@@ -33,7 +33,7 @@ class _Parts:
 
 
 class MessageReader:
-    """`unread` counts what has no text to give, such as images, by its type."""
+    """Converts messages. `unread` counts skipped parts without text, such as images, by type."""
 
     def __init__(self, subject: str, unread: Counter[str] | None = None) -> None:
         self._subject = subject
@@ -58,7 +58,7 @@ class MessageReader:
     def _messages(self, entry: Mapping[str, Any]) -> list[Message]:
         named = entry.get("role") or entry.get("from")
         body = next((entry[key] for key in _BODIES if entry.get(key) is not None), None)
-        if named is None:  # An item of OpenAI's Responses is a part without a message.
+        if named is None:  # An item of OpenAI's Responses API is a content part with no role.
             named, body, entry = "assistant", [entry], {}
         role = _ROLES.get(named.lower(), named.lower())
         calls = entry.get("tool_calls") or entry.get("function_call") or []
@@ -151,7 +151,7 @@ def is_message(entry: object) -> bool:
 
 
 def is_surely_message(entry: Any) -> bool:
-    """For JSON within a text, which may as well be an answer that has a key named "from"."""
+    """A stricter `is_message` for JSON in a string, which may be an answer with a "from" key."""
     if not is_message(entry):
         return False
     role = str(entry.get("role") or entry.get("from") or "").lower()
@@ -160,7 +160,7 @@ def is_surely_message(entry: Any) -> bool:
 
 
 def parsed(value: Any) -> Any:
-    """Return the object or list that a text spells in JSON, or else the value as it is."""
+    """Return the object or list that a string holds as JSON, or else the value unchanged."""
     try:
         is_json = isinstance(value, str) and value.lstrip().startswith(("{", "["))
         return json.loads(value, strict=False) if is_json else value
@@ -169,13 +169,13 @@ def parsed(value: Any) -> Any:
 
 
 def call_text(call: Mapping[str, Any]) -> str:
-    """A call as models write it, spaced alike whatever service logged it."""
+    """Return a tool call as JSON text, with the same spacing whatever service logged it."""
     function = call["function"]
     return json.dumps({**function, "arguments": parsed(function["arguments"])}, ensure_ascii=False)
 
 
 def spoken(message: Message) -> str:
-    """All that a message says, in the order in which a model writes it."""
+    """Return a message's reasoning, content and tool calls as one text, in that order."""
     calls = map(call_text, message.get("tool_calls", ()))
     return "\n".join(filter(None, [message.get("reasoning_content"), message["content"], *calls]))
 
@@ -198,7 +198,7 @@ def _joined(first: Message, second: Message) -> Message:
 
 
 def _pair_calls(messages: list[Message]) -> None:
-    """Give ids to calls and results that have none. Results come in the order of their calls."""
+    """Fill in missing ids of calls and results, assuming that results come in the calls' order."""
     waiting: deque[str] = deque()
     number = 0
     for message in messages:

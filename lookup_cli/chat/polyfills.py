@@ -1,4 +1,4 @@
-"""The same messages in another form, for a template that would refuse them or drop some text."""
+"""Polyfills: rewriting messages for a template that would refuse them or drop some text."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -11,9 +11,9 @@ from lookup_cli.chat.tools import as_tool
 
 
 class CallStyle(NamedTuple):
-    as_objects: bool  # The arguments, which are otherwise JSON text.
-    short_ids: bool  # Mistral's must be nine letters and digits.
-    no_content: str | None  # The content beside calls, where there is none.
+    as_objects: bool  # Whether arguments are objects, rather than JSON text.
+    short_ids: bool  # Whether ids must be nine letters and digits, as for Mistral.
+    no_content: str | None  # The `content` of a message that has only tool calls.
     one_by_one: bool  # Whether a message can have only one call.
 
 
@@ -43,7 +43,7 @@ def with_calls(messages: Sequence[Message], style: CallStyle) -> list[Message]:
 
 
 def _one_by_one(messages: Sequence[Message]) -> Iterator[Message]:
-    """Each call gets a message of its own, with its result right after it."""
+    """Yield the messages with each tool call in a message of its own, followed by its result."""
     waiting = list(messages[::-1])
     while waiting:
         message, results = waiting.pop(), []
@@ -58,7 +58,10 @@ def _one_by_one(messages: Sequence[Message]) -> Iterator[Message]:
 
 
 def with_turns_ended(messages: Sequence[Message]) -> list[Message]:
-    """Mistral's templates take no question right after a call, or after its result."""
+    """Insert a blank answer where a user or system message follows a tool call or its result.
+
+    Mistral's templates refuse the messages otherwise.
+    """
     adapted: list[Message] = []
     for message in messages:
         is_open = adapted and ("tool_calls" in adapted[-1] or adapted[-1]["role"] == "tool")
@@ -85,7 +88,10 @@ def with_calls_as_text(messages: Sequence[Message], *, keeps_role: bool) -> list
 
 
 def with_reasoning_apart(message: Message, thinking: Thinking) -> Message:
-    """A client, or a saved chat, may give an answer back as raw text."""
+    """Move reasoning from `content` to `reasoning_content`.
+
+    A client or a saved chat may send an answer back as unparsed text.
+    """
     text = message["content"]
     marks = (thinking.end, *thinking.framing)
     if message["role"] != "assistant" or "reasoning_content" in message:
@@ -103,7 +109,7 @@ def with_reasoning_as_a_part(message: Message) -> Message:
 
 
 def without_system(messages: Sequence[Message]) -> list[Message]:
-    """A system message's text goes before the next question."""
+    """Return the messages with each system message's text put before the next user message's."""
     adapted, waiting = [], []
     for message in messages:
         if message["role"] == "system":

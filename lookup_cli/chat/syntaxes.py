@@ -17,7 +17,8 @@ class Notation(NamedTuple):
 
     pair: str
     between: str = ""
-    quotes: tuple[str, ...] = ()  # Without any, a string runs up to what follows it in `pair`.
+    # Without quotes, a string runs up to the text that follows it in `pair`.
+    quotes: tuple[str, ...] = ()
     nests: bool = False  # Whether lists and objects are in this notation too, and not JSON.
 
 
@@ -28,14 +29,15 @@ class Syntax(NamedTuple):
     between: str = "~"
     closing: str = "~"
     notation: Notation | None = None
-    content_lead: str = ""  # What comes in the place of a call, before content.
+    content_lead: str = ""  # What the model writes before content, in place of a call.
 
     def triggers(self, names: Iterable[str]) -> list[str]:
-        """The texts by which calls are known to have begun."""
+        """Return the strings that mark the start of a tool call."""
         pieces = [piece for piece in parts(self.opening + self.call) if not is_optional(piece)]
         if not pieces[0].startswith("{"):
             return [pieces[0]]
-        return [pieces[0] + name + pieces[2] for name in names]  # Or any JSON would be a call.
+        # The trigger includes the tool's name, or any JSON object would count as a call.
+        return [pieces[0] + name + pieces[2] for name in names]
 
     @property
     def example(self) -> str:
@@ -55,7 +57,10 @@ def is_optional(part: str) -> bool:
 
 
 def python_string(quote: str) -> str:
-    """Templates escape nothing, so a quote ends a string only before a comma or a parenthesis."""
+    """Return a regex for a quoted string.
+
+    Templates escape nothing, so a quote ends a string only before a comma or a parenthesis.
+    """
     return rf"{quote}(?:{quote}*(?:[^{quote},)\\]|\\(?s:.))|[,)])*{quote}+"
 
 

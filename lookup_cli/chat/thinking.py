@@ -7,7 +7,7 @@ class Thinking(NamedTuple):
     start: str
     end: str
     lead: str = ""  # What the model writes before its content.
-    framing: tuple[str, ...] = ()  # Marks around the content, which are no part of it.
+    framing: tuple[str, ...] = ()  # Markers around the content, which are stripped from it.
 
 
 _NEXT_MESSAGE = "<|end|><|start|>assistant"
@@ -40,7 +40,10 @@ THINKINGS = (
 
 
 def thinking_in(template: str) -> Thinking | None:
-    """Some templates only open the reasoning, and some only cut it out."""
+    """Return the reasoning markers that a template uses, or None.
+
+    Either marker is enough: some templates only open the reasoning, and some only strip it.
+    """
     for thinking in THINKINGS:
         if thinking.start in template or (not thinking.lead and thinking.end in template):
             return thinking

@@ -7,7 +7,7 @@ from typing import Any
 Tool = dict[str, Any]
 
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema", "parametersJsonSchema")
-# These tell a client how to show or run a tool, and are nothing to the model.
+# These fields tell a client how to show or run a tool. The model does not need them.
 _FOR_CLIENTS = (
     "type title annotations outputSchema output_schema _meta icons execution cache_control "
     "defer_loading input_examples"
@@ -15,7 +15,7 @@ _FOR_CLIENTS = (
 
 
 def listed_tools(value: object) -> list[Any] | None:
-    """Find the list in a request, in MCP's answer, or around one tool."""
+    """Return the list of tools in a request, in an MCP response, or made from a single tool."""
     if isinstance(value, Mapping):
         inner = next((value[key] for key in ("result", "tools", "functions") if key in value), None)
         value = [value] if inner is None else listed_tools(inner)
@@ -30,7 +30,7 @@ def listed_tools(value: object) -> list[Any] | None:
 
 
 def function_of(tool: object) -> dict[str, Any] | None:
-    """Return its name, description and parameters, with any field that is unknown."""
+    """Return a tool's name, description, parameters and unknown fields, or None without a name."""
     function = tool.get("function", tool) if isinstance(tool, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         return None
@@ -46,6 +46,6 @@ def as_tool(function: Mapping[str, Any]) -> Tool:
 
 
 def tool_instructions(tools: Sequence[Mapping[str, Any]], example: str) -> str:
-    """For a model whose own template does not show it tools."""
+    """Return a system prompt that lists the tools, for a template that does not support tools."""
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     return f"You can call these tools:\n{listed}\n\nTo call one, write:\n{example}"

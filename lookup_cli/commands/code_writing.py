@@ -28,7 +28,10 @@ _DIFF_COLOURS = {"+": "32", "-": "31", "@": "36"}
 def write_code(
     path: Path, messages: Sequence[Message], encoding: str | None, reply: Callable[[], str]
 ) -> None:
-    """A file that is replaced keeps its line ends, and its BOM if it is UTF-8."""
+    """Write the last code block to `path`, asking before it replaces a file.
+
+    A replaced file keeps its line ends, and its byte order mark if it is UTF-8.
+    """
     code, mark, line_end = _last_code(messages), b"", "\n"
     check_writable(path)
     if path.exists():

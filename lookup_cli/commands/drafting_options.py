@@ -190,7 +190,7 @@ class DraftingOptions(_AllOptions):
         from lookup_cli.jobs.configs import combine
 
         given = self.given()
-        # For llama.cpp a list means all of them together, which is what auto is.
+        # In llama.cpp a list of types means using all of them together, which is what auto does.
         if names := [name for name in self._types() if name != "none"] or self._types():
             given["spec_type"] = names[0] if len(names) == 1 else "auto"
             if len(names) > 1:
@@ -210,7 +210,10 @@ class DraftingOptions(_AllOptions):
         return {speculation.spec_type: speculation}
 
     def several(self) -> dict[str, Speculation]:
-        """Return each spec type in a list with commas, or else the usual ones, and each config."""
+        """Return the speculations to compare, by name.
+
+        They are the types that --spec-type lists, or else the default types, and then each config.
+        """
         from lookup_cli.jobs.configs import combine
 
         given = self.given()

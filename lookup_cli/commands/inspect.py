@@ -77,7 +77,7 @@ def inspect(
 
 
 def _readings(phrase: str, tokenizer: "Tokenizer | None") -> list[list[int]]:
-    """A phrase is typed without the space that it has in running text, so both are tried."""
+    """Return the phrase's tokens as typed, and with the leading space of running text."""
     if tokenizer:
         return [tokenizer.encode(os.fsencode(text)).tolist() for text in (phrase, f" {phrase}")]
     if not re.fullmatch(r"[\s,\[\]]*(\d{1,9}(?!\d)[\s,\[\]]*)+", phrase):

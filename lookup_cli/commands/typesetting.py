@@ -14,7 +14,7 @@ _LIST_MARK = re.compile(r"[-*•]|\d{1,3}[.)]")
 
 
 class Typesetter:
-    """It holds back a word, or a line of code. `emit` gets runs, whose style may be None."""
+    """Buffers a word of prose or a line of code, and passes it to `emit` as (text, style) runs."""
 
     def __init__(
         self, emit: Callable[[str, str | None], None], width: Callable[[], int], *, highlights: bool

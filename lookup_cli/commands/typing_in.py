@@ -60,7 +60,7 @@ class Keyboard:
 
     @contextlib.contextmanager
     def unechoed(self) -> Iterator[None]:
-        """Between prompts, keys wait unseen, however many. Ctrl-C still interrupts."""
+        """Buffer any number of keys between prompts, without echo. Ctrl-C still interrupts."""
         before = termios.tcgetattr(sys.stdin)
         try:
             tty.setcbreak(sys.stdin, termios.TCSANOW)
@@ -82,7 +82,7 @@ class Keyboard:
                 continue
 
     def reply(self) -> str:
-        """What was typed before a question is no answer to it."""
+        """Read the reply to a question. Keys typed before the question are kept for the chat."""
         earlier, session = self._waiting_keys(), self._session
         try:
             return PromptSession[str](input=session.input, output=session.output).prompt()
@@ -100,7 +100,7 @@ class Keyboard:
 
 
 def _as_one_message(keys: list[KeyPress]) -> list[KeyPress]:
-    """Several lines that came between prompts were pasted. They wait for Enter, as any paste."""
+    """Return the keys as one paste if they hold several lines, so that they wait for Enter."""
     if not any(press.key in (Keys.ControlM, Keys.ControlJ) for press in keys[:-1]):
         return keys
     typed = (

@@ -1,4 +1,4 @@
-"""What a Speculation asks of the engines, checked before any weights are loaded."""
+"""The batch sizes that a Speculation needs, checked before any weights are loaded."""
 
 from dataclasses import dataclass
 
@@ -26,7 +26,7 @@ def plan_for(speculation: Speculation, batch_size: int, context_size: int | None
     option = min(room, key=room.__getitem__)
     verification = min(room[option], MAX_DRAFT)
     runtime_batch = min(batch_size, speculation.draft_batch_size or batch_size)
-    # In a tree, each token that the draft engine reads may need a sequence of its own.
+    # In a tree, each token that the draft engine evaluates may need a sequence of its own.
     proposal = min(runtime_batch, MAX_BRANCHES) if speculation.is_tree else runtime_batch
 
     if check := speculation.method.check:

@@ -10,7 +10,7 @@ from lookup_cli.config.documents import parse_document
 
 BLOCKS = ("speculator", "speculative_config", "speculative-config")
 _FLAG = re.compile(r"--speculative[-_]config(?:\.([\w-]+))?")
-# vLLM's flags from before it had --speculative-config.
+# The flags that vLLM had before --speculative-config.
 _OLD_FLAGS = {
     "--speculative-model": "model",
     "--num-speculative-tokens": "num_speculative_tokens",
@@ -21,7 +21,7 @@ _MENTION = re.compile(r"--speculative[-_](config|model)")
 
 
 def find_block(document: Any, where: str) -> tuple[Any, list[str]] | None:
-    """Return the settings, and the names of what was passed over on the way to them."""
+    """Return the speculation settings and the names of the other fields on their path, or None."""
     for path, value, others in _entries(document, "", []):
         name = path.rpartition(".")[2]
         if name in BLOCKS:

@@ -11,7 +11,7 @@ from lookup_cli.config.fields import Config, Fields, short, suggestion
 
 _VLLM_NGRAMS = ("ngram", "[ngram]", "ngram_gpu")
 _VLLM_METHODS = ("ngram", "ngram_gpu", "suffix", "draft_model", "eagle3", "mtp")
-# These need weights that were trained for one main model, or the user's own code.
+# These methods need weights that were trained for one main model, or the user's own code.
 _HEADS = re.compile(
     "eagle|medusa|mlp_speculator|mtp|dflash|dspark|extract_hidden|custom_class", re.I
 )
@@ -47,7 +47,7 @@ def _vllm(fields: Fields) -> None:
         _lacked(fields, "method", method, _VLLM_METHODS)
         return
     fields.number("num_speculative_tokens", "draft_n_max", required=method in _VLLM_NGRAMS)
-    if fields.left.get("draft_tensor_parallel_size") == 1:  # That is what we do anyway.
+    if fields.left.get("draft_tensor_parallel_size") == 1:  # lookup never uses more.
         del fields.left["draft_tensor_parallel_size"]
 
 
@@ -68,13 +68,13 @@ def _baseten_lookahead(fields: Fields) -> None:
     if adaptive not in ("true", "false"):
         raise fields.error(f"enable_b10_lookahead: {adaptive[:40]!r} is neither true nor false")
     settings, given = fields.config.settings, dict(fields.left)
-    # Truss works this out from the sizes, and keeps it only as room.
+    # Truss computes this field from the lookahead sizes, and uses it only to reserve space.
     fields.number("num_draft_tokens", "draft_n_max", required=False)
     settings.clear()
     for name, setting in _BASETEN_SIZES.items():
         fields.number(name, setting, required=False)
     settings["spec_type"] = "lookahead"
-    if adaptive == "true":  # That leaves the length to the engine.
+    if adaptive == "true":  # Baseten's adaptive mode leaves the length to the engine.
         fields.left |= {name: given[name] for name in _BASETEN_SIZES if name in given}
         fields.config.settings = {"spec_type": "auto"}
     elif missing := [name for name in _BASETEN_SIZES if name not in given]:
@@ -137,7 +137,10 @@ def _draft_model(fields: Fields, model: str | None) -> None:
 
 
 def _head(fields: Fields, method: str, model: str | None) -> bool:
-    """vLLM also has a name for each family's MTP, such as deepseek_mtp."""
+    """Select an EAGLE-3 or MTP head, and return whether `method` names one.
+
+    vLLM also has a name for each family's MTP, such as deepseek_mtp.
+    """
     if found := re.fullmatch(r"eagle3|(?:\w+_)?(mtp)", method):
         fields.config.settings["spec_type"] = f"draft-{found[1] or method}"
         fields.config.settings |= {"draft_model": model} if model else {}
@@ -158,7 +161,7 @@ def _as_auto(fields: Fields, method: str) -> None:
 
 class _Dialect(NamedTuple):
     read: Callable[[Fields], None]
-    fields: list[str]  # All that the engine has, whether or not they have an effect here.
+    fields: list[str]  # All of the engine's fields, including those with no effect here.
 
 
 _BASETEN_SIZES = {

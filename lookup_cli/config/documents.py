@@ -10,13 +10,16 @@ from lookup_base.nesting import nesting
 
 MAX_CONFIG_BYTES = 1_000_000
 MAX_DEPTH = 64
-MAX_VALUES = 1_000_000  # With every alias written out.
+MAX_VALUES = 1_000_000  # Counted with every YAML alias expanded.
 
 _FastLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 def parse_document(text: str, where: str) -> Any:
-    """JSON goes first, since YAML refuses its tabs. YAML then forgives a trailing comma."""
+    """Parse the text as JSON, or else as YAML.
+
+    JSON is tried first, since YAML refuses tabs. YAML then also accepts JSON with a trailing comma.
+    """
     if len(text.encode(errors="replace")) > MAX_CONFIG_BYTES:
         raise InputError(f"{where}: is larger than the limit of {MAX_CONFIG_BYTES:,} bytes")
     try:
@@ -63,14 +66,14 @@ class _Loader(_FastLoader):  # type: ignore[misc]
 
 
 def _check_size(text: str) -> None:
-    """Follow the parser's events, so that nothing is built before it is known to be small."""
+    """Refuse YAML that is too deep or expands too far, before any of its values are built."""
     sizes: dict[str | None, int] = {}
     opened: list[tuple[str | None, int]] = []
     total = 0
     for event in yaml.parse(text, _FastLoader):
         if isinstance(event, yaml.CollectionStartEvent):
             opened.append((event.anchor, total))
-            sizes[event.anchor] = MAX_VALUES  # An alias to it from inside would never end.
+            sizes[event.anchor] = MAX_VALUES  # An alias inside its own anchor expands forever.
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, start = opened.pop()
             sizes[anchor] = total - start

@@ -1,4 +1,4 @@
-"""One block of another engine's settings, as it is taken apart."""
+"""Reading one block of another engine's settings, field by field."""
 
 import difflib
 import re
@@ -19,7 +19,7 @@ class Config:
 
 
 class Fields:
-    """A block's fields. Each must be taken, or it is named."""
+    """A block's fields. Reading a field removes it from `left`, and the rest get a warning."""
 
     def __init__(self, values: dict[str, Any], config: Config) -> None:
         self.left = {name: value for name, value in values.items() if value is not None}
@@ -37,7 +37,7 @@ class Fields:
         return value and value.strip()
 
     def number(self, name: str, setting: str, *, required: bool = True) -> None:
-        """Take a whole number, written as 5, 5.0 or "5", as one of our settings."""
+        """Store the field `name`, a whole number written as 5, 5.0 or "5", as our `setting`."""
         value = self.left.pop(name, None)
         if value is None:
             if required:

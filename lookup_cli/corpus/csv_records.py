@@ -22,7 +22,10 @@ class Header(NamedTuple):
 
 
 def find_header(lines: Sequence[str], known: Collection[str]) -> Header | None:
-    """Return the first line with the most known names, split in the way that gives most cells."""
+    """Return the first line with the most known column names, or None if no line has any.
+
+    The separator is the one that splits that line into the most cells.
+    """
     found = []
     for (number, line), separator in itertools.product(enumerate(lines), ",;\t"):
         with contextlib.suppress(csv.Error):

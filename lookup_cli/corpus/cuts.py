@@ -47,7 +47,7 @@ def needs_model(where: str) -> InputError:
 
 
 def _find_cut(text: bytes, earliest: int, encoder: Encoder) -> int:
-    """Try likely places near the end on the tokenizer itself. Return 0 if none holds."""
+    """Return a place near the end where a cut does not change the tokens, or 0 if none is found."""
     for cut in itertools.islice(_candidates(text, max(earliest, _WINDOW)), _MAX_TRIES):
         lead = _lead(text, cut)
         alone = encoder.encode(lead)

@@ -32,7 +32,7 @@ class Passage(NamedTuple):
     where: str
     opens: bool = True
     closes: bool = True
-    lead: bytes = b""  # The text just before it, which decides how its start is tokenized.
+    lead: bytes = b""  # The preceding text, which affects how the passage's start is tokenized.
 
 
 class File(NamedTuple):
@@ -44,9 +44,10 @@ class File(NamedTuple):
 
 
 class Corpus:
-    """Lists its files at once, so that a missing one is found before any work.
+    """A command's input files. They are listed at once, so a missing file is found before any work.
 
-    With `expects_logs`, a named .json or .csv holds records. Otherwise it is a text like any other.
+    With `expects_logs`, a .json or .csv file that the user names is read as records. Otherwise it
+    is read as plain text.
     """
 
     def __init__(
@@ -95,7 +96,7 @@ class Corpus:
             yield record
 
     def requests(self) -> Iterator[Record | InputError]:
-        """A log has a request in each record. In a text, each line is a prompt itself."""
+        """Yield a request for each record of a log, and for each non-blank line of a text file."""
         field = self.reading.field or "prompt"
         for passage in self.inline_passages():
             yield Record({field: bytes(passage.content).decode(errors="replace")}, "-p")
@@ -109,7 +110,7 @@ class Corpus:
                     yield Record({field: line.strip()}, f"{file.source}: line {number}")
 
     def count_records(self) -> int | None:
-        """For logs that can be read twice."""
+        """Return the number of records, or None unless all inputs are logs that can be reread."""
         if self.size is None or any(file.input_format == TEXT for file in self.files):
             return None
         with contextlib.suppress(InputError):
@@ -207,7 +208,10 @@ class Corpus:
             return next(blocks, b"")
 
     def _as_far_as_sound(self, passages: Iterator[Passage]) -> Iterator[Passage]:
-        """One odd file must not end a run over a whole tree. A small one is left out whole."""
+        """Yield a file's passages up to its first error, so that one bad file does not end the run.
+
+        A small file with an error is left out whole.
+        """
         held: list[Passage] = []
         size = 0
         try:
@@ -253,7 +257,7 @@ def split_content(content: Content, where: str) -> Iterator[Passage]:
 
 
 def _document(blocks: Iterable[Content], where: str) -> Iterator[Passage]:
-    """Mark the first and the last block. An empty document gives nothing."""
+    """Yield the blocks as passages, marking the first and last. Empty blocks are skipped."""
     held, opens = None, True
     for block in filter(len, blocks):
         if held is not None:

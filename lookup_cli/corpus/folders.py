@@ -28,7 +28,7 @@ Rules = list[tuple[str, GitIgnoreSpec]]  # Each .gitignore, outermost first, by 
 class Found(NamedTuple):
     path: Path
     size: int
-    is_private: bool  # Whether some users cannot read it.
+    is_private: bool  # Whether some users cannot read the file.
 
 
 class LeftOut(NamedTuple):
@@ -37,7 +37,7 @@ class LeftOut(NamedTuple):
 
 
 class Choice:
-    """--include and --exclude, whose patterns are a .gitignore's."""
+    """--include and --exclude, whose patterns have .gitignore syntax."""
 
     def __init__(self, reading: Reading) -> None:
         for flag, patterns in (("--include", reading.include), ("--exclude", reading.exclude)):
@@ -54,7 +54,7 @@ class Choice:
 
 
 def walk(folder: Path, choice: Choice) -> Iterator[Found | LeftOut | InputError]:
-    """Yield each entry, in order of name. One below that cannot be read gives its error.
+    """Yield each entry in order of name. An entry that cannot be read yields its error.
 
     Links are not followed: they could loop, or count a file twice.
     """
@@ -125,7 +125,7 @@ def _rules(folder: Path) -> Rules:
 
 
 def _is_valid(pattern: str) -> bool:
-    """git passes over a pattern that it cannot read."""
+    """Whether the pattern parses. git ignores a pattern that does not."""
     try:
         GitIgnoreSpec.from_lines([pattern])
     except ValueError:

@@ -77,7 +77,7 @@ class _Scanner:
                     break
                 except json.JSONDecodeError as error:
                     line = self._line + self._text.count("\n", self.position, error.pos)
-                    # A value that is only cut short fails at its end, or in its last string.
+                    # A value that is merely incomplete fails at its end, or in its last string.
                     may_go_on = error.pos > len(self._text) - 16 or "Unterminated" in error.msg
                     if not (may_go_on and self._read_more()):
                         message = f"{self._source}: is not valid JSON at line {line}: {error.msg}"
@@ -91,7 +91,7 @@ class _Scanner:
         self.position = end
 
     def _read_more(self) -> bool:
-        """Double what is held, so that a long record is parsed only a few times."""
+        """Double the buffer, so that a long record is parsed only a few times. False at the end."""
         held = self._text[self.position :]
         if len(held) > MAX_LINE_CHARACTERS:
             raise InputError(

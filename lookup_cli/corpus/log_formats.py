@@ -1,4 +1,4 @@
-"""The kinds of file that hold records, and how to tell one by its start."""
+"""The file formats that hold records, and how to recognise each from a file's start."""
 
 import re
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ _KNOWN_KEY = re.compile(rf'[{{,]\s*"({"|".join(sorted(NAMES))}|role)"\s*:', re.I
 def read_records(
     source: Input, texts: Iterator[str], input_format: str, reading: Reading
 ) -> Iterator[Record | InputError]:
-    """A bad record gives its error. One that hides where the next begins is raised."""
+    """Yield each record, or a bad record's error. Raise if the next record cannot be found."""
     if input_format == "csv":
         named = filter(None, (reading.field, reading.prompt_field))
         columns = {part.lower() for name in named for part in (name, name.split(".")[0])}
@@ -33,7 +33,7 @@ def has_known_names(start: bytes, input_format: str, reading: Reading) -> bool:
 
 
 def recognise(start: str) -> str | None:
-    """Return the format of a text that is most likely a log."""
+    """Return the format of a text that is most likely a log, or None for any other text."""
     if opening := re.match(r'\s*(\[\s*)?\{(\s*)"', start):
         is_lines = not opening[1] and "\n" not in opening[2]
         return ("jsonl" if is_lines else "json") if _KNOWN_KEY.search(start) else None

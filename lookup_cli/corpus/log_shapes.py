@@ -1,6 +1,6 @@
-"""What a record asks, and what it was answered, in whichever shape its log has.
+"""Finding the prompt and the answer in a log's record, whichever service wrote the log.
 
-A shape is an entry in one of the tables here.
+Each known shape of record is an entry in one of the tables here.
 """
 
 from collections import Counter
@@ -19,17 +19,18 @@ from lookup_cli.chat.tools import Tool, as_tool, function_of, listed_tools
 from lookup_cli.corpus.records import Content, Record
 from lookup_cli.corpus.settings import Reading
 
-# Where a request's own fields may lie, beside those of the log.
+# Fields that may wrap the request itself, beside the log's own fields.
 _ENVELOPES = ("request", "body", "params", "request_body", "kwargs")
 _CHATS = ("messages", "conversations", "conversation", "contents", "input")
 _SYSTEMS = ("system", "system_prompt", "instructions", "systemInstruction.parts")
-# A prompt's field, and whether it is a user's message. Some count only beside their answer.
+# Each prompt field, and whether it holds a user message. A field in _PAIRS is a prompt only if one
+# of its answer fields is present too.
 _PROMPTS = {"prompt": False, "instruction": True, "turns.0": True}
 _PAIRS = {"question": ("answer", "response"), "query": ("response", "answer"), "input": ("output",)}
 _RESPONSES = ("completion", "response", "response_body", "choices", "result", "candidates")
-_LISTS = ("choices", "candidates")  # Of a service's messages, or else of a quiz.
-_ANSWERS = ("output", "answer")  # After a finished chat, these are labels.
-# The way from a service's response to its message.
+_LISTS = ("choices", "candidates")  # These list a service's messages, or a quiz's options.
+_ANSWERS = ("output", "answer")  # Beside a finished chat, these are labels and not answers.
+# The keys that lead from a service's response down to its message.
 _STEPS = ("body", "choices", "candidates", "message", "output", "response", "completion", "text")
 
 NAMES = frozenset(
@@ -48,12 +49,12 @@ class Exchange:
     answer: Content | Message | None = None
     tools: list[Tool] = field(default_factory=list)
     later: list[Message] = field(default_factory=list)  # Messages after the answer.
-    is_a_message: bool = False  # Its prompt is text, in a field that says it is a user's.
-    is_document: bool = False  # Its answer is a text that nobody asked for.
+    is_a_message: bool = False  # Whether a text prompt came from a field for user messages.
+    is_document: bool = False  # Whether the answer is a standalone text with no prompt.
     why_unanswered: str | None = None  # None if the record has no place for an answer.
 
     def chat(self) -> list[Message]:
-        """Return all of it as messages. Token ids give none."""
+        """Return the whole exchange as messages, or [] if its prompt is token ids or missing."""
         prompt = [_said(self.prompt.decode())] if isinstance(self.prompt, bytes) else self.prompt
         answer = (
             _said(self.answer.decode(), "assistant")
@@ -66,7 +67,7 @@ class Exchange:
 
 
 class ShapeReader:
-    """`unread` counts the parts that have no text to give, by their type."""
+    """Reads records. `unread` counts the skipped parts without text, such as images, by type."""
 
     def __init__(self, reading: Reading, vocabulary_size: int | None, unread: Counter[str]) -> None:
         self._field, self._prompt_field = reading.field, reading.prompt_field
@@ -99,7 +100,7 @@ class ShapeReader:
         return exchange
 
     def texts(self, record: Record) -> list[Content]:
-        """Return what there is to count: a document, an answer, or all that a chat says."""
+        """Return the texts to count n-grams in: a document, an answer, or a chat's messages."""
         name = self._field or record.first_of("text", "completion") or "text"
         if (
             (value := record.get(name)) is not None
@@ -118,7 +119,7 @@ class ShapeReader:
         return [record.utf8(spoken(part)) if isinstance(part, dict) else part for part in said]
 
     def request(self, record: Record) -> Exchange:
-        """Read a request to run again. `field` is then the prompt's."""
+        """Return a record's request, to run it again. Here --field names the prompt's field."""
         request = _opened(record)
         prompt = self._prompt(request, self._field, is_alone=True)
         if prompt is None or (isinstance(prompt, list) and not prompt):
@@ -239,9 +240,9 @@ def _alpaca(request: Record) -> list[Message]:
 
 
 def _unwrapped(value: Any) -> Any:
-    """Step into a response, down to its message or text."""
+    """Return the message or text inside a service's response."""
     if is_surely_message(inner := parsed(value)) or _is_response(inner):
-        value = inner  # A table's cell holds it as text. Any other JSON is the answer itself.
+        value = inner  # A CSV cell holds a response as text. Any other JSON is the answer itself.
     while isinstance(value, dict) and not is_message(value):
         if "content" in value or "tool_calls" in value or "parts" in value:
             inner = value.get("content")
@@ -256,7 +257,7 @@ def _unwrapped(value: Any) -> Any:
 
 
 def _message_around(record: Record, name: str) -> Any:
-    """A message with only tool calls has no content for `--field` to find."""
+    """Return the message whose content `--field` names, if the message has only tool calls."""
     around = record.get(name.removesuffix(".content")) if name.endswith(".content") else None
     return around if isinstance(around, dict) and around.get("tool_calls") else None
 
@@ -283,7 +284,10 @@ def _split_off_answer(exchange: Exchange, chat: list[Message]) -> None:
 
 
 def _drop_echo(exchange: Exchange) -> None:
-    """Some logs add the response to the messages too. Copying it from there would flatter."""
+    """Remove the answer from the prompt's end, where some logs repeat it.
+
+    A drafter would copy the answer from there, which would inflate the acceptance rate.
+    """
     chat, answer = exchange.prompt, exchange.answer
     if isinstance(chat, list) and chat and chat[-1]["role"] == "assistant":
         text = (

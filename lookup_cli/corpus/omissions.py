@@ -1,4 +1,4 @@
-"""What was left out of a corpus. All of it is counted, and the first few are named."""
+"""The files and records left out of a corpus. All are counted, and the first few are named."""
 
 import logging
 from collections import Counter
@@ -14,7 +14,7 @@ _log = logging.getLogger("lookup")
 class Omissions:
     def __init__(self) -> None:
         self.files: Counter[str] = Counter()  # By the reason.
-        self.parts: Counter[str] = Counter()  # Of messages, by their type.
+        self.parts: Counter[str] = Counter()  # Skipped parts of messages, by their type.
         self.num_records = 0
         self._first_records: list[InputError] = []
 

@@ -1,4 +1,4 @@
-"""Tokenizing each distinct piece of a text once. Text repeats its words."""
+"""Tokenizing each distinct piece of a text only once, which pays because words repeat."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,32 +9,34 @@ from lookup_base.jit import inline, kernel
 from lookup_cli.corpus.encoder import Encoder, encode_after
 
 Bytes = NDArray[np.uint8]
-SplitPoints = NDArray[np.bool_]  # joints[x, y]: whether text may be cut between the bytes x and y.
+SplitPoints = NDArray[np.bool_]  # [x, y]: whether text may be cut between the bytes x and y.
 Integers = NDArray[np.int64]
 
-# New pieces go to the tokenizer in one text, with this between them. No piece can hold it,
-# since it has a joint inside.
+# New pieces go to the tokenizer in one text, with this separator between them. No piece can contain
+# the separator, since it has a split point inside.
 SEPARATOR = b" J Q"
 LEAD = SEPARATOR[-1:]
-_BYTES_PER_PIECE = 96  # Its slot, text, tokens and offsets, with room to spare.
+_BYTES_PER_PIECE = 96  # A piece's slot, text, tokens and offsets, with room to spare.
 _TEXT, _TOKENS = 0, 1
 
 
 class PieceMemo:
-    """Remembers pieces in about `memory` bytes, and starts afresh when that is full."""
+    """Caches the tokens of pieces in about `memory` bytes, and is cleared when full."""
 
     def __init__(self, encoder: Encoder, split_points: SplitPoints, memory: int) -> None:
         self._encoder, self._split_points = encoder, split_points
         self._separator = encode_after(encoder, LEAD, SEPARATOR)
         capacity = min(max(memory // _BYTES_PER_PIECE, 16), 1 << 23)
-        self._slots = np.zeros(1 << 10, np.int64)  # A piece's hash above its number, from 1.
-        self._ends = np.zeros((capacity + 1, 2), np.int32)  # Of each piece's text and tokens.
+        # Each holds a piece's hash in the high bits, and its number (from 1) in the low bits.
+        self._slots = np.zeros(1 << 10, np.int64)
+        # Where each piece's text and tokens end.
+        self._ends = np.zeros((capacity + 1, 2), np.int32)
         self._text = np.empty(capacity * 24, np.uint8)
         self._tokens = np.empty(capacity * 8, np.int32)
         self._size = 0
 
     def encode(self, text: bytes) -> Tokens:
-        """Tokenize a text that starts and ends at joints."""
+        """Tokenize a text that starts and ends at split points."""
         codes = np.frombuffer(text, np.uint8)
         numbers = np.empty(len(text), np.int32)
         parts, position = [NO_TOKENS], 0
@@ -86,7 +88,7 @@ class PieceMemo:
 
 
 def outer_split_points(text: bytes, split_points: SplitPoints) -> tuple[int, int]:
-    """Return the first and the last joint, or the text's end twice if it has none."""
+    """Return the first and the last split point, or the text's end twice if there is none."""
     return _outer_split_points(np.frombuffer(text, np.uint8), split_points)
 
 
@@ -176,7 +178,10 @@ def _rehash(old: Integers, new: Integers) -> None:
 
 @kernel
 def _store(joined: Tokens, separator: Tokens, ends: Tokens, tokens: Tokens) -> bool:
-    """Split `joined` at its separators. Fail if there is no room, or not one for each piece."""
+    """Split `joined` at its separators, and store each piece's tokens.
+
+    Return False if the tokens do not fit, or if there is not exactly one separator for each piece.
+    """
     size, piece, at = ends[0, _TOKENS], 1, 0
     while at < len(joined) and piece < len(ends) and size < len(tokens):
         matched = 0

@@ -24,7 +24,7 @@ class Reader:
             yield self._tokenize(passage), passage.closes
 
     def documents(self, passages: Iterable[Passage], max_tokens: int) -> Iterator[Tokens]:
-        """Yield each document whole. One that passes `max_tokens` is yielded at once, cut short."""
+        """Yield each document whole. A document is cut short as soon as it passes `max_tokens`."""
         parts, size = [], 0
         for tokens, closes in self.stream(passages):
             parts.append(tokens)

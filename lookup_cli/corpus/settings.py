@@ -23,9 +23,9 @@ class Input:
 class Reading:
     encoding: str | None = None  # For text without a byte order mark. None is UTF-8.
     escape: bool = False
-    field: str | None = None  # Of each record in a log.
+    field: str | None = None  # The field to read from each record of a log.
     prompt_field: str | None = None
-    input_format: str | None = None  # None goes by each file's name.
+    input_format: str | None = None  # None takes the format from each file's name.
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     is_one_of_many: bool = False

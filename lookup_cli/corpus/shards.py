@@ -16,7 +16,7 @@ _PASSAGE_OVERHEAD = 64
 
 class ShardCounts(NamedTuple):
     tables: list[Table]
-    head: Tokens  # Its first and last tokens, for the n-grams that span two shards.
+    head: Tokens  # The shard's first and last tokens, for n-grams that span two shards.
     tail: Tokens
     num_tokens: int
 
@@ -45,7 +45,7 @@ def count_shard(
 
 
 def with_seams(results: Iterable[ShardCounts], orders: Sequence[int]) -> Iterator[ShardCounts]:
-    """Add to each shard, in corpus order, the n-grams that start before it and end in it."""
+    """Yield each shard's counts in order, plus the n-grams that span its start."""
     before = _BREAK
     for result in results:
         seams = [count_ngrams(np.concatenate([before[-n:], result.head[:n]]), n) for n in orders]

@@ -1,4 +1,4 @@
-"""Which pairs of bytes a tokenizer never merges across."""
+"""Split points: the pairs of bytes that a tokenizer never merges across."""
 
 import string
 
@@ -20,10 +20,10 @@ _SAMPLES = [
 
 
 def find_split_points(encoder: Encoder) -> SplitPoints | None:
-    """Return the joints, or None where text must be tokenized the plain way.
+    """Return the split points, or None if text must be tokenized without splitting.
 
-    A joint lies after a word or before a space, where the usual ways to split text end a
-    piece, and no token may hold its two bytes. The result is then tried on the tokenizer.
+    A split point lies after a word or before a space, where common pre-tokenizers end a piece, and
+    no token may contain its two bytes. The result is then tested against the tokenizer.
     """
     if not encoder.merges_bytes:
         return None
@@ -35,9 +35,11 @@ def find_split_points(encoder: Encoder) -> SplitPoints | None:
     allowed = np.ones((256, 256), bool)
     spellings = np.frombuffer(b"\0".join(encoder.pieces), np.uint8)
     allowed[spellings[:-1], spellings[1:]] = False
-    for token in encoder.special_tokens:  # It can change how the text after it is read.
+    # A special token can change how the text after it is tokenized.
+    for token in encoder.special_tokens:
         allowed[list(encoder.pieces[token][-1:])] = False
-    # A piece is tokenized between two separators, so those places must be joints too.
+    # A piece is tokenized between two separators, so its borders with them must be split points
+    # too.
     allowed &= allowed[:, [ord(" ")]] & allowed[[LEAD[0]], :]
     if not allowed[SEPARATOR[1], ord(" ")]:
         return None

@@ -33,7 +33,7 @@ OnBytes = Callable[[int], None]
 
 
 def ignore_bytes(_size: int) -> None:
-    """For a reader whose progress nobody follows."""
+    """Do nothing: the default progress callback."""
 
 
 def suffix_of(source: Input) -> str:
@@ -47,7 +47,7 @@ def suffix_of(source: Input) -> str:
 
 
 def read_blocks(source: Input, on_bytes: OnBytes = ignore_bytes) -> Generator[bytes, None, None]:
-    """Yield the content. `on_bytes` is told how much of the file itself has been read."""
+    """Yield the decompressed content. `on_bytes` gets the size of each read from the raw file."""
     with blaming(source, "read"), contextlib.ExitStack() as stack:
         raw = (
             sys.stdin.buffer
@@ -67,7 +67,7 @@ def read_blocks(source: Input, on_bytes: OnBytes = ignore_bytes) -> Generator[by
 
 
 def read_arriving() -> Iterator[bytes]:
-    """Yield standard input as it comes, for a writer that waits for each answer."""
+    """Yield standard input as it arrives, since the other process may wait for each answer."""
     with blaming("standard input", "read"):
         yield from iter(lambda: os.read(sys.stdin.fileno(), BLOCK_BYTES), b"")
 

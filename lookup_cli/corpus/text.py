@@ -1,4 +1,4 @@
-"""Bytes as people save them to clean UTF-8."""
+"""Decoding text files to UTF-8, whatever their encoding and line ends."""
 
 import codecs
 import io
@@ -99,7 +99,7 @@ def numbered_lines(source: Input, texts: Iterator[str]) -> Iterator[tuple[int, s
 
 
 def non_text_kind(start: bytes) -> str | None:
-    """Name a well-known kind of file that holds no plain text, and say what to do with it."""
+    """Return a description and a remedy if `start` begins a well-known binary format, or None."""
     return next((kind for magic, kind in _NOT_TEXT.items() if re.match(magic, start, re.S)), None)
 
 
@@ -121,7 +121,7 @@ def unescape(text: bytes) -> bytes:
 
 
 def _detect(start: bytes, named: str | None) -> tuple[str, int]:
-    """Return the encoding and the length of its mark."""
+    """Return the encoding, and the length of its byte order mark."""
     for encoding in _MARKED:
         if start.startswith(mark := "\ufeff".encode(encoding)):
             return encoding, len(mark)

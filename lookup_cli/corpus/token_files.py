@@ -70,7 +70,7 @@ def write_tokens(path: Path, arrays: Iterable[Tokens], *, private: bool = False)
 
 
 def _npy_header(length: int) -> bytes:
-    """numpy pads it, so that the length can change in place."""
+    """Return a .npy header. numpy pads headers, so the length can be changed in place."""
     header = io.BytesIO()
     npy.write_array_header_1_0(header, {"descr": "<i4", "fortran_order": False, "shape": (length,)})
     return header.getvalue()
@@ -81,7 +81,7 @@ def _parse_npy(source: Input, blocks: Iterator[bytes]) -> Iterator[NDArray[Any]]
     try:
         is_first_version = npy.read_magic(start) == (1, 0)
         read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-        with warnings.catch_warnings(action="ignore"):  # It has advice on old headers.
+        with warnings.catch_warnings(action="ignore"):  # numpy warns about old headers.
             shape, _, dtype = read_header(start)
     except (ValueError, TypeError, SyntaxError, tokenize.TokenError, RecursionError):
         raise InputError(f"{source}: is not a .npy file, or its header is damaged") from None

@@ -19,8 +19,9 @@ from lookup_cli.corpus.split_points import find_split_points
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-MEMO_BYTES = 1 << 26  # Where no --memory decides it.
-_PLAIN_BYTES = 1 << 17  # Up to here, finding the joints would cost more than it saves.
+MEMO_BYTES = 1 << 26  # For commands that have no --memory.
+# For less text than this, finding the split points would cost more than it saves.
+_PLAIN_BYTES = 1 << 17
 
 
 class PassageTokenizer:
@@ -74,7 +75,7 @@ class PassageTokenizer:
 def in_order(
     submit: Callable[[Item], "Future[Result]"], items: Iterable[Item], ahead: Callable[[], int]
 ) -> Iterator[Result]:
-    """Yield each item's result in turn, with a bounded number under way."""
+    """Submit the items and yield their results in order, with about `ahead()` in flight."""
     running: deque[Future[Result]] = deque()
     try:
         for item in items:

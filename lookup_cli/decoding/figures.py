@@ -33,7 +33,7 @@ class Figures:
 
     @property
     def num_drafted(self) -> int:
-        """Every token sent beyond the one of a plain step: all branches, and those fed again."""
+        """Tokens sent beyond a plain step's single token: all branches, and tokens fed again."""
         return self.drafted_by_source.total() + self.num_refed
 
     @property
@@ -59,7 +59,7 @@ class Figures:
         }
 
     def accepted_lengths(self) -> list[int]:
-        """How many steps accepted 0, 1, 2, ... tokens."""
+        """Return how many steps accepted 0, 1, 2, ... tokens."""
         longest = max(+self.steps_by_accepted, default=0)
         return [self.steps_by_accepted[length] for length in range(longest + 1)]
 

@@ -1,6 +1,6 @@
 """Draft, verify, commit: the two halves of a step, for every drafter and every target.
 
-Between them, a live model evaluates the draft.
+A live model evaluates the draft between `propose` and `verify`.
 """
 
 from collections.abc import Callable
@@ -22,13 +22,13 @@ class Proposal(NamedTuple):
 
 @dataclass(slots=True)
 class Step:
-    tokens: list[int]  # The accepted tokens, then the target's own unless it stopped first.
+    tokens: list[int]  # The accepted tokens, then the bonus token unless generation stopped.
     accepted_sources: list[int]
     drafted_sources: list[int]
     num_refed: int
     draft_seconds: float
     is_last: bool
-    cost: float = 1.0  # By the target's curve, in plain steps.
+    cost: float = 1.0  # In plain steps, by the target's cost curve.
 
 
 def propose(drafter: Drafter, target: Target, limits: Limits, min_draft: int) -> Proposal:
@@ -48,7 +48,10 @@ def verify(
     logits: StepLogits | None,
     stops: Callable[[int], bool],
 ) -> Step:
-    """`stops` sees each real token once, and says whether it is the last."""
+    """Accept the nodes that match the target's tokens, commit them, and return the step.
+
+    `stops` is called once for each real token, and returns whether that token is the last.
+    """
     draft, num_refed, seconds, cost = proposal
     path, tokens, is_last = _follow_target(draft, target, stops)
     target.keep(path, tokens)
@@ -64,7 +67,7 @@ def verify(
 def _follow_target(
     draft: Draft, target: Target, stops: Callable[[int], bool]
 ) -> tuple[list[int], list[int], bool]:
-    """Follow the target's own choices down the tree. Return the nodes, the tokens, and any stop."""
+    """Return the accepted nodes, the target's tokens, and whether generation stopped."""
     edges = draft.edges() if draft.size else {}
     path: list[int] = []
     tokens: list[int] = []

@@ -21,7 +21,7 @@ class Recording(NamedTuple):
 
 
 class ReplayTarget:
-    """Answers from a recording. Its limits do not betray where the recording ends."""
+    """Takes the real tokens from a recording. Its limits do not reveal where the recording ends."""
 
     def __init__(self, completion: Tokens, limits: Limits) -> None:
         self.limits = limits
@@ -43,7 +43,7 @@ class ReplayTarget:
 
 
 def decode(drafter: Drafter, target: ReplayTarget, min_draft: int = 0) -> Iterator[Step]:
-    """Run steps to the recording's end. The drafter must have been synced to its prompt."""
+    """Yield steps until the recording ends. The drafter must be synced to the prompt already."""
     is_last = False
     while not is_last:
         proposal = propose(drafter, target, target.limits, min_draft)
@@ -69,7 +69,7 @@ def replay(
     for prompt, completion in recordings:
         drafter.sync(NO_TOKENS)  # Untimed, like llama.cpp's merge into its dynamic cache.
         if len(completion) and not len(prompt):
-            # Nothing can be drafted from nothing: the first token takes a plain step.
+            # An empty context gives no draft, so the first token takes a plain step.
             prompt, completion = completion[:1], completion[1:]
             figures.add(Step(prompt.tolist(), [], [], 0, 0.0, is_last=False))
         started = clock()

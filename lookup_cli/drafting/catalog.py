@@ -1,4 +1,4 @@
-"""The list of drafters. A new one is a file of its own, and one entry here.
+"""The list of drafters. A new drafter needs a file of its own, and an entry here.
 
 A method's own options are a class here too. They become fields of Speculation, and flags.
 """
@@ -9,7 +9,7 @@ from functools import partial
 from lookup_base.errors import UsageError
 from lookup_cli.drafting.method import MAX_BRANCHES, MAX_DRAFT, Method, Size, setting
 
-# The most that `auto` drafts unasked. Steps of this size are exact on llama.cpp's kernels too.
+# The default limit on `auto`'s drafts. Steps of this size are exact on llama.cpp's kernels too.
 DEFAULT_DRAFT = 62
 
 _LARGE_LOOKAHEAD = 512
@@ -85,7 +85,7 @@ def _check_lookahead(options: LookaheadOptions, verification: int, flag: str) ->
 
 @dataclass(frozen=True, kw_only=True)
 class MethodOptions(NgramCacheOptions, LookaheadOptions, PromptLookupOptions):
-    """Those of all methods."""
+    """The options of all methods together."""
 
 
 METHODS = {

@@ -1,4 +1,4 @@
-"""Calling a kernel without numba's look at its arguments, which can cost more than its work."""
+"""Calling a kernel without numba's type dispatch, which can cost more than the kernel's work."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,6 @@ import numba
 
 
 def direct(kernel: Any, *example: object) -> Callable[..., Any]:
-    """Return the kernel as compiled for these arguments. Later ones must have the same types."""
+    """Return the kernel as compiled for these arguments. Later calls must pass the same types."""
     compiled: Callable[..., Any] = kernel.compile(tuple(map(numba.typeof, example)))
     return compiled

@@ -12,13 +12,13 @@ _DEFAULT_P_MIN = 0.75
 
 
 class Guess(NamedTuple):
-    prob: float  # Of the whole path, by the draft model.
+    prob: float  # The draft model's probability for the whole path.
     token: int
-    parent: int  # Its number among the guesses, or ROOT.
+    parent: int  # The parent's index among the guesses, or ROOT.
 
 
 class DraftModelDrafter:
-    """Grows S levels. In each, the K likeliest guesses of the last get K children each."""
+    """Grows a tree S levels deep. At each level, the K likeliest nodes get K children each."""
 
     def __init__(self, speculation: Speculation, knowledge: Knowledge) -> None:
         assert knowledge.draft_model is not None, "the session loads it"
@@ -27,7 +27,8 @@ class DraftModelDrafter:
         self._top_k = speculation.draft_top_k or 1
         default = 0.0 if speculation.has_tree_shape or self.model.reads_states else _DEFAULT_P_MIN
         self._p_min = default if speculation.draft_p_min is None else speculation.draft_p_min
-        self._grown = Draft(self._max_depth * self._top_k)  # What the draft model has read.
+        # The nodes that the model has evaluated.
+        self._grown = Draft(self._max_depth * self._top_k)
         self._draft = Draft(self._max_nodes)
         self._view = ModelView(self.model)
 

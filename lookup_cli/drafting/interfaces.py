@@ -1,4 +1,4 @@
-"""What the loop joins: a drafter, which guesses tokens, and a target, which knows them."""
+"""The two sides of the decoding loop: a drafter proposes tokens, and a target verifies them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,10 +26,10 @@ class Source(IntEnum):
     REFERENCE = 4
     LOGITS = 5
     DRAFT_MODEL = 6
-    OWN = 7  # The method's own guess, which goes by its name and has its colour.
+    OWN = 7  # The method's own guess, reported under the method's name and colour.
     PROBE = 8  # Evaluated for its logits, and never accepted.
     COMMON = 9  # The ordinary text that we ship, or a token that is frequent everywhere.
-    CONSTRAINT = 10  # A schema or a tool's syntax leaves no other way.
+    CONSTRAINT = 10  # Forced by a schema or by a tool call's syntax.
 
     def label(self, own_name: str) -> str:
         return own_name if self is Source.OWN else self.name.lower()
@@ -38,8 +38,9 @@ class Source(IntEnum):
 class Draft:
     """A tree of guesses in reused arrays. A chain has parents[i] == i - 1.
 
-    Parents come before their children, and the likeliest branch comes first: on llama.cpp's
-    kernels only that one stays in place, and accepted tokens of any other are fed again.
+    Parents come before their children, and the likeliest branch comes first. On llama.cpp's kernels
+    only that branch stays in the KV cache, and accepted tokens of any other branch are fed to the
+    model again.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -66,7 +67,7 @@ class Draft:
         }
 
     def rearrange(self, nodes: Sequence[int]) -> None:
-        """Keep only these nodes, in this order. Each one's parent must stand before it."""
+        """Keep only these nodes, in this order. Each node's parent must come before the node."""
         chosen = np.array(nodes, np.int64)
         renumbered = np.full(self.size + 1, ROOT, np.int32)  # The extra place serves ROOT.
         renumbered[chosen] = np.arange(len(chosen))
@@ -77,30 +78,31 @@ class Draft:
 
 
 class Rules(Protocol):
-    """What a request's constraint says of tokens that may come next."""
+    """A request's grammar or schema, as a drafter can query it."""
 
     def num_allowed(self, tokens: Sequence[int]) -> int:
-        """Count how many of these tokens could come next, in a row."""
+        """Return the length of the longest prefix of `tokens` that may come next."""
 
     def forced(self, tokens: Sequence[int]) -> list[int]:
-        """Return what must follow these allowed tokens, as the model would likely spell it."""
+        """Return the tokens that must follow `tokens`, tokenized as the model likely would."""
 
 
 @dataclass(slots=True)
 class Limits:
-    """What the next step can take, and what it costs."""
+    """The limits on the next draft, and the cost of verifying it."""
 
     max_nodes: int
     max_depth: int
     max_branches: int
     cost: NDArray[np.float64]  # cost[k]: a step with k drafted tokens, in plain steps.
-    refeed_cost: float = 0.0  # For each accepted token that must be fed again.
-    # In a larger draft than this, one rejection means feeding all accepted tokens again.
+    refeed_cost: float = 0.0  # The cost of each accepted token that must be fed again.
+    # In a draft with more nodes than this, one rejection means feeding all accepted tokens again.
     max_undone: int = 1 << 30
     plain_seconds: float = 0.0  # A plain step's time, where it was measured.
     num_left: int = 1 << 30  # The most tokens that the answer can still have.
     rules: Rules | None = None
-    states: States = ()  # For a head: after all but the last token, or in a first step fewer.
+    # For a head: the hidden states after all tokens but the last. A first step may have fewer.
+    states: States = ()
 
 
 class StepLogits(Protocol):
@@ -125,24 +127,24 @@ class Drafter(Protocol):
 
 @runtime_checkable
 class Learner(Protocol):
-    """A drafter that learns from each request. A dynamic .lkc keeps that."""
+    """A drafter that learns from each request. A dynamic .lkc stores what it has learned."""
 
     def sibling(self) -> Drafter:
-        """Return a drafter for another request at the same time, which shares what is learned."""
+        """Return a drafter for a concurrent request. The two drafters share what they learn."""
 
     def finish(self) -> None:
-        """The request has ended, so the others may draw on it."""
+        """End the request, and let sibling drafters draft from its text."""
 
     def learned(self) -> Learned:
-        """All but the history, which the session has."""
+        """Return what has been learned, except the history, which the session keeps."""
 
 
 @runtime_checkable
 class Predicting(Protocol):
-    """A drafter that can draw on a guess at the whole answer."""
+    """A drafter that can use a predicted output: the caller's guess at the whole answer."""
 
     def expect(self, prediction: Tokens | None) -> None:
-        """It holds from the next `sync` to the one after."""
+        """Set the predicted output for the request that the next `sync` starts."""
 
 
 class Target(Protocol):
@@ -154,10 +156,10 @@ class Target(Protocol):
         """Remove the nodes that could never be picked."""
 
     def pick(self, node: int) -> int:
-        """Return the real token after `node`. It is called once for each real token."""
+        """Return the real token after `node`. The loop calls this once for each real token."""
 
     def keep(self, path: Sequence[int], tokens: Sequence[int]) -> None:
-        """Append the picked tokens, of which the first were the nodes in `path`."""
+        """Append the picked tokens. The leading tokens are the accepted nodes in `path`."""
 
 
 def num_in_place(path: Sequence[int]) -> int:

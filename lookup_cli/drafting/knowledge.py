@@ -12,21 +12,25 @@ from lookup_cli.drafting.interfaces import Draft, Limits, States, StepLogits
 
 
 class Exploring(Protocol):
+    """A draft model that has been prefilled with a text, and evaluates draft nodes after it."""
+
     @property
     def limits(self) -> Limits: ...
 
     def evaluate(self, draft: Draft) -> StepLogits:
-        """Run one step. Called again, it evaluates the nodes that were added since."""
+        """Run one forward pass. A later call evaluates only the nodes that were added since."""
 
 
 class DraftModel(Protocol):
-    reads_states: bool  # A head does. It evaluates a node only in a later step than its parent.
+    # True for a head, which reads the main model's hidden states. A head can evaluate a node only
+    # in a later pass than the node's parent.
+    reads_states: bool
     context_size: int
     vocabulary_size: int
     shared_size: int  # Ids below this are in the main model too. The rest is padding.
 
     def seconds(self, length: int) -> tuple[float, float]:
-        """Return the time of a plain step after so many tokens, and of one more token in it."""
+        """Return the seconds of a plain step after `length` tokens, and of each extra token."""
 
     def after(self, tokens: Tokens, states: States) -> AbstractContextManager[Exploring]: ...
 
@@ -35,11 +39,11 @@ class DraftModel(Protocol):
 class Knowledge:
     static: Packed = field(default_factory=Packed.empty)
     dynamic: Packed = field(default_factory=Packed.empty)
-    # The dynamic counts again, for a drafter that copies them so as to add to them.
+    # The dynamic counts as tables, for a drafter that adds to a copy of its own.
     dynamic_tables: Callable[[], Iterable[Table]] = tuple
     learned: Learned = field(default_factory=Learned)
-    common: Callable[[], Tokens] = NO_TOKENS.copy  # Ordinary text, tokenized if it is wanted.
+    common: Callable[[], Tokens] = NO_TOKENS.copy  # Returns the shipped text, tokenized on demand.
     references: tuple[Tokens, ...] = ()
     draft_model: DraftModel | None = None
-    has_dynamic: bool = False  # Whether a request's counts outlive it.
-    open_seconds: float = 0.0  # That the caches took.
+    has_dynamic: bool = False  # Whether a request's counts are kept for later requests.
+    open_seconds: float = 0.0  # The time that opening the caches took.

@@ -1,8 +1,8 @@
-"""`lookahead`: Jacobi guesses that ripen into n-grams (Fu et al., 2024).
+"""`lookahead`: Jacobi iteration fills a pool of n-grams to draft from (Fu et al., 2024).
 
-Beside the n-grams that it verifies, each step carries a window of W columns of N - 1 guesses.
-The first row follows the context as a chain, and each column hangs from its own first guess.
-The model's choice after a column completes an n-gram for the pool, and moves the column on.
+Besides the n-grams to verify, each step carries a window of W columns of N - 1 guesses. The first
+row follows the context as a chain, and each column hangs from its own first guess. The model's top
+token after a column completes an n-gram for the pool, and shifts the column by one.
 """
 
 from collections import deque
@@ -21,7 +21,8 @@ class LookaheadDrafter:
         self._draft = Draft(speculation.max_nodes)
         self._pool: dict[int, deque[Gram]] = {}  # By first token, newest first.
         self._columns: list[list[int]] = []
-        self._tips: list[int] | None = None  # Counted back from the draft's end; 0 is the root.
+        # Each column's last node, counted back from the draft's end. 0 is the root.
+        self._tips: list[int] | None = None
         self._recent: deque[int] = deque(maxlen=self._gram_size)
 
     def sync(self, tokens: Tokens) -> None:
@@ -69,7 +70,7 @@ class LookaheadDrafter:
         self._columns = self._columns[overtaken:] + self._columns[:overtaken]
 
     def _read(self, tokens: list[int]) -> None:
-        """Real text feeds the pool too: the prompt, and then the answer."""
+        """Add the n-grams of real text to the pool: the prompt's, and then the answer's."""
         for token in tokens:
             self._recent.append(token)
             if len(self._recent) == self._gram_size > 1:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 MAX_DRAFT = 2048
-MAX_BRANCHES = 256  # llama.cpp's most sequences.
+MAX_BRANCHES = 256  # llama.cpp's limit on sequences in a batch.
 
 
 class Size(NamedTuple):
@@ -14,21 +14,23 @@ class Size(NamedTuple):
     length: int  # Along one branch.
     nodes: int
     branches: int
-    is_tree: bool = False  # Whether branches were asked for. `auto` may add them unasked.
+    is_tree: bool = False  # Whether the user asked for branches. `auto` may add them anyway.
 
 
 @dataclass(frozen=True)
 class Method:
     drafter: str  # "file.Class", imported on use, and called with a Speculation and a Knowledge.
     default_length: int
-    uses: tuple[str, ...]  # Prefixes of the settings and knowledge that it reads.
+    uses: tuple[str, ...]  # Prefixes of the names of the settings and files that the method uses.
     reads_cost: bool = False
-    reads_logits: bool = False  # It cannot work without them, so it cannot replay.
-    head: str | None = None  # The kind of head that it drafts with, and so which states it needs.
-    colour: int | None = None  # A terminal's, for tokens that go by the method's own name.
-    size: Callable[[Any], Size] | None = None  # From its options, if no length says it.
-    # Given its options, the most that a step can verify and the flag that bounds that, it returns
-    # warnings, or raises UsageError.
+    reads_logits: bool = False  # Whether the method needs logits, and so cannot replay.
+    # The kind of head to draft with, which decides the hidden states to keep.
+    head: str | None = None
+    colour: int | None = None  # The ANSI colour of tokens whose source is the method itself.
+    # Computes the draft's size from the options, where no length option gives it.
+    size: Callable[[Any], Size] | None = None
+    # Takes the options, the most tokens that a step can verify, and the flag that sets that limit.
+    # Returns warnings, or raises UsageError.
     check: Callable[[Any, int, str], list[str]] | None = None
 
 
@@ -39,9 +41,9 @@ class Setting:
     metavar: str = "N"
     help: str = ""
     panel: str = "Drafting"
-    by_key_length: bool = False  # Whether it is four numbers, for keys of 1 to 4 tokens.
+    by_key_length: bool = False  # Whether the value is four numbers, for keys of 1 to 4 tokens.
 
 
 def setting(*args: Any, **options: Any) -> Any:
-    """A field of Speculation. Its flag is named after it."""
+    """Return a field of Speculation. The field's name gives the name of its flag."""
     return field(default=None, metadata={"setting": Setting(*args, **options)})

@@ -1,4 +1,4 @@
-"""The part of a request's text that a draft model sees, and how much of it that has read."""
+"""The window of a request's text that a draft model sees, and how much of it is prefilled."""
 
 from contextlib import AbstractContextManager
 
@@ -25,7 +25,7 @@ class ModelView:
         return min(self._end - self._prefilled, self._model.context_size)
 
     def sync(self, tokens: Tokens) -> None:
-        """A chat's next turn goes on from what has been read."""
+        """Start a request, keeping any prefix that is prefilled already, as in a chat."""
         self._prefilled = common_prefix(self._tokens[: self._prefilled], tokens[:-1])
         if self._prefilled <= self._start:
             self._start = self._prefilled = 0
@@ -35,14 +35,18 @@ class ModelView:
     def extend(self, tokens: Tokens) -> None:
         start, self._end = self._end, self._end + len(tokens)
         self._tokens = with_room(self._tokens, self._end)
-        # It may lack our padding.
+        # The draft model's vocabulary may lack the main model's padding tokens.
         self._tokens[start : self._end] = np.where(tokens < self._model.vocabulary_size, tokens, 0)
 
     def can_explore(self, states: States) -> bool:
         return not self._model.reads_states or len(states) >= self._end - 1 > 0
 
     def explore(self, num_nodes: int, states: States) -> AbstractContextManager[Exploring]:
-        """If its context is shorter than the text and the nodes, it keeps the latest half."""
+        """Prefill the draft model, and return it ready to evaluate up to `num_nodes` nodes.
+
+        If the text and the nodes overflow its context, the window shrinks to the latest half of
+        that context.
+        """
         size = self._model.context_size
         if self.length + min(num_nodes, size // 4) >= size:
             self._start = self._end - size // 2

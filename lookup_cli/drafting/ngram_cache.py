@@ -80,7 +80,7 @@ class NgramCacheDrafter:
         by_accepted: Integers,
         by_sent: Integers,
     ) -> None:
-        """Do in one call what the general loop would, since a call costs more than a step."""
+        """Replay `truth` in one kernel call, since a call from Python costs more than a step."""
         self._reserve(len(truth))
         kernels.replay(
             self._caches,

@@ -37,7 +37,7 @@ STATE_ROWS = 8
 DRAFTED, ACCEPTED = 0, 1
 
 # The dynamic cache is too large for the processor's caches, and few of its keys meet the
-# thresholds. Those are marked in a Bloom filter, and no other is looked up.
+# thresholds. The keys that do are marked in a Bloom filter, and only marked keys are looked up.
 MARK_WORDS = 1 << 14
 
 
@@ -115,7 +115,10 @@ def _find_suffix(trie: Trie, tokens: Tokens, end: int, size: int) -> int:
 
 @inline
 def _score(count: int, static_count: int) -> int:
-    """Rank as count * 100 * static_count does, or as count alone if the static cache lacks it."""
+    """Return a score that ranks like count * 100 * static_count.
+
+    A follower that the static cache lacks scores its count alone.
+    """
     if static_count == 0:
         return count
     # Past 2^32 no absent follower can compete, so the factor is dropped before it overflows.
@@ -140,7 +143,7 @@ def _best_scorer(trie: Trie, first: int, words: Words, start: int, stop: int) ->
 def _follower(
     trie: Trie, number: int, percent: int, words: Words, layout: Layout, tokens: Tokens, end: int
 ) -> int:
-    """Return a key's best scorer, if its own count reaches the share."""
+    """Return the key's best-scoring follower, or NO_TOKEN if its share is below `percent`."""
     key = node_at(trie, number)
     best = key.best
     if key.best_count < key.total:  # A lone follower wins whatever the static cache says.
@@ -268,7 +271,7 @@ def replay(
     steps_by_accepted: Integers,
     steps_by_sent: Integers,
 ) -> None:
-    """The general loop's twin: draft, verify and commit until `truth` is used up."""
+    """Draft, verify and commit until `truth` is used up, exactly as the general loop does."""
     min_size, max_size = sizes
     done = 0
     while done < len(truth):

@@ -71,7 +71,11 @@ class Speculation(MethodOptions, _CommonOptions):
         )
 
     def uses_head(self, kind: str, *, is_alone: bool) -> bool:
-        """Of the head in the draft model's file, or without one in the main model's."""
+        """Whether to draft with a head of this kind.
+
+        The head is in the draft model's file, or, without a draft model, in the main model's.
+        `is_alone` says that the file holds only the head.
+        """
         if self.spec_type == "auto":
             return is_alone or not self.has_draft_model
         return self.method.head == kind

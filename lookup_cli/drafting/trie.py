@@ -19,7 +19,7 @@ _NODE = np.dtype(
         ("parent", np.int32),
         ("count", np.int32),
         ("sibling", np.int32),  # A node's children form a ring.
-        ("best", np.int32),  # The child with the largest count, and the lowest id on a tie.
+        ("best", np.int32),  # The child with the largest count, or the lowest id on a tie.
         ("best_count", np.int32),
         ("total", np.int64),
     ]
@@ -30,7 +30,8 @@ TOP = 1  # The empty n-gram.
 
 class Trie(NamedTuple):
     nodes: NDArray[Any]  # In the order they were made, so parents come first.
-    slots: NDArray[np.int32]  # Each holds a node or ABSENT, but the last: the newest node.
+    # Each slot holds a node's number or ABSENT. The last slot holds the newest node's number.
+    slots: NDArray[np.int32]
 
 
 def new_trie(capacity: int = 64) -> Trie:
@@ -77,7 +78,7 @@ def node_at(trie: Trie, number: int) -> Any:
 
 @inline
 def _probe(trie: Trie, gram_hash: int, parent: int, token: int) -> tuple[int, int]:
-    """Return this child's slot and number. If it is ABSENT, the slot is where it belongs."""
+    """Return the child's slot and number. For an ABSENT child, the slot is the free one to use."""
     size = len(trie.slots) - 1
     slot = place_of(gram_hash, size)
     while True:

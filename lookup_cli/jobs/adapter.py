@@ -20,10 +20,10 @@ from lookup_cli.llama.settings import check_range
 
 
 class LlamaDrafter:
-    """`Llama(path, draft_model=LlamaDrafter(), logits_all=True)`. No file is changed.
+    """A drafter for `Llama(path, draft_model=LlamaDrafter(), logits_all=True)`. It writes no file.
 
-    `model` is the GGUF's path: caches are checked against it, and references need it.
-    `verify_cost` is a drafted token's cost in plain steps.
+    `model` is the GGUF's path. Caches are checked against its tokenizer, which also tokenizes the
+    references. `verify_cost` is a drafted token's cost in plain steps.
     """
 
     def __init__(

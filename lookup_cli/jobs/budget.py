@@ -13,7 +13,7 @@ DEFAULT_MEMORY = "2G"
 @dataclass(frozen=True)
 class Budget:
     memory: int  # Bytes of data, on top of the program itself.
-    scratch: Path | None = None  # None is the output's folder: /tmp may be memory.
+    scratch: Path | None = None  # None means the output's folder, since /tmp may be in RAM.
 
     @classmethod
     def parse(cls, memory: str | int, scratch: Path | None = None) -> "Budget":

@@ -53,7 +53,8 @@ def count_on_cluster(
             yield from in_order(submit, shards, num_ahead)
         except (InputError, MemoryError):
             raise
-        except Exception as error:  # Dask's own share no base, and a worker's are raised here.
+        # Dask's errors share no base class, and workers' errors end up here.
+        except Exception as error:
             cause = one_line(error)
             raise InputError(f"--scheduler {address}: the cluster failed: {cause}") from error
 

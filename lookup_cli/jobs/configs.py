@@ -48,7 +48,8 @@ def _exists(path: Path) -> bool:
 def combine(flags: Mapping[str, Any], config: "Config | None", default_type: str) -> Speculation:
     settings = dict(config.settings) if config else {}
     for name, value in flags.items():
-        # Users compare by adding `--spec-type none`, and no dialect has a p-min of its own.
+        # Two flags may override a config: `--spec-type none`, which users add to get a baseline,
+        # and p-min, which no dialect has a field for.
         yields = name == "draft_p_min" or (name, value) == ("spec_type", "none")
         if config and not yields and settings.get(name, value) != value:
             raise UsageError(
@@ -66,7 +67,10 @@ def combine(flags: Mapping[str, Any], config: "Config | None", default_type: str
 def plan_run(
     speculation: Speculation, model: Path | None, engine: Engine, *, offline: bool = False
 ) -> tuple[Speculation, Plan]:
-    """Check all that can be checked without weights. A draft model comes back as a local file."""
+    """Check all that can be checked without loading weights.
+
+    Return the speculation, with any draft model resolved to a local file, and its batch sizes.
+    """
     layers_of("-ngld", speculation.draft_gpu_layers or 0)
     plan = plan_for(speculation, engine.batch_size, round_context(engine.ctx_size))
     if model is None or not (
@@ -85,8 +89,8 @@ def plan_run(
 
 
 def step_warnings(plan: Plan, engine: Engine) -> list[str]:
-    """Say if the steps are too large to be exact, whatever the model."""
-    if plan.largest_step <= DEFAULT_DRAFT:  # Most are not, and then llama.cpp need not load.
+    """Return a warning if the steps are too large to be exact with any model."""
+    if plan.largest_step <= DEFAULT_DRAFT:  # The common case, which then need not load llama.cpp.
         return []
     from lookup_cli.llama.backend import own_kernels_for
     from lookup_cli.llama.exactness import LLAMA_ATTENTION
@@ -98,7 +102,7 @@ def step_warnings(plan: Plan, engine: Engine) -> list[str]:
 def prepared(
     speculation: Speculation, model: Path | None, engine: Engine, *, offline: bool = False
 ) -> Speculation:
-    """Return what `plan_run` has checked, and log its warnings."""
+    """Return the speculation as `plan_run` resolves it, and log the plan's warnings."""
     speculation, plan = plan_run(speculation, model, engine, offline=offline)
     for warning in plan.warnings:
         logging.getLogger("lookup").warning(f"Note: {warning}.")

@@ -24,7 +24,7 @@ _MIN_BYTES_PER_THREAD = 48 << 20
 
 @dataclass(frozen=True, kw_only=True)
 class Counting:
-    cache_format: Format | None = None  # None goes by the output's name.
+    cache_format: Format | None = None  # None takes the format from the output's name.
     min_count: int = 1
     ngram_max: int = 2
     threads: int | None = None
@@ -44,7 +44,8 @@ class Counting:
 
 
 def output_for(path: Path, corpus: Corpus, model: Path | None, *, force: bool = False) -> Output:
-    # An earlier cache may lie in the folder that it counts, where it is skipped as binary.
+    # An earlier cache at `path` may lie in a corpus folder. It is skipped as binary, so it is no
+    # input.
     is_skipped = path.is_file() and (not path.stat().st_size or CACHE.recognises(path))
     inputs = [file.source.path for file in corpus.files if not (file.in_folder and is_skipped)]
     return check_output(path, CACHE, [model, *inputs], force=force)
@@ -64,7 +65,7 @@ def create_cache(
     threads = min(
         threads_or_cores(counting.threads), max(1, budget.memory // _MIN_BYTES_PER_THREAD)
     )
-    # Half of the memory is the tally's, a quarter the memos', and the rest the shards'.
+    # The tally gets half of the memory, the tokenizer's memos a quarter, and the shards the rest.
     per_thread = budget.memory // threads
     shard_bytes = min(per_thread // (128 * len(orders)), 1 << 21)
 

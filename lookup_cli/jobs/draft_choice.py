@@ -19,13 +19,14 @@ from lookup_cli.models.local import LocalModel, local_models, model_file
 if TYPE_CHECKING:
     from lookup_cli.llama.tokenizer import Tokenizer
 
-# Of the main model's size, which is about what a step costs on a CPU.
+# A draft model's size as a share of the main model's. On a CPU a step's cost is about proportional
+# to size.
 _MAX_SHARE, _BEST_SHARE = 1 / 3, 1 / 15
 _log = logging.getLogger("lookup")
 
 
 def with_draft_file(speculation: Speculation, main: "Tokenizer", *, offline: bool) -> Speculation:
-    """`draft_model` comes back as a local file, or as None for the model's own MTP layers."""
+    """Return the speculation with `draft_model` as a local file, or None for built-in MTP."""
     if speculation.draft_model == "auto" and not os.path.lexists("auto"):
         return _with_found(speculation, main)
     if speculation.draft_repo:
@@ -88,7 +89,10 @@ def _with_found(speculation: Speculation, main: "Tokenizer") -> Speculation:
 
 
 def _candidates(path: Path) -> list[LocalModel]:
-    """Heads come first, and of those the ones beside the model."""
+    """Return the local models that may draft for `path`, best first.
+
+    Heads come first, starting with those in the model's folder. Small models follow.
+    """
     size, heads, small = weights_size(path), [], []
     for model in local_models(path.parent):
         with contextlib.suppress(InputError):

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def describe(cache: Cache, tokenizer: "Tokenizer | None", top: int) -> dict[str, Any]:
-    """Return the sizes, and the `top` commonest n-grams, which takes a pass over the file."""
+    """Return the cache's sizes, and its `top` commonest n-grams, which reads the whole file."""
     history = cache.learned.history
     facts: dict[str, Any] = {
         **asdict(cache.summary()),
@@ -33,7 +33,7 @@ def describe(cache: Cache, tokenizer: "Tokenizer | None", top: int) -> dict[str,
 def followers(
     cache: Cache, phrase: list[int], tokenizer: "Tokenizer | None", top: int
 ) -> dict[str, Any]:
-    """Return what followed the longest end of `phrase` that the cache knows."""
+    """Return the followers of the longest suffix of `phrase` that is a key in the cache."""
     packed = cache.all_packed()
     for order in reversed([order for order in packed.orders if order <= len(phrase)]):
         if counts := Counter(packed.followers(np.array(phrase[-order:]))):

@@ -1,4 +1,4 @@
-"""How a long job tells its caller how far it is."""
+"""How a long job reports its progress to its caller."""
 
 from typing import Protocol
 

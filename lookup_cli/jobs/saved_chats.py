@@ -29,7 +29,7 @@ def save_chat(path: Path, messages: Sequence[Message]) -> None:
 
 
 def load_chat(path: Path) -> Sequence[Message]:
-    """Read a saved chat, or one request in any shape of log, with its answer."""
+    """Return the messages of a saved chat, or of one logged request and its answer."""
     fields, omissions = _fields_of(path), Omissions()
     if list(fields) == ["messages"]:
         messages = MessageReader(f"{path}: 'messages'", omissions.parts).read(fields["messages"])

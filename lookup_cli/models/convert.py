@@ -25,7 +25,7 @@ _PRE_TOKENIZERS = {("Digits", "ByteLevel"): "smollm", ("ByteLevel",): "gpt-2"}
 
 
 def check_convertible(repo: str, folder: Path) -> None:
-    """Refuse, before the weights are fetched, what would convert into a wrong model."""
+    """Refuse a model that would convert incorrectly, before its weights are fetched."""
     config, tokenizer = _read(folder / "config.json"), _read(folder / "tokenizer.json")
     if config.get("model_type") != "llama":
         obstacle = f"its architecture is {config.get('model_type')}, not llama"
@@ -104,7 +104,7 @@ def _add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
 
 
 def _rope(config: dict[str, Any]) -> dict[str, Any]:
-    """Newer files have these settings in an object of their own."""
+    """Return the RoPE settings, which newer configs keep in an object of their own."""
     return config.get("rope_parameters") or config
 
 

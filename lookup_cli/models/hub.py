@@ -26,14 +26,14 @@ def looks_like_a_repository(name: str) -> bool:
 
 
 def hub_caches() -> list[Path]:
-    """Downloads go to the first."""
+    """Return the folders that may hold Hub downloads. New downloads go to the first."""
     from huggingface_hub import constants
 
     return [Path(name) for name in (os.environ.get("LLAMA_CACHE"), constants.HF_HUB_CACHE) if name]
 
 
 def fetch_model(reference: str, file: str | None = None, *, offline: bool = False) -> Path:
-    """Return the local file. A model that is here already needs no network."""
+    """Return the model's local path. A model that is downloaded already needs no network."""
     repo, _, quant = reference.partition(":")
     if not _REFERENCE.fullmatch(reference):
         raise UsageError(f"-hf: {reference!r} is not of the form USER/MODEL or USER/MODEL:QUANT")
@@ -140,7 +140,7 @@ def _local_folder(repo: str) -> Path | None:
     from huggingface_hub.errors import LocalEntryNotFoundError
 
     for cache in hub_caches():
-        # With no file asked for, a snapshot that has only some of them will do.
+        # Ignoring every file lets a partly downloaded snapshot be found.
         with suppress(LocalEntryNotFoundError):
             found = snapshot_download(
                 repo, cache_dir=cache, local_files_only=True, ignore_patterns="*"
@@ -157,7 +157,7 @@ def _local_files(repo: str) -> list[str]:
 
 
 def _remote_files(repo: str) -> list[str]:
-    """List the repository, or, where the Hub cannot be reached, what we have of it."""
+    """List the repository's files, or only the downloaded files if the Hub cannot be reached."""
     from huggingface_hub import model_info
 
     try:
@@ -173,7 +173,8 @@ def _download(repo: str, names: list[str], offline: bool) -> Path:
     from huggingface_hub import hf_hub_download
 
     if not set(names) <= set(_local_files(repo)):
-        # All of them: if the repository has a new commit, its folder lacks those that we had.
+        # Download every file: after a new commit, the new snapshot lacks the files that the old one
+        # had.
         for name in names:
             hf_hub_download(repo, name, cache_dir=hub_caches()[0], local_files_only=offline)
     folder = _local_folder(repo)
@@ -188,5 +189,5 @@ def _hub_errors(reference: str) -> Iterator[None]:
         yield
     except (InputError, MemoryError):
         raise
-    except Exception as error:  # The client raises its own, its HTTP library's and the system's.
+    except Exception as error:  # The Hub's client also raises HTTP and system errors.
         raise InputError(f"-hf {reference}: cannot fetch it: {one_line(error)}") from error

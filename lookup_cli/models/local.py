@@ -32,7 +32,7 @@ class LocalModel(NamedTuple):
 
 
 def local_models(*folders: Path) -> list[LocalModel]:
-    """Those in these folders, in our cache, the Hub's, llama.cpp's and Ollama's."""
+    """Return the models in `folders` and in the caches of lookup, the Hub, llama.cpp and Ollama."""
     llama_cache = os.environ.get("LLAMA_CACHE") or platformdirs.user_cache_dir("llama.cpp")
     found = [
         *(model for folder in folders for model in _in_folder(folder, str(folder))),
@@ -46,20 +46,20 @@ def local_models(*folders: Path) -> list[LocalModel]:
 
 
 def model_named(name: str) -> LocalModel | None:
-    """Letter case does not matter, and Ollama's ":latest" may be left out."""
+    """Return the local model with this name, in any case. Ollama's ":latest" may be left out."""
     wanted = (name.lower(), f"{name.lower()}:latest")
     matches = (model for model in local_models() if model.name.lower() in wanted)
     return min(matches, key=lambda model: model.name != name, default=None)
 
 
 def model_file(given: Path) -> Path:
-    """A file of that name comes before a listed model."""
+    """Return `given` if that file exists, or else the path of any local model with that name."""
     found = None if os.path.lexists(given) else model_named(str(given))
     return found.path if found else given
 
 
 def remove(model: LocalModel) -> None:
-    """The Hub keeps a file once, with a link from each revision that has it."""
+    """Delete a model's files. In the Hub's cache, delete each blob and every link to it."""
     for name in shards(model.path.name):
         path = model.path.with_name(name)
         with blaming(path, "remove"):
@@ -112,7 +112,7 @@ def _in_ollama() -> Iterator[LocalModel]:
 
 
 def _has_weights(model: LocalModel) -> bool:
-    """Not so a vocabulary alone, or a download that lacks some of its files."""
+    """False for a GGUF that holds only a vocabulary, or a download that lacks some of its files."""
     try:
         if not (model.path.is_file() and model.size):
             return False

@@ -1,4 +1,4 @@
-"""A generated answer on its way to a terminal or a pipe."""
+"""Printing a generated answer and its figures, to a terminal or a pipe."""
 
 import sys
 from collections import Counter
@@ -47,7 +47,7 @@ def legend() -> str:
 
 
 class AnswerPrinter:
-    """A pipe gets the text alone, as UTF-8. A terminal gets no control code from the model."""
+    """Writes an answer as UTF-8. A pipe gets it unchanged, and a terminal gets controls escaped."""
 
     def __init__(self, colour: bool) -> None:
         self._colour = colour
@@ -67,7 +67,7 @@ class AnswerPrinter:
         if not self._ends_line and (self._is_terminal or even_in_a_pipe):
             self.write("\n")
         elif not self._ends_line:
-            note("")  # In a joined log, the summary gets a line of its own.
+            note("")  # If stdout and stderr share a log, the summary gets its own line.
 
 
 def summary_of(result: Mapping[str, Any]) -> str:
@@ -86,7 +86,7 @@ def summary_of(result: Mapping[str, Any]) -> str:
 
 
 def is_empty(result: Mapping[str, Any]) -> bool:
-    """As when a chat model takes a raw question for a finished text."""
+    """Whether the model stopped at once, as a chat model may when given a raw question."""
     return result.get("stop_reason") == "eos" and not result["text"]
 
 

@@ -16,7 +16,7 @@ _COLOURS = {
     Name.Tag: "34",
     Name.Builtin: "36",
 }
-_MAX_OPEN = 4000  # Characters of an unfinished string that are read again for each line.
+_MAX_OPEN = 4000  # The most characters of an unfinished string to lex again for each line.
 
 
 class Highlighter:

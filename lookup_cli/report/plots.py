@@ -34,7 +34,7 @@ def draw_lengths(series: Series, cost_name: str) -> "Figure":
     ticks = sorted({result["n_draft"] for results in series.values() for result in results})
     for axes, (key, title) in zip(figure.subplots(1, 2), panels.items(), strict=True):
         for name, results in series.items():
-            # Of nothing, no share was accepted.
+            # With nothing drafted, the acceptance rate is undefined.
             values = [r[key] if r["n_drafted"] or key != "accept" else math.nan for r in results]
             lengths = [result["n_draft"] for result in results]
             axes.plot(lengths, values, "o-", label=name.replace("$", r"\$"))

@@ -10,7 +10,7 @@ _LONGEST_ROW = 16
 
 
 def print_replay(result: Mapping[str, Any], cost_name: str) -> None:
-    """The first lines keep llama.cpp's names and layout, for scripts that read those."""
+    """Print a replay's figures. The first lines keep llama.cpp's layout, for existing scripts."""
     per_token = result["t_draft_us_per_token"]
     print(f"n_draft      = {result['n_draft']}")
     print(f"n_predict    = {result['n_predict']}")

@@ -1,4 +1,4 @@
-"""Writing to a terminal or a pipe. Users' text stays text."""
+"""Writing to a terminal or a pipe. Control codes in users' text are escaped."""
 
 import json
 import logging
@@ -21,7 +21,7 @@ def printable(text: str, keep: str = "") -> str:
 
 
 def to_stderr(line: str) -> None:
-    """If nobody reads it any more, the work goes on all the same."""
+    """Print a line on stderr. If that pipe is closed, discard the line and carry on."""
     try:
         print(line, file=sys.stderr, flush=True)
     except BrokenPipeError:

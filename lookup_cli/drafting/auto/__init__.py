@@ -1,5 +1,5 @@
-"""`auto`: evidence from every source, weighed by a small network, drafted as far as it pays.
+"""`auto`: a small network scores candidates from every source, and drafts as many as pay off.
 
-One position goes through evidence.py, features.py and network.py. planner.py grows a draft
-from such positions, and learning.py trains on each real token. docs/drafters.md explains it.
+One position goes through evidence.py, features.py and network.py. planner.py grows a draft from
+such positions, and trains the network on each real token. docs/drafters.md explains the method.
 """

@@ -1,8 +1,9 @@
-"""When a full look at a position is not worth its own time.
+"""Backoff: skipping the drafter on steps where it would cost more time than it saves.
 
-After a model's step the processor's caches are cold, and a look takes a few tenths of a
-millisecond. That is several per cent of a small model's step. Where only a sure draft can pay,
-`auto` therefore glances first, and learns from the tokens that it slept through in one batch.
+After a model's step the processor's caches are cold, and scoring a position takes a few tenths of a
+millisecond. That is several per cent of a small model's step. Where only a near-certain draft can
+pay off, `auto` therefore runs a cheap check first, and later learns from the skipped tokens in one
+batch.
 """
 
 import numpy as np
@@ -22,13 +23,14 @@ from lookup_cli.drafting.interfaces import Limits
 
 MAX_BACKOFF = 16
 SLOW_STEP_SECONDS = 0.05
-_EVEN_ODDS_GAIN = 2 - 0.5 ** np.arange(1, 9)  # Of 1 to 8 tokens that are each right half the time.
+# The tokens that a step should gain from a chain of 1 to 8 guesses, each right half the time.
+_EVEN_ODDS_GAIN = 2 - 0.5 ** np.arange(1, 9)
 _MAX_VISITS = 8
 _LONG_COPY, _SHORT_PAUSE = 8, 4
 
 
 def is_steep(limits: Limits) -> bool:
-    """Whether the curve was measured, and guesses at even odds cannot pay on it."""
+    """Whether the cost curve was measured, and is too steep for 50% guesses to pay off."""
     cost = limits.cost[1 : len(_EVEN_ODDS_GAIN) + 1]
     return limits.plain_seconds > 0 and bool(np.all(_EVEN_ODDS_GAIN[: len(cost)] < cost))
 
@@ -41,7 +43,11 @@ def should_resume(
     num_unlearned: int,
     min_match: int,
 ) -> bool:
-    """Whether a sure draft may follow: a long copy has only paused, or the last tokens recur."""
+    """Whether a near-certain draft may follow, which ends the backoff.
+
+    That is so if a long copy has only just broken off, if the last `min_match` tokens occurred
+    before, or if a stored cache may have a dominant follower for the last two tokens.
+    """
     for own in range(0, HITS, CURSOR_SIZE):
         pause = trail[own + CURSOR_IDLE] + num_unlearned
         if trail[own + CURSOR_RUN] >= _LONG_COPY and pause <= _SHORT_PAUSE:

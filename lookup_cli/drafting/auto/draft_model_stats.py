@@ -1,12 +1,12 @@
-"""How well a draft model has served so far."""
+"""A running estimate of how many tokens the draft model adds to the n-grams' drafts."""
 
 import numpy as np
 
 from lookup_cli.drafting.auto.draft_probs import INITIAL_WEIGHTS
 
 _PRIOR_YIELD = 0.6
-_PRIOR_MISSES = 8.0  # The usual yield counts as much as this much asked about.
-_MEMORY = 0.995  # What was seen fades by the step, so a model that missed is tried again.
+_PRIOR_MISSES = 8.0  # The prior weighs as much as this many observed misses.
+_MEMORY = 0.995  # Observations decay with each step, so a model that did badly is tried again.
 
 
 class DraftModelStats:
@@ -15,7 +15,11 @@ class DraftModelStats:
         self._expected_misses = self._gained = 0.0
 
     def note(self, expected_misses: float, gained: float) -> None:
-        """Note a step: the doubt that the model was asked about, and the tokens that it added."""
+        """Record a step.
+
+        `expected_misses` is the sum of the n-grams' miss probabilities over the nodes that the
+        draft model evaluated, and `gained` is the number of tokens that the model added.
+        """
         self._expected_misses = _MEMORY * self._expected_misses + expected_misses
         self._gained = _MEMORY * self._gained + gained
 

@@ -1,7 +1,7 @@
-"""What a draft model says after some nodes of a tree, weighed against what the n-grams say.
+"""A draft model's probabilities after some nodes of a tree, combined with the n-grams' own.
 
-Each candidate of either gets a score that is linear in a few features, in a softmax with "none
-of them". The weights take one gradient step on each real token that both had a say on.
+Each candidate from either side gets a score that is linear in a few features, in a softmax with
+"none of them". The weights take one gradient step on each real token that both sides predicted.
 """
 
 import math
@@ -20,23 +20,23 @@ from lookup_cli.drafting.auto.layout import (
 )
 
 NOT_ASKED = -1
-# A candidate's chance by the n-grams, and that by the model, are three features each: whether
-# there is one, its logarithm, and how near it is to certain. The model's best guess has three more.
+# A candidate's n-gram probability and its draft model probability are three features each: whether
+# it is above zero, its logarithm, and how near it is to 1. The model's top token has three more.
 _NGRAM, _MODEL, _BEST, _SURE_BEST, _AGREED, _BIAS = 0, 3, 6, 7, 8, 9
-# Where they settled with SmolLM2's 135M drafting for its 1.7B.
+# The values that the weights converged to with SmolLM2's 135M drafting for its 1.7B.
 INITIAL_WEIGHTS = (1.1, 0.25, 0.5, 2.3, 0.3, 0.85, 0.75, 0.5, 0.3, -2.0)
 _RATE = 0.01
 
 
 class DraftProbs(NamedTuple):
-    """A row for each node that the model has read. The root's is the first."""
+    """One row for each node that the draft model has evaluated. Row 0 is the root."""
 
     size: Integers  # One number.
     parents: Tokens  # [row]: its parent's row,
     nodes: Tokens  # and its own token.
     tokens: Tokens  # [row, rank]: the model's likeliest next tokens,
     probs: Floats  # and their probabilities.
-    num_weighed: Tokens  # [row]: the candidates there, once the planner has been there.
+    num_weighed: Tokens  # [row]: the number of candidates, set by `combine`.
     weighed: Tokens  # [row, candidate]
     features: Floats
     weights: Floats
@@ -58,7 +58,10 @@ def new_draft_probs(max_rows: int) -> DraftProbs:
 
 @inline
 def row_after(rows: Any, parent: int, token: int) -> int:
-    """`rows` are opinions, or verdicts."""
+    """Return the row of the child of row `parent` that holds `token`, or NOT_ASKED.
+
+    `rows` is a DraftProbs or a GrammarMask.
+    """
     found = NOT_ASKED
     for row in range(1, rows.size[0] if parent != NOT_ASKED else 0):
         if rows.parents[row] == parent and rows.nodes[row] == token:
@@ -75,7 +78,7 @@ def _describe(features: Floats, first: int, prob: float) -> None:
 
 @subroutine
 def combine(draft_probs: DraftProbs, row: int, position: Position, num_ngram: int) -> int:
-    """Add the model's candidates to the position's, and give all new chances. Count them."""
+    """Add the model's candidates to the position's, rescore them all, and return their number."""
     features, size = draft_probs.features[row], num_ngram
     for candidate in range(MAX_GUESSES):
         for feature in range(_BIAS + 1):
@@ -106,7 +109,7 @@ def combine(draft_probs: DraftProbs, row: int, position: Position, num_ngram: in
 
 @inline
 def is_from_model(draft_probs: DraftProbs, row: int, candidate: int) -> bool:
-    """Whether the model gave the candidate a better chance than the n-grams did."""
+    """Whether the model gave the candidate a higher probability than the n-grams did."""
     features = draft_probs.features[row, candidate]
     return features[_MODEL + 2] > features[_NGRAM + 2] or not features[_NGRAM]
 
@@ -126,7 +129,7 @@ def _weigh(draft_probs: DraftProbs, row: int, probs: Floats) -> None:
 
 @kernel
 def learn_weights(draft_probs: DraftProbs, tokens: Tokens, probs: Floats) -> None:
-    """Follow the real tokens down the rows. `probs` is scratch space."""
+    """Take a gradient step on each real token that follows a row. `probs` is scratch space."""
     row = 0 if draft_probs.size[0] else NOT_ASKED
     for token in tokens:
         if row == NOT_ASKED:

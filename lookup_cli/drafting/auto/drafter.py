@@ -23,12 +23,14 @@ from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, StepLogits, comm
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation
 
-LEARNING_RATES = (0.003, 0.1)  # Of the network, and of the tokens' biases.
-# A row of logits takes a pass over the vocabulary, so a very short step keeps only some. The
-# limit holds for accepted tokens, and again for rejected ones.
+LEARNING_RATES = (0.003, 0.1)  # For the network, and for the per-token biases.
+# Reading a row of logits takes a pass over the vocabulary, so a very short step recycles only some
+# rows. The limit applies to accepted nodes and to rejected nodes separately.
 _MIN_ROWS, _ROWS_PER_SECOND = 4, 1000
-_LEAD_IN = 16  # A prediction follows the end of the prompt, so that its start is guessed too.
-_MAX_REPLANS = 6  # With what a constraint has said of the last plan.
+# A predicted output is stored after this many of the prompt's last tokens, so that its first tokens
+# can be drafted too.
+_LEAD_IN = 16
+_MAX_REPLANS = 6  # Each replan uses the grammar mask that the plan before it added to.
 
 
 class AutoDrafter:
@@ -45,7 +47,8 @@ class AutoDrafter:
         self.rates = LEARNING_RATES
         self.position = new_position()
         self.num_candidates = 0
-        self.gain = self.rate = 1.0  # The last draft's expected tokens, and those per plain step.
+        # The last draft's expected tokens, in all and for each plain step of its cost.
+        self.gain = self.rate = 1.0
         self._num_unlearned = 0
         self._is_steep = self._may_back_off = self._is_backing_off = False
         self._max_rows = _MIN_ROWS
@@ -123,7 +126,10 @@ class AutoDrafter:
         return self._draft
 
     def _plan(self, limits: Limits, spent: float = 0.0) -> None:
-        """`spent` plain steps have gone into this draft already."""
+        """Grow the draft, and again while the constraint changes it.
+
+        `spent` is the time that has gone into this draft already, in plain steps.
+        """
         self._grow(limits, spent)
         for _ in range(_MAX_REPLANS if limits.rules else 0):
             if not (limits.rules and self._mask_builder.update(limits.rules, self._draft)):
@@ -176,7 +182,7 @@ class AutoDrafter:
             )
 
     def _catch_up(self) -> None:
-        """Learn from the real tokens that wait after the context's end."""
+        """Learn from the committed tokens that are still pending after the context's end."""
         context = self._context
         size = self._num_unlearned
         self._num_unlearned = 0
@@ -223,20 +229,20 @@ class AutoDrafter:
         recycling.remember(self._stores.expectations, keys, expected, probs)
 
     def _make_room(self, num_tokens: int) -> None:
-        """A draft's path is written after the context, so that needs room too."""
+        """Grow the context log, with room for a draft's path, which is written after its end."""
         needed = self._num_unlearned + num_tokens + self._max_nodes + 1
         self._context = with_space(self._context, needed)
 
     @property
     def _stores(self) -> Stores:
-        """Logs move as they grow, the shared ones also when another request ends."""
+        """Rebuilt on each use: a log is reallocated as it grows, which other requests can cause."""
         shared = self._experience
         logs = (self._context, *shared.logs)
         starts = self._context_start, shared.history_start
         return Stores(logs, self._stored, shared.expectations, *starts, shared.frequent)
 
     def _warm_up(self) -> None:
-        """Run every kernel on nothing, so that none loads or compiles in mid-answer."""
+        """Run every kernel on empty input, so that no kernel loads or compiles in mid-answer."""
         stores, draft, nothing = self._stores, self._draft, np.empty((0, 0), np.int32)
         shape = planner.Shape(0, 0, 0, 1, 1, 0.0, 0, 0.0, 0.0)
         planner.plan(

@@ -1,4 +1,4 @@
-"""Every token that some source suggests for one position, and what speaks for it."""
+"""Collecting the candidate tokens for one position, with each source's evidence for them."""
 
 from cache_formats.packed import (
     NO_KEY,
@@ -60,7 +60,9 @@ _MAX_VISITS = (64, 48, 24, 12)
 _MAX_SKIP_VISITS = 16
 _CHAIN_LEVELS = (0, 1, 3, 5, len(LEVELS))  # Each chain counts the levels up to the next one's.
 _NEAR_BEFORE, _NEAR_AFTER = 4, 48
-_JUMP_LENGTHS = (4, 12)  # The match that takes each cursor elsewhere: one is eager, one loyal.
+# The match length that moves each cursor to a new place. The first cursor jumps readily, and the
+# second stays with its copy.
+_JUMP_LENGTHS = (4, 12)
 
 
 @subroutine
@@ -104,7 +106,7 @@ def find_slot(position: Position, token: int) -> int:
 
 @inline
 def _row_for(position: Position, token: int) -> int:
-    """Return the token's row, new if need be. The last row takes what there is no room for."""
+    """Return the token's evidence row, adding one if need be. Overflow goes to a spare last row."""
     slot = find_slot(position, token)
     if not position.slots[slot]:
         if token == BREAK or position.seen[0] == MAX_SEEN - 1:
@@ -142,7 +144,7 @@ def _from_log(log: Log, base: int, position: Position, context: Tokens, end: int
                 evidence[0, base + SIMILAR] = max(evidence[0, base + SIMILAR], similar)
             at = log.earlier[at, chain]
 
-    # Matches but for the last token, as in lines that differ in one name or number.
+    # Skip-grams: matches that ignore the last token, as in lines that differ in one name or number.
     at = log.latest[1, bucket_of(context, end - 1, 2)]
     for _ in range(_MAX_SKIP_VISITS):
         if not at:
@@ -160,7 +162,7 @@ def _from_log(log: Log, base: int, position: Position, context: Tokens, end: int
 def _near_cursor(
     stores: Stores, position: Position, trail: Integers, cursor: int, end: int
 ) -> None:
-    """After an edit, a copy tends to resume at or just past the place where it broke off."""
+    """Add the tokens near a cursor: after an edit, a copy tends to resume where it broke off."""
     own, base = cursor * CURSOR_SIZE, CURSORS + cursor * CURSOR_FIELDS
     log, at = stores.logs[trail[own + CURSOR_LOG]], trail[own + CURSOR_AT]
     context, evidence = stores.logs[CONTEXT_LOG].tokens, position.evidence
@@ -217,7 +219,7 @@ def follow(
     is_best_guess: bool,
     after: Integers,
 ) -> None:
-    """Work out the trail after `token` from the evidence. `after` may be `trail` itself."""
+    """Write to `after` the trail that follows `token`. `after` may be `trail` itself."""
     row = position.slots[find_slot(position, token)]
     evidence = position.evidence[row]
     for field in range(TRAIL_SIZE):

@@ -1,4 +1,4 @@
-"""What all of a session's `auto` drafters share: weights, earlier runs, and the model's habits."""
+"""What a session's `auto` drafters share: weights, earlier runs, and recycled logits."""
 
 from importlib import resources
 
@@ -13,7 +13,9 @@ from lookup_cli.drafting.auto.network import NUM_ROWS, SHAPE_NAME, TRAINED_ROWS
 from lookup_cli.drafting.auto.token_log import START, Log, extended, new_log
 from lookup_cli.drafting.knowledge import Knowledge
 
-_LEAD_IN = 8  # An answer is kept with the end of its prompt, so that its start can be guessed.
+# An answer is stored with this many of its prompt's last tokens, so that its first tokens can be
+# drafted.
+_LEAD_IN = 8
 _MAX_WEIGHT = 1e3
 _RECENT_TOKENS, _FREQUENT_SHARE = 8192, 0.005
 ONE_BREAK = np.array([BREAK], np.int32)
@@ -44,7 +46,8 @@ class Experience:
         if answers:
             size = int(self.logs[0].size[0])
             self.logs = _with_more(self.logs[0], answers), _with_more(self.logs[1], prompts)
-            if self.logs[0].size[0] < size:  # Its oldest part has gone.
+            # The log's oldest part, with the common text, was dropped.
+            if self.logs[0].size[0] < size:
                 self.history_start = START
             self.frequent = _most_frequent(self.logs[0])
 
@@ -64,7 +67,7 @@ def _with_more(log: Log, parts: list[Tokens]) -> Log:
 
 
 def _initial_weights(knowledge: Knowledge) -> Floats:
-    """Take the dynamic cache's weights if they fit, and else the shipped ones."""
+    """Return the dynamic cache's weights if they fit the network, or else the shipped weights."""
     weights = np.zeros((NUM_ROWS, WIDTH), np.float32)
     stored = knowledge.learned.weights.get(SHAPE_NAME)
     if stored is not None and stored.size == weights.size and np.abs(stored).max() < _MAX_WEIGHT:

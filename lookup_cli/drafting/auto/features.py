@@ -58,7 +58,7 @@ _DYNAMIC, _STATIC, _LOGITS = int(Source.DYNAMIC), int(Source.STATIC), int(Source
 
 @subroutine
 def describe(stores: Stores, position: Position, trail: Integers, end: int) -> int:
-    """Fill in the candidates and their features, and return how many there are."""
+    """Fill in the position's candidates and their features. Return the number of candidates."""
     gather(stores, position, trail, end)
     size = _choose(position)
     _describe_shared(stores, position, trail, end)
@@ -77,7 +77,7 @@ def _log(count: float) -> float:
 
 @inline
 def _support(evidence: Floats, row: int, log: int) -> float:
-    """A rough weight of one log's evidence. It only picks the candidates, and names sources."""
+    """Return a rough weight for one log's evidence, used only to pick candidates and sources."""
     base = log * LOG_FIELDS
     support = 0.0
     if evidence[row, base + SKIPS]:
@@ -101,6 +101,7 @@ def _expected(evidence: Floats, row: int) -> float:
 
 @subroutine
 def _choose(position: Position) -> int:
+    """Keep the best candidates by a fixed heuristic, and return how many were kept."""
     evidence, ranks, rows, size = position.evidence, position.ranks, position.rows, 0
     for row in range(1, position.seen[0] + 1):
         rank = evidence[row, STORED] + evidence[row, STORED + 1] + _expected(evidence, row)
@@ -129,6 +130,7 @@ def _is_near_cursor(evidence: Floats, row: int) -> bool:
 
 @subroutine
 def source_of(stores: Stores, position: Position, candidate: int) -> int:
+    """Return the Source that gives the candidate the most support."""
     evidence, row = position.evidence, position.rows[candidate]
     at = stores.logs[CONTEXT_LOG].size[0] - evidence[row, DISTANCE]
     source = _REFERENCE if at < stores.context_start else _CONTEXT

@@ -1,4 +1,4 @@
-"""What a request's constraint says of a tree's nodes: which it forbids, and what it forces next."""
+"""The grammar mask: which nodes of a tree the constraint forbids, and which tokens it forces."""
 
 from typing import NamedTuple
 
@@ -10,13 +10,13 @@ from lookup_cli.drafting.auto.draft_probs import NOT_ASKED, row_after
 from lookup_cli.drafting.auto.layout import MAX_GUESSES, Integers, Position
 from lookup_cli.drafting.interfaces import ROOT, Draft, Rules
 
-FREE, FORBIDDEN = -1, -2  # Any other verdict is the token that must follow.
+FREE, FORBIDDEN = -1, -2  # Any other entry is the token that must follow.
 _MAX_ROWS = 256
 _FORCED_PROB = 0.97  # The model may spell the same text with other tokens.
 
 
 class GrammarMask(NamedTuple):
-    """A row for each node that was asked about. The root's is the first."""
+    """One row for each node that was checked against the constraint. Row 0 is the root."""
 
     size: Integers  # One number.
     parents: Tokens  # [row]: its parent's row,
@@ -25,7 +25,7 @@ class GrammarMask(NamedTuple):
 
 
 class GrammarMaskBuilder:
-    """Gathers verdicts during one proposal."""
+    """Fills in the mask during one proposal, for only the nodes that the planner tries."""
 
     def __init__(self) -> None:
         self.mask = GrammarMask(np.zeros(1, np.int64), *np.zeros((3, _MAX_ROWS), np.int32))
@@ -36,7 +36,7 @@ class GrammarMaskBuilder:
         self.mask.size[0] = 0
 
     def update(self, rules: Rules, draft: Draft) -> bool:
-        """Ask about the draft's new nodes, and say whether any answer should change the draft."""
+        """Check the draft's new nodes. Return whether any is forbidden or has a forced follower."""
         paths: dict[int, tuple[int, ...]] = {ROOT: ()}
         is_news = self._note_forced(rules, ())
         for (parent, token), node in draft.edges().items():
@@ -69,7 +69,7 @@ class GrammarMaskBuilder:
 
 @subroutine
 def apply_mask(mask: GrammarMask, row: int, position: Position, size: int) -> int:
-    """Change the position's candidates and their chances to suit. Return their number."""
+    """Zero the forbidden candidates, favour a forced token, and return the number of candidates."""
     forced, left, place = mask.entries[row], 1.0, min(size, MAX_GUESSES - 1)
     for candidate in range(size):
         child = row_after(mask, row, position.tokens[candidate])

@@ -16,32 +16,35 @@ Integers = NDArray[np.int64]
 # The logs: references and then the context, earlier answers, and earlier prompts.
 CONTEXT_LOG, ANSWER_LOG, PROMPT_LOG = range(3)
 NUM_LOGS = 3
-LEVELS = (1, 2, 3, 4, 6, 8, 16)  # Matches are counted at each of these lengths that they reach.
-NUM_BANDS = 4  # Stored keys of 1, 2 and 3 tokens, and the longest one past that.
+LEVELS = (1, 2, 3, 4, 6, 8, 16)  # A match is counted once at each of these lengths that it reaches.
+NUM_BANDS = 4  # Stored caches are read at keys of 1, 2 and 3 tokens, and at the longest key beyond.
 NUM_CURSORS = 2
 
 # A trail is what a position inherits from the tokens before it. Each cursor marks where a copy
 # left off: which log, where, how long the copy was, and how many tokens have come since.
 CURSOR_LOG, CURSOR_AT, CURSOR_RUN, CURSOR_IDLE = range(4)
 CURSOR_SIZE = 4
-HITS = NUM_CURSORS * CURSOR_SIZE  # A bit for each recent token: was it the plain best guess?
+# A bit for each recent token: was it the heuristic's first candidate?
+HITS = NUM_CURSORS * CURSOR_SIZE
 NUM_GENERATED = HITS + 1
 TRAIL_SIZE = HITS + 2
 
-# Evidence for one token. Each log has its counts by level first, then these.
+# The evidence columns of one token. Each log has a match count for each of LEVELS, and then these
+# columns.
 LONGEST, SIMILAR, DISTANCE, RECENT, SKIPS, SKIP_SIMILAR = (
     len(LEVELS) + n for n in (0, 1, 2, 3, 6, 7)
 )
 LOG_FIELDS = SKIP_SIMILAR + 1
-# Each cursor has these.
+# Each cursor has these columns.
 RESUMES, ALIGNED, NEAR_LENGTH, NEAR_OFFSET = range(4)
 CURSOR_FIELDS = 4
 CURSORS = NUM_LOGS * LOG_FIELDS
 EXPECTED = CURSORS + NUM_CURSORS * CURSOR_FIELDS
-# After the kinds of key comes what the model expected in the last token's place. It often follows.
+# Recycled logits have a column for each kind of key, and then one for the tokens that the model
+# expected in place of the last token. Such a token often comes next.
 PASSED_OVER = NUM_KEY_KINDS
 NUM_LOOKUPS = PASSED_OVER + 1
-STORED = EXPECTED + NUM_LOOKUPS  # The largest share in the dynamic and in the static cache.
+STORED = EXPECTED + NUM_LOOKUPS  # A token's largest share in the dynamic and in the static cache.
 NUM_FIELDS = STORED + 2
 
 MAX_SEEN = 512
@@ -56,25 +59,25 @@ WIDTH = 64
 
 
 class Stores(NamedTuple):
-    """All that a guess can draw on."""
+    """All the data that `auto` drafts from."""
 
     logs: tuple[Log, ...]
     stored: tuple[Packed, Packed]  # Dynamic, static.
     expectations: Expectations
     context_start: int  # In the context log, after the references.
     history_start: int  # In the log of answers, after the common text.
-    frequent: Tokens  # The guesses of last resort.
+    frequent: Tokens  # The most frequent tokens, used when candidates are few.
 
 
 class Position(NamedTuple):
     """Scratch space for one position: from evidence, by way of features, to probabilities."""
 
     slots: Tokens  # A hash table from a token to its row, counted from 1.
-    seen: Tokens  # [row]: token. Row 0 holds their number.
+    seen: Tokens  # [row]: token. Row 0 holds the number of tokens.
     evidence: Floats  # [row, field]. Row 0 holds the totals.
     spans: Integers  # [cache, band]: the followers' start and stop, and their total.
     ranks: Floats
-    rows: Tokens  # The candidates, plain best guess first.
+    rows: Tokens  # The candidates' rows, in the heuristic's order.
     tokens: Tokens
     features: Floats
     shared: Floats

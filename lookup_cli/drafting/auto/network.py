@@ -1,7 +1,7 @@
 """Features to probabilities: two small hidden layers, then a softmax with "none of them".
 
 The weights are rows of WIDTH numbers. The last rows are biases for particular tokens, found by
-hash. They start at zero and are learned only from the user's own text.
+hash. Those biases start at zero and are learned only from the user's own text.
 """
 
 import math
@@ -26,7 +26,7 @@ OUTPUT_ROW = SECOND_BIAS + 1
 TRAINED_ROWS = OUTPUT_ROW + 1
 _NUM_BIASES = 1 << 16
 NUM_ROWS = TRAINED_ROWS + _NUM_BIASES // WIDTH
-# Stored weights go by this name. Change it with the features or the shape.
+# Weights are stored under this name. Change it when the features or the shape change.
 SHAPE_NAME = "auto-2"
 
 # Rows of Position.hidden, after two for each candidate.
@@ -69,7 +69,7 @@ def _learn_layer(
 
 @inline
 def _bias_place(kind: int, previous: int, token: int) -> tuple[int, int]:
-    """A candidate has three biases: for itself, for the token before, and for the pair."""
+    """Return the row and column of a bias: for the token (kind 0), the previous token, or both."""
     key = extend_hash(extend_hash(kind, previous if kind else 0), token if kind != 1 else 0)
     place = place_of(key, _NUM_BIASES)
     return TRAINED_ROWS + place // WIDTH, place % WIDTH
@@ -111,9 +111,10 @@ def correct(
     changes: Floats,
     rates: tuple[float, float],
 ) -> None:
-    """After `predict`, add a step toward `token` to `changes`, which may be the weights themselves.
+    """After `predict`, add a gradient step toward `token` to `changes`.
 
-    `rates` are those of the network and of the tokens' biases.
+    `changes` may be the weights themselves. `rates` are the learning rates of the network and of
+    the per-token biases.
     """
     hidden = position.hidden
     for column in range(WIDTH):

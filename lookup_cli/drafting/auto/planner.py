@@ -33,8 +33,8 @@ from lookup_cli.drafting.interfaces import ROOT, Source
 
 Doubles = NDArray[np.float64]
 
-# Columns of Tree.guesses. PLACE is the order in which a guess joined the draft, from 1.
-# OPINION is its row among a draft model's opinions, and VERDICT among a constraint's verdicts.
+# Columns of Tree.guesses. PLACE is the order in which a guess joined the draft, from 1. PROBS_ROW
+# is the guess's row in DraftProbs, and MASK_ROW its row in the GrammarMask.
 TOKEN, PARENT, SOURCE, DEPTH, ON_TRUNK, HAS_CHILD, PROBS_ROW, MASK_ROW, PLACE = range(9)
 _DRAFT_MODEL, _CONSTRAINT = int(Source.DRAFT_MODEL), int(Source.CONSTRAINT)
 _PRIOR_MISS_PROB = 0.7
@@ -46,13 +46,13 @@ class Tree(NamedTuple):
 
     guesses: Integers
     trails: Integers
-    probs: Doubles  # That the whole path to a guess is right.
-    miss_probs: Doubles  # That it is right, and the best guess after it is not.
+    probs: Doubles  # The probability that the whole path to a guess is accepted.
+    miss_probs: Doubles  # The probability that a guess is accepted and its best child is not.
     chosen: Integers
 
 
 class Shape(NamedTuple):
-    """What a draft may be, and how it is paid for. See Limits."""
+    """The limits on a draft, and its costs. See Limits."""
 
     min_nodes: int
     max_nodes: int
@@ -88,10 +88,10 @@ def plan(
     draft_probs: DraftProbs,
     mask: GrammarMask,
 ) -> tuple[int, float]:
-    """Add the likeliest guess again and again. Return the best size, and its expected tokens.
+    """Add the likeliest guess repeatedly. Return the best draft size, and its expected tokens.
 
-    The first n guesses are the best draft of n tokens. Every n that could win is tried,
-    since real cost curves have an entry fee, and dips.
+    The first n guesses are the best draft of n tokens. Every n that could be best is tried, since
+    real cost curves jump at the first drafted token, and have dips.
     """
     guesses, probs = tree.guesses, tree.probs
     for field in range(TRAIL_SIZE):
@@ -104,9 +104,10 @@ def plan(
     guesses[0, MASK_ROW] = 0 if mask.size[0] else NOT_ASKED
     newest, num_guesses, num_branches, best_size = 0, 1, 1, 0
     # A hit on a short side branch is worth less than a token: a plain step would have gained that
-    # token too, and drafted on from it. The dearer drafted tokens are, the more that counts.
+    # token too, and drafted on from it. The more a drafted token costs, the more that matters.
     side_worth = max(0.0, 0.9 - 2 * shape.refeed_cost) if shape.refeed_cost else 1.0
-    # A runner-up has at most even odds. Where that cannot pay, it would only crowd out the trunk.
+    # A second choice is right at most half the time. If that cannot pay off, side branches would
+    # only crowd out the first branch.
     max_branches = shape.max_branches if side_worth / 2 > shape.refeed_cost else 1
     gain, side_gain, best_gain, best_rate = 1.0, 0.0, 1.0, 1.0 / cost[0]
     for size in range(shape.max_nodes):
@@ -143,7 +144,7 @@ def plan(
 def _could_win(
     gain: float, prob: float, size: int, max_nodes: int, cost: Doubles, rate: float
 ) -> bool:
-    """No later guess is likelier than the newest, which bounds what more of them can gain."""
+    """Whether a larger draft could beat `rate`. No later guess is likelier than `prob`."""
     could = False
     for larger in range(size + 1, max_nodes + 1):
         could |= gain + prob * (larger - size) > rate * cost[larger]
@@ -152,6 +153,7 @@ def _could_win(
 
 @inline
 def _is_safe(tree: Tree, size: int, cost: Doubles, shape: Shape) -> bool:
+    """Whether the draft's worst loss fits the risk budget, or the draft is likely to break even."""
     loss = cost[size] - cost[0]
     num_needed = math.ceil(loss)
     return loss <= shape.risk_budget or (
@@ -181,9 +183,10 @@ def _expand(
     draft_probs: DraftProbs,
     mask: GrammarMask,
 ) -> int:
+    """Add the children of `parent` to the tree, and return the new number of guesses."""
     guesses, context = tree.guesses, stores.logs[CONTEXT_LOG]
     above = parent
-    while above:  # The path goes after the context's end, where no chain leads.
+    while above:  # The path is written after the context's end, where no hash chain points.
         context.tokens[context.size[0] + guesses[above, DEPTH] - 1] = guesses[above, TOKEN]
         above = guesses[above, PARENT]
     end = context.size[0] + guesses[parent, DEPTH]
@@ -232,7 +235,7 @@ def _expand(
 
 @kernel
 def write_draft(tree: Tree, size: int, tokens: Tokens, parents: Tokens, sources: Tokens) -> None:
-    """Write the first `size` guesses out, the trunk before the side branches."""
+    """Write out the first `size` guesses: the trunk (the first branch), then the side branches."""
     guesses, node = tree.guesses, 0
     guesses[0, PLACE] = ROOT
     for on_trunk in (1, 0):
@@ -252,9 +255,9 @@ def learn(
     tokens: Tokens,
     rates: tuple[float, float],
 ) -> int:
-    """Predict each real token, correct the weights, and only then append it.
+    """Predict each real token, correct the weights, and only then append the token.
 
-    Return the last one's number of candidates, which are left in `position`.
+    Return the number of candidates for the last token. They are left in `position`.
     """
     context, size = stores.logs[CONTEXT_LOG], 0
     for token in tokens:

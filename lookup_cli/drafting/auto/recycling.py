@@ -1,4 +1,4 @@
-"""What the model itself expected after recent tokens, kept from logits that it computed anyway."""
+"""Token recycling: the model's top tokens after recent keys, kept from logits already computed."""
 
 from typing import Any
 
@@ -14,13 +14,13 @@ Expectations = NDArray[Any]
 Floats = NDArray[np.float32]
 
 NUM_EXPECTED = 4
-# A key is the last token, the last two, or the two before the last. The third kind carries
-# what the model expected after a rejected token over to the token that replaced it.
+# A key is the last token, the last two, or the two before the last. The third kind lets the model's
+# prediction after a rejected token serve for the token that replaced it.
 NUM_KEY_KINDS = 3
 KEY_TOKENS = 3
 _FIELDS = ["after", "tokens", "probs"]
 _IS_IN_KEY = np.array([[0, 0, 1], [0, 1, 1], [1, 1, 0]], bool)
-# Only an entry that this process has written has an `after`, so only those are saved.
+# Only entries that this process has written have an `after`, and only those entries are saved.
 _ENTRY = np.dtype([("key", np.int32), *RECORD.descr])
 
 
@@ -54,7 +54,7 @@ def _restore(table: Expectations, kind: int, after: Tokens, tokens: Tokens, prob
 
 @inline
 def find_entry(table: Expectations, tokens: Tokens, end: int, kind: int) -> tuple[int, int]:
-    """Return the key's slot, and the check that the slot holds if it is really this key's."""
+    """Return the key's slot, and the check value that the slot holds if it belongs to this key."""
     key_hash = extend_hash(kind, tokens[end - 2] if kind else 0)
     key_hash = extend_hash(key_hash, tokens[end - 3] if kind == 2 else tokens[end - 1])
     return place_of(key_hash, len(table)), (key_hash >> 16) & 0x3FFFFFFF | 1
@@ -62,7 +62,7 @@ def find_entry(table: Expectations, tokens: Tokens, end: int, kind: int) -> tupl
 
 @kernel
 def remember(table: Expectations, endings: Tokens, tokens: Tokens, probs: Floats) -> None:
-    """Blend each row's likeliest tokens into the entries for the KEY_TOKENS that it followed."""
+    """Blend each row's top tokens into the entries for the keys in that row's `endings`."""
     for row in range(len(endings)):
         for kind in range(NUM_KEY_KINDS):
             slot, key = find_entry(table, endings[row], KEY_TOKENS, kind)

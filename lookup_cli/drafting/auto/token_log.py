@@ -39,7 +39,7 @@ def with_space(log: Log, num_tokens: int) -> Log:
     needed = int(log.size[0]) + num_tokens
     if needed <= len(log.tokens):
         return log
-    # The rest is copied too, so that changing the new log leaves the old one whole.
+    # The other arrays are copied too, so that changing the new log leaves the old log intact.
     return Log(
         with_room(log.tokens, needed),
         with_room(log.earlier, needed),
@@ -65,7 +65,10 @@ def bucket_of(tokens: Tokens, end: int, order: int) -> int:
 
 @inline
 def compare(tokens: Tokens, end: int, other: Tokens, other_end: int) -> tuple[int, int]:
-    """Return how many tokens match just before both ends: in a row, and in all of the WINDOW."""
+    """Compare the WINDOW tokens before both ends.
+
+    Return the length of their common suffix, and the number of places at which they are equal.
+    """
     last_miss, num_equal = np.int32(-1), np.int32(0)
     start, other_start = np.uint64(end - WINDOW), np.uint64(other_end - WINDOW)
     for index in range(WINDOW):

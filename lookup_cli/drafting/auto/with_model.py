@@ -1,7 +1,7 @@
-"""`auto` with a draft model or a head, which is asked about doubtful nodes of the n-grams' tree.
+"""`auto` with a draft model or a head, which evaluates the uncertain nodes of the n-grams' tree.
 
-A pass of the model reads several nodes at once. The tree is then planned again with what it said,
-and passes go on while the doubt that is left is worth their time.
+One forward pass of the draft model evaluates several nodes. The tree is then planned again with the
+model's probabilities. Passes continue while their expected gain is worth their time.
 """
 
 import numpy as np
@@ -17,10 +17,13 @@ from lookup_cli.drafting.knowledge import Exploring, Knowledge
 from lookup_cli.drafting.model_view import ModelView
 from lookup_cli.drafting.settings import Speculation
 
-_MAX_ASKED = 48  # Nodes in one step.
-_OUTLOOK_MEMORY = 0.95  # Slow, since an answer often opens with words of its own, and then copies.
-_PRIOR_REMAINING = 100  # An answer is taken to go on for so many tokens, or as many as it has.
-_PREFILL_SHARE = 0.25  # Of what the model should save on those, so much may go to reading.
+_MAX_ASKED = 48  # The most nodes that the draft model evaluates in one step.
+# The expected saving decays slowly, since an answer often opens with new words and then copies.
+_OUTLOOK_MEMORY = 0.95
+# An answer is assumed to go on for this many tokens, or for its length so far if that is more.
+_PRIOR_REMAINING = 100
+# This share of the expected saving on the remaining tokens may be spent on prefill.
+_PREFILL_SHARE = 0.25
 
 
 def make_auto(speculation: Speculation, knowledge: Knowledge) -> AutoDrafter:
@@ -85,7 +88,7 @@ class AutoWithModel(AutoDrafter):
         self._view.extend(tokens)
 
     def _worth_asking(self, pass_cost: float, token_cost: float) -> tuple[list[int], float]:
-        """Choose the guesses for one more pass, and tell how many plain steps that should save."""
+        """Return the guesses to evaluate in one more pass, and the plain steps it should save."""
         tree = self._tree
         drafted = np.append(0, tree.chosen[: self._draft.size])
         unasked = drafted[tree.guesses[drafted, planner.PROBS_ROW] == NOT_ASKED]
@@ -103,13 +106,13 @@ class AutoWithModel(AutoDrafter):
         return (unasked[: best + 1].tolist(), savings[best]) if savings[best] > 0 else ([], 0.0)
 
     def _prefill_pays(self, saving: float, token_cost: float, num_left: int) -> bool:
-        """Whether reading all that it lacks should be repaid."""
+        """Whether the draft model should save more time than its remaining prefill takes."""
         rest = min(num_left, max(_PRIOR_REMAINING, len(self._text()) - self._answer_start))
         later = _PREFILL_SHARE * self._saving * rest
         return (self._view.num_to_prefill - 1) * token_cost <= saving + later
 
     def _ask(self, exploring: Exploring, guesses: list[int]) -> int:
-        """Have the model read these guesses, as far as it has room. Return how many it read."""
+        """Run the draft model on as many of these guesses as fit, and return how many that was."""
         tree, draft_probs, asked, room = (
             self._tree,
             self._draft_probs,
