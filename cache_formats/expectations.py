@@ -39,5 +39,5 @@ def read_expected(container: Container) -> Expected:
     bounds = {"after": (ANY, MAX_TOKEN), "tokens": (0, MAX_TOKEN), "probs": (0, 2)}
     for name, (least, most) in bounds.items():
         if not np.all((least <= expected[name]) & (expected[name] <= most)):
-            raise container.damaged("what it expects is out of range")
+            raise container.damaged("its recycled logits are out of range")
     return expected

@@ -112,7 +112,7 @@ def read_learned(container: Container) -> Learned:
         or np.any(lengths < 0)
         or np.any((tokens < 0) | (tokens > MAX_TOKEN))
     ):
-        raise container.damaged("its history does not add up")
+        raise container.damaged("its history's tokens or lengths are invalid")
     weights = {
         name.removeprefix(_WEIGHTS): container.array(name, "<f4").copy() for name in weight_sections
     }

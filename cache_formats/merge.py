@@ -60,11 +60,11 @@ def merge_caches(
         if num_dropped := num_remembered - len(learned.history):
             logging.getLogger("lookup").warning(
                 f"{output} leaves out the oldest {num_dropped:,} "
-                "tokens of history, which is bounded."
+                "tokens of history, to stay within the history's size limit."
             )
         if private:
             logging.getLogger("lookup").warning(
-                f"{output} gets counts alone: llama.cpp's format holds no history or weights."
+                f"{output} gets only the counts: llama.cpp's format holds no history or weights."
             )
         summary = write_cache(
             output,

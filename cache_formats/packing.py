@@ -134,21 +134,21 @@ def view_counts(container: Container) -> Packed:
         if not any(sections):
             continue
         if not (first and rest and starts and followers):
-            raise container.damaged(f"a section for keys of {order} is missing")
+            raise container.damaged(f"a section for {order}-token keys is missing")
         num_keys = starts.size // 4 - 1
         if (
             num_keys < 1
             or rest.size != 4 * num_keys * (order - 1)
             or first.size > 4 * MAX_TOKEN + 8
         ):
-            raise container.damaged(f"the sections for keys of {order} disagree in size")
+            raise container.damaged(f"the sections for {order}-token keys disagree in size")
         fences, sure = (
             container.sections.get(f"{order}.{part}", Section(0)) for part in ("fences", "sure")
         )
         if order == 2 and (
             fences.size != 4 * -(-num_keys // FENCE_STEP) or not 4 <= sure.size < 2**33
         ):
-            raise container.damaged("the indexes of keys of 2 disagree with them in size")
+            raise container.damaged("the indexes of the 2-token keys have the wrong size")
         in_bytes = [first.offset, first.size, rest.offset, starts.offset, 4 * num_keys]
         in_bytes += [followers.offset, followers.size, fences.offset, sure.offset, sure.size]
         layout[order] = np.array(in_bytes) // 4
@@ -165,7 +165,7 @@ def read_counts(container: Container, packed: Packed) -> Iterator[Table]:
         starts = container.array(f"{order}.starts", "<u4")
         num_keys, key = len(starts) - 1, 0
         if len(first) < 2 or first[0] or first[-1] != num_keys or np.any(np.diff(first) < 0):
-            raise container.damaged(f"the index of keys of {order} is out of order")
+            raise container.damaged(f"the index of the {order}-token keys is out of order")
         previous: list[int] = []
         while key < num_keys:
             ahead = starts[key : key + BLOCK_ROWS + 1].astype(np.int64) - int(starts[key])
@@ -174,7 +174,9 @@ def read_counts(container: Container, packed: Packed) -> Iterator[Table]:
             key_range = (key, key + size)
             table = table[: _unpack(*packed, order, *key_range, table.rows, table.counts)]
             if not table or table[:1].tokens()[0, :-1].tolist() <= previous:
-                raise container.damaged(f"keys of {order} are out of order, from number {key} on")
+                raise container.damaged(
+                    f"the {order}-token keys are out of order, from key {key} on"
+                )
             previous = table[-1:].tokens()[0, :-1].tolist()
             container.release_pages()
             yield table

@@ -92,7 +92,7 @@ def test_comparisons_say_what_the_caches_brought(lookup, model_path, samples):
     alone = lookup(*flags, "--json").json["modelled_speedup"]
     assert [row["name"] for row in result["compare"]] == ["auto", "auto, without -lcs"]
     assert result["brought"]["with"] > result["brought"]["without"] == alone
-    assert "-lcs brought +" in lookup(*flags, "--compare", "-lcs", "a.lkc").out
+    assert "-lcs changed the speed by +" in lookup(*flags, "--compare", "-lcs", "a.lkc").out
     assert lookup(*flags, "--compare", "--json").json["brought"] is None
     assert "`generate` drafts better; --compare" in lookup(*flags[:-2]).err
 
@@ -113,7 +113,7 @@ def test_bench_adds_a_row_without_the_references(lookup, model_path):
     _, helped, alone = lookup(*line, "--json").json["results"]
     assert alone["name"] == "auto, without --reference"
     assert helped["tokens_per_step"] > 2 * alone["tokens_per_step"]
-    assert "--reference brought" in lookup(*line, "-n", 2).out
+    assert "--reference changed the speed by" in lookup(*line, "-n", 2).out
 
 
 def test_the_plot_covers_the_table_and_shows_no_share_of_nothing(lookup, monkeypatch):

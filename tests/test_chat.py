@@ -14,6 +14,7 @@ from tiny_models import write_model
 from cache_formats.cache import Cache
 from lookup_cli.chat.conversation import Conversation
 from lookup_cli.chat.template import ChatTemplate
+from lookup_cli.drafting.interfaces import Source
 from lookup_cli.llama.tokenizer import Tokenizer
 from lookup_cli.report.answers import AnswerPrinter, style_of
 
@@ -146,6 +147,8 @@ def test_commands(piped):
     assert loaded["n_prompt"] > first["n_prompt"] + first["n_predict"]
     assert json.loads(Path("b.json").read_text())["messages"][0]["content"] == "/reset"
     assert "drafting  none" in outcome.err
+    explained = {line.split()[0] for line in outcome.err.splitlines() if "  " in line.strip()}
+    assert {source.name.lower() for source in Source} - explained == {"own", "probe"}
     piped(["/save my notes.txt"]).assert_refused("not a saved chat")
 
 

@@ -164,7 +164,7 @@ def test_large_lookahead_steps(lookup):
             )
         )
 
-    assert "past 512" in lookup("config", sized(20)).out
+    assert "more than 512" in lookup("config", sized(20)).out
     lookup("config", sized(40)).assert_refused("3119", "2048", status=2)
     lookup("config", sized(20), "-m", write_model("a.gguf", "llama")).assert_refused(
         "759", "raise -c", status=2
@@ -223,7 +223,7 @@ def test_what_has_no_effect_is_named(lookup):
         in read(method="suffix", suffix_decoding_min_token_prob=0.1)[1]
     )
     method, warnings = read(method="medusa", model="a/b")
-    assert method == "auto" and "lack the method 'medusa'" in warnings and "model" in warnings
+    assert method == "auto" and "lacks the method 'medusa'" in warnings and "model" in warnings
 
 
 @pytest.mark.parametrize(

@@ -192,8 +192,8 @@ def test_a_head_that_does_not_fit_is_refused(lookup, model_path):
     refused(main, write_eagle3("words.gguf", vocabulary=model_path), "auto", "tokenizer")
     refused(write_model("g.gguf", "gemma3"), write_eagle3("h.gguf"), "auto", "gemma3")
     refused(main, alone, "draft-mtp", "qwen35")
-    refused(main, "h.gguf", "draft-mtp", "no MTP head")
-    refused(main, main, "draft-eagle3", "no EAGLE-3 head")
+    refused(main, "h.gguf", "draft-mtp", "not an MTP head")
+    refused(main, main, "draft-eagle3", "not an EAGLE-3 head")
     refused(main, None, "draft-mtp", "no MTP head")
     for head in (alone, "h.gguf"):
         refused(head, None, "none", "-md")

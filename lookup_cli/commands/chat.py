@@ -141,8 +141,8 @@ class Chat:
         for usage, meaning in COMMANDS.items():
             wrapped_note(f"{usage:19}{meaning}", indent=19)
         wrapped_note(KEYS)
-        if wants_colour(self._presenter.colour):
-            to_stderr(legend())
+        for line in legend(colour=wants_colour(self._presenter.colour)):
+            to_stderr(line)
 
     def _quit(self) -> None:
         self._has_quit = True

@@ -67,7 +67,10 @@ def _last_code(messages: Sequence[Message]) -> str:
     if (block := next(filter(None, map(last_code_block, answers)), None)) is None:
         raise UsageError("/write: no answer has a code block; ask for the text in one, between ```")
     if not block.is_whole:
-        raise UsageError("/write: the last code block was cut short; raise /set n, and /retry")
+        raise UsageError(
+            "/write: the last code block was cut short; raise the token limit with /set n, "
+            "and then /retry"
+        )
     return block.code
 
 

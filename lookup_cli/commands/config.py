@@ -22,17 +22,19 @@ def config(
         str, Argument(metavar="JSON|FILE", help="vLLM, Baseten or Edge-LLM settings.")
     ],
     ctx_size: Annotated[
-        int, Option("-c", "--ctx-size", metavar="N", help="As for `generate`.")
+        int, Option("-c", "--ctx-size", metavar="N", help="The context size, as for `generate`.")
     ] = Engine.ctx_size,
     batch_size: Annotated[
-        int, Option("-b", "--batch-size", metavar="N", help="As for `generate`.")
+        int, Option("-b", "--batch-size", metavar="N", help="The batch size, as for `generate`.")
     ] = Engine.batch_size,
     kernels: Kernels = Engine.kernels,
     output: OutputOptions,
     model: ModelOptions,
     draft_model: DraftModelOptions,
 ) -> None:
-    """Show what another engine's settings mean here. With a model, they are checked against it.
+    """Show what another engine's settings mean here.
+
+    With a model, the settings are also checked against that model.
 
     \b
     Example:
@@ -54,7 +56,7 @@ def config(
     if speculation.has_draft_model and not speculation.uses_draft_model:
         warnings.append(f"{speculation.spec_type} does not use the draft model")
     if speculation.uses_draft_model and not speculation.has_draft_model and mode != "mtp":
-        warnings.append("it needs a draft model, by -md or -hfd")
+        warnings.append("this method needs a draft model; give -md or -hfd")
     if speculation.is_tree and tokenizer and tokenizer.model.is_recurrent:
         warnings.append("this model cannot verify a tree, so it gets a chain")
     facts = {
@@ -74,7 +76,11 @@ def config(
         ("dialect", read.dialect),
         ("method", speculation.spec_type),
         *([("mode", mode)] if mode else []),
-        *([("hidden sizes", f"{head.input_width} read, {head.width} its own")] if head else []),
+        *(
+            [("hidden sizes", f"{head.input_width} from the model, {head.width} in the head")]
+            if head
+            else []
+        ),
         (
             "largest step",
             (

@@ -27,12 +27,20 @@ def create(
     cache_format: OutputFormat = None,
     force: Force = False,
     min_count: Annotated[
-        int, Option("--min-count", metavar="N", help="Leave out followers seen fewer times.")
+        int,
+        Option(
+            "--min-count",
+            metavar="N",
+            help="Leave out a token that followed an n-gram fewer than N times.",
+        ),
     ] = 1,
     ngram_max: Annotated[
         int,
         Option(
-            "--ngram-max", metavar="N", help="Store keys of 2 to N tokens, for auto. Needs .lkc."
+            "--ngram-max",
+            metavar="N",
+            help="Count what follows n-grams of 2 to N tokens. "
+            "Only auto uses those above 2, and they need a .lkc.",
         ),
     ] = 2,
     threads: Threads = None,

@@ -67,7 +67,8 @@ class DraftModelOptions:
             "--model-draft",
             "--spec-draft-model",
             metavar="FILE|auto",
-            help="A smaller GGUF with the same tokenizer, or a head. auto finds one here.",
+            help="A smaller GGUF with the same tokenizer, or an EAGLE-3 or MTP head. "
+            "auto picks one of the models on this machine.",
         ),
     ] = None
     draft_repo: Annotated[
@@ -78,7 +79,7 @@ class DraftModelOptions:
             "--hf-repo-draft",
             "--spec-draft-hf",
             metavar="REPO[:QUANT]",
-            help="One on Hugging Face.",
+            help="A draft model or head on Hugging Face.",
         ),
     ] = None
     draft_gpu_layers: Annotated[
@@ -89,12 +90,16 @@ class DraftModelOptions:
             "--n-gpu-layers-draft",
             "--spec-draft-ngl",
             metavar="N",
-            help="Its layers on the GPU. [default: auto]",
+            help="How many of the draft model's layers go on the GPU. [default: auto]",
         ),
     ] = None
     draft_batch_size: Annotated[
         int | None,
-        _draft_model("--spec-draft-batch-size", metavar="N", help="Its batch. [default: -b]"),
+        _draft_model(
+            "--spec-draft-batch-size",
+            metavar="N",
+            help="The draft model's batch size. [default: -b]",
+        ),
     ] = None
     draft_p_min: Annotated[
         float | None,
@@ -102,7 +107,8 @@ class DraftModelOptions:
             "--spec-draft-p-min",
             "--draft-p-min",
             metavar="P",
-            help="It stops below this probability. [default: 0.75 in a draft-model chain, or 0]",
+            help="The draft model stops at a token below this probability. "
+            "[default: 0.75 in a draft-model chain, or 0]",
         ),
     ] = None
 
@@ -118,7 +124,7 @@ class _CommonOptions(DraftModelOptions):
         _drafting(
             "--speculative-config",
             metavar="JSON|FILE",
-            help="vLLM, Baseten or Edge-LLM settings. Comparisons take several.",
+            help="vLLM, Baseten or Edge-LLM settings. Repeat it to compare several.",
         ),
     ] = None
     spec_type: Annotated[
@@ -134,13 +140,16 @@ class _CommonOptions(DraftModelOptions):
             "--draft",
             "--draft-max",
             metavar="N",
-            help=f"The longest draft. [default: {_LENGTHS}]",
+            help=f"The most tokens to draft in a row. [default: {_LENGTHS}]",
         ),
     ] = None
     draft_n_min: Annotated[
         int | None,
         _drafting(
-            "--spec-draft-n-min", "--draft-min", metavar="N", help="A shorter draft is not sent."
+            "--spec-draft-n-min",
+            "--draft-min",
+            metavar="N",
+            help="Discard drafts of fewer tokens than this.",
         ),
     ] = None
     draft_top_k: Annotated[
@@ -148,18 +157,18 @@ class _CommonOptions(DraftModelOptions):
         _trees(
             "--spec-draft-top-k",
             metavar="K",
-            help="Children of each node, for a draft model or auto.",
+            help="The children of each tree node, for a draft model or auto.",
         ),
     ] = None
     draft_steps: Annotated[
-        int | None, _trees("--spec-draft-steps", metavar="S", help="The tree's depth.")
+        int | None, _trees("--spec-draft-steps", metavar="S", help="The draft tree's depth.")
     ] = None
     draft_verify_size: Annotated[
         int | None,
         _trees(
             "--spec-draft-verify-size",
             metavar="V",
-            help="How many of its likeliest tokens are verified.",
+            help="How many of the tree's likeliest tokens are verified.",
         ),
     ] = None
 

@@ -20,14 +20,14 @@ def inspect(
     *,
     path: Annotated[Path, Argument(metavar="CACHE", help="A cache of either format.")],
     top: Annotated[
-        int, Option("--top", metavar="N", help="How many n-grams or followers to list.")
+        int, Option("--top", metavar="N", help="How many n-grams or next tokens to list.")
     ] = 10,
     after: Annotated[
         str | None,
         Option(
             "--after",
             metavar="PHRASE",
-            help="List what follows it. Without a model, give token ids.",
+            help="List the tokens that follow this phrase. Without a model, give token ids.",
         ),
     ] = None,
     check: Annotated[
@@ -37,6 +37,8 @@ def inspect(
     model: ModelOptions,
 ) -> None:
     """Show what a cache holds. With a model, n-grams are shown as text.
+
+    An entry is an n-gram with one token that followed it.
 
     \b
     Example:

@@ -22,7 +22,8 @@ from lookup_cli.report.terminal import print_json
 def merge(
     *,
     paths: Annotated[
-        list[Path], Argument(metavar="IN... OUT", help="Caches to add, then the result.")
+        list[Path],
+        Argument(metavar="IN... OUT", help="The caches to add up, and then the output file."),
     ],
     cache_format: OutputFormat = None,
     force: Force = False,
@@ -32,7 +33,7 @@ def merge(
 ) -> None:
     """Add caches together, or convert one between the two formats.
 
-    With a model, ids are checked against its tokenizer, and a .lkc records it.
+    With a model, token ids are checked against its tokenizer, and a .lkc records that tokenizer.
 
     \b
     Example:

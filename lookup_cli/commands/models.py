@@ -12,11 +12,15 @@ def models(
     *,
     remove: Annotated[
         str | None,
-        Option("--remove", metavar="NAME", help="Delete one from our cache or the Hub's. It asks."),
+        Option(
+            "--remove",
+            metavar="NAME",
+            help="Delete a model from lookup's cache or the Hub's, after asking.",
+        ),
     ] = None,
     output: OutputOptions,
 ) -> None:
-    """List the models on this machine: ours, the Hub's, llama.cpp's and Ollama's.
+    """List the models on this machine: lookup's, the Hub's, llama.cpp's and Ollama's.
 
     -m and -md take any name from the list.
 

@@ -31,7 +31,10 @@ Force = Annotated[
     bool, Option("--force", help="Replace the output even if it is another kind of file.")
 ]
 OutputFormat = Annotated[
-    Format | None, Option("--format", help="[default: mapped for a .lkc, and otherwise llama]")
+    Format | None,
+    Option(
+        "--format", help="The cache's format. [default: mapped for a .lkc, and otherwise llama]"
+    ),
 ]
 
 
@@ -66,17 +69,25 @@ class ModelOptions:
     ] = None
     hf_file: Annotated[
         str | None,
-        _model("-hff", "--hf-file", metavar="FILE", help="Its file, instead of a QUANT."),
+        _model(
+            "-hff",
+            "--hf-file",
+            metavar="FILE",
+            help="A file in the -hf repository, instead of a QUANT.",
+        ),
     ] = None
     hf_token: Annotated[
         str | None,
         _model(
-            "-hft", "--hf-token", metavar="TOKEN", help="For gated models. [default: $HF_TOKEN]"
+            "-hft",
+            "--hf-token",
+            metavar="TOKEN",
+            help="A Hugging Face access token, for gated models. [default: $HF_TOKEN]",
         ),
     ] = None
-    offline: Annotated[bool, _model("--offline", help="Use only what is downloaded already.")] = (
-        False
-    )
+    offline: Annotated[
+        bool, _model("--offline", help="Use only models that are downloaded already.")
+    ] = False
 
     def __post_init__(self) -> None:
         if self.model and self.hf_repo:
@@ -117,22 +128,29 @@ class InputOptions:
     ] = None
     binary_files: Annotated[
         list[Path] | None,
-        _input("-bf", "--binary-file", metavar="FILE", help="Like -f, with the bytes as they are."),
+        _input(
+            "-bf",
+            "--binary-file",
+            metavar="FILE",
+            help="Like -f, but the bytes are not decoded or decompressed.",
+        ),
     ] = None
     prompt: Annotated[
-        str | None, _input("-p", "--prompt", metavar="TEXT", help="The text itself.")
+        str | None, _input("-p", "--prompt", metavar="TEXT", help="Text to use as the input.")
     ] = None
     escape: Annotated[
         bool | None,
         _input(
             "--escape/--no-escape",
             "-e",
-            help=r"Read \n, \t and the like. [default: in -p, not in files]",
+            help=r"Process escapes such as \n and \t. [default: in -p, not in files]",
         ),
     ] = None
     encoding: Annotated[
         str | None,
-        _input("--encoding", metavar="NAME", help="Of files that are not UTF-8 or UTF-16."),
+        _input(
+            "--encoding", metavar="NAME", help="The encoding of files that are not UTF-8 or UTF-16."
+        ),
     ] = None
 
     @property
@@ -159,16 +177,20 @@ class CorpusOptions(InputOptions):
     input_format: Annotated[
         str | None,
         _input(
-            "--input-format", metavar="|".join(INPUT_FORMATS), help="[default: by the file's name]"
+            "--input-format",
+            metavar="|".join(INPUT_FORMATS),
+            help="How to parse the files. [default: by each file's suffix]",
         ),
     ] = None
     include: Annotated[
         list[str] | None,
-        _input("--include", metavar="GLOB", help="Of a folder, read only such files. Repeatable."),
+        _input(
+            "--include", metavar="GLOB", help="In a folder, read only matching files. Repeatable."
+        ),
     ] = None
     exclude: Annotated[
         list[str] | None,
-        _input("--exclude", metavar="GLOB", help="Leave such files or folders out. Repeatable."),
+        _input("--exclude", metavar="GLOB", help="Skip matching files and folders. Repeatable."),
     ] = None
 
     def corpus(self, *, expects_logs: bool = False, prompt_field: str | None = None) -> "Corpus":
@@ -193,10 +215,18 @@ class CorpusOptions(InputOptions):
 @dataclass(frozen=True)
 class BudgetOptions:
     memory: Annotated[
-        str, Option("--memory", metavar="SIZE", help="Memory for data. More goes to --scratch.")
+        str,
+        Option(
+            "--memory", metavar="SIZE", help="The memory for counts. The rest spills to --scratch."
+        ),
     ] = DEFAULT_MEMORY
     scratch: Annotated[
-        Path | None, Option("--scratch", metavar="FOLDER", help="[default: the output's folder]")
+        Path | None,
+        Option(
+            "--scratch",
+            metavar="FOLDER",
+            help="Where to put temporary files. [default: the output's folder]",
+        ),
     ] = None
 
     def budget(self) -> Budget:

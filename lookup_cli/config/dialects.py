@@ -78,7 +78,7 @@ def _baseten_lookahead(fields: Fields) -> None:
         fields.left |= {name: given[name] for name in _BASETEN_SIZES if name in given}
         fields.config.settings = {"spec_type": "auto"}
     elif missing := [name for name in _BASETEN_SIZES if name not in given]:
-        fields.config.warnings.append(f"our defaults stand in for {', '.join(missing)}")
+        fields.config.warnings.append(f"lookup's defaults are used for {', '.join(missing)}")
 
 
 def _baseten_checkpoint(fields: Fields) -> str | None:
@@ -149,14 +149,16 @@ def _head(fields: Fields, method: str, model: str | None) -> bool:
 
 def _lacked(fields: Fields, name: str, method: str, ours: Iterable[str]) -> None:
     if not _HEADS.search(method):
-        hint = suggestion(method, ours) or f"; we have {', '.join(ours)}"
+        hint = suggestion(method, ours) or f"; lookup has {', '.join(ours)}"
         raise fields.error(f"unknown {name} {short(method)}{hint}")
     _as_auto(fields, method)
 
 
 def _as_auto(fields: Fields, method: str) -> None:
     fields.config.settings["spec_type"] = "auto"
-    fields.config.warnings.append(f"we lack the method {short(method)}, so auto runs in its place")
+    fields.config.warnings.append(
+        f"lookup lacks the method {short(method)}, so auto runs in its place"
+    )
 
 
 class _Dialect(NamedTuple):

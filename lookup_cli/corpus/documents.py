@@ -66,7 +66,9 @@ class Corpus:
         self.files = [file._replace(input_format=self._format_of(file)) for file in listed]
         self.reading = replace(reading, is_one_of_many=len(self.files) > 1)
         if reading.include and not any(source.path.is_dir() for source in inputs):
-            raise UsageError(f"--include: chooses among a folder's files, and {self.name} is none")
+            raise UsageError(
+                f"--include: chooses among a folder's files, and {self.name} is not a folder"
+            )
         if not self.files and text is None and self.omissions.files["excluded"]:
             raise UsageError(f"{self.name}: --include and --exclude leave no file")
         for flag, name in (("--field", reading.field), ("--prompt-field", reading.prompt_field)):

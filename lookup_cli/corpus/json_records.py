@@ -25,7 +25,9 @@ def read_json_lines(source: Input, texts: Iterator[str]) -> Iterator[Record | In
         if line := line.strip().lstrip("\ufeff"):
             where = f"{source}: line {number}"
             try:
-                yield _record(parse_json(line, where), where, "a .jsonl has one on each line")
+                yield _record(
+                    parse_json(line, where), where, "a .jsonl has one object on each line"
+                )
             except InputError as error:
                 yield error
 
@@ -51,7 +53,7 @@ def read_json(source: Input, texts: Iterator[str]) -> Iterator[Record | InputErr
         )
         for number, fields in enumerate([value] if listed is None else listed, 1):
             place = where if listed is None else f"{source}: record {number}"
-            yield _record(fields, place, "a log is an array of them")
+            yield _record(fields, place, "a .json log is an array of objects")
     if in_array:
         raise InputError(f"{source}: is not valid JSON: it ends inside its array")
 

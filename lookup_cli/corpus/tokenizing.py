@@ -67,7 +67,8 @@ class PassageTokenizer:
                 self._split_points.append(find_split_points(encoder))
                 if self._split_points[0] is None:
                     logging.getLogger("lookup").info(
-                        "This tokenizer can merge across words, so every word is tokenized anew."
+                        "This tokenizer can merge across words, so repeated words cannot be cached "
+                        "and tokenizing is slower."
                     )
             return self._split_points[0] if self._split_points else None
 

@@ -23,34 +23,54 @@ _tree = partial(_length, panel="Trees and lookahead")
 @dataclass(frozen=True, kw_only=True)
 class PromptLookupOptions:
     prompt_lookup_min: int | None = _length(
-        "N", "prompt-lookup's shortest match. [default: the longest, or 5]"
+        "N", "prompt-lookup's shortest match, in tokens. [default: the longest, or 5]"
     )
-    prompt_lookup_max: int | None = _length("N", "Its longest match. [default: the shortest, or 5]")
+    prompt_lookup_max: int | None = _length(
+        "N", "prompt-lookup's longest match, in tokens. [default: the shortest, or 5]"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class NgramCacheOptions:
     context_min_sample: tuple[int, ...] | None = _sample(
-        "LIST", "Times that a key was seen. [default: 2,2,1,1]", by_key_length=True
+        "LIST",
+        "How often the context must hold an n-gram to draft from it. [default: 2,2,1,1]",
+        by_key_length=True,
     )
     context_min_percent: tuple[int, ...] | None = _percent(
-        "LIST", "Its follower's share. [default: 66,50,50,50]", by_key_length=True
+        "LIST",
+        "How often, in percent, the drafted token must follow that n-gram. [default: 66,50,50,50]",
+        by_key_length=True,
     )
     dynamic_min_sample: tuple[int, ...] | None = _sample(
-        "LIST", "[default: 4,3,2,2]", by_key_length=True
+        "LIST",
+        "As --context-min-sample, for the dynamic cache. [default: 4,3,2,2]",
+        by_key_length=True,
     )
     dynamic_min_percent: tuple[int, ...] | None = _percent(
-        "LIST", "[default: 75,66,66,66]", by_key_length=True
+        "LIST",
+        "As --context-min-percent, for the dynamic cache. [default: 75,66,66,66]",
+        by_key_length=True,
     )
-    static_min_sample: int | None = _sample("N", "[default: 2]")
-    static_min_percent: int | None = _percent("N", "[default: 50]")
+    static_min_sample: int | None = _sample(
+        "N", "As --context-min-sample, for the static cache. [default: 2]"
+    )
+    static_min_percent: int | None = _percent(
+        "N", "As --context-min-percent, for the static cache. [default: 50]"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class LookaheadOptions:
-    lookahead_window: int | None = _tree("W", "Guesses refined in each step. [default: 3]")
-    lookahead_ngram: int | None = _tree("N", "Tokens in an n-gram. [default: 5]")
-    lookahead_verify: int | None = _tree("G", "N-grams verified in each step. [default: 3]")
+    lookahead_window: int | None = _tree(
+        "W", "Lookahead's window: the guesses refined in each step. [default: 3]"
+    )
+    lookahead_ngram: int | None = _tree(
+        "N", "The tokens in each of lookahead's n-grams. [default: 5]"
+    )
+    lookahead_verify: int | None = _tree(
+        "G", "The n-grams that lookahead verifies in each step. [default: 3]"
+    )
 
     @property
     def lookahead_shape(self) -> tuple[int, int, int]:
@@ -76,11 +96,13 @@ def _check_lookahead(options: LookaheadOptions, verification: int, flag: str) ->
         raise UsageError(f"{subject}, and the engine verifies {verification}; raise {flag}")
     if ngram > 2 and window >= MAX_BRANCHES:
         raise UsageError(
-            f"--lookahead-window {window}: the limit is {MAX_BRANCHES - 1}, one sequence each"
+            f"--lookahead-window {window}: the limit is {MAX_BRANCHES - 1}, "
+            "since each guess needs one of llama.cpp's sequences"
         )
     if ngram == 1:
         return ["lookahead with n-grams of 1 token drafts nothing; use auto"]
-    return [f"{subject}; past {_LARGE_LOOKAHEAD} it is unlikely to pay"] * (step > _LARGE_LOOKAHEAD)
+    warning = f"{subject}; more than {_LARGE_LOOKAHEAD} are unlikely to pay off"
+    return [warning] * (step > _LARGE_LOOKAHEAD)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,5 +23,5 @@ class Budget:
             raise UsageError(f"--memory: {memory!r} is not a size such as 512M or 2G")
         in_bytes = int(float(size[1]) * 1024 ** " kmgt".index(size[2] or " "))
         if in_bytes < MIN_MEMORY:
-            raise UsageError(f"--memory: {memory} is below the least, 1M")
+            raise UsageError(f"--memory: {memory} is below the minimum of 1M")
         return cls(in_bytes, scratch)

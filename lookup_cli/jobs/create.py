@@ -102,7 +102,7 @@ def create_cache(
                 f"{corpus.name}: is empty, or too short: counting needs 3 tokens in a row"
             )
 
-        progress.begin("Writing followers", None, in_bytes=False)
+        progress.begin("Writing the cache", None, in_bytes=False, unit="entries")
         blocks = _pruned(tally.blocks(), counting.min_count, progress)
         summary = write_cache(
             output.path,

@@ -59,7 +59,7 @@ def _checked(speculation: Speculation, path: Path, main: "Tokenizer") -> Specula
     if head and head.is_alone and speculation.spec_type == "draft-model":
         speculation = replace(speculation, spec_type=f"draft-{head.kind}")
     if (kind := speculation.method.head) and not (head and head.kind == kind):
-        raise InputError(f"{path}: cannot draft for {model}: it is no {NAMES[kind]} head")
+        raise InputError(f"{path}: cannot draft for {model}: it is not an {NAMES[kind]} head")
     if head and (kind or head.is_alone):
         check_fit(head, model)
     if other.vocabulary.fingerprint != main.vocabulary.fingerprint:
@@ -81,7 +81,10 @@ def _with_found(speculation: Speculation, main: "Tokenizer") -> Speculation:
             if not _is_for_embeddings(open_tokenizer(model.path)):
                 _log.info(f"-md auto: drafting with {model.name} ({model.path}).")
                 return found
-    cause = "-md auto: no head here fits, and no model with its tokenizer has a third of its size"
+    cause = (
+        "-md auto: no head on this machine fits the model, "
+        "and no model with the same tokenizer is a third of its size or less"
+    )
     if alone.uses_draft_model:
         raise InputError(f"{cause}; fetch one with -hfd REPO")
     _log.warning(f"{cause}, so none is used.")

@@ -19,6 +19,18 @@ SOURCE_COLOURS = {
     "constraint": 94,
     **{source_name(name): method.colour for name, method in METHODS.items() if method.colour},
 }
+_SOURCE_MEANINGS = {
+    "context": "the prompt, or the answer so far",
+    "dynamic": "n-gram counts in the dynamic cache (-lcd)",
+    "static": "n-gram counts in the static cache (-lcs)",
+    "history": "earlier prompts and answers",
+    "reference": "a reference file, or a predicted output",
+    "logits": "the model's own top tokens where the same text came before",
+    "common": "ordinary text that ships with lookup, or a frequent token",
+    "constraint": "text that a schema or a tool call's syntax forces",
+    "draft_model": "the draft model or head (-md)",
+    "lookahead": "the n-gram pool of lookahead decoding",
+}
 DIM = "2"
 TRY_CHAT = "A prompt is raw text to continue; to ask it as a question, add --chat."
 _STOPS = {
@@ -40,10 +52,16 @@ def styled(text: str, style: str | None) -> str:
     return f"\x1b[{style}m{text}\x1b[0m" if style and text else text
 
 
-def legend() -> str:
-    return "Drafted from: " + ", ".join(
-        styled(name.replace("_", " "), style_of(name)) for name in SOURCE_COLOURS
-    )
+def legend(*, colour: bool) -> list[str]:
+    """Return lines that explain each source of drafted tokens, by the name that /stats uses."""
+    return [
+        "Drafted tokens come from these sources:",
+        *(
+            styled(f"{name:19}", style_of(name) if colour else None)
+            + _SOURCE_MEANINGS.get(name, "the --spec-type of that name")
+            for name in SOURCE_COLOURS
+        ),
+    ]
 
 
 class AnswerPrinter:
@@ -121,13 +139,14 @@ class ChatTotals:
         if not sums["n_steps"]:
             return [f"No answers yet. Drafting with {spec_type}."]
         speed = 1e3 * sums["n_predict"] / sums["t_decode_ms"]
-        sources = "".join(
-            f", {count} from {name}" for name, count in (+self._accepted).most_common()
+        sources = ", ".join(
+            f"{count} from {name}" for name, count in (+self._accepted).most_common()
         )
         return [
             f"answers   {sums['turns']}, with {sums['n_predict']} tokens at {speed:.1f} tokens/s",
             f"drafting  {spec_type}, {sums['n_predict'] / sums['n_steps']:.2f} tokens a step",
-            f"accepted  {self._accepted.total()} of {sums['n_drafted']}{sources}",
+            f"accepted  {self._accepted.total()} of {sums['n_drafted']} drafted tokens",
+            *([f"sources   {sources} (/help explains the sources)"] if sources else []),
             f"context   {self._context} of {context_size} tokens",
             f"last turn {self._evaluated} new prompt tokens evaluated",
         ]

@@ -28,11 +28,11 @@ def print_bench(result: Mapping[str, Any]) -> None:
     if result["kernels"] != "llama" and any(
         row["name"] == "llama-cpp-python" for row in result["results"]
     ):
-        print("llama-cpp-python runs llama.cpp's kernels, so its answers may part from ours.")
+        print("llama-cpp-python runs llama.cpp's kernels, so its answers may differ from ours.")
     print_brought(result["brought"])
     if result["looping"]:
         numbers = ", ".join(map(str, result["looping"]))
-        print(f"These answers loop, which flatters any drafter: {numbers}.")
+        print(f"These answers loop, which inflates any drafter's speed-up: {numbers}.")
         if len(result["looping"]) < total:
             rest = (
                 f"{row['name']} {_times(row['speedup_without_loops'])}" for row in result["results"]

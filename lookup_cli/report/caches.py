@@ -13,7 +13,7 @@ _FORMAT_NAMES = {"llama": "llama.cpp's format", "mapped": "mapped (.lkc)"}
 def print_written(path: Path, facts: Mapping[str, Any]) -> None:
     print(
         f"{printable(str(path))}: {facts['n_ngrams']:,} n-grams "
-        f"with {facts['n_entries']:,} followers, "
+        f"with {facts['n_entries']:,} entries, "
         f"{in_units(facts['bytes'])}, {_FORMAT_NAMES[facts['format']]}"
     )
 
@@ -25,7 +25,7 @@ def print_inspection(facts: Mapping[str, Any]) -> None:
         ("tokenizer", f"{named['name']} ({named['fingerprint'][:8]})" if named else "not recorded"),
         ("key lengths", ", ".join(map(str, facts["key_lengths"])) or "none"),
         ("n-grams", f"{facts['n_ngrams']:,}"),
-        ("followers", f"{facts['n_entries']:,}"),
+        ("entries", f"{facts['n_entries']:,}"),
         ("total count", f"{facts['total_count']:,}"),
         ("size", in_units(facts["bytes"])),
     ]

@@ -14,10 +14,10 @@ _WARM_UP_BYTES = 1 << 20
 
 
 class _Stage:
-    """Works out the rate and the time left."""
+    """Works out the rate and the time left. `unit` names what a stage without a total counts."""
 
-    def __init__(self, name: str, total: int | None, in_bytes: bool) -> None:
-        self.name, self.total, self._in_bytes = name, total, in_bytes
+    def __init__(self, name: str, total: int | None, in_bytes: bool, unit: str) -> None:
+        self.name, self.total, self._in_bytes, self._unit = name, total, in_bytes, unit
         self.done = 0
         self.started = time.monotonic()
         self._mark = self.started, 0
@@ -35,14 +35,16 @@ class _Stage:
         rate = (self.done - self._mark[1]) / seconds if seconds >= _RATE_SECONDS else 0
         speed = f", {spell(rate)}/s" if self._in_bytes and rate else ""
         if not self.total:
-            return f"{spell(self.done)} so far{speed}"
+            return f"{spell(self.done)} {self._unit or 'so far'}{speed}"
         left = f", {max(self.total - self.done, 0) / rate:.0f} s left" if rate else ""
         return f"{spell(self.done)} of {spell(self.total)}{speed}{left}"
 
 
 class _Lines:
-    def begin(self, stage: str, total: int | None, *, in_bytes: bool = True) -> None:
-        self._stage = _Stage(stage, total, in_bytes)
+    def begin(
+        self, stage: str, total: int | None, *, in_bytes: bool = True, unit: str = ""
+    ) -> None:
+        self._stage = _Stage(stage, total, in_bytes, unit)
         self._next_line = self._stage.started + _FIRST_LINE_SECONDS
         if in_bytes and (total or 0) > 1 << 22:
             note(f"{stage} {in_units(total or 0)}.")
@@ -72,10 +74,12 @@ class _Bar:
             refresh_per_second=4,
         )
 
-    def begin(self, stage: str, total: int | None, *, in_bytes: bool = True) -> None:
+    def begin(
+        self, stage: str, total: int | None, *, in_bytes: bool = True, unit: str = ""
+    ) -> None:
         for task in self.display.task_ids:
             self.display.remove_task(task)
-        self._stage = _Stage(stage, total, in_bytes)
+        self._stage = _Stage(stage, total, in_bytes, unit)
         self._task = self.display.add_task(stage, total=total, stage=self._stage)
 
     def advance(self, amount: int) -> None:

@@ -63,7 +63,8 @@ def print_brought(brought: Mapping[str, Any] | None) -> None:
     if brought:
         gain = brought["with"] / brought["without"] - 1 if brought["without"] else 0
         print(
-            f"\n{' and '.join(brought['flags'])} brought {gain:+.0%}: {printable(brought['name'])} "
+            f"\n{' and '.join(brought['flags'])} changed the speed by {gain:+.0%}: "
+            f"{printable(brought['name'])} "
             f"went from {brought['without']:.2f}x to {brought['with']:.2f}x."
         )
 
