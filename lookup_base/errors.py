@@ -1,5 +1,6 @@
 """Failures that the user can put right. Each message is one line that names its subject."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -30,6 +31,23 @@ class EngineError(InputError):
     def __init__(self, subject: object, cause: str, *, is_fatal: bool = False) -> None:
         super().__init__(f"{subject}: {cause}")
         self.cause, self.is_fatal = cause, is_fatal
+
+
+class OutOfMemoryError(MemoryError):
+    """The message names what needed the memory."""
+
+
+@contextmanager
+def needing_memory(subject: str) -> Iterator[None]:
+    """Name `subject` if the system refuses memory in the block, unless an inner block has."""
+    try:
+        yield
+    except OutOfMemoryError:
+        raise
+    except (MemoryError, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.ENOMEM:
+            raise
+        raise OutOfMemoryError(subject) from error
 
 
 def one_line(error: BaseException, most: int = 300) -> str:

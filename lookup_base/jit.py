@@ -18,6 +18,7 @@ from llvmlite import ir
 from numba.core import caching, cgutils, event
 from numba.extending import intrinsic
 
+from lookup_base.address_space import COMPILER_BYTES, check_address_space
 from lookup_base.folders import user_cache_folder
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -28,6 +29,7 @@ wide = cast(Callable[[Any], int], np.int64)
 _ROOT = Path(__file__).parent.parent
 _PACKAGES = ("lookup_base", "cache_formats", "lookup_cli")
 _IMPORT = re.compile(rb"^(?:from [\w.]+ )?import (?:\([^)]*\)|.*)", re.MULTILINE)
+_DIGEST_SIZE = hashlib.sha256().digest_size
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
@@ -66,13 +68,32 @@ def prefetch(_typing: Any, array: Any, index: Any) -> Any:
     return numba.void(array, numba.int64), emit
 
 
+class _CheckedFiles(caching.IndexDataCacheFile):  # type: ignore[misc]
+    """LLVM aborts the process on damaged machine code, so each file of it has a checksum."""
+
+    def _save_data(self, name: str, data: object) -> None:
+        pickled = self._dump(data)
+        with self._open_for_write(self._data_path(name)) as file:
+            file.write(pickled + hashlib.sha256(pickled).digest())
+
+    def _load_data(self, name: str) -> object:
+        content = Path(self._data_path(name)).read_bytes()
+        pickled, digest = content[:-_DIGEST_SIZE], content[-_DIGEST_SIZE:]
+        return pickle.loads(pickled) if hashlib.sha256(pickled).digest() == digest else None
+
+
 class _ForgivingCache(caching.FunctionCache):  # type: ignore[misc]
-    """numba's own fails the run on a full disk, or on a file that a power cut left short."""
+    """numba's own cache fails the run on a full disk, or on a file that a power cut has damaged."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        stamp = self._impl.locator.get_source_stamp()
+        self._cache_file = _CheckedFiles(self._cache_path, self._impl.filename_base, stamp)
 
     def load_overload(self, signature: object, context: object) -> object:
         try:
             return super().load_overload(signature, context)
-        except (OSError, EOFError, pickle.UnpicklingError):
+        except Exception:  # Unpickling a damaged index can raise anything.
             with contextlib.suppress(OSError):
                 self.flush()
             return None
@@ -150,6 +171,7 @@ class _CompileNotice(event.Listener):  # type: ignore[misc]
     _given = False
 
     def on_start(self, _: object) -> None:
+        check_address_space("compiling kernels", COMPILER_BYTES)
         if not self._given:
             self._given = True
             logging.getLogger("lookup").info(

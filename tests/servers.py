@@ -18,9 +18,9 @@ PATIENCE = 120  # Seconds, after which a wait counts as a hang.
 
 
 class Server:
-    def __init__(self, *flags, key=None, env=None):
-        command = [sys.executable, "-m", "lookup_cli", "serve", "--port", "0", *map(str, flags)]
-        self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env)
+    def __init__(self, *flags, key=None, program=("-m", "lookup_cli"), **options):
+        command = [sys.executable, *program, "serve", "--port", "0", *map(str, flags)]
+        self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options)
         self.lines = []
         for line in self.process.stderr:
             self.lines.append(line)
@@ -48,6 +48,9 @@ class Server:
     def stop(self):
         """Send SIGTERM, and return the exit status and the log."""
         self.process.terminate()
+        return self.wait()
+
+    def wait(self):
         status = self.process.wait(PATIENCE)
         self._logging.join()
         return status, "".join(self.lines)

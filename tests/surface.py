@@ -16,12 +16,14 @@ from unittest import mock
 import typer
 from conftest import REPO
 from prompts import REPETITIVE
+from servers import CHAT, Server, user
 
 from lookup_cli import api
 from lookup_cli.commands.main import make_app, run
 from lookup_cli.models.hub import fetch_model
 
 FACTS = Path(__file__).resolve().parent / "promised/facts.txt"
+_LOGPROB_KEYS = ("token", "logprob", "bytes")
 _TYPES = {
     bool: "boolean",
     int: "number",
@@ -84,7 +86,11 @@ def key_facts(path, value):
             yield from key_facts(f"{path}[]", item)
     elif isinstance(value, dict):
         for key, item in value.items():
-            key = "*" if path.endswith(".sources") else key
+            key = (
+                "*"
+                if path.endswith((".sources", ".top_logprobs[]")) and key not in _LOGPROB_KEYS
+                else key
+            )
             yield f"{path} has {key}"
             yield from key_facts(f"{path}.{key}", item)
 
@@ -117,8 +123,71 @@ def json_facts(model):
         yield from key_facts(f"{name} --json", json.loads(printed.getvalue()))
 
 
+def server_facts(model):
+    ping = [{"type": "function", "function": {"name": "ping"}}]
+    schema = {"type": "object", "properties": {"a": {}}, "required": ["a"]}
+    both = {
+        **dict.fromkeys(("max_tokens", "max_completion_tokens", "n_predict", "n", "seed"), 2),
+        **dict.fromkeys(("temperature", "top_p", "min_p", "presence_penalty"), 0.5),
+        **dict.fromkeys(("frequency_penalty", "repeat_penalty", "repetition_penalty"), 0.5),
+        **dict.fromkeys(("top_k", "repeat_last_n", "priority"), 3),
+        **dict.fromkeys(("ignore_eos", "cache_prompt", "return_progress"), True),
+        **dict.fromkeys(("model", "stop", "cache_salt"), "zz"),
+        "logit_bias": {"5": 1},
+        "response_format": {"type": "json_schema", "json_schema": {"schema": schema}},
+        "json_schema": schema,
+        "grammar": 'root ::= "a"',
+        "prediction": {"type": "content", "content": "a"},
+    }
+    chat_fields = {
+        **dict.fromkeys(
+            ("reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens"), 1
+        ),
+        "tools": ping,
+        "tool_choice": "none",
+        "parallel_tool_calls": False,
+        "chat_template_kwargs": {"a": 1},
+        "reasoning_effort": "none",
+        "logprobs": True,
+    }
+    streamed = {"stream": True, "stream_options": {"include_usage": True}, "return_progress": True}
+    chat, text = {"messages": user("Hi")}, {"prompt": "One, two,"}
+    calling = {"tools": ping, "tool_choice": "required", "max_tokens": 40}
+    with Server("-m", model, "-c", 512, "-n", 2, "--temp", 0, "--alias", "it") as server:
+        for path in ("/health", "/v1/models", "/v1/models/it", "/v1/models/other"):
+            yield from response_facts(f"GET {path}", server.http.get(path))
+        for path, body, fields in (
+            (CHAT, chat, both | chat_fields),
+            ("/v1/completions", text, both | {"echo": True, "best_of": 1, "logprobs": 1}),
+        ):
+            for name, value in fields.items():
+                response = server.http.post(path, json=body | {name: value})
+                if response.is_success and "ignored_fields" not in response.json():
+                    yield f"POST {path} takes {name}"
+        for name, path, body in (
+            ("logprobs", CHAT, chat | {"logprobs": True, "top_logprobs": 1, "colour": "red"}),
+            ("tools", CHAT, chat | calling),
+            ("a schema", CHAT, chat | {"json_schema": schema}),
+            ("a mistake", CHAT, chat | {"n": 0}),
+            ("too long a prompt", CHAT, {"messages": user("a " * 600)}),
+            ("logprobs", "/v1/completions", text | {"logprobs": 1}),
+        ):
+            for way, more in (("", {}), (", streamed", streamed)):
+                response = server.http.post(path, json=body | more)
+                yield from response_facts(f"POST {path} with {name}{way}", response)
+        for name in re.findall(r"^# TYPE (lookup_\w+ \w+)", server.http.get("/metrics").text, re.M):
+            yield f"GET /metrics has {name}"
+
+
+def response_facts(name, response):
+    yield f"{name} gives {response.status_code}"
+    chunks = re.findall(r"^data: (\{.*)", response.text, re.M) or [response.text]
+    for chunk in chunks:
+        yield from key_facts(f"{name}: ", json.loads(chunk))
+
+
 def facts(model):
-    return {*flag_facts(), *api_facts(), *json_facts(model)}
+    return {*flag_facts(), *api_facts(), *json_facts(model), *server_facts(model)}
 
 
 if __name__ == "__main__":

@@ -43,13 +43,21 @@ def test_compare_ends_with_advice_that_can_be_pasted(lookup, model_path, samples
             lookup(*flags, *row["flags"].split(), "--json").json["modelled_speedup"]
             == row["modelled_speedup"]
         )
-    assert lookup(*flags, "--compare").out.splitlines()[-1].startswith(f"Use {result['flags']},")
+    assert "too few" in result["advice"] and "Use " not in result["advice"]
+    Path("longer.jsonl").write_text((samples / "log.jsonl").read_text() * 9)
+    flags = (*flags[:-1], "longer.jsonl", "--compare")
+    assert (
+        lookup(*flags)
+        .out.splitlines()[-1]
+        .startswith(f"Use {lookup(*flags, '--json').json['flags']},")
+    )
 
 
 def test_compare_says_when_its_figure_is_a_rough_one(lookup):
     def notes(num_tokens, *flags):
         Path("a.tokens").write_text(str([n % 7 for n in range(num_tokens)]))
-        return lookup("stats", "-f", "a.tokens", "--compare", *flags).err
+        outcome = lookup("stats", "-f", "a.tokens", "--compare", *flags)
+        return outcome.out + outcome.err
 
     assert "too few" in notes(50)
     assert "--verify-cost measured" in notes(50)

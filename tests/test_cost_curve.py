@@ -76,6 +76,26 @@ def test_no_estimate_passes_the_tokens_a_step(monkeypatch):
     assert answer.cost >= answer.figures.num_steps
 
 
+def test_a_curve_from_a_stalled_machine_is_monotonic_and_never_kept(monkeypatch, tmp_path):
+    stalled = CostCurve(CostCurve.guess(0.01, 0.02).logs + np.log([4, *[1] * 66]), doubt=0.08)
+    for load in ((1, 0), (4, 0), (2, 16)):
+        assert np.all(np.diff(stalled.seconds(512, 100, *load)) >= 0)
+    save_curve(tmp_path / "old.json", stalled)
+    assert load_curve(tmp_path / "old.json") is None
+    saved = []
+    monkeypatch.setattr(measuring, "load_curve", lambda _: None)
+    monkeypatch.setattr(measuring, "save_curve", lambda _, curve: saved.append(curve))
+    for curve, is_crowded in (
+        (stalled, False),
+        (sound := CostCurve.guess(1, 2), True),
+        (sound, False),
+    ):
+        monkeypatch.setattr(measuring, "measure_curve", lambda _, curve=curve: curve)
+        monkeypatch.setattr("lookup_cli.llama.backend.Backend.is_crowded", is_crowded)
+        LoadedModel(write_model("a.gguf", "llama"), Engine(threads=1)).cost_curve()
+    assert saved == [sound]
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

@@ -34,6 +34,16 @@ def test_a_full_disk_and_a_cut_file_are_overcome():
     assert [result_and_hits(), result_and_hits()] == [b"3 0\n", b"3 1\n"]
 
 
+@pytest.mark.parametrize("pattern", ["*.nbc", "*.nbi"])
+def test_a_page_of_zeros_is_compiled_again(pattern):
+    result_and_hits()
+    (path,) = Path("kept").rglob(pattern)
+    content = path.read_bytes()
+    start = len(content) // 8
+    path.write_bytes((content[:start] + bytes(4096) + content[start + 4096 :])[: len(content)])
+    assert [result_and_hits(), result_and_hits()] == [b"3 0\n", b"3 1\n"]
+
+
 def test_a_kernels_key_follows_every_form_of_import(monkeypatch):
     sources = {
         "a": "from lookup_cli import b\nfrom lookup_cli.c import (\n    X,\n)\nimport lookup_cli.d\n",

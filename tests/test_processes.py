@@ -47,6 +47,14 @@ def test_a_chat_on_a_closed_input_says_that_there_is_no_prompt():
     assert (done.returncode, done.stderr.splitlines()[-1][:26]) == (2, "lookup: there is no prompt")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems ignore the limit")
+def test_too_little_address_space_names_what_needed_it(model_path):
+    line = f"ulimit -v 600000; {sys.executable} -m lookup_cli -m {model_path} -p a -n 1"
+    done = subprocess.run(line, shell=True, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert f"out of memory for {model_path}" in done.stderr and "ulimit -v" in done.stderr
+
+
 def test_a_child_generates_after_a_fork():
     command = [sys.executable, "-c", FORKING, write_model("a.gguf", "llama")]
     assert subprocess.check_output(command, text=True) == "7 True\n"

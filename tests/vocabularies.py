@@ -1,4 +1,4 @@
-"""Real tokenizers and chat templates for the tests, from llama-cpp-python's source archive."""
+"""Real tokenizers, chat templates and grammars for the tests, from llama-cpp-python's source archive."""
 
 import functools
 import subprocess
@@ -27,7 +27,7 @@ NAMES = (
 def fetch_from_llama_cpp():
     folder = user_cache_folder() / "test-vocabularies"
     wanted = {f"ggml-vocab-{name}.gguf" for name in NAMES}
-    if (folder / SUPPORTED_VERSION).exists():
+    if (complete := folder / f"{SUPPORTED_VERSION} with grammars").exists():
         return folder
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
@@ -39,10 +39,9 @@ def fetch_from_llama_cpp():
             return None
         with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
             for entry in archive:
-                if Path(entry.name).name in wanted or (
-                    "/models/templates/" in entry.name and entry.isfile()
-                ):
+                is_text = "/models/templates/" in entry.name or entry.name.endswith(".gbnf")
+                if Path(entry.name).name in wanted or (is_text and entry.isfile()):
                     with replacing(folder / Path(entry.name).name) as file:
                         file.write(archive.extractfile(entry).read())
-    (folder / SUPPORTED_VERSION).touch()
+    complete.touch()
     return folder

@@ -11,6 +11,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import SandboxedEnvironment
 
 from lookup_base.errors import InputError, one_line
+from lookup_base.time_limits import check_time
 from lookup_cli.llama.tokenizer import Tokenizer
 
 MAX_TEMPLATE_BYTES = 1 << 20
@@ -40,7 +41,7 @@ class Jinja:
         if not source.text.strip():
             remedy = "give --chat-template-file, or -p or -f without --chat"
             raise TemplateError(self._where, f"has no chat template; {remedy}")
-        environment = SandboxedEnvironment(
+        environment = _TimedSandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
@@ -60,6 +61,18 @@ class Jinja:
             raise TemplateError(
                 self._where, f"its chat template failed: {one_line(error)}"
             ) from error
+
+
+class _TimedSandbox(SandboxedEnvironment):
+    """Some templates take quadratic time in the messages. Each such loop reads their fields."""
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        check_time()
+        return super().getitem(obj, argument)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        check_time()
+        return super().getattr(obj, attribute)
 
 
 class _GenerationTag(Extension):

@@ -1,5 +1,6 @@
 """The `lookup` program: its commands, and how each kind of failure ends."""
 
+import errno
 import importlib
 import io
 import os
@@ -9,7 +10,8 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from lookup_base.errors import InputError, UsageError
+from lookup_base.address_space import address_space_limit
+from lookup_base.errors import InputError, OutOfMemoryError, UsageError
 from lookup_base.signals import unwind_on_termination
 from lookup_cli.commands.parsing import (
     LlamaStyleCommand,
@@ -92,13 +94,20 @@ def run(args: Sequence[str]) -> int:
         return INTERRUPTED
     except BrokenPipeError:
         return 0
-    except MemoryError:
-        note("lookup: out of memory; lower --memory, -c or -t")
-        return 1
-    except OSError as error:
-        note(f"lookup: {error.filename or 'output'}: {error.strerror or error}")
+    except (MemoryError, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.ENOMEM:
+            note(f"lookup: {error.filename or 'output'}: {error.strerror or error}")
+        else:
+            note(f"lookup: {_out_of_memory(error)}")
         return 1
     return status or 0
+
+
+def _out_of_memory(error: BaseException) -> str:
+    subject = f" for {error}" if isinstance(error, OutOfMemoryError) else ""
+    if (limit := address_space_limit()) is not None:
+        return f"out of memory{subject}; raise `ulimit -v`, which allows {limit / 1e6:,.0f} MB"
+    return f"out of memory{subject}; lower --memory, -c or -t"
 
 
 def _reopen_closed_streams() -> None:

@@ -13,7 +13,6 @@ from lookup_cli.report.replays import print_comparison, print_replay
 from lookup_cli.report.terminal import note, print_json
 
 MEASURED, DEFAULT_COST = "measured", "0.25"
-_FAIR_SAMPLE = 1000
 
 
 def stats(
@@ -118,10 +117,6 @@ def stats(
             note("This is llama.cpp's method. `generate` drafts better; --compare shows how much.")
         if compare and verify_cost == DEFAULT_COST:
             note(f"For this machine's own figure, add --verify-cost {MEASURED}, with your model.")
-        if compare and result["n_predict"] < _FAIR_SAMPLE:
-            note(
-                f"Under {_FAIR_SAMPLE:,} tokens are too few to judge by: `auto` gains as it learns."
-            )
 
 
 def _parse_cost(text: str) -> float | None:

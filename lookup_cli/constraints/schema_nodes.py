@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
+from lookup_base.time_limits import check_time
+
 Node = dict[str, Any]
 
 _HOLD_NAMED = ("properties", "patternProperties", "$defs", "definitions")
@@ -34,6 +36,7 @@ def nodes(root: Node) -> Iterator[Node]:
     """Yield every schema within, outermost first. The caller may change each as it comes."""
     waiting, seen = [root], set()
     while waiting:
+        check_time()
         if id(node := waiting.pop()) not in seen:
             seen.add(id(node))
             yield node
@@ -75,9 +78,9 @@ def kinds_of(root: Node, node: Node) -> set[str]:
     kinds: set[str] = set()
     for branch in alternatives(root, node):
         listed = [branch["const"]] if "const" in branch else _listed(branch.get("enum"))
-        usual = ["object"] if "properties" in branch else list(_KINDS.values())
+        implied = ["object"] if "properties" in branch else list(_KINDS.values())
         named = [kind for kind in _listed(branch.get("type")) if isinstance(kind, str)]
-        kinds.update([_KINDS.get(type(value), "array") for value in listed] or named or usual)
+        kinds.update([_KINDS.get(type(value), "array") for value in listed] or named or implied)
     return kinds
 
 
@@ -85,6 +88,7 @@ def members(root: Node, node: Node) -> tuple[dict[str, Node], set[str], Node | N
     """Return an object's properties, those that it needs, and what any other may be."""
     group = [(node, True)]  # Each part, and whether it surely applies.
     for part, applies in group:
+        check_time()
         sure = [resolved(root, part), *_listed(part.get("allOf"))]
         for inner in (*filter(None, sure[:1]), *_branches(part)):
             if not any(inner is known for known, _ in group):

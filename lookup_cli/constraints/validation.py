@@ -1,13 +1,18 @@
 """Checking a finished answer against the whole of its schema."""
 
+import functools
 import json
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import attrs
 import jsonschema
 from referencing import Registry
 
-from lookup_base.errors import one_line
+from lookup_base.errors import InputError, one_line
+from lookup_base.time_limits import check_time, time_limit
 from lookup_cli.chat.splitting import Parts
+from lookup_cli.constraints.patterns import pattern_matches
 from lookup_cli.constraints.structure import Schema, Structure, Tools
 
 _CUTS = {"length": "-n", "context": "a full context", "stop": "--stop", None: "an interrupt"}
@@ -15,12 +20,20 @@ _DRAFTS = (jsonschema.Draft202012Validator, jsonschema.Draft7Validator, jsonsche
 
 
 def why_invalid(structure: Structure, parts: Parts, stop_reason: str | None) -> str | None:
+    try:
+        with time_limit(f"checking the answer against {structure.where}"):
+            return _why_invalid(structure, parts, stop_reason)
+    except InputError as error:
+        return str(error)
+
+
+def _why_invalid(structure: Structure, parts: Parts, stop_reason: str | None) -> str | None:
     cut = f"the answer was cut short by {_CUTS[stop_reason]}" if stop_reason in _CUTS else None
     if isinstance(structure, Tools):
         if parts.has_broken_call or len(parts.calls) < structure.must_call:
             return cut or "a tool call cannot be read"
         if structure.otherwise and not parts.calls:
-            return why_invalid(structure.otherwise, parts, stop_reason)
+            return _why_invalid(structure.otherwise, parts, stop_reason)
         schemas = structure.schemas()
         known = (call for call in parts.calls if call.name in schemas)
         faults = (_fault(schemas[name], json.dumps(arguments)) for name, arguments in known)
@@ -40,6 +53,8 @@ def _fault(schema: Schema, text: str) -> str | None:
         return "the answer is not valid JSON"
     try:
         error = jsonschema.exceptions.best_match(_validator(schema.schema).iter_errors(value))
+    except TimeoutError:
+        raise
     except Exception as failure:  # A schema may hold any pattern, reference or oddity.
         return f"the answer could not be checked against {schema.where}: {one_line(failure)}"
     if error is None:
@@ -51,5 +66,53 @@ def _validator(given: Any) -> Any:
     schema = json.loads(json.dumps(given if isinstance(given, bool) else dict(given)))
     kinds: list[Any] = [jsonschema.validators.validator_for(schema, _DRAFTS[0]), *_DRAFTS]
     kind = next((kind for kind in kinds if kind(kind.META_SCHEMA).is_valid(schema)), kinds[0])
+    bounded = _bounded(kind, has_key_patterns='"patternProperties"' in json.dumps(schema))
     # An empty registry fetches nothing.
-    return kind(schema, registry=Registry(), format_checker=kind.FORMAT_CHECKER)
+    return bounded(schema, registry=Registry(), format_checker=kind.FORMAT_CHECKER)
+
+
+Keyword = Callable[[Any, Any, Any, Any], Any]  # Validator, value, instance, schema: the errors.
+
+
+@functools.cache
+def _bounded(kind: Any, *, has_key_patterns: bool) -> Any:
+    """Return a validator class that heeds the time limit and never uses `re`, which backtracks."""
+    keywords = kind.VALIDATORS | {"pattern": _pattern, "patternProperties": _pattern_properties}
+    keywords["additionalProperties"] = functools.partial(
+        _additional_properties, kind.VALIDATORS["additionalProperties"]
+    )
+    if has_key_patterns:  # jsonschema would match the keys against those with `re`.
+        keywords["unevaluatedProperties"] = lambda *_: ()
+    timed = {name: functools.partial(_timed, keyword) for name, keyword in keywords.items()}
+    bounded = jsonschema.validators.extend(kind, timed)  # type: ignore[no-untyped-call]
+    bounded.evolve = attrs.evolve  # Its own changes to a stock class at each `$schema`.
+    return bounded
+
+
+def _timed(keyword: Keyword, *arguments: Any) -> Any:
+    check_time()
+    return keyword(*arguments)
+
+
+def _pattern(_validator: Any, pattern: str, instance: Any, _schema: Any) -> Iterator[Exception]:
+    if isinstance(instance, str) and not pattern_matches(pattern, instance):
+        yield jsonschema.ValidationError(f"{instance!r} does not match {pattern!r}")
+
+
+def _pattern_properties(validator: Any, patterns: Any, instance: Any, _schema: Any) -> Any:
+    for key, value in instance.items() if isinstance(instance, dict) else ():
+        for pattern, inner in patterns.items():
+            if pattern_matches(pattern, key):
+                yield from validator.descend(value, inner, path=key, schema_path=pattern)
+
+
+def _additional_properties(
+    stock: Keyword, validator: Any, allowed: Any, instance: Any, schema: Any
+) -> Any:
+    patterns, keys = (
+        schema.get("patternProperties", ()),
+        instance if isinstance(instance, dict) else (),
+    )
+    matched = [key for key in keys if any(pattern_matches(pattern, key) for pattern in patterns)]
+    named = dict.fromkeys([*schema.get("properties", ()), *matched])
+    return stock(validator, allowed, instance, {"properties": named})

@@ -136,7 +136,10 @@ class Learner(Protocol):
         """End the request, and let sibling drafters draft from its text."""
 
     def learned(self) -> Learned:
-        """Return what has been learned, except the history, which the session keeps."""
+        """Return what has been learned, except the history, which the session keeps.
+
+        Any thread may call this during a step, so it must change nothing.
+        """
 
 
 @runtime_checkable

@@ -14,6 +14,7 @@ from queue import SimpleQueue
 from typing import TypeVar
 
 from lookup_base.errors import EngineError
+from lookup_base.threads import fulfil
 from lookup_cli.engine.events import Failure
 from lookup_cli.engine.scheduler import Scheduler
 from lookup_cli.engine.sequence import Sequence
@@ -52,14 +53,7 @@ class EngineCore:
     def call(self, function: Callable[[], Result]) -> Result:
         """Run `function` on the step thread, between two steps, and return its result."""
         future: Future[Result] = Future()
-
-        def run() -> None:
-            try:
-                future.set_result(function())
-            except BaseException as error:
-                future.set_exception(error)
-
-        self._post(run)
+        self._post(partial(fulfil, future, function))
         return future.result()
 
     def fail_all(self, error: BaseException) -> None:

@@ -5,11 +5,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from cache_formats.tables import Tokens
+from lookup_base.time_limits import time_limit
 from lookup_cli.chat.jinja import TemplateSource
 from lookup_cli.chat.splitting import Form
 from lookup_cli.chat.template import ChatTemplate
 from lookup_cli.chat.thinking import thinking_in
-from lookup_cli.constraints.gbnf import GbnfConstraint
+from lookup_cli.constraints.metering import MeteredConstraint
 from lookup_cli.constraints.reasoning import AfterReasoning
 from lookup_cli.constraints.structure import Grammar, Structure, Tools
 from lookup_cli.engine.request import Request
@@ -17,6 +18,7 @@ from lookup_cli.llama.sampling import Constraint
 from lookup_cli.llama.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
+    from lookup_cli.constraints.grammars import GrammarCompiler
     from lookup_cli.constraints.schemas import SchemaCompiler
 
 _LONGEST_MARK = 48  # In tokens, with the white space after it.
@@ -37,6 +39,12 @@ class Forms:
         from lookup_cli.constraints.schemas import SchemaCompiler
 
         return SchemaCompiler(self._tokenizer)
+
+    @cached_property
+    def _grammars(self) -> "GrammarCompiler":
+        from lookup_cli.constraints.grammars import GrammarCompiler
+
+        return GrammarCompiler(self._tokenizer)
 
     @property
     def can_reason(self) -> bool:
@@ -66,7 +74,11 @@ class Forms:
             return Form(thinking, is_open, self.template.syntax, list(request.tools.schemas()))
         return Form(thinking, is_open)
 
-    def constraint(self, form: Form, request: Request) -> Constraint | None:
+    def constraint(self, form: Form, request: Request) -> MeteredConstraint | None:
+        constraint = self._constraint(form, request)
+        return MeteredConstraint(constraint) if constraint else None
+
+    def _constraint(self, form: Form, request: Request) -> Constraint | None:
         inner, thinking = self.structure_constraint(request.structure), form.thinking
         # Not every template heeds "off".
         budget = 0 if request.reasoning == "off" else request.reasoning_budget
@@ -77,12 +89,11 @@ class Forms:
         return AfterReasoning(inner, self._tokenizer, thinking, is_open=form.is_open, budget=budget)
 
     def structure_constraint(self, structure: Structure | None) -> Constraint | None:
-        if isinstance(structure, Grammar):
-            return GbnfConstraint(structure, self._tokenizer)
-        if not isinstance(structure, Tools):
-            return self._schemas.constraint(structure) if structure else None
-        return (
-            self._schemas.constraint(structure, self.template.syntax)
-            if structure.may_call
-            else None
-        )
+        if structure is None or (isinstance(structure, Tools) and not structure.may_call):
+            return None
+        with time_limit(f"{structure.where}: compiling it"):
+            if isinstance(structure, Grammar):
+                return self._grammars.constraint(structure)
+            if isinstance(structure, Tools):
+                return self._schemas.constraint(structure, self.template.syntax)
+            return self._schemas.constraint(structure)

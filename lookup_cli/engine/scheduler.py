@@ -1,6 +1,7 @@
 """Continuous batching: which requests run in a step, and how much of each prompt is prefilled."""
 
 import math
+import time
 from typing import NamedTuple
 
 from lookup_cli.drafting.interfaces import common_prefix
@@ -18,6 +19,7 @@ _LONE_CHUNK_SECONDS, _MIN_LONE_CHUNK = 0.25, 128  # Smaller chunks would slow th
 _HEADROOM = 16  # Cells for each answer to grow into, or a new request would soon be preempted.
 _MIN_AWAITED_PREFIX = 16  # A shorter prefix is prefilled again sooner than waited for.
 _MAX_OVERTAKEN = 16  # A request that waits for cells lets so many smaller ones go first.
+_SLOW_GRAMMAR_SECONDS = 0.05  # In one step.
 
 
 class Plan(NamedTuple):
@@ -62,6 +64,7 @@ class Scheduler:
             self._preempt_until_all_fit(ready)
         decodes = [sequence for sequence in self.running if not _kv(sequence).is_prefilling]
         prefilling = [sequence for sequence in self.running if _kv(sequence).is_prefilling]
+        decodes = _without_slow_grammars(decodes, has_prefills=bool(prefilling))
         prefills = self._chunk_prefills(prefilling, beside_decodes=bool(decodes))
         share = self.runner.share(
             max(1, len(decodes)),
@@ -221,6 +224,16 @@ def why_one_at_a_time(context: Context) -> str | None:
     if not context.exactness.keeps_branches:
         return "on llama.cpp's kernels or attention, an answer would depend on its neighbours"
     return None
+
+
+def _without_slow_grammars(decodes: list[Sequence], *, has_prefills: bool) -> list[Sequence]:
+    """A request whose grammar held up a step is deferred, until the others have had their share."""
+    now = time.monotonic()
+    for sequence in decodes:
+        if (seconds := sequence.take_grammar_seconds()) > _SLOW_GRAMMAR_SECONDS:
+            sequence.deferred_until = now + seconds * (len(decodes) + 1)
+    due = [sequence for sequence in decodes if sequence.deferred_until <= now]
+    return due if due or has_prefills else decodes
 
 
 def _cells_needed(running: list[Sequence]) -> int:

@@ -7,6 +7,7 @@ import numpy as np
 from cache_formats.tables import Tokens
 from lookup_base.errors import EngineError, InputError
 from lookup_base.jit import clock
+from lookup_cli.constraints.metering import MeteredConstraint
 from lookup_cli.constraints.pruning import prune
 from lookup_cli.decoding import loop
 from lookup_cli.drafting.interfaces import Draft, Drafter, Predicting
@@ -32,13 +33,14 @@ class Sequence:
         outputs: OutputQueue,
         *,
         sampler: Sampler,
+        constraint: MeteredConstraint | None,
         stop_checker: StopChecker,
         drafters: DrafterPool,
         accounting: StepAccounting,
         min_draft: int,
     ) -> None:
         self._request, self.outputs = request, outputs
-        self._sampler, self._stop_checker = sampler, stop_checker
+        self._sampler, self._constraint, self._stop_checker = sampler, constraint, stop_checker
         self._drafters, self._accounting, self._min_draft = drafters, accounting, min_draft
         self.prompt, self.priority = request.prompt_tokens, request.priority
         self.curve, self.tap = accounting.curve, drafters.tap
@@ -47,7 +49,9 @@ class Sequence:
         self.generated: list[int] = []
         self.kv: SequenceKV | None = None
         self.is_finished = self.was_preempted = False
+        # For the scheduler.
         self.num_overtaken = 0
+        self.deferred_until = 0.0
         self._max_length = len(self.prompt) + stop_checker.remaining
         self._drafter: Drafter | None = None
         self._logprobs: list[Logprobs] = []
@@ -61,6 +65,10 @@ class Sequence:
     @property
     def has_started(self) -> bool:
         return self._drafter is not None
+
+    def take_grammar_seconds(self) -> float:
+        """Return the time that the request's grammar or schema has taken since the last call."""
+        return self._constraint.take_seconds() if self._constraint else 0.0
 
     def may_reuse(self, other: "Sequence") -> bool:
         """Whether this request may share a prefix with `other` in the KV cache."""
@@ -112,7 +120,7 @@ class Sequence:
         """Draft as many tokens as pay within `share`, and return this request's part of a batch."""
         assert self.kv and self._drafter
         limits = self._accounting.limits(self.kv, share, self._max_length)
-        limits.rules = self._sampler.constraint
+        limits.rules = self._constraint
         self._proposal = loop.propose(self._drafter, self, limits, self._min_draft)
         self._accounting.note(self.kv, share, self._proposal.draft.size)
         return self.kv.stage(self._proposal.draft)
@@ -153,8 +161,8 @@ class Sequence:
                 f"a cache gave token id {token}, which the model lacks; "
                 "test it with `lookup inspect --check`",
             )
-        if draft.size and self._sampler.constraint:
-            prune(draft, self._sampler.constraint)
+        if draft.size and self._constraint:
+            prune(draft, self._constraint)
 
     def pick(self, node: int) -> int:
         token = self._sampler.pick(logits := self._logits.logits(node))

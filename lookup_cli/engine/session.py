@@ -115,6 +115,7 @@ class Session:
             request,
             OutputQueue(notify, model.core.wake),
             sampler=Sampler(sampling, model.tokenizer, size, constraint, request.logit_bias),
+            constraint=constraint,
             stop_checker=StopChecker(model.tokenizer, request.stop, request.max_tokens, room),
             drafters=drafters or (self._drafters if salt is None else self._salted_drafters(salt)),
             accounting=StepAccounting(model.curve_for(speculation), speculation),

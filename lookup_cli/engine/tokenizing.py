@@ -7,6 +7,7 @@ import numpy as np
 
 from cache_formats.tables import Tokens
 from lookup_base.errors import FieldError, InputError
+from lookup_base.time_limits import time_limit
 from lookup_cli.corpus.token_files import checked_ids
 from lookup_cli.engine.forms import Forms
 from lookup_cli.engine.request import Request
@@ -59,7 +60,8 @@ def _prompt_tokens(
         if len(prompt) >= context_size:  # Each message takes a token at the least.
             return None
         template = forms.template
-        text = template.render(prompt, request.offered_tools, options=request.template_options)
+        with time_limit("messages: running the chat template"):
+            text = template.render(prompt, request.offered_tools, options=request.template_options)
         return None if template.surely_exceeds(text, context_size) else template.tokenize(text)
     if isinstance(prompt, bytes) and tokenizer.surely_exceeds(prompt + suffix, context_size):
         return None

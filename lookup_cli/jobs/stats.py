@@ -23,6 +23,7 @@ Result = dict[str, Any]  # The JSON of `stats`.
 
 SWEPT_LENGTHS = (1, 2, 3, 4, 8, 16, 32)
 _TYPICAL_CONTEXT = 512
+_FAIR_SAMPLE = 1000
 _WORTHWHILE = 1.02
 
 
@@ -147,6 +148,11 @@ def _at_lengths(
 
 
 def _advise(best: Result) -> str:
+    if best["n_predict"] < _FAIR_SAMPLE:
+        return (
+            f"Under {_FAIR_SAMPLE:,} tokens are too few to judge by, since `auto` gains as it "
+            "learns; replay a longer text."
+        )
     if best["modelled_speedup"] < _WORTHWHILE:
         return (
             "Drafting gains next to nothing on this text at this cost, "

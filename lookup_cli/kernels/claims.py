@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from lookup_base.errors import needing_memory
 from lookup_cli.kernels import hook
 from lookup_cli.kernels.activations import record_size
 from lookup_cli.kernels.attention import write_attention
@@ -143,7 +144,8 @@ class Claims:
                 yield source + row * row_size, row_size, count, target + row * row_size
 
     def _allocate(self, size: int) -> int:
-        memory = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE)
+        with needing_memory(f"the model's packed weights ({size / 1e6:,.0f} MB)"):
+            memory = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE)
         with contextlib.suppress(AttributeError, OSError):  # Only Linux has huge pages to ask for.
             memory.madvise(mmap.MADV_HUGEPAGE)
         self._kept.append(memory)

@@ -13,6 +13,7 @@ from typing import Any
 import llvmlite
 from llvmlite import binding, ir
 
+from lookup_base.address_space import COMPILER_BYTES, check_address_space
 from lookup_base.atomic import replacing
 from lookup_base.errors import InputError
 from lookup_base.folders import user_cache_folder
@@ -46,6 +47,7 @@ def compiled(write: Callable[..., None], isa: InstructionSet, *settings: Hashabl
     with _lock:
         machine_code = _read(path)
         if machine_code is None:
+            check_address_space("compiling kernels", COMPILER_BYTES)
             _announce()
             module = ir.Module()
             write(module, isa, *settings)

@@ -82,7 +82,9 @@ class Context:
         self._batch.n_tokens = size
         if self._yields_cores:
             self._fit_threads()
-        if status := llama.llama_decode(self.handle, self._batch):
+        with self.model.reading_weights():
+            status = llama.llama_decode(self.handle, self._batch)
+        if status:
             cause = "its context is full" if status == 1 else first_error()
             raise EngineError(self.model.path, f"a step failed: {cause}")
         self.num_decoded += size

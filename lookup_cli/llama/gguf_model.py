@@ -1,5 +1,6 @@
 """A GGUF file, loaded: its weights, or its vocabulary alone."""
 
+import contextlib
 import ctypes
 import os
 import weakref
@@ -7,13 +8,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lookup_base.address_space import check_address_space
 from lookup_base.errors import InputError, blaming
-from lookup_cli.llama.native import first_error, forget_errors, in_thread, llama
+from lookup_base.threads import in_thread
+from lookup_cli.llama.model_file import ModelFiles
+from lookup_cli.llama.native import first_error, forget_errors, llama
 from lookup_cli.llama.settings import Engine
 from lookup_cli.llama.shards import weights_size
 
 if TYPE_CHECKING:
     from lookup_cli.llama.native_context import Role
+
+_THREADS_BYTES = 256 << 20  # Each thread takes address space for its stack and its heap.
 
 
 def file_identity(path: Path) -> tuple[object, ...]:
@@ -31,9 +37,11 @@ class GgufModel:
         with blaming(path, "read the model"), path.open("rb") as file:
             if file.read(4) != b"GGUF":
                 raise InputError(f"{path}: is not a GGUF model")
+        self._files = ModelFiles(path) if engine and engine.mmap else None
         params = llama.llama_model_default_params()
         params.vocab_only = engine is None
         if engine:
+            check_address_space(f"{path} and its threads", weights_size(path) + _THREADS_BYTES)
             from lookup_cli.llama import heads, offloading
             from lookup_cli.llama.backend import Backend  # A tokenizer needs no compiler.
 
@@ -60,6 +68,10 @@ class GgufModel:
         weakref.finalize(self, llama.llama_model_free, self.handle).atexit = False
         if engine:
             self.backend.take_weights(self.handle, path, role)
+
+    def reading_weights(self) -> contextlib.AbstractContextManager[None]:
+        """Put this around each forward pass. It raises if the mapped weights have changed."""
+        return self._files.unchanged() if self._files else contextlib.nullcontext()
 
     def metadata(self, key: str) -> str | None:
         size = llama.llama_model_meta_val_str(self.handle, key.encode(), None, 0)

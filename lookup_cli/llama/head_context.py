@@ -83,6 +83,8 @@ class HeadContext(Context):
         batch.n_tokens = self._num_rows = len(features)
         batch.embd = features.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
         batch.logits = wanted.ctypes.data_as(ctypes.POINTER(ctypes.c_int8))
-        if llama.llama_encode(self.handle, batch):
+        with self.model.reading_weights():
+            status = llama.llama_encode(self.handle, batch)
+        if status:
             raise EngineError(self.model.path, f"a step failed: {first_error()}")
         return self.outputs(len(features))

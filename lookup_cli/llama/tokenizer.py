@@ -14,8 +14,9 @@ import numpy as np
 from cache_formats.identity import Vocabulary
 from cache_formats.tables import Tokens
 from lookup_base.errors import InputError
+from lookup_base.threads import in_thread
 from lookup_cli.llama.gguf_model import GgufModel, file_identity
-from lookup_cli.llama.native import in_thread, llama
+from lookup_cli.llama.native import llama
 
 # Some tokenizers recurse once for each character of a run that is all white space, or has none.
 MAX_RUN_BYTES = 1 << 20
@@ -53,6 +54,11 @@ class Tokenizer:
     def open(cls, path: Path) -> "Tokenizer":
         """A model that is open already, with or without its weights, is not read again."""
         return _open.get(file_identity(path)) or cls(GgufModel(path))
+
+    @property
+    def function_address(self) -> int | None:
+        """The address of `llama_tokenize`, for a library that calls it with `handle`."""
+        return ctypes.cast(llama.llama_tokenize, ctypes.c_void_p).value
 
     def encode(self, text: bytes, *, parse_special: bool = True) -> Tokens:
         """Tokenize `text` alone, without BOS."""

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from cache_formats.learned import History, Learned
-from cache_formats.tables import NO_TOKENS, Tokens
+from cache_formats.learned import Learned
+from cache_formats.tables import Tokens
 from lookup_cli.drafting.auto import backoff, planner, recycling
 from lookup_cli.drafting.auto.draft_probs import new_draft_probs
 from lookup_cli.drafting.auto.experience import ONE_BREAK, Experience
@@ -66,7 +66,6 @@ class AutoDrafter:
         self._references_end = self._context_start = int(self._context.size[0])
         self._prediction: Tokens | None = None
         self._stored = knowledge.dynamic, knowledge.static
-        self._last_request = NO_TOKENS
         self._answer_start = 0
         self._make_room(0)
         self._warm_up()
@@ -75,7 +74,6 @@ class AutoDrafter:
         return type(self)(*self._made_from, self._experience)
 
     def learned(self) -> Learned:
-        self._catch_up()
         return Learned(
             weights={SHAPE_NAME: self.weights.ravel().copy()},
             expected=recycling.written(self._experience.expectations),
@@ -85,12 +83,8 @@ class AutoDrafter:
         self._catch_up()
         current = self._text()
         if len(current) > self._answer_start:
-            known = min(common_prefix(current, self._last_request), self._answer_start)
-            lengths = [[self._answer_start - known, len(current) - self._answer_start]]
-            self._last_request, self._answer_start = current.copy(), len(current)
-            self._experience.remember(
-                History(self._last_request[known:], np.array(lengths, np.int32))
-            )
+            self._experience.remember_request(current.copy(), self._answer_start)
+            self._answer_start = len(current)
 
     def expect(self, prediction: Tokens | None) -> None:
         self._prediction = prediction

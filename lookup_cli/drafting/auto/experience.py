@@ -12,6 +12,7 @@ from lookup_cli.drafting.auto.layout import MAX_CANDIDATES, WIDTH, Floats
 from lookup_cli.drafting.auto.network import NUM_ROWS, SHAPE_NAME, TRAINED_ROWS
 from lookup_cli.drafting.auto.token_log import START, Log, extended, new_log
 from lookup_cli.drafting.knowledge import Knowledge
+from lookup_cli.drafting.recent_texts import RecentTexts
 
 # An answer is stored with this many of its prompt's last tokens, so that its first tokens can be
 # drafted.
@@ -26,12 +27,19 @@ class Experience:
         self.weights = _initial_weights(knowledge)
         self.expectations = recycling.new_expectations(knowledge.learned.expected)
         self.draft_model_stats = DraftModelStats()
+        self._recent = RecentTexts()
         common = knowledge.common()
         answers = extended(new_log(), np.append(common, ONE_BREAK)) if len(common) else new_log()
         self.logs = answers, new_log()  # Earlier answers, and earlier prompts.
         self.history_start = int(answers.size[0])
         self.frequent = _most_frequent(answers)
         self.remember(knowledge.learned.history)
+
+    def remember_request(self, text: Tokens, num_prompt: int) -> None:
+        """Add a prompt and its answer, less any prefix that a recent request had too."""
+        known = min(self._recent.add(text), num_prompt)
+        lengths = [[num_prompt - known, len(text) - num_prompt]]
+        self.remember(History(text[known:], np.array(lengths, np.int32)))
 
     def remember(self, history: History) -> None:
         prompts, answers, start = [], [], 0

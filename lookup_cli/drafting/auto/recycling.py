@@ -34,6 +34,7 @@ def new_expectations(stored: Expected) -> Expectations:
 
 
 def written(table: Expectations) -> Expected:
+    table = table.copy()  # The step thread may be writing to it.
     is_written = np.any([_have_key(table, is_in_key) for is_in_key in _IS_IN_KEY], axis=0)
     return table[is_written][_FIELDS].astype(RECORD)
 

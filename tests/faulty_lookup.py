@@ -1,0 +1,57 @@
+"""`lookup`, with faults that a test switches on by writing their names into the file `faults`.
+
+A name makes its function raise. With "hang " in front, the function never returns.
+"""
+
+import functools
+import pkgutil
+import time
+from pathlib import Path
+
+from lookup_cli.commands.main import main
+
+PLACES = {
+    "parsing": "lookup_cli.server.requests:parse_request",
+    "tokenizing": "lookup_cli.engine.loaded_model:tokenized",
+    "scheduling": "lookup_cli.engine.scheduler:Scheduler._admit_waiting",
+    "admitting": "lookup_cli.drafting.auto.drafter:AutoDrafter.sync",
+    "drafting": "lookup_cli.drafting.auto.drafter:AutoDrafter.propose",
+    "the step": "lookup_cli.engine.runner:Runner.run",
+    "sampling": "lookup_cli.llama.sampling:Sampler.pick",
+    "learning": "lookup_cli.engine.drafter_pool:DrafterPool.release",
+    "finishing": "lookup_cli.engine.sequence_kv:SequenceKV.close",
+    "recovering": "lookup_cli.engine.scheduler:Scheduler.reset",
+    "responding": "lookup_cli.engine.output_parser:OutputParser.parse",
+    "saving": "lookup_cli.engine.session:add_to_dynamic",
+}
+
+
+def faults():
+    return Path("faults").read_text().splitlines() if Path("faults").exists() else []
+
+
+def faulty(name, function):
+    @functools.wraps(function)
+    def call(*args, **kwargs):
+        if f"hang {name}" in faults():
+            Path("hanging").touch()
+            time.sleep(3600)
+        if name in faults():
+            raise RuntimeError("secret")
+        return function(*args, **kwargs)
+
+    return call
+
+
+if __name__ == "__main__":
+    for name, place in PLACES.items():
+        owner, _, attribute = place.replace(":", ".").rpartition(".")
+        owner = pkgutil.resolve_name(owner)
+        setattr(owner, attribute, faulty(name, getattr(owner, attribute)))
+    from lookup_cli.llama.native import llama
+
+    decode = llama.llama_decode
+    llama.llama_decode = lambda *args: -3 if "llama.cpp" in faults() else decode(*args)
+    if "impatient" in faults():
+        pkgutil.resolve_name("lookup_cli.engine.core").MAX_STEP_SECONDS = 0.5
+    main()
