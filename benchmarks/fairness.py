@@ -24,7 +24,7 @@ def long_prompt(server: Running, words: list[str], seed: int) -> str:
 
 
 def behind_a_long_prompt(server: Running, words: list[str], num_rounds: int) -> None:
-    """The long prompt runs alone and disturbed in turn. Rounds differ in when the short one comes."""
+    """The long prompt runs alone and disturbed in turn. The short one comes later each round."""
     rows, alone = [], 0.0
     for number in range(num_rounds):
         text, seconds = long_prompt(server, words, number), {}

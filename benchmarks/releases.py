@@ -15,8 +15,10 @@ from harness import ROOT, arguments, print_machine, print_markdown, spread
 # It uses only the public API, so that any release can run it.
 WORKER = """
 import json, sys, time
-from lookup_cli.api import Model, Sampling, Speculation
-model, greedy = Model(sys.argv[1]), Sampling(temperature=0)
+from lookup_cli.api import Engine, Model, Sampling, Speculation
+# With chosen threads, a side does not take the other's last turn for a busy machine.
+model = Model(sys.argv[1], engine=Engine(threads=Engine().num_threads))
+greedy = Sampling(temperature=0)
 model.session().generate("Warm up", max_tokens=8).result()
 for line in sys.stdin:
     spec_type, chats, tokens = json.loads(line)

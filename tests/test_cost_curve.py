@@ -28,8 +28,8 @@ def test_noisy_steps_reveal_the_curve_and_its_growth():
         curve.observe(size, length, true_seconds(size, length) * slowdown * rng.lognormal(0, 0.05))
     for length in (100, 3000):
         for size in (2, 7, 8, 32):
-            dearest = max(true_seconds(fewer, length) for fewer in range(1, size + 1))
-            expected = dearest / true_seconds(1, length)
+            cheapest = min(true_seconds(more, length) for more in range(size, 64))
+            expected = cheapest / true_seconds(1, length)
             assert curve.relative(length)[size - 1] == pytest.approx(expected, rel=0.12)
 
 

@@ -88,7 +88,8 @@ class CostCurve:
             least = 0.5 * sizes * base(NUM_SIZES) / NUM_SIZES  # The curve may dip.
             own = np.maximum(own - base(num_prefill) / num_decoding, least)
         total = own + length * values[PER_STEP] + length * values[PER_TOKEN] * sizes
-        return np.maximum.accumulate(total)
+        # A stall only ever adds time, so of two sizes that disagree the cheaper is believed.
+        return np.maximum(np.minimum.accumulate(total[::-1])[::-1], total[0])
 
     @property
     def is_plausible(self) -> bool:

@@ -1,13 +1,12 @@
 """The engine's one entrance, and the supervised thread that runs its steps."""
 
 import atexit
-import contextlib
 import os
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
@@ -16,8 +15,11 @@ from typing import TypeVar
 from lookup_base.errors import EngineError
 from lookup_base.threads import fulfil
 from lookup_cli.engine.events import Failure
-from lookup_cli.engine.scheduler import Scheduler
+from lookup_cli.engine.scheduler import Plan, Scheduler
 from lookup_cli.engine.sequence import Sequence
+from lookup_cli.engine.sequence_kv import BatchPart
+from lookup_cli.llama.logits import NodeLogits
+from lookup_cli.llama.model_file import keeping_leases
 from lookup_cli.llama.native_context import dismiss_workers
 
 Result = TypeVar("Result")
@@ -85,21 +87,33 @@ class EngineCore:
         plan = self._scheduler.schedule()
         parts = dict(plan.prefills)
         for sequence in plan.decodes:
-            with _failing(sequence):
+            try:
                 parts[sequence] = sequence.propose(plan.share)
-        if parts:
-            curve = next((sequence.curve for sequence in parts if sequence.curve), None)
-            started, all_logits = time.perf_counter(), []
-            with _failing(*parts):
-                all_logits = self._scheduler.runner.run(list(parts.values()), curve)
-            self._scheduler.note_time(plan, time.perf_counter() - started)
-            for sequence, logits in zip(parts, all_logits, strict=False):
-                with _failing(sequence):
-                    if sequence in plan.prefills:
-                        sequence.note_prefilled(parts[sequence])
-                    else:
-                        sequence.verify(logits)
+            except Exception as error:
+                _fail([sequence], error)
+        for sequence, logits in zip(parts, self._forward(plan, parts), strict=False):
+            try:
+                if sequence in plan.prefills:
+                    sequence.note_prefilled(parts[sequence])
+                else:
+                    sequence.verify(logits)
+            except Exception as error:
+                _fail([sequence], error)
         return bool(plan.prefills or plan.decodes)
+
+    def _forward(self, plan: Plan, parts: dict[Sequence, BatchPart]) -> list[NodeLogits]:
+        """Return each part's logits, or none if the pass has failed."""
+        if not parts:
+            return []
+        curve = next((sequence.curve for sequence in parts if sequence.curve), None)
+        started = time.perf_counter()
+        try:
+            all_logits = self._scheduler.runner.run(list(parts.values()), curve)
+        except Exception as error:
+            _fail(parts, error)
+            return []
+        self._scheduler.note_time(plan, time.perf_counter() - started)
+        return all_logits
 
     def _work(self) -> None:
         """Run tasks and steps until no request can run."""
@@ -137,22 +151,19 @@ class EngineCore:
 def _run(reference: "weakref.ref[EngineCore]", wakeups: "SimpleQueue[None]") -> None:
     """The step thread. While it is idle it holds nothing, so that a dropped model is freed."""
     while core := reference():
-        core._work()
+        with keeping_leases():
+            core._work()
         del core
         dismiss_workers()
         wakeups.get()
 
 
-@contextlib.contextmanager
-def _failing(*sequences: Sequence) -> Iterator[None]:
-    """An error in the block ends these requests, and the others go on."""
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, EngineError) and error.is_fatal:
-            raise
-        for sequence in sequences:
-            sequence.finish(error)
+def _fail(sequences: Iterable[Sequence], error: Exception) -> None:
+    """End these requests. The others go on, unless the error is fatal."""
+    if isinstance(error, EngineError) and error.is_fatal:
+        raise error
+    for sequence in sequences:
+        sequence.finish(error)
 
 
 _cores: "weakref.WeakSet[EngineCore]" = weakref.WeakSet()

@@ -14,6 +14,9 @@ from lookup_cli.engine.request import Request
 
 Notify = Callable[[], None]
 
+# A consumer that woke for each step of a very small model would slow its steps by several per cent.
+_FRAME_SECONDS = 1 / 30
+
 
 class Generation:
     """The request starts when it is first iterated, or on `start`. Dropping this aborts it.
@@ -82,6 +85,8 @@ class Generation:
                 yield event
             if was_done:
                 return
+            if streams and self._queue and self.answer.tokens:
+                self._queue.let_outputs_gather(_FRAME_SECONDS)
             if not self.is_done:
                 self._has_output.wait()
 

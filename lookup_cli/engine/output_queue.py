@@ -1,5 +1,6 @@
 """The one route by which a request's output leaves the step thread."""
 
+import threading
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
@@ -36,6 +37,7 @@ class OutputQueue:
         self._notify, self._wake_engine = notify, wake_engine
         self._outputs: deque[Output] = deque()
         self._streams = self._is_behind = False
+        self._is_urgent = threading.Event()
         self.is_closed = False  # The request has ended or was aborted, so no more output is wanted.
 
     @property
@@ -55,6 +57,8 @@ class OutputQueue:
             self.is_closed = True
         if len(self._outputs) >= MAX_UNREAD_STEPS:
             self._is_behind = True
+        if self.is_closed or self.is_paused:
+            self._is_urgent.set()
         if self._streams or self.is_closed:
             self._notify()
 
@@ -66,6 +70,11 @@ class OutputQueue:
             self._is_behind = False
             self._wake_engine()
         return None
+
+    def let_outputs_gather(self, seconds: float) -> None:
+        """Wait so long, or until the request has ended or been paused."""
+        self._is_urgent.wait(seconds)
+        self._is_urgent.clear()
 
     def abort(self) -> None:
         """Any thread or finalizer may call this. The next step frees what the request holds."""

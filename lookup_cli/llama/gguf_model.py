@@ -71,7 +71,7 @@ class GgufModel:
 
     def reading_weights(self) -> contextlib.AbstractContextManager[None]:
         """Put this around each forward pass. It raises if the mapped weights have changed."""
-        return self._files.unchanged() if self._files else contextlib.nullcontext()
+        return self._files or contextlib.nullcontext()
 
     def metadata(self, key: str) -> str | None:
         size = llama.llama_model_meta_val_str(self.handle, key.encode(), None, 0)

@@ -10,13 +10,19 @@ import os
 import signal
 import weakref
 from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
+from typing import NoReturn
 
 from lookup_base.errors import EngineError, blaming
 from lookup_cli.llama.shards import shards
 
+_kept: "ContextVar[set[ModelFiles] | None]" = ContextVar("kept leases", default=None)
+
 
 class ModelFiles:
+    """In a `with` block a writer has to wait, and the block raises if the files were written."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._versions: dict[int, tuple[int, int]] = {}  # By each shard's descriptor.
@@ -25,25 +31,56 @@ class ModelFiles:
                 descriptor = os.open(shard, os.O_RDONLY)
             weakref.finalize(self, os.close, descriptor)
             self._versions[descriptor] = _version(descriptor)
+        self._is_leased = False
 
-    @contextlib.contextmanager
-    def unchanged(self) -> Iterator[None]:
-        """Make a writer wait until the block ends, and raise if the files have been written."""
-        leased = [descriptor for descriptor in self._versions if _lease(descriptor)]
-        try:
+    def __enter__(self) -> None:
+        if not self._is_leased:
+            self._is_leased = all(map(_lease, self._versions))
             self._check()
-            yield
-            if len(leased) < len(self._versions):
-                self._check()
-        finally:
-            for descriptor in leased:
-                with contextlib.suppress(OSError):  # A very long step outlasts its lease.
-                    fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+        elif not all(map(_is_unwanted, self._versions)):
+            self._fail()  # The writer would go ahead in the middle of this step.
+
+    def __exit__(self, *_: object) -> None:
+        kept, was_leased = _kept.get(), self._is_leased
+        if kept is not None and was_leased:
+            kept.add(self)
+            return
+        self.release()
+        if not was_leased:
+            self._check()
+
+    def release(self) -> None:
+        self._is_leased = False
+        for descriptor in self._versions:
+            with contextlib.suppress(AttributeError, OSError):  # There is no lease to end.
+                fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
 
     def _check(self) -> None:
         if any(_version(descriptor) != version for descriptor, version in self._versions.items()):
-            cause = "the model's file was overwritten while in use; load it again"
-            raise EngineError(self._path, cause, is_fatal=True)
+            self._fail()
+
+    def _fail(self) -> NoReturn:
+        self.release()
+        cause = "the model's file was overwritten while in use; load it again"
+        raise EngineError(self._path, cause, is_fatal=True)
+
+
+@contextlib.contextmanager
+def keeping_leases() -> Iterator[None]:
+    """Keep leases from one step to the next, since taking one costs 2% of a small model's step."""
+    kept: set[ModelFiles] = set()
+    token = _kept.set(kept)
+    try:
+        yield
+    finally:
+        _kept.reset(token)
+        for files in kept:
+            files.release()
+
+
+def _is_unwanted(descriptor: int) -> bool:
+    """Whether no writer waits for the lease."""
+    return fcntl.fcntl(descriptor, fcntl.F_GETLEASE) == fcntl.F_RDLCK
 
 
 def _version(descriptor: int) -> tuple[int, int]:

@@ -102,7 +102,8 @@ class Sampler:
                     np.where(allowed, np.nan_to_num(logits, neginf=-1e30), -np.inf)
                 )
             constraint.accept(token)
-        llama.llama_sampler_accept(self._chain, token)
+        if not self._is_argmax:
+            llama.llama_sampler_accept(self._chain, token)
         return token
 
     def _choose(self, logits: Logits) -> int:

@@ -36,6 +36,7 @@ _open: "weakref.WeakValueDictionary[object, Tokenizer]" = weakref.WeakValueDicti
 class Tokenizer:
     def __init__(self, model: GgufModel) -> None:
         self.model = model
+        self._pieces: dict[int, bytes] = {}
         self.handle = llama.llama_model_get_vocab(model.handle)
         kind = llama.llama_vocab_type(self.handle)
         if kind == llama.LLAMA_VOCAB_TYPE_NONE:
@@ -107,6 +108,11 @@ class Tokenizer:
         return np.hstack([self.opening, marks[0], first, marks[1], second, marks[2]], dtype="i4")
 
     def piece(self, token: int) -> bytes:
+        if token not in self._pieces:
+            self._pieces[token] = self._look_up_piece(token)
+        return self._pieces[token]
+
+    def _look_up_piece(self, token: int) -> bytes:
         if not 0 <= token < self.size:
             raise InputError(f"token id {token} is outside the vocabulary of {self.model.path}")
         buffer = ctypes.create_string_buffer(64)
@@ -128,7 +134,7 @@ class Tokenizer:
 
     @cached_property
     def pieces(self) -> list[bytes]:
-        return [self.piece(token) for token in range(self.size)]
+        return [self._look_up_piece(token) for token in range(self.size)]
 
     @cached_property
     def end_tokens(self) -> list[int]:
