@@ -69,7 +69,8 @@ def stream(http: httpx.Client, body: dict[str, Any]) -> Streamed:
         for line in response.raise_for_status().iter_lines():
             if line.startswith("data: {"):
                 chunk = json.loads(line.removeprefix("data: "))
-                text += "".join(choice["delta"].get("content") or "" for choice in chunk["choices"])
+                for delta in (choice["delta"] for choice in chunk["choices"]):
+                    text += (delta.get("reasoning_content") or "") + (delta.get("content") or "")
                 first = first or bool(text) * (time.perf_counter() - started)
                 usage = chunk.get("usage") or usage
     return Streamed(text, usage, first, time.perf_counter() - started)

@@ -15,6 +15,7 @@ PLACES = {
     "tokenizing": "lookup_cli.engine.loaded_model:tokenized",
     "scheduling": "lookup_cli.engine.scheduler:Scheduler._admit_waiting",
     "admitting": "lookup_cli.drafting.auto.drafter:AutoDrafter.sync",
+    "leasing": "lookup_cli.engine.slots:Slots._take_prefix",
     "drafting": "lookup_cli.drafting.auto.drafter:AutoDrafter.propose",
     "the step": "lookup_cli.engine.runner:Runner.run",
     "sampling": "lookup_cli.llama.sampling:Sampler.pick",

@@ -128,13 +128,14 @@ def test_a_schema_with_600_optional_properties(api_model):
         ),
         ({"properties": {"a": {}}, "unevaluatedProperties": False}, {"b": 1}, "not allowed"),
         ({"pattern": r"^(?!no)\u0061.$"}, "aé", None),
+        ({"pattern": "(?=a)((a{1000}){1000}){1000}"}, "a", "past the limit of 1,000,000"),
         ({"pattern": "^(?!no)"}, "no", "does not match"),
     ],
     ids=lambda value: str(value)[:40],
 )
 def test_patterns_never_backtrack(schema, value, cause):
     found = invalid(schema, value)
-    assert found is None if cause is None else cause in found
+    assert (found is None) if cause is None else (cause in found)
 
 
 def test_checks_that_would_take_for_ever_name_their_limit(monkeypatch):
@@ -176,7 +177,7 @@ def test_a_slow_grammar_is_deferred_and_one_past_the_limit_fails_alone(monkeypat
         slow, other = started(session, request), started(session, greedy(letters(3, 0), 40))
         stepper.until_done(slow, other)
         assert [len(batch) for batch in stepper.batches] == [2] + [1] * 41
-        monkeypatch.setattr("lookup_cli.constraints.metering.MAX_STEP_SECONDS", 0.05)
+        monkeypatch.setattr("lookup_cli.constraints.metering.MAX_GRAMMAR_SECONDS", 0.05)
         slow, other = started(session, request), started(session, greedy(letters(3, 0), 40))
         stepper.until_done(slow, other)
     assert len(other.finish().tokens) == 40

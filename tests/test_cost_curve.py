@@ -37,7 +37,7 @@ def test_noisy_steps_reveal_the_curve_and_its_growth():
 def test_one_answer_overrules_a_wrong_curve(plain, others):
     truth, errors, num_plain = CostCurve.guess(0.04, 0.085), [], 0
     for rng in map(np.random.default_rng, range(20)):
-        curve = CostCurve(truth.logs + np.log([plain, *[others] * 63, 1, 1, 1]), doubt=0.08)
+        curve = CostCurve(truth.logs + np.log([plain, *[others] * 63, 1, 1, 1]), uncertainty=0.08)
         for _ in range(40):
             size = 1 if curve.wants_plain_step else rng.choice([4, 8, 16])
             num_plain += size == 1
@@ -63,7 +63,7 @@ def test_an_answer_is_priced_by_the_curve_that_its_steps_corrected(monkeypatch):
     monkeypatch.setattr(
         CostCurve, "observe", lambda c, n, at, _: observe(c, n, at, truth.seconds(at)[n - 1])
     )
-    wrong = CostCurve(truth.logs + np.log([2, *[1] * 66]), doubt=0.08)
+    wrong = CostCurve(truth.logs + np.log([2, *[1] * 66]), uncertainty=0.08)
     answer = answer_under(wrong, 120, monkeypatch)
     real = sum(truth.relative(64)[n] * count for n, count in answer.figures.steps_by_sent.items())
     assert answer.figures.num_drafted > 20
@@ -71,13 +71,15 @@ def test_an_answer_is_priced_by_the_curve_that_its_steps_corrected(monkeypatch):
 
 
 def test_no_estimate_passes_the_tokens_a_step(monkeypatch):
-    stalled = FixedCurve(CostCurve.guess(0.01, 0.02).logs + np.log([4, *[1] * 66]), doubt=0.08)
+    stalled = FixedCurve(
+        CostCurve.guess(0.01, 0.02).logs + np.log([4, *[1] * 66]), uncertainty=0.08
+    )
     answer = answer_under(stalled, 60, monkeypatch)
     assert answer.cost >= answer.figures.num_steps
 
 
 def test_a_curve_from_a_stalled_machine_is_monotonic_and_never_kept(monkeypatch, tmp_path):
-    stalled = CostCurve(CostCurve.guess(0.01, 0.02).logs + np.log([4, *[1] * 66]), doubt=0.08)
+    stalled = CostCurve(CostCurve.guess(0.01, 0.02).logs + np.log([4, *[1] * 66]), uncertainty=0.08)
     for load in ((1, 0), (4, 0), (2, 16)):
         assert np.all(np.diff(stalled.seconds(512, 100, *load)) >= 0)
     save_curve(tmp_path / "old.json", stalled)

@@ -38,7 +38,7 @@ def answer_lengths(path=Path("d.lkc")):
 @pytest.mark.parametrize(
     "stage",
     [
-        *("parsing", "tokenizing", "scheduling", "admitting", "drafting", "the step"),
+        *("parsing", "tokenizing", "scheduling", "admitting", "leasing", "drafting", "the step"),
         *("llama.cpp", "sampling", "learning", "finishing", "responding"),
     ],
 )

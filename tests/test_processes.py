@@ -21,8 +21,9 @@ answer = lambda: session.generate("abc", max_tokens=5, sampling=Sampling(tempera
 first = answer()
 if not os.fork():
     signal.alarm(60)
-    os._exit(7 if answer() == first else 1)
-print(os.waitstatus_to_exitcode(os.wait()[1]), answer() == first)
+    os._exit(7 if all(answer() == first for _ in range(30)) else 1)
+is_same = all(answer() == first for _ in range(30))
+print(os.waitstatus_to_exitcode(os.wait()[1]), is_same)
 """
 
 

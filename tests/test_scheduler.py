@@ -6,7 +6,7 @@ from kernel_rig import needs_kernels
 from stepping import greedy, letters, started, stepping
 from tiny_models import write_model
 
-from lookup_cli.drafting.settings import PLAIN
+from lookup_cli.drafting.settings import PLAIN, Speculation
 from lookup_cli.engine.draft_files import DraftFiles
 from lookup_cli.engine.events import Progress, Token
 from lookup_cli.engine.loaded_model import LoadedModel
@@ -17,7 +17,9 @@ pytestmark = needs_kernels
 
 
 def session_with(ctx_size):
-    model = LoadedModel(write_model("a.gguf", "llama"), Engine(ctx_size=ctx_size, threads=1))
+    model = LoadedModel(
+        write_model("a.gguf", "llama", context=8192), Engine(ctx_size=ctx_size, threads=1)
+    )
     return Session(model, PLAIN, DraftFiles())
 
 
@@ -69,6 +71,32 @@ def test_a_request_waits_only_for_the_prefix_that_it_reuses(session):
         assert sum(map(sum, stepper.batches)) < 1500
         long.abort()
     assert sharing.finish().n_evaluated <= 20
+
+
+def test_a_short_request_does_not_wait_for_a_prefix_that_another_prompt_holds_up(session):
+    with stepping(session.model) as stepper:
+        held_up = letters(4000, 1)
+        others = [started(session, greedy(prompt, 1)) for prompt in (letters(3000, 0), held_up)]
+        stepper.until_done(started(session, greedy(np.append(held_up[:40], letters(20, 2)), 1)))
+        assert sum(map(sum, stepper.batches)) < 1000
+        assert not any(other.is_done for other in others)
+
+
+def test_a_draft_model_prefills_a_long_prompt_over_several_steps(session):
+    speculation = Speculation(spec_type="draft-model", draft_model="a.gguf", draft_p_min=0)
+    drafting, request = (
+        Session(session.model, speculation, DraftFiles()),
+        greedy(letters(1800, 0), 30),
+    )
+    context, sizes = session.model.draft_model(speculation)._runner.context, [0]
+    with stepping(session.model) as stepper:
+        generation = started(drafting, request)
+        while not generation.is_done:
+            stepper.run()
+            sizes.append(context.num_decoded)
+    assert 0 < max(np.diff(sizes)) < 540
+    assert generation.finish().figures.num_accepted > 10
+    assert generation.answer.tokens == session.generate(request).finish().tokens
 
 
 def test_small_requests_pass_one_that_waits_for_cells_but_not_for_ever():

@@ -113,7 +113,7 @@ class SamplingOptions(TracksGiven):
     ignore_eos: Annotated[bool, _sampling("--ignore-eos", help="Never pick an end token.")] = False
 
     def sampling(self) -> Sampling:
-        return Sampling(**{name: getattr(self, name) for name in self.given})
+        return Sampling(**{name: getattr(self, name) for name in self._given})
 
 
 @dataclass(frozen=True)

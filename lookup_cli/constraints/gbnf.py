@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lookup_base.errors import InputError
+from lookup_base.time_limits import check_time
 from lookup_cli.constraints.structure import Grammar
 from lookup_cli.llama.tokenizer import Tokenizer
 
@@ -197,6 +198,7 @@ class _Parser:
         return len(self._rules) - 1
 
     def _advance(self) -> None:
+        check_time()
         space = _SPACE.match(self._text, self._end)
         self._start = space.end() if space else self._end
         if not (symbol := _SYMBOL.match(self._text, self._start)):

@@ -68,7 +68,7 @@ class Lark:
         return f"{name} {self.literal(mark[len(plain) :])}"
 
     def passages(self, marks: Collection[str]) -> str:
-        """Texts that each end in a control token which begins none of these marks."""
+        """Return a rule for free text with any control tokens but those that start a mark."""
         reserved = {word for mark in marks for word in self._pattern.findall(mark)[:1]}
         ids = ",".join(str(token) for word, token in self._controls.items() if word not in reserved)
         return self.rule(f"({ANY_TEXT} <[{ids}]>)*") if ids else ""

@@ -97,7 +97,7 @@ class SchemaConstraint:
         return bool(tokens) and self._tokenizer.piece(tokens[-1]).endswith(b"\n")
 
     def _closing_bracket(self) -> list[int]:
-        """Where only that or more white space can follow. No grammar forces it, but it comes."""
+        """Return `}` or `]` as a draft, if only that bracket or white space can come next."""
 
         def allows(mark: int) -> list[int]:
             tokens = self._spell(bytes([mark])).tolist()

@@ -13,7 +13,7 @@ from lookup_cli.llama.sampling import Constraint
 Argument = TypeVar("Argument")
 Result = TypeVar("Result")
 
-MAX_STEP_SECONDS = 2.0
+MAX_GRAMMAR_SECONDS = 2.0  # In one step.
 
 
 class MeteredConstraint:
@@ -22,7 +22,7 @@ class MeteredConstraint:
     def __init__(self, inner: Constraint) -> None:
         self._inner, self.where = inner, inner.where
         self._seconds = 0.0
-        limit = f"the limit of {MAX_STEP_SECONDS:g} seconds for one step"
+        limit = f"the limit of {MAX_GRAMMAR_SECONDS:g} seconds for one step"
         self._too_slow = f"{self.where}: is past {limit}; make it smaller or less ambiguous"
 
     def take_seconds(self) -> float:
@@ -44,7 +44,7 @@ class MeteredConstraint:
 
     def _timed(self, method: Callable[[Argument], Result], argument: Argument) -> Result:
         started = time.thread_time()
-        with deadline(MAX_STEP_SECONDS - self._seconds, self._too_slow):
+        with deadline(MAX_GRAMMAR_SECONDS - self._seconds, self._too_slow):
             result = method(argument)
             check_time()  # llguidance bounds its own work, and never calls this.
         self._seconds += time.thread_time() - started

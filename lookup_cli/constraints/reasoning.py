@@ -71,7 +71,8 @@ class AfterReasoning:
             mask = np.array([self._end not in (text + p)[:-1] for p in self._tokenizer.pieces])
             mask[self._tokenizer.end_tokens] = False
             return mask
-        if phase in (_Phase.OPENING, _Phase.GAP):  # The model has left its way, so choose one.
+        if phase in (_Phase.OPENING, _Phase.GAP):
+            # The sampled token fits neither the reasoning's tag nor the answer, so enforce one.
             begun = text.lstrip()
             after, passed = self._content_from(begun) or (None, [])
             if after is None or (self._inner and self._inner.num_allowed(passed) < len(passed)):

@@ -138,7 +138,7 @@ def close_objects(root: Node) -> None:
 
 
 def _describes_one_object(node: Node) -> bool:
-    """Not so a bare union or reference, whose members are closed one by one."""
+    """False for a bare union or `$ref`, whose members are closed separately."""
     own = _SHAPE_OBJECTS & node.keys()
     is_alias = own == {"$ref"} or (own == {"allOf"} and len(_listed(node["allOf"])) == 1)
     return bool(own) and not (is_alias and not {"anyOf", "oneOf"} & node.keys())

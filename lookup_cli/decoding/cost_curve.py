@@ -7,7 +7,7 @@ these. Neighbouring sizes are taken to be alike, so one step corrects many; `noi
 whatever else the machine is doing, which slows all sizes alike.
 
 Only a plain step among drafted ones shows what drafting saves, so the curve asks for one now and
-then. When steps keep surprising it, it doubts all that it knew, and asks again at once.
+then. When steps keep surprising it, it raises its uncertainty, and asks again at once.
 """
 
 import itertools
@@ -34,7 +34,7 @@ _DRIFT_VARIANCE = 1e-6  # Keeps the filter listening after many steps.
 _BATCH_TOKENS = 24
 _MAX_SURPRISE = 2.0  # In standard deviations. A stall must not bend the curve.
 _LEAST_PLAUSIBLE = 0.8  # Of a plain step.
-_RENEWED_DOUBT = 0.4
+_RENEWED_UNCERTAINTY = 0.4
 _STEPS_BETWEEN_PLAIN = 128
 
 
@@ -44,8 +44,8 @@ def linear_cost(per_token: float) -> Doubles:
 
 
 class CostCurve:
-    def __init__(self, logs: Sequence[float], *, doubt: float) -> None:
-        """`doubt` is how far off the logarithms may be."""
+    def __init__(self, logs: Sequence[float], *, uncertainty: float) -> None:
+        """`uncertainty` is the standard deviation of the logarithms."""
         self.logs = np.array(logs, np.float64)
         self.version = 0  # Goes up with each correction.
         self._waiting: list[tuple[int, int, float]] = []
@@ -55,7 +55,7 @@ class CostCurve:
         distance = np.subtract.outer(*[np.log(_SIZES[:NUM_SIZES])] * 2)
         self._alike = np.exp(-(distance**2)) + 0.2 * np.eye(NUM_SIZES)
         self._covariance = np.diag([*[0.0] * NUM_SIZES, 0.5, 0.5, _NOISE_VARIANCE])
-        self._covariance[:NUM_SIZES, :NUM_SIZES] = doubt**2 * self._alike
+        self._covariance[:NUM_SIZES, :NUM_SIZES] = uncertainty**2 * self._alike
 
     @classmethod
     def guess(cls, one_token: float, eight_tokens: float) -> "CostCurve":
@@ -64,7 +64,7 @@ class CostCurve:
         base = one_token + per_token * np.arange(NUM_SIZES)
         # On a CPU, attending to a few thousand tokens costs as much as the rest of a token.
         attention = [0.2 * per_token / 2000, per_token / 2000]
-        return cls([*np.log([*base, *attention]), 0.0], doubt=0.3)
+        return cls([*np.log([*base, *attention]), 0.0], uncertainty=0.3)
 
     def seconds(
         self, length: int, max_size: int = NUM_SIZES, num_decoding: int = 1, num_prefill: int = 0
@@ -156,7 +156,7 @@ class CostCurve:
         shock = int(math.copysign(1, surprise)) if abs(surprise) > bound else 0
         kind = size == 1
         if shock and shock == self._last_shocks[kind]:
-            self._covariance[:NUM_SIZES, :NUM_SIZES] += _RENEWED_DOUBT**2 * self._alike
+            self._covariance[:NUM_SIZES, :NUM_SIZES] += _RENEWED_UNCERTAINTY**2 * self._alike
             self._until_plain, self._last_shocks[kind] = min(self._until_plain, 2), 0
             return
         self._last_shocks[kind] = shock

@@ -40,6 +40,8 @@ class DraftModelDrafter:
         depth = min(self._max_depth, limits.max_depth)
         if limits.max_nodes and depth and self._view.can_explore(limits.states):
             with self._view.explore(len(self._grown.tokens), limits.states) as exploring:
+                if exploring is None:
+                    return self._draft
                 guesses = self._grow(exploring, depth, min(self._top_k, limits.max_branches))
             self._choose(guesses, min(self._max_nodes, limits.max_nodes), limits.max_branches)
         return self._draft

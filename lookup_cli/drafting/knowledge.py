@@ -32,7 +32,8 @@ class DraftModel(Protocol):
     def seconds(self, length: int) -> tuple[float, float]:
         """Return the seconds of a plain step after `length` tokens, and of each extra token."""
 
-    def after(self, tokens: Tokens, states: States) -> AbstractContextManager[Exploring]: ...
+    def after(self, tokens: Tokens, states: States) -> AbstractContextManager[Exploring | None]:
+        """Prefill `tokens`. A long text takes several calls, and all but the last give None."""
 
 
 @dataclass(frozen=True)

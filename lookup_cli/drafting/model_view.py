@@ -41,11 +41,11 @@ class ModelView:
     def can_explore(self, states: States) -> bool:
         return not self._model.reads_states or len(states) >= self._end - 1 > 0
 
-    def explore(self, num_nodes: int, states: States) -> AbstractContextManager[Exploring]:
+    def explore(self, num_nodes: int, states: States) -> AbstractContextManager[Exploring | None]:
         """Prefill the draft model, and return it ready to evaluate up to `num_nodes` nodes.
 
-        If the text and the nodes overflow its context, the window shrinks to the latest half of
-        that context.
+        While a long text is still being prefilled, there is nothing to evaluate with. If the text
+        and the nodes overflow the context, the window shrinks to the latest half of that context.
         """
         size = self._model.context_size
         if self.length + min(num_nodes, size // 4) >= size:

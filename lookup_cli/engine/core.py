@@ -28,7 +28,7 @@ MAX_STEP_SECONDS = 600  # A step that takes longer is taken to hang.
 
 
 class EngineCore:
-    """Only the step thread touches the scheduler, the KV cache and the drafters.
+    """Only the step thread schedules, drafts, and touches the KV cache.
 
     Other threads add requests, and pass work to `call`. A request is aborted or paused through
     its output queue. The thread ends when this object is dropped.

@@ -52,7 +52,7 @@ class StopChecker:
     def stop_string(self) -> str | None:
         return self._detokenizer.stop_string
 
-    def __call__(self, token: int) -> bool:
+    def is_last(self, token: int) -> bool:
         """Take the next token, and return whether it is the answer's last."""
         self.remaining -= 1
         is_end = self._tokenizer.ends_generation(token)

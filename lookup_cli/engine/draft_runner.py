@@ -12,11 +12,12 @@ from cache_formats.tables import Tokens
 from lookup_cli.decoding.cost_curve import CostCurve
 from lookup_cli.drafting.interfaces import ROOT, Draft, States
 from lookup_cli.engine.runner import Pricing, Runner
-from lookup_cli.engine.sequence_kv import SequenceKV
+from lookup_cli.engine.sequence_kv import BatchPart, SequenceKV
 from lookup_cli.llama.head_context import HeadContext
 from lookup_cli.llama.logits import NodeLogits
 
 _NUM_TIMED = 15
+_MAX_PREFILL = 512  # Tokens in one step.
 
 
 class DraftModelRunner:
@@ -63,16 +64,28 @@ class DraftModelRunner:
         self._runner.slots.clear()
 
     @contextlib.contextmanager
-    def after(self, tokens: Tokens, states: States) -> Iterator["Exploring"]:
+    def after(self, tokens: Tokens, states: States) -> Iterator["Exploring | None"]:
         runner = self._runner
         if runner.context.exactness.keeps_branches:
             runner.slots.capacity = self._num_users()
         kv = SequenceKV(runner.slots, tokens, salt=self._salt)
         try:
-            runner.prefill(kv)
-            yield from self._explore(Exploring(runner, kv, self._pricing))
+            for chunk in self._prefill_chunks(kv):
+                runner.run([chunk])
+            if kv.is_prefilling:
+                yield None
+            else:
+                yield from self._explore(Exploring(runner, kv, self._pricing))
         finally:
             kv.close()
+
+    def _prefill_chunks(self, kv: SequenceKV) -> Iterator[BatchPart]:
+        """Yield this step's chunks for the caller to run. Every other request waits for them."""
+        left = _MAX_PREFILL
+        while kv.is_prefilling and left > 0:
+            yield (chunk := kv.next_chunk(min(left, self._runner.context.prompt_batch)))
+            kv.note_prefilled(chunk)
+            left -= len(chunk.tokens)
 
     def _explore(self, exploring: "Exploring") -> Iterator["Exploring"]:
         yield exploring

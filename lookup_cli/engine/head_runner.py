@@ -23,7 +23,7 @@ class HeadRunner(DraftModelRunner):
     reads_states = True
 
     @contextlib.contextmanager
-    def after(self, tokens: Tokens, states: States) -> Iterator[Exploring]:
+    def after(self, tokens: Tokens, states: States) -> Iterator[Exploring | None]:
         runner, context, first_token = self._runner, self.tap, int(tokens[0])
         assert context, "a head runs in a HeadContext"
         if context.facts.kind == MTP:
@@ -33,13 +33,14 @@ class HeadRunner(DraftModelRunner):
         runner.slots.capacity = self._num_users()
         kv = SequenceKV(runner.slots, tokens, kind=first_token, salt=self._salt)
         try:
-            while kv.is_prefilling:
-                chunk = kv.next_chunk(context.prompt_batch)
+            for chunk in self._prefill_chunks(kv):
                 inputs = context.inputs_from(states[chunk.length : chunk.num_held])
                 context.inputs[: len(inputs)] = inputs
                 runner.run([chunk])
-                kv.note_prefilled(chunk)
-            yield from self._explore(_HeadExploring(runner, kv, self._pricing, context, states))
+            if kv.is_prefilling:
+                yield None
+            else:
+                yield from self._explore(_HeadExploring(runner, kv, self._pricing, context, states))
         finally:
             kv.close()
 

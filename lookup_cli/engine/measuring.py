@@ -76,7 +76,7 @@ def load_curve(path: Path) -> CostCurve | None:
         return None
     if logs.shape != (NUM_PARAMETERS,) or not np.all(np.abs(logs) < 50):
         return None
-    curve = CostCurve(logs.tolist(), doubt=0.08)
+    curve = CostCurve(logs.tolist(), uncertainty=0.08)
     return curve if curve.is_plausible else None
 
 

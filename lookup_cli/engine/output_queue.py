@@ -46,6 +46,8 @@ class OutputQueue:
 
     def set_streaming(self, streams: bool) -> None:
         self._streams = streams
+        if streams and self._outputs:
+            self._notify()
         if self._is_behind:
             self._wake_engine()
 

@@ -1,12 +1,11 @@
 """Making and checking a `Request`. Every front end maps its own fields to the ones read here."""
 
-import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, replace
 from typing import Any, TypeVar
 
 from lookup_base.errors import FieldError
-from lookup_cli.constraints.structure import MAX_STRUCTURE_BYTES, Grammar, Schema, Structure, Tools
+from lookup_cli.constraints.structure import Grammar, Schema, Structure, Tools
 from lookup_cli.engine.request import Request
 from lookup_cli.llama.settings import Sampling, whole_number
 
@@ -33,8 +32,7 @@ def parse_request(
         own = given.keys() - {*SAMPLING_FIELDS, *_STRUCTURE_FIELDS}
         values = {name: _READERS[name](name, given[name]) for name in sorted(own)}
         sampling = {name: given[name] for name in given.keys() & SAMPLING_FIELDS}
-        if sampling.get("ignore_eos", False) not in (True, False):
-            raise FieldError("ignore_eos", "is not true or false")
+        _switch("ignore_eos", sampling.get("ignore_eos", False))
         values["sampling"] = values.get("sampling", defaults.sampling).overridden(**sampling)
         values["structure"] = _structure(given, names) or defaults.structure
         return replace(defaults, **values)
@@ -55,6 +53,12 @@ def listed(given: object) -> Iterable[object]:
     return [] if given is None else [given]
 
 
+def _switch(name: str, value: object) -> bool:
+    if value not in (True, False):
+        raise FieldError(name, f"{value!r:.60} is not true or false")
+    return bool(value)
+
+
 def _text_as_bytes(_name: str, value: Any) -> Any:
     """Token ids and messages are checked when the request is tokenized."""
     return value.encode(errors="replace") if isinstance(value, str) else value
@@ -73,7 +77,7 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(("prompt", "suffix", "prediction"), _text_as_bytes),
     **dict.fromkeys(("max_tokens", "reasoning_budget", "num_logprobs", "priority"), whole_number),
     **dict.fromkeys(("reasoning", "cache_salt"), lambda name, value: of_kind(name, value, str)),
-    "cache_prompt": lambda name, value: of_kind(name, value, bool),
+    "cache_prompt": _switch,
     "template_kwargs": lambda name, value: of_kind(name, value, dict),
     "sampling": lambda name, value: of_kind(name, value, Sampling),
     "stop": lambda name, value: [of_kind(name, text, str) for text in listed(value)],
@@ -83,9 +87,6 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
 
 def _structure(given: Mapping[str, Any], names: Mapping[str, str]) -> Structure | None:
     """Tools can go with a schema, which then holds for an answer without calls."""
-    for field in given.keys() & {*_FORMATS, "tools"}:
-        if len(json.dumps(given[field], default=str, skipkeys=True)) > MAX_STRUCTURE_BYTES:
-            raise FieldError(field, f"is past the limit of {MAX_STRUCTURE_BYTES:,} bytes")
     found = (_format(f, given[f], names.get(f, f)) for f in _FORMATS if f in given)
     forms = [form for form in found if form]
     if len(forms) > 1:
@@ -126,7 +127,7 @@ def _tools(given: Mapping[str, Any], where: str) -> Tools | None:
         if len(functions) < len(allowed) or (tools.must_call and not functions):
             raise FieldError("tool_choice", "allows a function that is not among the tools")
         tools = replace(tools, functions=functions, may_call=bool(functions))
-    is_parallel = of_kind("parallel_tool_calls", given.get("parallel_tool_calls", True), bool)
+    is_parallel = _switch("parallel_tool_calls", given.get("parallel_tool_calls", True))
     return replace(tools, is_single=not is_parallel)
 
 

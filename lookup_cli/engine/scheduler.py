@@ -29,7 +29,7 @@ class Plan(NamedTuple):
 
 
 class Scheduler:
-    """Requests rank by their priority, and then by arrival. Only the step thread calls this."""
+    """Requests rank by their priority, and then by arrival. Only the step thread schedules."""
 
     def __init__(self) -> None:
         self._runner: Runner | None = None
@@ -39,6 +39,8 @@ class Scheduler:
         self.running: list[Sequence] = []
         self._sequences: list[Sequence] = []  # The running and the waiting, by rank.
         self._blocked: object = None  # Who ran and who waited when admission last found no room.
+        # For each prompt whose prefix a request waits for: the tokens which that request lacks.
+        self._awaited: dict[Sequence, int] = {}
         self._prefill_rate = 0.0  # In tokens a second.
 
     @property
@@ -55,7 +57,7 @@ class Scheduler:
         self._sequences.sort(key=lambda other: other.priority)
 
     def schedule(self) -> Plan:
-        ready = self._ready_sequences()
+        ready, self._awaited = self._ready_sequences(), {}
         if not ready:
             self.running, self._blocked = [], None
             return Plan({}, [], Share(0, 0, 0))
@@ -115,7 +117,7 @@ class Scheduler:
         return bool(why_one_at_a_time(self.runner.context))
 
     def _preempt_until_all_fit(self, ready: list[Sequence]) -> None:
-        """When the KV cache is full, the lowest rank is preempted, and prefilled again later."""
+        """When the KV cache is full, the last in rank is preempted, and prefilled again later."""
         self.running = running = [sequence for sequence in ready if sequence.kv]
         while len(running) > 1 and _cells_needed(running) > self.runner.slots.num_spare_cells:
             running.pop().preempt()
@@ -153,9 +155,16 @@ class Scheduler:
         if not others:
             return False
         tokens = sequence.tokens[:-1]
-        coming = max(common_prefix(other.prompt, tokens) for other in others)
+        donor = max(others, key=lambda other: common_prefix(other.prompt, tokens))
         cached = self.runner.slots.num_cached(tokens, sequence.tap, sequence.salt)
-        return coming - cached >= _MIN_AWAITED_PREFIX
+        if common_prefix(donor.prompt, tokens) - cached < _MIN_AWAITED_PREFIX:
+            return False
+        self._awaited[donor] = min(len(tokens) - cached, self._tokens_left(donor))
+        return True
+
+    def _tokens_left(self, sequence: Sequence) -> int:
+        """A prompt counts as short for as long as a short request waits for its prefix."""
+        return self._awaited.get(sequence, len(_kv(sequence).pending))
 
     def _fits(self, sequence: Sequence) -> bool:
         slots, headroom = self.runner.slots, _HEADROOM * (len(self.running) + 1)
@@ -197,9 +206,9 @@ class Scheduler:
             budget = min(budget, _CHUNK_BESIDE_DECODES, context.max_batch // 2)
         reserved = min(_LONG_PROMPTS_CHUNK, budget // 4)
         chunks: dict[Sequence, BatchPart] = {}
-        for sequence in sorted(prefilling, key=lambda s: (s.priority, len(_kv(s).pending))):
+        for sequence in sorted(prefilling, key=lambda s: (s.priority, self._tokens_left(s))):
             size = budget if sequence is first or first in chunks else budget - reserved
-            if len(_kv(sequence).pending) > _LONG_PROMPT and (beside_decodes or chunks):
+            if self._tokens_left(sequence) > _LONG_PROMPT and (beside_decodes or chunks):
                 size = min(size, _LONG_PROMPTS_CHUNK)
             if size > 0:
                 chunks[sequence] = _kv(sequence).next_chunk(size)
@@ -227,13 +236,23 @@ def why_one_at_a_time(context: Context) -> str | None:
 
 
 def _without_slow_grammars(decodes: list[Sequence], *, has_prefills: bool) -> list[Sequence]:
-    """A request whose grammar held up a step is deferred, until the others have had their share."""
+    """A request whose grammar held up a step is deferred, until the others have had their share.
+
+    A step takes one such request at most.
+    """
     now = time.monotonic()
     for sequence in decodes:
         if (seconds := sequence.take_grammar_seconds()) > _SLOW_GRAMMAR_SECONDS:
             sequence.deferred_until = now + seconds * (len(decodes) + 1)
-    due = [sequence for sequence in decodes if sequence.deferred_until <= now]
-    return due if due or has_prefills else decodes
+        elif seconds:
+            sequence.deferred_until = 0.0
+    quick = [sequence for sequence in decodes if not sequence.deferred_until]
+    slow = min(
+        (s for s in decodes if s.deferred_until), key=lambda s: s.deferred_until, default=None
+    )
+    if slow and (slow.deferred_until <= now or not (quick or has_prefills)):
+        return [*quick, slow]
+    return quick
 
 
 def _cells_needed(running: list[Sequence]) -> int:

@@ -129,7 +129,7 @@ class Sequence:
         """Accept the drafted tokens that the model picks too, and send them with its next one."""
         assert self.kv and self._drafter
         self._logits, self._logprobs, stop_checker = logits, [], self._stop_checker
-        step = loop.verify(self._drafter, self, self._proposal, logits, stop_checker)
+        step = loop.verify(self._drafter, self, self._proposal, logits, stop_checker.is_last)
         self.generated += step.tokens
         texts, seconds = stop_checker.take_texts(), clock() - self._decoding_since
         self.outputs.put(Decoded(step, texts, self._logprobs, seconds, self.kv.exactness))

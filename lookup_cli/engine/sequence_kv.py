@@ -67,7 +67,8 @@ class SequenceKV:
         self._num_known = slot.length + common_prefix(
             np.array(slot.unfed), tokens[slot.length : -1]
         )
-        self._first_step = len(tokens) - num_answered - 1  # From here it first ran in steps.
+        # The prompt's last token. The tokens from here on were first decoded, not prefilled.
+        self._first_step = len(tokens) - num_answered - 1
         # The next turn's prompt may differ in this one's last tokens, and a state cannot go back.
         self._checkpoint = self._first_step - _TURN_OPENING if self.rewinds else 0
         self.is_prefilling = len(self.pending) > min(
@@ -96,8 +97,8 @@ class SequenceKV:
         start, size = self._slot.length, min(len(self.pending) - 1, most)
         size = min(size, self._checkpoint - start) if start < self._checkpoint else size
         if self._context.exactness.limits:
-            # Large batches round by where they are cut. So the prompt's new tokens have their
-            # own, and answers are fed again in small ones.
+            # llama.cpp's logits depend on where large batches are cut. So the prompt's new tokens
+            # get chunks of their own, and generated tokens are evaluated again in small batches.
             end = min((p for p in (self._num_known, self._first_step) if p > start), default=None)
             size = min(size, end - start) if end else size
             if not self._num_known <= start < self._first_step:

@@ -26,8 +26,9 @@ class Slot:
     # that lease wrote the cells.
     segments: list[tuple[int, int]] = field(default_factory=list)
     checkpoints: dict[int, State] = field(default_factory=dict)  # Recurrent states, by position.
-    kind: object = None  # Only a lease of this kind, or of none, may reuse the slot.
-    salt: object = None  # Only a lease with this salt may.
+    # The head whose hidden states the slot keeps. In a head's own cache, the text's first token.
+    kind: object = None  # A request of no kind may reuse any slot.
+    salt: object = None  # Only a request with this salt may reuse the slot.
     states: list[Floats] = field(default_factory=list)  # For a head, after each token.
     _tokens: Tokens = field(default_factory=NO_TOKENS.copy)
 
@@ -64,13 +65,27 @@ class Slots:
         donor, length = self._longest_prefix(tokens, kind, salt)
         states = donor.states if donor and kind is not None else []
         slot = self._choose(donor, length)
+        try:
+            self._take_prefix(slot, donor, tokens[:length])
+        except BaseException:
+            self.return_id(slot.id)
+            raise
         self._leased.append(slot)
+        slot.kind, slot.salt, slot.states = kind, salt, states[: slot.length]
+        if len(self._leased) + len(self._idle) == 1:
+            slot.segments = []
+        slot.segments.append((next(self._leases), slot.length if slot.segments else 0))
+        return slot
+
+    def _take_prefix(self, slot: Slot, donor: Slot | None, prefix: Tokens) -> None:
+        """Leave `slot` with as much of the donor's prefix as can be kept."""
+        length = len(prefix)
         if slot is not donor:
             self._empty(slot)
         if donor is not None and length:
             if slot is not donor:
                 self.context.fork(donor.id, slot.id, length)
-                slot.extend(tokens[:length])
+                slot.extend(prefix)
             slot.unfed = slot.unfed if length == slot.length else []
             slot.length = length
             slot.segments = donor.segments_before(length)
@@ -79,11 +94,6 @@ class Slots:
         }
         if not (length and (self.context.rewind(slot.id, length) or self._go_to_checkpoint(slot))):
             self._empty(slot)
-        slot.kind, slot.salt, slot.states = kind, salt, states[: slot.length]
-        if len(self._leased) + len(self._idle) == 1:
-            slot.segments = []
-        slot.segments.append((next(self._leases), slot.length if slot.segments else 0))
-        return slot
 
     def checkpoint(self, slot: Slot) -> None:
         latest = sorted(slot.checkpoints.items())[1 - _MAX_CHECKPOINTS :]

@@ -94,7 +94,7 @@ class Backend:
             self._prepare_llamas_kernels()
 
     def take_weights(self, model: int, path: Path, role: Role | None = None) -> None:
-        """Pack what the loaded model multiplies by. A small context shows what that is."""
+        """Repack the weights of matrix products. A trial context's graph shows which they are."""
         if not self.isa:
             return
         small = replace(self._engine, batch_size=2, ubatch_size=2)
@@ -128,7 +128,7 @@ class Backend:
         Backend._has_loaded_weights = True
 
     def take_cache(self, context: int) -> Claims | None:
-        """Claim a new context's attention. What is returned must last as long as the context."""
+        """Route a new context's attention to our kernels. Keep the result for as long as it."""
         if not self.isa:
             return None
         claims = Claims(ggml, self.isa)

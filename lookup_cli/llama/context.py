@@ -133,7 +133,7 @@ class Context:
         llama.llama_memory_clear(self._memory, False)
 
     def adopt(self, source: int, target: int, length: int) -> None:
-        """Make one sequence go on as another does, after the `length` tokens that they share."""
+        """Replace `target`'s cells from position `length` on with those of `source`."""
         if source != target:
             self.truncate(length, target)
             llama.llama_memory_seq_cp(self._memory, source, target, length, -1)

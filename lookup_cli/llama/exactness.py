@@ -16,7 +16,7 @@ from lookup_cli.llama.native_context import ggml
 TILING = "GGML_CPU_TILED_MM"
 # From a batch of 8, llama.cpp multiplies these in tiles, unless TILING is 0.
 TILED_TYPES = re.compile(r"Q\d_K|IQ[123]_\w+|IQ4_XS")
-# From a batch of 2, it multiplies these in dense layers with other sums, whatever is set.
+# From a batch of 2, llama.cpp sums these in another order in dense layers, whatever is set.
 _BATCHED_TYPES = ("F32", "F16", "BF16", "IQ4_NL")
 # Repacked, these keep their sums. Others change them from a batch of 4.
 _SAME_WHEN_REPACKED = ("Q4_0", "IQ4_NL", "MXFP4")

@@ -66,7 +66,7 @@ class HeadContext(Context):
         if self.facts.kind == MTP:
             return main.exposed(None, rows.stop)[rows].copy()
         layers = np.stack([main.exposed(layer, rows.stop)[rows] for layer in self.facts.layers], 1)
-        # Fusing takes a pass. A step's few rows wait for that until the head is asked.
+        # EAGLE-3's feature fusion costs a pass, so a step's few rows wait until the head drafts.
         return layers if len(layers) <= _MAX_UNFUSED else self._fused(layers)
 
     def inputs_from(self, states: Sequence[Floats]) -> list[Floats]:

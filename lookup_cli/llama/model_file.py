@@ -17,6 +17,7 @@ from typing import NoReturn
 from lookup_base.errors import EngineError, blaming
 from lookup_cli.llama.shards import shards
 
+_all_files: "weakref.WeakSet[ModelFiles]" = weakref.WeakSet()
 _kept: "ContextVar[set[ModelFiles] | None]" = ContextVar("kept leases", default=None)
 
 
@@ -32,6 +33,7 @@ class ModelFiles:
             weakref.finalize(self, os.close, descriptor)
             self._versions[descriptor] = _version(descriptor)
         self._is_leased = False
+        _all_files.add(self)
 
     def __enter__(self) -> None:
         if not self._is_leased:
@@ -76,6 +78,18 @@ def keeping_leases() -> Iterator[None]:
         _kept.reset(token)
         for files in kept:
             files.release()
+
+
+def _reopen_in_child() -> None:
+    """A fork shares its parent's leases, and either process could end the other's."""
+    for files in _all_files:
+        files._is_leased = False
+        for descriptor in files._versions:
+            with contextlib.suppress(OSError), open(f"/proc/self/fd/{descriptor}", "rb") as own:
+                os.dup2(own.fileno(), descriptor, inheritable=False)
+
+
+os.register_at_fork(after_in_child=_reopen_in_child)
 
 
 def _is_unwanted(descriptor: int) -> bool:

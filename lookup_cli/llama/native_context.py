@@ -37,7 +37,7 @@ def dismiss_workers() -> None:
 
 
 class Role(NamedTuple):
-    """That of a draft head."""
+    """The role of a context that runs a draft head."""
 
     kind: str
     lender: int | None  # A context of the main model, if the head borrows its weights.
@@ -46,7 +46,7 @@ class Role(NamedTuple):
 def new_context(
     model: int, path: Path, engine: Engine, size: int, num_sequences: int, role: Role | None = None
 ) -> int:
-    """The caller frees it."""
+    """Return a llama.cpp context, which the caller frees."""
     params = llama.llama_context_default_params()
     params.n_ctx = size
     params.n_batch = min(engine.batch_size, size)
@@ -81,7 +81,10 @@ def can_read_graphs() -> bool:
 
 
 def operations(context: int) -> Iterator[Tensor]:
-    """Those of a plain step, then of a full batch. Only weights and caches outlast their turn."""
+    """Yield the graph nodes of a one-token decode, and then of a full ubatch.
+
+    Only the tensors of weights and of the KV cache stay valid after their graph.
+    """
     reserve = ggml.function(_RESERVE_GRAPH, *[ctypes.c_void_p] * 2, *[ctypes.c_uint32] * 3)
     # The largest goes last, since the context keeps its plan of the buffers.
     for size in (1, llama.llama_n_ubatch(context)):

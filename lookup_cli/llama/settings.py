@@ -82,11 +82,11 @@ class Engine:
 class TracksGiven:
     """A base for dataclasses that must tell a field that was given from one left at its default."""
 
-    given: frozenset[str]
+    _given: frozenset[str]
 
     def __new__(cls, **arguments: Any) -> Self:
         settings = super().__new__(cls)
-        object.__setattr__(settings, "given", frozenset(arguments))
+        object.__setattr__(settings, "_given", frozenset(arguments))
         return settings
 
 
@@ -126,13 +126,17 @@ class Sampling(TracksGiven):
     _left_out: InitVar[frozenset[str]] = frozenset()
 
     def __post_init__(self, _left_out: frozenset[str]) -> None:
+        # `replace` hands on the very object of a default, where a caller's own 0.8 is another.
+        unchanged = {name for name in _left_out if getattr(self, name) is getattr(Sampling, name)}
+        left_out = {field.name for field in fields(self)} - vars(self).pop("_given") | unchanged
+        object.__setattr__(self, "_left_out", frozenset(left_out))
         _check_numbers(self)
         for name, (flag, low, high) in _SAMPLING_RANGES.items():
             check_range(flag, getattr(self, name), low, high, field=name)
-        names = {field.name for field in fields(self)}
-        unchanged = {name for name in _left_out if getattr(self, name) == getattr(Sampling, name)}
-        object.__setattr__(self, "given", self.given & names - unchanged)
-        object.__setattr__(self, "_left_out", frozenset(names - self.given))
+
+    @property
+    def given(self) -> set[str]:
+        return {field.name for field in fields(self)} - vars(self)["_left_out"]
 
     def overridden(self, **settings: Any) -> "Sampling":
         """Return a copy with these settings, which count as given even where they are defaults."""

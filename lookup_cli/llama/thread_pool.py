@@ -33,6 +33,6 @@ class ThreadPool:
         return os.getpid() != self._owner
 
     def free(self) -> None:
-        """After its context."""
+        """Call this only after the pool's context has been freed."""
         if not self.is_inherited:
             ggml.function("ggml_threadpool_free", None, c_void_p)(self._pool)

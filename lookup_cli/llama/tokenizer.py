@@ -100,7 +100,7 @@ class Tokenizer:
         return tokens
 
     def encode_around_gap(self, before: bytes, after: bytes) -> Tokens | None:
-        """Ask for the text between these, if the model has the marks for that."""
+        """Return a fill-in-the-middle prompt, or None if the model has no FIM tokens."""
         marks = [getattr(llama, f"llama_vocab_fim_{n}")(self.handle) for n in ("pre", "suf", "mid")]
         if min(marks) < 0:
             return None

@@ -49,7 +49,7 @@ class Body(_Strict):
     model: str = ""  # The server has one model, whatever a request calls it.
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    return_progress: bool = False
+    return_progress: Annotated[bool, Field(strict=False)] = False
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     max_tokens: Annotated[int | None, Field(ge=-1), _FOR_THE_ENGINE] = _named(
         "max_completion_tokens", "max_tokens", "n_predict"

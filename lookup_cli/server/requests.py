@@ -1,9 +1,11 @@
 """Mapping a body of OpenAI's API to the engine's requests."""
 
+import json
 from typing import Any
 
 from lookup_base.errors import FieldError
 from lookup_cli.chat.messages import Message, MessageReader
+from lookup_cli.constraints.structure import MAX_STRUCTURE_BYTES
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import NUM_SEEDS, Prompt, Request
 from lookup_cli.engine.request_fields import parse_request
@@ -30,6 +32,9 @@ def requests_of(body: Body, model: LoadedModel, defaults: Request) -> list[Reque
         assert isinstance(body, TextBody)
         size = model.tokenizer.size
         prompts = [p if isinstance(p, str) else token_ids("prompt", p, size) for p in body.prompt]
+    for name in ("response_format", "json_schema", "grammar", "tools"):
+        if len(json.dumps(fields.get(name))) > MAX_STRUCTURE_BYTES:
+            raise FieldError(name, f"is past the limit of {MAX_STRUCTURE_BYTES:,} bytes")
     shared = parse_request(fields, defaults, {"template_kwargs": "chat_template_kwargs"}).seeded()
     requests = [model.tokenized(parse_request({"prompt": prompt}, shared)) for prompt in prompts]
     return [request.seeded(offset=number) for request in requests for number in range(body.n)]

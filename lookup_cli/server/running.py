@@ -106,9 +106,13 @@ class _Server(uvicorn.Server):
         deadline.daemon = True
         deadline.start()
         self._saver.is_due.set()  # This save has all the time left, and the last one little to add.
-        ending = ApiError("the server is shutting down", 503)
-        asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._core.fail_all, ending)
+        asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._fail_requests)
         await super().shutdown(sockets)
+
+    def _fail_requests(self) -> None:
+        """This repeats, since a request that was being prepared reaches the engine later."""
+        self._core.fail_all(ApiError("the server is shutting down", 503))
+        asyncio.get_running_loop().call_later(0.1, self._fail_requests)
 
 
 def _give_up() -> None:

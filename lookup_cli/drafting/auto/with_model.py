@@ -67,7 +67,7 @@ class AutoWithModel(AutoDrafter):
         self._alone, self._alone_rate = draft.edges(), self.rate
         spent = 0.0
         with self._view.explore(_MAX_ASKED, limits.states) as exploring:
-            while guesses and (num_asked := self._ask(exploring, guesses)):
+            while exploring and guesses and (num_asked := self._ask(exploring, guesses)):
                 spent += pass_cost + token_cost * (num_asked - 1)
                 self._plan(limits, spent)
                 guesses, _ = self._worth_asking(pass_cost, token_cost)
