@@ -1,21 +1,19 @@
-"""Our kernels beside llama.cpp's: start-up, memory, quality, and a busy machine."""
+"""Our kernels beside llama.cpp's: start-up, memory, and a busy machine."""
 
 import statistics
 import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import psutil
 from harness import arguments, ours, print_machine, print_markdown
 
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.gguf_model import GgufModel
 from lookup_cli.llama.settings import Engine
-from lookup_cli.llama.tokenizer import Tokenizer
 
 KERNELS = ("own", "llama")
-WINDOW, NUM_WINDOWS, NUM_LOADS, ROUNDS = 500, 20, 50, 3
+NUM_LOADS, ROUNDS = 50, 3
 
 
 def first_token(model: Path) -> list[list[str]]:
@@ -27,19 +25,6 @@ def first_token(model: Path) -> list[list[str]]:
         ["first token, s", *(f"{statistics.median(r.seconds for r in s):.2f}" for s in sides)],
         ["peak memory, MB", *(f"{max(run.peak_mb for run in side):,.0f}" for side in sides)],
     ]
-
-
-def perplexity(model: Path, text: Path, kernels: str) -> str:
-    engine = Engine(kernels=kernels)
-    context = Context(GgufModel(model, engine), engine, 512, 1)
-    tokens = Tokenizer(context.model).encode(text.read_bytes()[: 8 * WINDOW * NUM_WINDOWS])
-    losses = []
-    for start in range(0, WINDOW * NUM_WINDOWS, WINDOW):
-        context.clear()
-        logits = context.decode(tokens[start : start + WINDOW].tolist(), range(WINDOW), WINDOW)
-        right = logits[np.arange(WINDOW), tokens[start + 1 : start + WINDOW + 1]]
-        losses.append(np.log(np.exp(logits - right[:, None]).sum(axis=1)))
-    return f"{np.exp(np.mean(losses)):.3f}"
 
 
 def beside_a_busy_process(model: Path) -> str:
@@ -65,13 +50,10 @@ def after_many_loads(model: Path) -> str:
 
 
 def main() -> None:
-    parser = arguments(__doc__)
-    parser.add_argument("text", type=Path, help="for the perplexity")
-    args = parser.parse_args()
+    args = arguments(__doc__).parse_args()
     print_machine()
     rows = first_token(args.model)
     print(beside_a_busy_process(args.model), after_many_loads(args.model), "", sep="\n", flush=True)
-    rows.append(["perplexity", *(perplexity(args.model, args.text, name) for name in KERNELS)])
     print_markdown(["", "ours", "llama.cpp's"], rows)
 
 

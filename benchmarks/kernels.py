@@ -1,130 +1,170 @@
-"""Our kernels and llama.cpp's, in turns, beside this machine's memory speed and multiply peak."""
+"""Prefill and steps at several depths, with each side in turn, beside the machine's limits.
 
-import ctypes
+The sides are our kernels with each cache type, and llama.cpp's or another checkout's.
+"""
+
+import json
+import os
 import statistics
-import time
+import subprocess
+import sys
 from collections import defaultdict
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-from harness import arguments, print_machine, print_markdown
+from harness import ROOT, arguments, print_machine, print_markdown, spread
+from kernel_probe import Mode
+from machine_limits import Machine
 
-from lookup_cli.jobs.step_costs import StepTimer
-from lookup_cli.kernels.code import Code, Module
-from lookup_cli.kernels.compiling import compiled
-from lookup_cli.kernels.isa import InstructionSet
-from lookup_cli.kernels.values import I16, I32, I64, POINTER, vector
-from lookup_cli.llama.context import Context
-from lookup_cli.llama.gguf_model import GgufModel
-from lookup_cli.llama.native import llama
+from lookup_cli.kernels.isa import available
 from lookup_cli.llama.settings import Engine, round_context
 
-SIZES = (1, 2, 4, 8, 16, 32)
-SUMS, TURNS, AHEAD = 12, 10_000_000, 4096
+CHUNK = 512
+Timing = dict[str, float]
 
 
-def write_limits(module: Module, isa: InstructionSet, _source: str) -> None:
-    """A loop that only reads memory, and one that only multiplies."""
-    words = vector(I32, isa.lanes)
-    code = Code(module, "read", [POINTER, I64])
-    for offset in code.range(0, code.args[1], 64):
-        (code.args[0] + offset + AHEAD).prefetch(2)
-        (code.args[0] + offset).load(words).pinned()
-    code.finish()
-    code = Code(module, "multiply", [POINTER, I64])
-    sums = [code.variable(code.constant(words, 0)) for _ in range(SUMS)]
-    left = code.args[0].load(words)
-    for _ in code.range(0, TURNS):
-        for total in sums:
-            if isa.has_vnni:
-                total.value = isa.dot_bytes(total.value, left, left).pinned()
-            else:
-                left = left.pinned()
-                pairs = isa.pair_products(left, left)
-                total.value = (total.value.view(I16) + pairs).pinned().view(I32)
-    code.finish()
+class Side:
+    def __init__(self, name: str, checkout: Path, options: Any, **settings: object) -> None:
+        size = round_context(max(options.depths) + CHUNK)
+        given = [str(options.model.resolve()), str(options.text.resolve()), size]
+        settings["threads"] = options.threads
+        command = [sys.executable, Path(__file__).with_name("kernel_side.py")]
+        self.name, self._process = (
+            name,
+            subprocess.Popen(
+                [*command, json.dumps([*given, settings])],
+                env=os.environ | {"PYTHONPATH": str(checkout.resolve())},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+            ),
+        )
+        self.facts = self.ask("facts")
+
+    def ask(self, *words: object) -> Any:
+        print(json.dumps(words), file=self._process.stdin, flush=True)
+        return json.loads(self._process.stdout.readline())
 
 
-class Machine:
-    def __init__(self, isa: InstructionSet, num_threads: int, num_bytes: int) -> None:
-        self._library = compiled(write_limits, isa, Path(__file__).read_text())
-        self._memory = np.ones((num_threads, num_bytes // num_threads // 4096 * 4096), np.uint8)
-        self._pool = ThreadPoolExecutor(num_threads)
-        self._multiplies = num_threads * TURNS * SUMS * 4 * isa.lanes
+def in_turns(sides: list[Side], number: int) -> list[Side]:
+    return sides[:: -1 if number % 2 else 1]
 
-    def bytes_a_second(self) -> float:
-        return self._memory.nbytes / self._time("read")
 
-    def multiplies_a_second(self) -> float:
-        return self._multiplies / self._time("multiply")
+def prefill(sides: list[Side], num_tokens: int, peak: float) -> None:
+    """The sides take turns on each chunk. The last side is the baseline."""
+    chunks: dict[Side, list[Timing]] = defaultdict(list)
+    for number, start in enumerate(range(0, num_tokens, CHUNK)):
+        for side in in_turns(sides, number):
+            chunks[side].append(side.ask("time", start, min(CHUNK, num_tokens - start), 0))
+    rows = []
+    for side in sides:
+        seconds, attention = (sum(c[key] for c in chunks[side]) for key in ("all", "attention"))
+        ratio = sum(chunk["all"] for chunk in chunks[sides[-1]]) / seconds
+        first = min(CHUNK, num_tokens) / chunks[side][0]["all"]
+        shares = f"{first * side.facts['parameters'] / peak:.0%}", f"{attention / seconds:.0%}"
+        rows.append([side.name, f"{num_tokens / seconds:.1f}", f"{ratio:.2f}", *shares])
+    header = [f"a prompt of {num_tokens:,}", "tokens/s", "times as fast"]
+    print_markdown([*header, "its first chunk, of the multiply peak", "attention's share"], rows)
 
-    def _time(self, name: str) -> float:
-        loop = self._library.function(name, ctypes.c_void_p, ctypes.c_int64)
-        started = time.perf_counter()
-        list(self._pool.map(lambda part: loop(part.ctypes.data, part.nbytes), self._memory))
-        return time.perf_counter() - started
+
+def steps(sides: list[Side], depth: int, options: Any, machine: Machine) -> None:
+    """The machine drifts, so ratios are taken within each round."""
+    found: dict[tuple[Side, int], list[Timing]] = defaultdict(list)
+    speeds = []
+    for number in range(options.rounds):
+        speeds.append(machine.bytes_a_second())
+        for size in options.sizes:
+            for side in in_turns(sides, number):
+                found[side, size].append(side.ask("time", depth, size, size * (size <= 64)))
+    rows = []
+    for size in options.sizes:
+        for side in sides:
+            own, base = found[side, size], found[sides[-1], size]
+            read = side.facts["weight_bytes"] + depth * side.facts["cell_bytes"]
+            of_limit = statistics.median(
+                read / t["all"] / s for t, s in zip(own, speeds, strict=True)
+            )
+            ratios = [
+                spread([b[key] / t[key] for t, b in zip(own, base, strict=True)])
+                if side is not sides[-1] and base[0][key]
+                else ""
+                for key in ("all", "attention")
+            ]
+            seconds, attention = (
+                statistics.median(t[k] for t in own) for k in ("all", "attention")
+            )
+            share = f"{attention / seconds:.0%}" if attention else ""
+            limit = f"{of_limit:.0%}" if size == 1 else ""
+            rows.append(
+                [size, side.name, f"{1e3 * seconds:,.0f}", limit, ratios[0], share, ratios[1]]
+            )
+    limit = f"of the memory limit ({statistics.median(speeds) / 1e9:.0f} GB/s)"
+    header = [f"tokens, after {depth:,}", "", "ms", limit, "times as fast"]
+    print_markdown([*header, "attention's share", "attention, times as fast"], rows)
+
+
+def shares(side: Side, depth: int, num_threads: int, options: Any) -> None:
+    """Model many cores: each thread's share of each phase of our kernels runs alone.
+
+    llama.cpp's own operations are not timed so. They are taken to divide their work by tokens.
+    """
+    rows = []
+    for size in options.sizes:
+        timings, is_step = [], size <= 64
+        for count in (1, num_threads):
+            side.ask("set_threads", count)
+            passes = options.rounds if is_step else 3
+            timings.append(side.ask("time", depth, size, size * is_step, Mode.ALONE, passes))
+        one, many = timings
+        whole = (one["ours"] + one["rest"]) / (many["ours"] + one["rest"] / min(size, num_threads))
+        ratios = one["attention"] / many["attention"], one["ours"] / many["ours"], whole
+        rows.append([size, f"{1e3 * one['all']:,.0f}", *(f"{ratio:.1f}" for ratio in ratios)])
+    header = [f"tokens, after {depth:,}", "one thread, ms"]
+    header += [
+        f"modelled on {num_threads}, times as fast: attention",
+        "all our kernels",
+        "the pass",
+    ]
+    print_markdown(header, rows)
 
 
 def main() -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--depth", type=int, default=400, help="tokens before the steps")
-    parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--prompts", type=int, default=3, help="times that the prompt is timed")
+    parser.add_argument("text", type=Path, help="prose to prefill")
+    parser.add_argument("--depths", type=int, nargs="+", default=[512], help="tokens before steps")
+    parser.add_argument("--sizes", type=int, nargs="+", default=[1, 2, 4, 8, 16, 32])
+    parser.add_argument("--prompt", type=int, help="tokens to prefill; further cells are copies")
+    parser.add_argument("--caches", nargs="+", default=["f16"], help="a side for each cache type")
+    parser.add_argument("--against", type=Path, help="a checkout, in place of llama.cpp's kernels")
+    parser.add_argument("--shares", type=int, metavar="THREADS", help="model so many threads")
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--threads", type=int, default=Engine().num_threads)
-    args = parser.parse_args()
+    options = parser.parse_args()
     print_machine()
-    timers, models = {}, {}
-    for kernels in ("own", "llama"):
-        engine = Engine(kernels=kernels, threads=args.threads)
-        models[kernels] = GgufModel(args.model, engine)
-        context = Context(models[kernels], engine, round_context(args.depth + max(SIZES)), 64)
-        timers[kernels] = StepTimer(context, args.depth)
-    own = models["own"]
-    weights, parameters = llama.llama_model_size(own.handle), llama.llama_model_n_params(own.handle)
-    machine = Machine(own.backend.isa, args.threads, weights)
-
-    found: dict[object, list[float]] = defaultdict(list)
-    for _ in range(args.prompts):
-        for kernels, timer in timers.items():
-            found[kernels, "prompt"].append(timer.time_prompt())
-    for _ in range(args.rounds):
-        found["peak"].append(machine.multiplies_a_second())
-        found["memory"].append(machine.bytes_a_second())
-        for kernels, timer in timers.items():
-            for size in SIZES:
-                found[kernels, size].append(timer.time_step(size))
-
-    def middle(formula: Callable[..., float], *keys: object) -> float:
-        """The machine drifts, so figures are compared within each round."""
-        return statistics.median(map(formula, *(found[key] for key in keys)))
-
-    def over(one: object, other: object) -> str:
-        return f"{middle(lambda a, b: a / b, one, other):.2f}"
-
-    # A plain step reads all weights but the embeddings, which may be the output layer too.
-    read = weights + args.depth * own.backend.cell_size
-    print(
-        f"Memory: {middle(float, 'memory') / 1e9:.1f} GB/s. Multiply peak: "
-        f"{middle(float, 'peak') / 1e9:.0f} G/s. A plain step reads {read / 1e9:.2f} GB.\n"
-    )
-    rows = [
-        [
-            model.backend.name,
-            f"{1e3 * middle(float, (name, 1)):.1f}",
-            f"{middle(lambda step, speed: read / step / speed, (name, 1), 'memory'):.0%}",
-            *(over((name, size), (name, 1)) for size in SIZES[1:]),
-            f"{middle(float, (name, 'prompt')):.0f}",
-            f"{middle(float, (name, 'prompt')) * parameters / middle(float, 'peak'):.0%}",
-        ]
-        for name, model in models.items()
+    sides = [
+        Side(f"ours, {kind}", ROOT, options, kernels="own", cache_type_k=kind, cache_type_v=kind)
+        for kind in options.caches
     ]
-    ratios = [over(("llama", size), ("own", size)) for size in SIZES]
-    prompt = over(("own", "prompt"), ("llama", "prompt"))
-    rows.append(["ours, times as fast", ratios[0], "", *ratios[1:], prompt, ""])
-    header = ["kernels", "plain step, ms", "of the memory limit", *map(str, SIZES[1:])]
-    print_markdown([*header, "prompt, tokens/s", "of the multiply peak"], rows)
+    if options.against:
+        sides.append(Side(options.against.name, options.against, options, kernels="own"))
+    elif not options.shares:
+        sides.append(Side("llama.cpp's", ROOT, options, kernels="llama"))
+    machine = Machine(available()[-1], options.threads, sides[0].facts["weight_bytes"])
+    peak = statistics.median(machine.multiplies_a_second() for _ in range(5))
+    print(f"Our kernels use {sides[0].facts['kernels']}. Multiply peak: {peak / 1e9:.0f} G/s.\n")
+    prefill(sides, num_real := options.prompt or max(options.depths), peak)
+    for side in sides:
+        side.ask("repeat_cells", num_real, max(options.depths))
+    for depth in sorted(
+        options.depths, reverse=True
+    ):  # A step cuts the KV cache back to its depth.
+        if options.shares:
+            shares(sides[0], depth, options.shares, options)
+        else:
+            steps(sides, depth, options, machine)
+    print_markdown(
+        ["", "peak memory, MB"], [[s.name, f"{s.ask('facts')['peak_mb']:,.0f}"] for s in sides]
+    )
 
 
 if __name__ == "__main__":

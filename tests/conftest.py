@@ -73,6 +73,8 @@ class FixedCurve(CostCurve):
     def observe(self, size, length, seconds):
         """Real timings would make drafts differ from run to run."""
 
+    observe_prefill = observe
+
 
 @pytest.fixture(autouse=True, scope="session")
 def fixed_cost_curve():

@@ -19,6 +19,7 @@ from lookup_cli.kernels.values import I8, I16, I32, Value, bits_of
 from lookup_cli.llama.native_context import ggml
 
 AVX2 = INSTRUCTION_SETS["avx2"]
+THREADS = (1, 2, 3, 16, 64)
 PRESENT = instruction_sets.available()
 needs_kernels = pytest.mark.skipif(not PRESENT, reason="the kernels need x86-64 with AVX2")
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernel_rig import EVERY_SET, allow_simulated_registers, needs_kernels
+from kernel_rig import EVERY_SET, THREADS, allow_simulated_registers, needs_kernels
 from tiny_models import RECURRENT, WIDE, Shape, write_model
 from weights import TYPES
 
@@ -141,6 +141,15 @@ def test_trees_whose_side_branches_stay_in_place(subject, seed):
         tokens += (new := [*draft.tokens[path].tolist(), 7])
         kv.keep(path, new)
         assert kv.num_refed == 0
+
+
+@pytest.mark.parametrize("subject", ["Q4_K", "experts", "window", "qwen35"], indirect=True)
+@pytest.mark.parametrize("threads", THREADS[2:])
+def test_many_threads(subject, threads):
+    context, tokens = subject.context(threads=threads), some_tokens(np.random.default_rng(0), 90)
+    for start, stop in pairwise((0, 81, 89, 90)):
+        rows = context.decode(tokens[start:stop], range(start, stop), stop - start)
+        subject.assert_plain(tokens[:stop], rows)
 
 
 def test_each_instruction_set(subject, monkeypatch):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from lookup_cli.commands.main import make_app
-from lookup_cli.llama import settings
+from lookup_cli.llama import cores, settings
 
 COMMANDS = [command.callback.__name__ for command in make_app().registered_commands]
 
@@ -72,7 +72,35 @@ def test_a_file_name_is_neither_markup_nor_control_codes(lookup):
 
 @pytest.mark.parametrize(("quota", "most"), [("50000 100000", 1), ("max 100000", None)])
 def test_threads_fit_a_containers_quota(monkeypatch, quota, most):
-    monkeypatch.setattr(settings, "CPU_QUOTA_FILE", Path("cpu.max"))
+    monkeypatch.setattr(cores, "CPU_QUOTA_FILE", Path("cpu.max"))
     unlimited = settings.threads_or_cores()
     Path("cpu.max").write_text(quota)
     assert settings.threads_or_cores() == (most or unlimited)
+
+
+@pytest.mark.parametrize(
+    ("atoms", "capacities", "allowed", "expected"),
+    [
+        ("", None, range(12), 8),
+        ("8-11", None, range(12), 4),
+        ("8-10,11", None, range(8, 11), 3),
+        ("8-11", None, [0, 1, 2, 9], 2),
+        ("", [1024] * 4 + [800] * 4 + [300] * 4, range(12), 4),
+    ],
+)
+def test_threads_go_to_fast_physical_cores(monkeypatch, atoms, capacities, allowed, expected):
+    """The machine has four cores of two threads, and then four of one."""
+    files = {"cpu_atom/cpus": atoms}
+    for cpu in range(12):
+        folder, first = f"system/cpu/cpu{cpu}", cpu // 2 * 2
+        files[f"{folder}/topology/thread_siblings_list"] = (
+            f"{first}-{first + 1}" if cpu < 8 else cpu
+        )
+        files |= {f"{folder}/cpu_capacity": capacities[cpu]} if capacities else {}
+    for name, content in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(f"{content}\n")
+    monkeypatch.setattr(cores, "DEVICES", Path())
+    monkeypatch.setattr(cores, "CPU_QUOTA_FILE", Path("none"))
+    monkeypatch.setattr(cores.os, "sched_getaffinity", lambda _: set(allowed), raising=False)
+    assert cores.default_threads() == expected

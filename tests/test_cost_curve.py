@@ -3,7 +3,7 @@ import pytest
 from conftest import FixedCurve
 from tiny_models import write_model
 
-from lookup_cli.decoding.cost_curve import CostCurve
+from lookup_cli.decoding.cost_curve import PER_TOKEN, CostCurve
 from lookup_cli.drafting.settings import Speculation
 from lookup_cli.engine import measuring
 from lookup_cli.engine.draft_files import DraftFiles
@@ -37,7 +37,9 @@ def test_noisy_steps_reveal_the_curve_and_its_growth():
 def test_one_answer_overrules_a_wrong_curve(plain, others):
     truth, errors, num_plain = CostCurve.guess(0.04, 0.085), [], 0
     for rng in map(np.random.default_rng, range(20)):
-        curve = CostCurve(truth.logs + np.log([plain, *[others] * 63, 1, 1, 1]), uncertainty=0.08)
+        curve = CostCurve(
+            truth.logs + np.log([plain, *[others] * 63, 1, 1, 1, 1]), uncertainty=0.08
+        )
         for _ in range(40):
             size = 1 if curve.wants_plain_step else rng.choice([4, 8, 16])
             num_plain += size == 1
@@ -45,6 +47,29 @@ def test_one_answer_overrules_a_wrong_curve(plain, others):
         errors.append(curve.relative(200)[[3, 7, 15]].sum() / truth.relative(200)[[3, 7, 15]].sum())
     assert errors == pytest.approx([1] * 20, abs=0.15)
     assert 20 <= num_plain <= (25 if plain == others == 1 else 80)
+
+
+@pytest.mark.parametrize("guessed_depth", [2000, 9000, 30_000])
+def test_a_long_prefill_prices_the_first_draft(guessed_depth):
+    truth, rng = CostCurve.guess(0.06, 0.12, 9000), np.random.default_rng(0)
+    curve = CostCurve(CostCurve.guess(0.06, 0.12, guessed_depth).logs, uncertainty=0.08)
+    for length in range(0, 16_384, 128):
+        seconds = 128 * (0.01 + (length + 64) * np.exp(truth.logs[PER_TOKEN]))
+        curve.observe_prefill(128, length, seconds * rng.lognormal(0, 0.07))
+    added = [np.diff(c.seconds(16_384, 8)).mean() for c in (curve, truth)]
+    assert added[0] == pytest.approx(added[1], rel=0.25)
+    assert added[0] > 2 * np.diff(curve.seconds(100, 8)).mean()
+
+
+def test_the_engine_shows_the_curve_each_prefill_chunk(monkeypatch):
+    seen, model = (
+        [],
+        LoadedModel(write_model("a.gguf", "llama"), Engine(threads=1, ubatch_size=100)),
+    )
+    monkeypatch.setattr(FixedCurve, "observe_prefill", lambda _, *chunk: seen.append(chunk[:2]))
+    request = Request(prompt=np.full(301, 100, np.int32), max_tokens=1)
+    Session(model, Speculation(), DraftFiles()).generate(request).finish()
+    assert seen == [(100, 0), (100, 100), (100, 200)]
 
 
 def answer_under(curve, max_tokens, monkeypatch):
@@ -63,7 +88,7 @@ def test_an_answer_is_priced_by_the_curve_that_its_steps_corrected(monkeypatch):
     monkeypatch.setattr(
         CostCurve, "observe", lambda c, n, at, _: observe(c, n, at, truth.seconds(at)[n - 1])
     )
-    wrong = CostCurve(truth.logs + np.log([2, *[1] * 66]), uncertainty=0.08)
+    wrong = CostCurve(truth.logs + np.log([2, *[1] * 67]), uncertainty=0.08)
     answer = answer_under(wrong, 120, monkeypatch)
     real = sum(truth.relative(64)[n] * count for n, count in answer.figures.steps_by_sent.items())
     assert answer.figures.num_drafted > 20
@@ -72,14 +97,14 @@ def test_an_answer_is_priced_by_the_curve_that_its_steps_corrected(monkeypatch):
 
 def test_no_estimate_passes_the_tokens_a_step(monkeypatch):
     stalled = FixedCurve(
-        CostCurve.guess(0.01, 0.02).logs + np.log([4, *[1] * 66]), uncertainty=0.08
+        CostCurve.guess(0.01, 0.02).logs + np.log([4, *[1] * 67]), uncertainty=0.08
     )
     answer = answer_under(stalled, 60, monkeypatch)
     assert answer.cost >= answer.figures.num_steps
 
 
 def test_a_curve_from_a_stalled_machine_is_monotonic_and_never_kept(monkeypatch, tmp_path):
-    stalled = CostCurve(CostCurve.guess(0.01, 0.02).logs + np.log([4, *[1] * 66]), uncertainty=0.08)
+    stalled = CostCurve(CostCurve.guess(0.01, 0.02).logs + np.log([4, *[1] * 67]), uncertainty=0.08)
     for load in ((1, 0), (4, 0), (2, 16)):
         assert np.all(np.diff(stalled.seconds(512, 100, *load)) >= 0)
     save_curve(tmp_path / "old.json", stalled)

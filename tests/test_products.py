@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernel_rig import EVERY_SET, Rig, allow_simulated_registers, needs_kernels
+from kernel_rig import EVERY_SET, THREADS, Rig, allow_simulated_registers, needs_kernels
 from weights import TYPES, block_of, dequantized, quantized
 
 from lookup_cli.kernels import hook
@@ -65,7 +65,9 @@ def test_ragged_products_are_right_and_the_same_everywhere(name, height, blocks,
     alone = np.concatenate([multiply(name, rows, token[None]) for token in inputs])
     assert_close(name, alone, rows, inputs)
     for isa in EVERY_SET:
-        together = multiply(name, rows, inputs, isa=isa, threads=1 + seed % 3, at_start=seed % 2)
+        together = multiply(
+            name, rows, inputs, isa=isa, threads=THREADS[seed % 5], at_start=seed % 2
+        )
         assert np.array_equal(together, alone), isa.name
 
 
@@ -107,7 +109,7 @@ def test_an_expert_gives_what_it_would_as_a_dense_layer(name, height, tokens, sh
     dense = np.broadcast_to(dense.reshape(5, tokens, -1, height), (5, tokens, 2, height))
     expected = dense[chosen, np.arange(tokens)[:, None], [0, 1]]
     for isa in EVERY_SET:
-        result = multiply(name, rows, inputs, chosen, isa=isa, threads=1 + seed % 3)
+        result = multiply(name, rows, inputs, chosen, isa=isa, threads=THREADS[seed % 5])
         assert np.array_equal(result[0], expected), isa.name
 
 

@@ -42,7 +42,7 @@ class EngineOptions:
     ] = Engine.ubatch_size
     threads: Annotated[
         int | None,
-        _engine("-t", "--threads", metavar="N", help="[default: the physical cores that are free]"),
+        _engine("-t", "--threads", metavar="N", help="[default: the fast cores that are free]"),
     ] = None
     threads_batch: Annotated[
         int | None,

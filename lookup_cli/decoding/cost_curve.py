@@ -6,6 +6,9 @@ for a batch of n tokens after `length` others. A Kalman filter tracks the logari
 these. Neighbouring sizes are taken to be alike, so one step corrects many; `noise` soaks up
 whatever else the machine is doing, which slows all sizes alike.
 
+A prefill chunk is such a batch too, with a `base` of its own for each token. So a long prompt shows
+what attention costs at its depth, before the first draft.
+
 Only a plain step among drafted ones shows what drafting saves, so the curve asks for one now and
 then. When steps keep surprising it, it raises its uncertainty, and asks again at once.
 """
@@ -23,7 +26,7 @@ from lookup_cli.drafting.method import MAX_DRAFT
 Doubles = NDArray[np.float64]
 
 NUM_SIZES = 64  # Past these, the cost is taken to grow in proportion.
-PER_STEP, PER_TOKEN, NOISE = range(NUM_SIZES, NUM_SIZES + 3)
+PER_STEP, PER_TOKEN, PREFILL, NOISE = range(NUM_SIZES, NUM_SIZES + 4)
 NUM_PARAMETERS = NOISE + 1
 
 _MAX_SENT = 2 * MAX_DRAFT  # A draft, and the tokens fed again from the one before.
@@ -54,17 +57,23 @@ class CostCurve:
         self._last_shocks = {True: 0, False: 0}  # By whether the step was plain.
         distance = np.subtract.outer(*[np.log(_SIZES[:NUM_SIZES])] * 2)
         self._alike = np.exp(-(distance**2)) + 0.2 * np.eye(NUM_SIZES)
-        self._covariance = np.diag([*[0.0] * NUM_SIZES, 0.5, 0.5, _NOISE_VARIANCE])
+        self._covariance = np.diag([*[0.0] * NUM_SIZES, 0.5, 0.5, 0.5, _NOISE_VARIANCE])
         self._covariance[:NUM_SIZES, :NUM_SIZES] = uncertainty**2 * self._alike
+        # Both parts of attention grow with the same heads, and a prefill shows only one of them.
+        self._covariance[PER_STEP, PER_TOKEN] = self._covariance[PER_TOKEN, PER_STEP] = 0.3
 
     @classmethod
-    def guess(cls, one_token: float, eight_tokens: float) -> "CostCurve":
-        """Start from a straight line through two timings."""
+    def guess(cls, one_token: float, eight_tokens: float, even_depth: float = 8000) -> "CostCurve":
+        """Start from a straight line through two timings.
+
+        At `even_depth`, a token's attention is expected to cost as much as the rest of the token.
+        """
         per_token = max(eight_tokens - one_token, 0.02 * one_token) / 7
         base = one_token + per_token * np.arange(NUM_SIZES)
-        # On a CPU, attending to a few thousand tokens costs as much as the rest of a token.
-        attention = [0.2 * per_token / 2000, per_token / 2000]
-        return cls([*np.log([*base, *attention]), 0.0], uncertainty=0.3)
+        # Up to about eight tokens a step waits for memory, so its slope understates arithmetic.
+        arithmetic = max(per_token, eight_tokens / 10)
+        attention = [arithmetic / even_depth, arithmetic / even_depth]
+        return cls([*np.log([*base, *attention, arithmetic]), 0.0], uncertainty=0.3)
 
     def seconds(
         self, length: int, max_size: int = NUM_SIZES, num_decoding: int = 1, num_prefill: int = 0
@@ -123,23 +132,33 @@ class CostCurve:
         if is_asked_for or self._num_waiting_tokens >= _BATCH_TOKENS:
             self.catch_up()
 
+    def observe_prefill(self, size: int, length: int, seconds: float) -> None:
+        """Note a prefill chunk after `length` tokens. A small one says little of arithmetic."""
+        if size >= NUM_SIZES and seconds > 0:
+            self._correct(PREFILL, size, size, length + size // 2, seconds)
+            self.version += 1
+
     def catch_up(self) -> None:
         for size, same_size in itertools.groupby(self._waiting, lambda step: step[0]):
             _, lengths, times = zip(*same_size, strict=True)
-            self._correct(size, lengths[len(lengths) // 2], sorted(times)[len(times) // 2])
+            length, seconds = lengths[len(lengths) // 2], sorted(times)[len(times) // 2]
+            self._note_surprise(size, *self._correct(size - 1, 1, size, length, seconds))
         self._waiting, self._num_waiting_tokens = [], 0
         self.version += 1
 
-    def _correct(self, size: int, length: int, seconds: float) -> None:
+    def _correct(
+        self, base: int, num_bases: int, size: int, length: int, seconds: float
+    ) -> tuple[float, float]:
+        """Update the filter with a timing. Return its surprise, and the most that was believed."""
         logs, covariance = self.logs, self._covariance
         logs[NOISE] *= _NOISE_MEMORY
         covariance[NOISE] *= _NOISE_MEMORY
         covariance[:, NOISE] *= _NOISE_MEMORY
         covariance[NOISE, NOISE] += (1 - _NOISE_MEMORY**2) * _NOISE_VARIANCE
-        covariance[size - 1, size - 1] += _DRIFT_VARIANCE
+        covariance[base, base] += _DRIFT_VARIANCE
 
-        involved = [size - 1, PER_STEP, PER_TOKEN, NOISE]
-        terms = np.exp(logs[involved]) * (1, length, length * size, 0)
+        involved = [base, PER_STEP, PER_TOKEN, NOISE]
+        terms = np.exp(logs[involved]) * (num_bases, length, length * size, 0)
         expected = terms.sum()
         slopes = terms / expected
         slopes[-1] = 1
@@ -149,7 +168,7 @@ class CostCurve:
         surprise = math.log(seconds / expected) - logs[NOISE]
         logs += spread * (min(max(surprise, -bound), bound) / variance)
         covariance -= spread[:, None] * (spread / variance)
-        self._note_surprise(size, surprise, bound)
+        return surprise, bound
 
     def _note_surprise(self, size: int, surprise: float, bound: float) -> None:
         """One shock may be a stall. A second of its kind is taken for a wrong curve."""

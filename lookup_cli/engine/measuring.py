@@ -22,12 +22,14 @@ from lookup_cli.engine.sequence_kv import SequenceKV
 from lookup_cli.llama.backend import system_info
 from lookup_cli.llama.gguf_model import GgufModel
 from lookup_cli.llama.head_context import HeadContext
+from lookup_cli.llama.offloading import attention_products
 from lookup_cli.llama.settings import Engine
 
 MEASURING_SECONDS = 3.0
 # Small sizes decide most drafts, and a slow model gets only through the first few of these.
 _SIZES = (2, 4, 3, 16, 5, 8, 6, 2, 12, 7, 32, 4, 9, 3, 24, 10, 2, 20, 14, 48)
 _MAX_STEPS = 400
+_ATTENTION_SLOWNESS = 2  # Attention multiplies 16 bits, and the weights' products 8.
 
 
 class StoredCurve:
@@ -98,7 +100,8 @@ def measure_curve(runner: Runner) -> CostCurve:
         steps = _Steps(runner)
         steps.time(1)  # The first step pages the weights in.
         deadline = time.perf_counter() + MEASURING_SECONDS
-        curve = CostCurve.guess(*(min(steps.time(size) for _ in range(2)) for size in (1, 8)))
+        one, eight = (min(steps.time(size) for _ in range(2)) for size in (1, 8))
+        curve = CostCurve.guess(one, eight, _even_depth(runner.context.model))
         for size in itertools.islice(itertools.cycle(_SIZES), _MAX_STEPS):
             steps.time(1, curve)
             steps.time(size, curve)
@@ -108,6 +111,11 @@ def measure_curve(runner: Runner) -> CostCurve:
         runner.slots.clear()
     curve.catch_up()
     return curve
+
+
+def _even_depth(model: GgufModel) -> float:
+    """Estimate the depth at which a token's attention takes as long as its matrix products."""
+    return model.num_parameters / max(1, _ATTENTION_SLOWNESS * attention_products(model.metadata))
 
 
 class _Steps:

@@ -40,7 +40,7 @@ class Runner:
         )
 
     def run(self, parts: Sequence[BatchPart], curve: CostCurve | None = None) -> list[NodeLogits]:
-        """The logits last until the next run. A step that only verifies corrects `curve`."""
+        """The logits last until the next run. The pass corrects `curve`."""
         self.slots.make_room(sum(part.num_cells for part in parts))
         tokens: list[int] = []
         positions, sequences, is_wanted, tapped = [], [], [], []
@@ -54,9 +54,8 @@ class Runner:
             is_wanted += [False] * (len(part.tokens) - part.num_outputs) + [True] * part.num_outputs
         started = time.perf_counter()
         rows = self.context.decode(tokens, positions, is_wanted, sequences)
-        if curve and all(part.num_outputs for part in parts):
-            sizes = [(len(part.tokens), part.length) for part in parts]
-            curve.observe(len(tokens), curve.common_length(sizes), time.perf_counter() - started)
+        if curve:
+            _note_time(curve, parts, time.perf_counter() - started)
         for kv, tap, place in tapped:
             kv.latest_states = tap.states(self.context, place)
         found = []
@@ -70,6 +69,15 @@ class Runner:
         while kv.is_prefilling:
             self.run([chunk := kv.next_chunk(self.context.prompt_batch)])
             kv.note_prefilled(chunk)
+
+
+def _note_time(curve: CostCurve, parts: Sequence[BatchPart], seconds: float) -> None:
+    """A step that mixes prefills with decodes is left out."""
+    sizes = [(len(part.tokens), part.length) for part in parts]
+    if all(part.num_outputs for part in parts):
+        curve.observe(sum(size for size, _ in sizes), curve.common_length(sizes), seconds)
+    elif len(parts) == 1:
+        curve.observe_prefill(*sizes[0], seconds)
 
 
 class Pricing:

@@ -1,38 +1,47 @@
-"""Attention that reads the KV cache once for all tokens, and gives each the bits it gets alone.
+"""Attention in whole numbers, which gives each token the bits that it gets alone.
 
-A *row* is one token's query in one head. The first pass scores all cells, with a cell in each lane.
-The second adds their values in the order of writing, with a dimension in each lane. Weights are
-whole numbers, so their total is the same in any order, and a hidden cell adds exactly nothing.
+A *row* is one token's query in one head. A unit of rows passes over its cells three times: it
+scores them against the keys, turns the scores into weights, and sums the values. Whatever is
+gathered over cells is a maximum or an exact sum, so their order, their blocks and the threads
+change nothing.
 """
 
+import ctypes
 from collections.abc import Iterator
 
-from lookup_cli.kernels.cells import WriteLog, watch_writes
+from lookup_cli.kernels import softmax
+from lookup_cli.kernels.attention_split import Split
+from lookup_cli.kernels.cache_rows import CHUNK, CacheClaim, Head, least_step, load_chunks, rounded
+from lookup_cli.kernels.cell_blocks import BLOCK, CellBlocks, Product
 from lookup_cli.kernels.code import Code, Module, Scratch
-from lookup_cli.kernels.exponentials import LOG2_E, power_of_two, tanh
+from lookup_cli.kernels.exponentials import LOG2_E, power_of_two
 from lookup_cli.kernels.ggml import Tensor
 from lookup_cli.kernels.hook import Thread, write_methods
 from lookup_cli.kernels.isa import InstructionSet
-from lookup_cli.kernels.values import F32, I32, I64, POINTER, Array, Struct, Value, vector
+from lookup_cli.kernels.prefetching import Prefetcher, PrefetchState
+from lookup_cli.kernels.value_sums import ValueSums
+from lookup_cli.kernels.values import F32, I8, I16, I32, I64, POINTER, Array, Struct, Value, vector
 from lookup_cli.kernels.visibility import Visible, group_end
-from lookup_cli.kernels.widening import CellBlock, Head
 
-_WEIGHT_BITS = 30  # The likeliest cell's weight is 2**30.
-_LOWEST = -1e30
-_MAX_TOKENS = 32  # In a group.
-_MIN_ROWS, _MAX_ROWS, _MAX_SCORES = 16, 128, 1 << 21  # What a thread holds at once.
+_NUM_BARRIERS = 3  # In a unit that a team shares.
+_FINEST_STEP = 1e-30
 
 
 def write_attention(module: Module, isa: InstructionSet, keys: Head, values: Head) -> None:
+    blocks = CellBlocks(module, isa, keys, values)
+
     def work_size(code: Code, claim: Value, num_threads: Value, op: Struct) -> Value:
         nowhere = code.constant(POINTER, 0)
-        return num_threads * _Attention(code, isa, keys, values, claim, op, nowhere).work_size
+        return (
+            num_threads * _Attention(code, isa, blocks, claim, op, nowhere, num_threads).work_size
+        )
 
     def compute(code: Code, claim: Value, thread: Thread, op: Struct) -> None:
-        work = thread.work + thread.number * work_size(code, claim, code.integer(1), op)
-        _Attention(code, isa, keys, values, claim, op, work).run(thread)
+        size = work_size(code, claim, thread.count, op) // thread.count
+        work = thread.work + thread.number * size
+        _Attention(code, isa, blocks, claim, op, work, thread.count).run(thread, size)
 
-    write_methods(module, work_size, compute, watch_writes)
+    write_methods(module, work_size, compute, blocks.writer.set_rows if keys.is_ours else None)
 
 
 class _Attention:
@@ -40,215 +49,248 @@ class _Attention:
         self,
         code: Code,
         isa: InstructionSet,
-        keys: Head,
-        values: Head,
+        blocks: CellBlocks,
         claim: Value,
         op: Struct,
         work: Value,
+        num_threads: Value,
     ) -> None:
-        self._code, self._isa, self._op = code, isa, op
-        self._key_head, self._value_head = keys, values
+        self._code, self._isa, self._blocks, self._op = code, isa, blocks, op
+        self._claim = Struct(claim, CacheClaim)
         self._q, self._k, self._v, self._mask = (Struct(op.src[n], Tensor) for n in range(4))
-        self._log = WriteLog(code, claim)
-        self._floats, self._block = vector(F32, isa.lanes), 2 * isa.lanes
         self._scale, self._max_bias, self._cap = (op.op_params[n].view(F32) for n in range(3))
-        self._num_heads = self._q.ne[2]
-        self._share = self._num_heads // self._k.ne[2]
+        self._split = split = Split(code, self._q, self._k, self._mask, num_threads)
 
-        room = self._mask.ne[0].rounded_up(self._block)
-        rows = (code.integer(_MAX_SCORES) // room).at_least(_MIN_ROWS).at_most(_MAX_ROWS)
-        self._max_rows = rows = rows.at_most(self._q.ne[1] * self._num_heads)
-        self._max_tokens = (rows // self._share).at_least(1).at_most(_MAX_TOKENS)
-        scratch = Scratch(work)
-        self._visible = Visible(code, scratch, self._log, self._mask, self._max_tokens, self._block)
-        self._queries = scratch.take(rows * 4 * keys.size)
-        self._slopes = Array(scratch.take(rows * 4), F32)
-        self._tops = Array(scratch.take(rows * 4 * isa.lanes), self._floats)
-        self._totals = Array(scratch.take(rows * 4 * isa.lanes), vector(I64, isa.lanes // 2))
-        self._sums = scratch.take(rows * 4 * values.padded_size)
-        widest = 4 * self._block * max(keys.padded_size, values.padded_size)
-        self._wide, self._spare = scratch.take(widest), scratch.take(widest)
-        self._scores = Array(scratch.take(rows * 4 * room), self._floats)
+        scratch, rows, scoring, mixing = (
+            Scratch(work),
+            split.max_rows,
+            blocks.scoring,
+            blocks.mixing,
+        )
+        self._softmax = softmax.Softmax(code, isa, scratch, rows)
+        self._sums = ValueSums(code, isa, blocks, scratch, rows)
+        self._queries = scratch.take(rows * 4 * scoring.num_words)
+        self._query_steps, self._slopes = (Array(scratch.take(4 * rows), F32) for _ in range(2))
+        self._corrections = Array(scratch.take(4 * rows), I32)
+        self._dots = scratch.take(4 * BLOCK * split.max_tokens * split.share)
+        self._laid_out = scratch.take(BLOCK * max(4 * scoring.num_words, 2 * mixing.num_lanes))
+        self._converted = scratch.take(blocks.converted_bytes)
+        self._next_rows = scratch.take(8 * BLOCK * split.max_heads)
+        self._visible = Visible(code, scratch, self._mask, split.max_tokens, split.max_blocks)
+        # For each block: each head's three kinds of step, and each row's scores.
+        self._steps = scratch.take(4 * BLOCK * 3 * split.max_heads * split.max_blocks)
+        self._scores = scratch.take(4 * BLOCK * rows * split.max_blocks)
         self.work_size = scratch.size
 
-    def run(self, thread: Thread) -> None:
-        """Threads take groups of tokens in turn. If those are few, they split a group's heads."""
-        code, q, mask = self._code, self._q, self._mask
-        num_groups = q.ne[3] * q.ne[1].divided_up(self._max_tokens)
-        is_few = num_groups < 4 * thread.count
-        num_parts = is_few.choose(thread.count.at_most(self._num_heads), 1)
-        turn = code.variable(0)
-        for slice_ in code.range(0, q.ne[3]):
-            rows, first = mask.data + slice_ % mask.ne[3] * mask.nb[3], code.variable(0)
+    def run(self, thread: Thread, work_size: Value) -> None:
+        code, q, mask, split = self._code, self._q, self._mask, self._split
+        self._thread, self._work_size = thread, work_size
+        team, self._member = thread.number // split.team_size, thread.number % split.team_size
+        num_dealt, num_own = code.variable(0), code.variable(0)
+        for self._slice in code.range(0, q.ne[3]):
+            rows, first = mask.data + self._slice % mask.ne[3] * mask.nb[3], code.variable(0)
             with code.loop() as loop:
-                start = first.value
+                self._first_token = start = first.value
                 loop.go_on_if(start < q.ne[1])
-                most = (start + self._max_tokens).at_most(q.ne[1])
+                most = (start + split.max_tokens).at_most(q.ne[1])
                 first.value = group_end(code, mask, rows, start, most)
-                part = (thread.number + thread.count - turn.value) % thread.count
-                turn.value = (turn.value + num_parts) % thread.count
-                with code.when(part < num_parts):
-                    self._slice, self._first_token = slice_, start
-                    self._num_tokens = first.value - start
-                    heads = (self._num_heads * (part + n) // num_parts for n in (0, 1))
-                    self._attend_group(rows + start * mask.nb[1], *heads)
+                self._num_tokens = first.value - start
+                for first_head in code.range(0, self._k.ne[2], split.max_heads):
+                    self._first_head = first_head
+                    with code.when((num_dealt.value % split.num_teams).equals(team)):
+                        self._attend(rows + start * mask.nb[1])
+                        num_own.value += 1
+                    num_dealt.value += 1
+        # ggml's barrier is for all threads, so one whose team had fewer units makes up for them.
+        num_missed = num_dealt.value.divided_up(split.num_teams) - num_own.value
+        for _ in code.range(0, _NUM_BARRIERS * num_missed):
+            self._wait_for_team()
 
-    def _attend_group(self, mask_rows: Value, first_head: Value, last_head: Value) -> None:
-        code, cell_of = self._code, self._code.variable(self._op.src[5])
-        with code.when(cell_of.value.differs(0)):
-            lists = Struct(cell_of.value, Tensor)
-            cell_of.value = lists.data + self._slice * lists.nb[1]
-        num_blocks = self._visible.find(mask_rows, self._num_tokens, cell_of.value)
-        at_once = self._max_rows // self._num_tokens
-        at_once = (at_once > self._share).choose(at_once // self._share * self._share, at_once)
-        for head in code.range(first_head, last_head, at_once):
-            self._heads = head, (head + at_once).at_most(last_head)
-            self._num_rows = (self._heads[1] - head) * self._num_tokens
-            self._start_rows()
-            for block in code.range(0, num_blocks):
-                self._score(block)
-            self._find_tops()
-            for block in code.range(0, num_blocks):
-                self._weigh(block)
-            self._finish_rows()
+    def _attend(self, mask_rows: Value) -> None:
+        """One unit, on this thread's part of its cells."""
+        code, split = self._code, self._split
+        self._num_heads = (self._k.ne[2] - self._first_head).at_most(split.max_heads)
+        self._rows_a_head = split.share * self._num_tokens
+        self._num_rows = self._num_heads * self._rows_a_head
+        self._num_blocks = self._visible.find(
+            mask_rows, self._num_tokens, self._cell_list(), self._member, split.team_size
+        )
+        self._start_rows()
+        self._score()
+        self._wait_for_team()
+        self._weigh()
+        self._wait_for_team()
+        self._sum_values()
+        self._wait_for_team()
+        for row in code.range(self._member, self._num_rows, split.team_size):
+            self._finish(row)
 
     def _start_rows(self) -> None:
-        code, q, size = self._code, self._q, self._key_head.size
-        scale = self._cap.differs(0).choose(self._scale / self._cap, self._scale)
-        for row, head, token in self._rows():
-            query = q.data + token * q.nb[1] + head * q.nb[2] + self._slice * q.nb[3]
-            (self._queries + row * (4 * size)).store(query.load(vector(F32, size)) * scale)
-            self._slopes[row] = 1
+        code, q, blocks = self._code, self._q, self._blocks
+        scale = self._cap.differs(0).choose(self._scale / self._cap, self._scale * LOG2_E)
+        element = I8 if blocks.keys_in_bytes else I16
+        for row in code.range(0, self._num_rows):
+            head, token = self._head_and_token(row)
+            floats = q.data + token * q.nb[1] + head * q.nb[2] + self._slice * q.nb[3]
+            chunks = load_chunks(floats, F32, blocks.keys.size)
+            step = least_step(chunks, blocks.keys.element).at_least(_FINEST_STEP)
+            numbers, num_words = rounded(chunks, step), blocks.scoring.num_words
+            query = Array(self._queries + row * (4 * num_words), vector(element, CHUNK))
+            for n in range(32 * num_words // element.width // CHUNK):
+                query[n] = numbers[n].to(element) if n < len(numbers) else 0
+            if blocks.keys_in_bytes:
+                self._corrections[row] = sum(numbers[1:], numbers[0]).reduced("add") * -128
+            self._query_steps[row], self._slopes[row] = step * scale, 1
             with code.when(self._max_bias > 0):
                 self._slopes[row] = self._slope(head)
-            self._tops[row], self._totals[row] = _LOWEST, 0
-            for sink in self._sink(head):
-                self._tops[row] = sink.at_least(_LOWEST).splat(self._isa.lanes)
-            size_of_sums = self._value_head.padded_size
-            self._sums_of(row).store(code.constant(vector(F32, size_of_sums), 0))
+            self._softmax.start(row, self._visible.counts[token - self._first_token])
 
-    def _score(self, block: Value) -> None:
-        code, size = self._code, self._key_head.size
-        for cells, start, stop in self._each_head(block, self._k, self._key_head, "widen_keys"):
-            cells.write_columns(self._wide, self._spare)
-            for row, count in self._bundles(start, stop, self._isa.attention_rows):
-                zeros = code.constant(self._floats, 0)
-                sums = [code.variable(zeros) for _ in range(2 * count)]
-                queries = Array(self._queries + row * (4 * size), F32)
-                for place in code.range(0, size):
-                    keys = [Array(self._wide, self._floats)[2 * place + n] for n in (0, 1)]
-                    for n in range(count):
-                        query = (queries.at(place) + 4 * size * n).load(F32)
-                        for key, total in zip(keys, sums[2 * n :], strict=False):
-                            total.value = key.fma(query, total.value)
-                for n, total in enumerate(sums):
-                    self._scores_of(block, row)[n] = total.value
+    def _score(self) -> None:
+        code, blocks = self._code, self._blocks
+        for block, head, ahead in self._each_head(self._k, blocks.scoring, blocks.num_key_ticks):
+            keys, steps = self._rows_of(self._k, block, head), self._steps_of(block, head)
+            if not blocks.keys.is_ours:
+                self._convert(keys, self._rows_of(self._v, block, head))
+            blocks.lay_out_keys(keys.address, self._laid_out, steps, ahead)
+            first = head * self._rows_a_head
+            queries = self._queries + first * (4 * blocks.scoring.num_words)
+            blocks.scoring.multiply(
+                code, self._laid_out, queries, self._rows_a_head, self._dots, ahead
+            )
+            is_biased = self._visible.is_biased(block)
+            for is_special in code.branches(is_biased | self._cap.differs(0)):
+                for number in code.range(0, self._rows_a_head):
+                    scores = self._scaled_dots(number, first + number, steps)
+                    if is_special:
+                        scores = self._adjusted(scores, block, first + number, is_biased)
+                    kept = self._scores_of(block, first + number)
+                    self._softmax.take_scores(first + number, scores, steps + 8 * BLOCK, kept)
         for row in code.range(0, self._num_rows):
-            self._adjust_scores(block, row)
+            self._softmax.publish_tops(row)
 
-    def _adjust_scores(self, block: Value, row: Value) -> None:
-        code, scores = self._code, self._scores_of(block, row)
+    def _scaled_dots(self, number: Value, row: Value, steps: Value) -> list[Value]:
+        lanes, query_step = self._isa.lanes, self._query_steps[row]
+        stored = Array(self._dots + number * (4 * BLOCK), vector(I32, lanes))
+        dots = [stored[n] for n in range(BLOCK // lanes)]
+        if self._blocks.keys_in_bytes:
+            dots = [dot + self._corrections[row] for dot in dots]
+        key_steps = Array(steps, vector(F32, lanes))
+        return [dot.to(F32) * key_steps[n] * query_step for n, dot in enumerate(dots)]
+
+    def _adjusted(
+        self, scores: list[Value], block: Value, row: Value, is_biased: Value
+    ) -> list[Value]:
+        """Apply the model's soft cap and the mask."""
+        code, adjusted = self._code, [self._code.variable(score) for score in scores]
         with code.when(self._cap.differs(0)):
-            for n in (0, 1):
-                scores[n] = tanh(scores[n]) * self._cap
-        with code.when(self._visible.is_biased(block)):
-            biases = Array(self._visible.biases(block, row % self._num_tokens), self._floats)
-            for n in (0, 1):
-                biased = biases[n].fma(self._slopes[row], scores[n])
-                scores[n] = (biases[n] < _LOWEST).choose(biases[n], biased)
-        self._tops[row] = scores[0].at_least(scores[1].at_least(self._tops[row]))
+            for score in adjusted:
+                score.value = softmax.capped(score.value, self._cap)
+        with code.when(is_biased):
+            biases = Array(self._visible.biases(block, row % self._num_tokens), scores[0].type)
+            for n, score in enumerate(adjusted):
+                score.value = softmax.biased(score.value, biases[n], self._slopes[row])
+        return [score.value for score in adjusted]
 
-    def _find_tops(self) -> None:
-        for row in self._code.range(0, self._num_rows):
-            self._tops[row] = self._tops[row].reduced("fmax").splat(self._isa.lanes)
-
-    def _weigh(self, block: Value) -> None:
-        code, lanes, size = self._code, self._isa.lanes, self._value_head.padded_size
+    def _weigh(self) -> None:
+        code = self._code
         for row in code.range(0, self._num_rows):
-            scores = self._scores_of(block, row)
-            weights = [_weight(scores[n], self._tops[row]) for n in (0, 1)]
-            scores[0], scores[1] = weights
-            pairs = (weights[0].to(I32) + weights[1].to(I32)).view(I64)
-            self._totals[row] += (pairs & 0xFFFFFFFF) + (pairs >> 32)
-        width = max(n for n in (1, 2, 3, 4) if size // lanes % n == 0)
-        most_rows = min(2 * self._isa.attention_rows // width, self._isa.attention_rows)
-        for cells, start, stop in self._each_head(block, self._v, self._value_head, "widen_values"):
-            cells.write_rows(self._wide)
-            for row, count in self._bundles(start, stop, most_rows):
-                for place in code.range(0, size, width * lanes):
-                    self._add_values(block, row, count, place, width)
+            self._softmax.gather_tops(row, self._members())
+        for block in code.range(0, self._num_blocks):
+            for head in code.range(0, self._num_heads):
+                steps = self._steps_of(block, head) + 4 * BLOCK
+                for row in code.range(head * self._rows_a_head, (head + 1) * self._rows_a_head):
+                    self._softmax.weigh(row, self._scores_of(block, row), steps)
+        for row in code.range(0, self._num_rows):
+            self._softmax.publish_totals(row)
 
-    def _add_values(self, block: Value, row: Value, count: int, place: Value, width: int) -> None:
-        code, size = self._code, self._value_head.padded_size
-        stored = [Array(self._sums_of(row + n) + 4 * place, self._floats) for n in range(count)]
-        sums = [[code.variable(kept[part]) for part in range(width)] for kept in stored]
-        weights = Array(self._scores_of(block, row).address, F32)
-        for cell in code.range(0, self._block):
-            values = Array(self._wide + 4 * place + cell * (4 * size), self._floats)
-            parts = [values[part] for part in range(width)]
-            for n in range(count):
-                weight = (weights.at(cell) + 4 * self._block * n).load(F32)
-                for value, total in zip(parts, sums[n], strict=True):
-                    total.value = value.fma(weight, total.value)
-        for kept, totals in zip(stored, sums, strict=True):
-            for part, total in enumerate(totals):
-                kept[part] = total.value
+    def _sum_values(self) -> None:
+        code, blocks, sums = self._code, self._blocks, self._sums
+        for row in code.range(0, self._num_rows):
+            self._softmax.gather_totals(row, self._members())
+            sums.clear(row)
+        for block, head, ahead in self._each_head(self._v, blocks.mixing, blocks.num_value_ticks):
+            values, first = self._rows_of(self._v, block, head), head * self._rows_a_head
+            if not blocks.values.is_ours:
+                self._convert(None, values)
+            blocks.lay_out_values(values.address, self._laid_out, ahead)
+            for row in code.range(first, first + self._rows_a_head):
+                weights = self._scores_of(block, row)
+                sums.set_weights(row, weights, self._softmax.scale(row), self._laid_out)
+            sums.add(first, self._rows_a_head, self._laid_out, ahead)
+        for row in code.range(0, self._num_rows):
+            sums.carry(row)
 
-    def _finish_rows(self) -> None:
-        code, op = self._code, self._op
-        for row, head, token in self._rows():
-            total = code.variable(self._totals[row].reduced("add"))
-            for sink in self._sink(head):
-                total.value += _weight(sink, self._tops.at(row).load(F32)).to(I64)
-            sums = self._sums_of(row).load(vector(F32, self._value_head.size))
-            result = op.data + head * op.nb[1] + token * op.nb[2] + self._slice * op.nb[3]
-            result.store(sums / total.value.at_least(1).to(F32))
-
-    def _rows(self) -> Iterator[tuple[Value, Value, Value]]:
-        for head in self._code.range(*self._heads):
-            for token in self._code.range(0, self._num_tokens):
-                row = (head - self._heads[0]) * self._num_tokens + token
-                yield row, head, self._first_token + token
+    def _finish(self, row: Value) -> None:
+        code, op, (head, token) = self._code, self._op, self._head_and_token(row)
+        for offset in self._members():
+            with code.when(offset.differs(0)):
+                self._sums.merge(row, offset)
+        with code.when(op.src[4].differs(0)):
+            self._softmax.add_sink(row, Array(Struct(op.src[4], Tensor).data, F32)[head])
+        result = op.data + head * op.nb[1] + token * op.nb[2] + self._slice * op.nb[3]
+        self._sums.write(row, self._softmax.result_scale(row), result)
 
     def _each_head(
-        self, block: Value, cache: Struct, head: Head, widen: str
-    ) -> Iterator[tuple[CellBlock, Value, Value]]:
-        """Each head of the cache that the rows need, with the range of rows that share it."""
-        (first, last), share = self._heads, self._share
-        cells = Array(self._visible.cells.at(block * self._block), I32)
-        for number in self._code.range(first // share, last.divided_up(share)):
-            start, stop = (number * share).at_least(first), (number * share + share).at_most(last)
-            first_row, function = cache.data + number * cache.nb[2], getattr(self._log.claim, widen)
-            found = CellBlock(
-                self._code, head, self._isa.lanes, first_row, cache.nb[1], cells, function
-            )
-            found.prefetch_next()
-            yield found, (start - first) * self._num_tokens, (stop - first) * self._num_tokens
+        self, cache: Struct, product: Product, num_layout_ticks: int
+    ) -> Iterator[tuple[Value, Value, Value]]:
+        """Yield each block with each of the unit's heads, and a prefetcher for the next block."""
+        code, num_heads, row_bytes = self._code, self._num_heads, cache.nb[2]
+        prefetcher = Prefetcher(code, code.stack(ctypes.sizeof(PrefetchState)), 0)
+        num_ticks = num_heads * (product.num_ticks(self._rows_a_head) + num_layout_ticks)
+        first_row, stride = cache.data + self._first_head * row_bytes, cache.nb[1]
+        for block in code.range(0, self._num_blocks):
+            for index in code.range(0, BLOCK):
+                row = first_row + self._visible.cells[(block + 1) * BLOCK + index].to(I64) * stride
+                for head in code.range(0, num_heads):
+                    Array(self._next_rows, POINTER)[index * num_heads + head] = (
+                        row + head * row_bytes
+                    )
+            prefetcher.start(self._next_rows, BLOCK * num_heads, num_ticks)
+            for head in code.range(0, num_heads):
+                yield block, head, prefetcher.address
 
-    def _bundles(self, start: Value, stop: Value, most: int) -> Iterator[tuple[Value, int]]:
-        """StepLogits, as many at a time as fit in registers."""
-        for row in self._code.range(start, stop, most):
-            for count in self._code.cases((stop - row).at_most(most), range(1, most + 1)):
-                yield row, count
+    def _rows_of(self, cache: Struct, block: Value, head: Value) -> Array:
+        """Return the addresses of one head's rows in a block."""
+        cells = self._visible.cells.at(block * BLOCK).load(vector(I32, BLOCK)).to(I64, signed=False)
+        first_row = cache.data + (self._first_head + head) * cache.nb[2]
+        stride = cache.nb[1].to(I32).splat(BLOCK).to(I64, signed=False)
+        (rows := self._code.stack(8 * BLOCK)).store(cells * stride + first_row.to(I64))
+        return Array(rows, POINTER)
 
-    def _scores_of(self, block: Value, row: Value) -> Array:
-        return Array(self._scores.at(2 * (block * self._num_rows + row)), self._floats)
+    def _convert(self, keys: Array | None, values: Array) -> None:
+        widen = self._claim.widen_keys, self._claim.widen_values
+        self._blocks.convert(self._code, keys, values, widen, self._converted)
 
-    def _sums_of(self, row: Value) -> Value:
-        return self._sums + row * (4 * self._value_head.padded_size)
+    def _cell_list(self) -> Value:
+        """llama.cpp may give each slice a list of cells, which the mask's columns stand for."""
+        found = self._code.variable(self._op.src[5])
+        with self._code.when(found.value.differs(0)):
+            lists = Struct(found.value, Tensor)
+            found.value = lists.data + self._slice * lists.nb[1]
+        return found.value
 
-    def _sink(self, head: Value) -> Iterator[Value]:
-        """The score of a head's cell that has no value, if the model has such."""
-        with self._code.when(self._op.src[4].differs(0)):
-            yield Array(Struct(self._op.src[4], Tensor).data, F32)[head]
+    def _members(self) -> Iterator[Value]:
+        """The offset from this thread's work buffer to that of each member of its team."""
+        for member in self._code.range(0, self._split.team_size):
+            yield (member - self._member) * self._work_size
+
+    def _wait_for_team(self) -> None:
+        with self._code.when(self._split.team_size > 1):
+            self._thread.wait_for_all()
+
+    def _head_and_token(self, row: Value) -> tuple[Value, Value]:
+        head = self._first_head * self._split.share + row // self._num_tokens
+        return head, self._first_token + row % self._num_tokens
+
+    def _steps_of(self, block: Value, head: Value) -> Value:
+        return self._steps + (block * self._num_heads + head) * (4 * 3 * BLOCK)
+
+    def _scores_of(self, block: Value, row: Value) -> Value:
+        return self._scores + (block * self._num_rows + row) * (4 * BLOCK)
 
     def _slope(self, head: Value) -> Value:
         """ALiBi's slopes fall evenly over a power of two of the heads. The rest go between."""
-        evenly = (self._num_heads.to(F32).view(I32) & 0x7F800000).view(F32)
+        evenly = (self._q.ne[2].to(F32).view(I32) & 0x7F800000).view(F32)
         number = head.to(F32)
         steps = (number < evenly).choose(number + 1, number - evenly + 0.5)
         return power_of_two(-self._max_bias * steps / evenly)
-
-
-def _weight(score: Value, top: Value) -> Value:
-    return power_of_two((score - top) * LOG2_E, times_two_to=_WEIGHT_BITS).nearest()

@@ -8,13 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_int64
 from typing import Any
 
-import numpy as np
-
 from lookup_base.errors import needing_memory
 from lookup_cli.kernels import hook
 from lookup_cli.kernels.activations import record_size
 from lookup_cli.kernels.attention import write_attention
-from lookup_cli.kernels.cells import SLACK, CacheClaim
+from lookup_cli.kernels.cache_rows import CHUNK, OUR_TYPES, CacheClaim, Head
 from lookup_cli.kernels.compiling import Library, compiled
 from lookup_cli.kernels.formats import FORMATS
 from lookup_cli.kernels.ggml import Ggml, Tensor
@@ -22,7 +20,6 @@ from lookup_cli.kernels.hook import Serves
 from lookup_cli.kernels.isa import InstructionSet
 from lookup_cli.kernels.multipliers import WeightClaim
 from lookup_cli.kernels.products import write_products
-from lookup_cli.kernels.widening import Head
 
 _HUGE_PAGE = 2 << 20
 _PIECE = 4 << 20  # Bytes that a thread packs at a time.
@@ -92,26 +89,25 @@ class Claims:
         mlock = self._ggml.function("mlock", ctypes.c_int, c_int64, c_int64)
         return not any(mlock(*span) for span in spans)
 
-    def claim_cache(self, keys: Tensor, values: Tensor) -> None:
-        """`keys` and `values` are views of one layer's cache, as attention gets them."""
-        types = [self._ggml.get_type_traits(view.type).contents for view in (keys, values)]
+    def claim_cache(self, keys: Tensor, values: Tensor, *, is_private: bool) -> None:
+        """`keys` and `values` are views of one layer's cache, as attention gets them.
+
+        A cache that `is_private` to our attention is stored in our own form, if its type allows.
+        """
+        views = keys, values
+        types = [self._ggml.get_type_traits(view.type).contents for view in views]
+        is_ours = is_private and all(
+            view.type in OUR_TYPES and view.ne[0] >= CHUNK for view in views
+        )
         heads = (
-            Head(view.type, view.ne[0], view.ne[0] // kind.block * kind.block_size)
-            for view, kind in zip((keys, values), types, strict=True)
+            Head(view.type, view.ne[0], view.ne[0] // kind.block * kind.block_size, is_ours)
+            for view, kind in zip(views, types, strict=True)
         )
-        num_cells = keys.root.ne[1]
-        log, places = np.empty(2 * num_cells + SLACK, np.int32), np.full(num_cells, -1, np.int32)
-        self._kept += [log, places]
-        claim = CacheClaim(
-            hook.methods_of(compiled(write_attention, self._isa, *heads)),
-            Serves.ATTENTION,
-            num_cells,
-            log=log.ctypes.data,
-            places=places.ctypes.data,
-            widen_keys=types[0].to_float,
-            widen_values=types[1].to_float,
-        )
-        self._attach(keys.root, claim)
+        methods = hook.methods_of(compiled(write_attention, self._isa, *heads))
+        fields = methods, Serves.ATTENTION, keys.root.address, types[0].to_float, types[1].to_float
+        self._attach(keys.root, CacheClaim(*fields))
+        if is_ours:
+            self._attach(values.root, CacheClaim(*fields, is_on_values=True))
 
     def _claim_packed(self, weights: Tensor, packed: int) -> Library:
         name = _TUNED[weights.type]

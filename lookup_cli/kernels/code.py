@@ -110,9 +110,13 @@ class Code:
         self._builder.branch(top)
         self._builder.position_at_end(after)
 
-    def fetch_add(self, address: Value, amount: int) -> Value:
-        raw = self._builder.atomic_rmw("add", address.raw, I64(amount), "monotonic")
+    def fetch_add(self, address: Value, amount: Value) -> Value:
+        raw = self._builder.atomic_rmw("add", address.raw, amount.raw, "monotonic")
         return Value(self._builder, raw)
+
+    def load_shared(self, address: Value) -> Value:
+        """Read a counter that other threads add to."""
+        return Value(self._builder, self._builder.load_atomic(address.raw, "monotonic", 8, typ=I64))
 
     def _allocate(self, kind: Type, alignment: int | None = None) -> Value:
         address = self._entry.alloca(kind)

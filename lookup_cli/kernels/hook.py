@@ -57,9 +57,9 @@ def write_methods(
     module: Module,
     work_size: Callable[[Code, Value, Value, Struct], Value],
     compute: Callable[[Code, Value, Thread, Struct], None],
-    watch: Callable[[Code, Value, Thread, Struct], None] | None = None,
+    set_rows: Callable[[Code, Value, Thread, Struct], None] | None = None,
 ) -> None:
-    """Write a claim's two methods. `watch` sees writes to a KV cache, which ggml still does."""
+    """Write a claim's two methods. Without `set_rows`, ggml writes the KV cache itself."""
     code = Code(module, "work_size", [POINTER, I32, POINTER, POINTER], I8)
     claim, num_threads, op, size = code.args
     is_ours = Struct(op, Tensor).op.differs(Op.SET_ROWS.value)
@@ -71,9 +71,9 @@ def write_methods(
     claim, params, op = code.args
     is_ours = Struct(op, Tensor).op.differs(Op.SET_ROWS.value)
     for computes in code.branches(is_ours):
-        if write := compute if computes else watch:
+        if write := compute if computes else set_rows:
             write(code, claim, Thread(params), Struct(op, Tensor))
-    code.finish(is_ours.to(I8, signed=False))
+    code.finish(code.constant(I8, 1) if set_rows else is_ours.to(I8, signed=False))
 
 
 @functools.cache

@@ -17,6 +17,7 @@ from lookup_cli.kernels.values import F32, I32, I64, POINTER, Array, Struct, Val
 
 _AHEAD = 6144  # Bytes of prefetching that hide the memory's delay.
 _CHUNK = 128 << 10  # These bytes of weights stay in the cache while all of their tokens pass by.
+_TURNS = 4  # The chunks in a share, at the least, so that others can help with it.
 _LINE = 8  # In counters. Each thread's has a cache line to itself.
 
 
@@ -106,28 +107,64 @@ class _Product:
             multiplier.round(self._claim, row + 4 * start * self._claim.block, record, stop - start)
 
     def multiply(self, multiplier: Multiplier, thread: Thread) -> None:
-        """Each thread works through a share of its own, in order, and then helps the others."""
+        """Each thread works through an equal share of the tiles, and then helps its neighbours.
+
+        A narrow matrix has too few tiles for that, so its tokens are split into parts as well.
+        """
         code, num_rows, num_used = self._code, self._op.ne[0], self._num_used[0]
-        wanted = code.integer(_CHUNK) // self._weights.nb[1]
-        wanted = wanted.at_most(num_rows * num_used // (4 * thread.count))
-        chunk_rows = (wanted // multiplier.num_rows).at_least(1) * multiplier.num_rows
-        per_matrix = num_rows.divided_up(chunk_rows)
-        for turn in code.range(0, thread.count):
-            owner = (thread.number + turn) % thread.count
-            first, last = (per_matrix * num_used * (owner + n) // thread.count for n in (0, 1))
-            with code.loop() as loop:
-                chunk = first + code.fetch_add(self._taken.at(_LINE * owner), 1)
-                loop.go_on_if(chunk < last)
-                start = chunk % per_matrix * chunk_rows
-                rows = start, (start + chunk_rows).at_most(num_rows)
-                self._multiply_chunk(multiplier, self._used[chunk // per_matrix], *rows)
+        tile_rows = multiplier.num_rows
+        per_matrix = num_rows.divided_up(tile_rows)
+        num_tiles = (per_matrix * num_used).at_least(1)
+        most_parts = (self._num_slots // (num_used.at_least(1) * multiplier.max_tokens)).at_least(1)
+        num_parts = (_TURNS * thread.count).divided_up(num_tiles).at_most(most_parts)
+        total = per_matrix * num_used * num_parts
+        fitting = code.integer(_CHUNK) // (self._weights.nb[1] * tile_rows)
+        chunk = fitting.at_most(total // (_TURNS * thread.count)).at_least(1)
+        for first, last in self._chunks(thread, total, chunk):
+            tile = code.variable(first)
+            with code.loop() as loop:  # A chunk may reach into the next matrix.
+                loop.go_on_if(tile.value < last)
+                number, start = tile.value // per_matrix, tile.value % per_matrix
+                stop = (start + last - tile.value).at_most(per_matrix)
+                matrix, part = self._used[number // num_parts], number % num_parts
+                size = self._ends[matrix] - self._starts[matrix]
+                each = size.divided_up(num_parts).rounded_up(multiplier.max_tokens)
+                slots = [self._starts[matrix] + ((part + n) * each).at_most(size) for n in (0, 1)]
+                rows = start * tile_rows, (stop * tile_rows).at_most(num_rows)
+                with code.when(slots[0] < slots[1]):
+                    self._multiply_chunk(multiplier, matrix, *rows, *slots)
+                tile.value += stop - start
+
+    def _chunks(self, thread: Thread, total: Value, size: Value) -> Iterator[tuple[Value, Value]]:
+        """Yield ranges of the thread's own share, and then of the shares after it.
+
+        It stops at the first neighbour that needs no help, so few threads ever touch one counter.
+        """
+        code, turn = self._code, self._code.variable(0)
+        with code.loop() as owners:
+            owner = (thread.number + turn.value) % thread.count
+            first, last = (total * (owner + n) // thread.count for n in (0, 1))
+            taken = code.load_shared(counter := self._taken.at(_LINE * owner))
+            is_behind = (turn.value < thread.count) & (taken > 0) & (first + taken < last)
+            owners.go_on_if(turn.value.equals(0) | is_behind)
+            with code.loop() as chunks:
+                start = first + code.fetch_add(counter, size)
+                chunks.go_on_if(start < last)
+                yield start, (start + size).at_most(last)
+            turn.value += 1
 
     def _multiply_chunk(
-        self, multiplier: Multiplier, matrix: Value, start: Value, stop: Value
+        self,
+        multiplier: Multiplier,
+        matrix: Value,
+        start: Value,
+        stop: Value,
+        first: Value,
+        last: Value,
     ) -> None:
+        """Multiply the rows from `start` to `stop` with the slots from `first` to `last`."""
         code, row_size, tile_rows = self._code, self._weights.nb[1], multiplier.num_rows
         weights = multiplier.matrix(self._claim, self._weights, matrix)
-        first, last = self._starts[matrix], self._ends[matrix]
         num_passes = (last - first).divided_up(multiplier.max_tokens)
         each = (last - first).divided_up(num_passes)
         # One pass prefetches just ahead of itself. Several fetch the next chunk between them.
@@ -151,10 +188,10 @@ class _Product:
                     source = results + token * (4 * tile_rows)
                     self._copy(source, self._results[slot + token] + 4 * row, count, tile_rows)
 
-    def _copy(self, source: Value, target: Value, count: Value, usual: int) -> None:
-        for is_whole in self._code.branches(count.equals(usual)):
+    def _copy(self, source: Value, target: Value, count: Value, whole: int) -> None:
+        for is_whole in self._code.branches(count.equals(whole)):
             if is_whole:
-                target.store(source.load(vector(F32, usual)))
+                target.store(source.load(vector(F32, whole)))
             else:
                 for index in self._code.range(0, count):
                     Array(target, F32)[index] = Array(source, F32)[index]

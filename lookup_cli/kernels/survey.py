@@ -1,11 +1,14 @@
 """What a model's graph does with its weights and its KV cache, and how much of it we can run."""
 
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lookup_cli.kernels.ggml import F32_TYPE, I64_TYPE, Ggml, Op, Tensor
 
 _WEIGHTS = 1  # A buffer's usage.
+_VIEWS = (b"VIEW", b"PERMUTE", b"RESHAPE")
 
 
 @dataclass
@@ -43,21 +46,56 @@ def multiplied_weights(ggml: Ggml, nodes: Iterable[Tensor]) -> list[Use]:
     return [use for use in uses.values() if use.in_products]
 
 
-def cached_attention(nodes: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-    """The keys and values of each attention that reads one cache, with one mask for all heads."""
-    written = set()
-    for node in nodes:
+class CachedAttention(NamedTuple):
+    keys: Tensor  # Views of one layer's cache.
+    values: Tensor
+    is_private: bool  # Whether the graphs only write whole rows to it, and attend to it whole.
+
+
+def cached_attention(ggml: Ggml, nodes: Iterable[Tensor]) -> list[CachedAttention]:
+    """Return each attention that reads one cache, with one mask for all heads."""
+    writes: dict[int, int] = {}  # The place of the first write to each tensor.
+    pairs: dict[int, tuple[Tensor, Tensor]] = {}
+    uses: dict[int, set[object]] = defaultdict(set)  # The ways in which each tensor is read.
+    for place, node in enumerate(nodes):
         if node.op == Op.SET_ROWS and node.source(1).type == I64_TYPE:
-            written.add(node.root.address)
-        elif node.op == Op.FLASH_ATTN_EXT and node.src[3]:
-            queries, keys, values, mask = map(node.source, range(4))
-            cache = keys.root
-            if (
-                cache.address in written
-                and keys.nb[1] == cache.nb[1] > keys.view_offs
-                and cache.ne[2] == mask.ne[2] == 1
-                and keys.ne[2] == values.ne[2]
-                and queries.type == F32_TYPE
-                and F32_TYPE not in (keys.type, values.type)
-            ):
-                yield keys, values
+            writes.setdefault(node.root.address, place)
+            if node.source(0).type == F32_TYPE and _is_whole(node) and node.source(0).ne[2] == 1:
+                continue
+        way: object = ggml.op_name(node.op)
+        if node.op == Op.FLASH_ATTN_EXT and _can_run(node, writes):
+            # The views are copied, since they end with their graph.
+            keys, values = (Tensor.from_buffer_copy(node.source(n)) for n in (1, 2))
+            pairs.setdefault(keys.root.address, (keys, values))
+            way = tuple((view.root.address, view.ne[0], view.view_offs) for view in (keys, values))
+        for _, source in node.sources() if way not in _VIEWS else ():
+            uses[source.root.address].add(way)
+
+    def is_private(keys: Tensor, values: Tensor) -> bool:
+        roots = keys.root.address, values.root.address
+        is_packed = all(
+            not view.view_offs and view.nb[2] * view.ne[2] == view.root.nb[1] == view.nb[1]
+            for view in (keys, values)
+        )
+        is_in_order = writes[roots[0]] < writes.get(roots[1], -1)
+        return is_packed and is_in_order and len(uses[roots[0]] | uses[roots[1]]) == 1
+
+    return [CachedAttention(*pair, is_private(*pair)) for pair in pairs.values()]
+
+
+def _is_whole(written: Tensor) -> bool:
+    return not written.view_offs and written.ne[0] == written.root.ne[0]
+
+
+def _can_run(attention: Tensor, written: Container[int]) -> bool:
+    if not attention.src[3]:
+        return False
+    queries, keys, values, mask = map(attention.source, range(4))
+    return (
+        keys.root.address in written
+        and keys.nb[1] == keys.root.nb[1] > keys.view_offs
+        and keys.root.ne[2] == mask.ne[2] == 1
+        and keys.ne[2] == values.ne[2]
+        and queries.type == F32_TYPE
+        and F32_TYPE not in (keys.type, values.type)
+    )

@@ -141,6 +141,10 @@ class Value:
     def nearest(self) -> "Value":
         return self.intrinsic(f"llvm.rint.{suffix_of(self.type)}", self.type)
 
+    def lowest_bit(self) -> "Value":
+        """The place of the lowest bit that is set. One must be."""
+        return self.intrinsic("llvm.cttz.i64", I64, constant(self.builder, I1, 1))
+
     def reduced(self, operation: str) -> "Value":
         name = f"llvm.vector.reduce.{operation}.{suffix_of(self.type)}"
         return self.intrinsic(name, self.type.element)
@@ -195,7 +199,13 @@ class Value:
         first = self.builder.insert_element(vector(self.type, 1)(ir.Undefined), self.raw, I32(0))
         return self._new(first).shuffled([0] * count)
 
-    def like(self, other: "Operand") -> "Value":
+    def with_element(self, place: int, element: "Value") -> "Value":
+        return self._new(self.builder.insert_element(self.raw, element.raw, I32(place)))
+
+    def zeros(self, kind: Type) -> "Value":
+        return constant(self.builder, kind, 0)
+
+    def like(self, other: "Operand | Sequence[int]") -> "Value":
         """Return `other` in this value's type."""
         if not isinstance(other, Value):
             return constant(self.builder, self.type, other)
@@ -237,7 +247,7 @@ def constant(builder: Any, kind: Type, number: float | Sequence[int]) -> Value:
         return Value(builder, kind(None))
     if isinstance(kind, vector) and not isinstance(number, Sequence):
         return Value(builder, _Spelled(kind, f"splat ({kind.element(number)})"))
-    return Value(builder, kind(number))
+    return Value(builder, kind(list(number) if isinstance(number, Sequence) else number))
 
 
 class Array:

@@ -132,9 +132,9 @@ class Backend:
         if not self.isa:
             return None
         claims = Claims(ggml, self.isa)
-        for keys, values in survey.cached_attention(operations(context)):
+        for keys, values, is_private in survey.cached_attention(ggml, operations(context)):
             if not keys.root.claim:
-                claims.claim_cache(keys, values)
+                claims.claim_cache(keys, values, is_private=is_private)
         return claims
 
     def exactness_of(self, context: int) -> Exactness:
@@ -189,7 +189,9 @@ def _is_mapped(weights: Tensor) -> bool:
 
 def _cell_sizes(context: int) -> dict[int, int]:
     """The bytes that a token takes in each tensor of the KV cache."""
-    views = (view for pair in survey.cached_attention(operations(context)) for view in pair)
+    views = (
+        view for found in survey.cached_attention(ggml, operations(context)) for view in found[:2]
+    )
     return {view.root.address: view.root.nb[1] for view in views}
 
 

@@ -89,6 +89,10 @@ class GgufModel:
     def trained_context(self) -> int:
         return int(self.metadata(f"{self.metadata('general.architecture')}.context_length") or 0)
 
+    @property
+    def num_parameters(self) -> int:
+        return int(llama.llama_model_n_params(self.handle))
+
     @cached_property
     def has_experts(self) -> bool:
         return int(self.metadata(f"{self.metadata('general.architecture')}.expert_count") or 0) > 1

@@ -37,10 +37,17 @@ def cache_room() -> int:
 
 def cell_size(metadata: Metadata) -> int:
     """An estimate of a token's bytes in an F16 KV cache."""
+    heads = _number(metadata, "attention.head_count") or 1
+    kv_heads = _number(metadata, "attention.head_count_kv") or heads
+    return 2 * attention_products(metadata) // heads * kv_heads
+
+
+def attention_products(metadata: Metadata) -> int:
+    """An estimate of the multiplications with which one token attends to one other."""
     number = partial(_number, metadata)
     heads = number("attention.head_count") or 1
     head_size = number("attention.key_length") or number("embedding_length") // heads
-    return 2 * 2 * number("block_count") * head_size * (number("attention.head_count_kv") or heads)
+    return 2 * number("block_count") * heads * head_size
 
 
 def _number(metadata: Metadata, key: str) -> int:

@@ -1,20 +1,18 @@
 """Which model to run, and how. Light enough for `--help` to import."""
 
 import math
-import os
 from dataclasses import InitVar, dataclass, fields
 from numbers import Real
-from pathlib import Path
 from typing import Any, Self
 
 from lookup_base.errors import FieldError, UsageError
+from lookup_cli.llama.cores import default_threads
 
 DEFAULT_REPO = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_CONTEXT = 8192
 MAX_CONTEXT = 1 << 24
 MAX_THREADS = 512
 DEFAULT_PARALLEL, MAX_PARALLEL = 8, 128
-CPU_QUOTA_FILE = Path("/sys/fs/cgroup/cpu.max")
 # ggml's type ids.
 CACHE_TYPES = {
     "f32": 0,
@@ -191,21 +189,5 @@ def round_context(size: int) -> int:
 
 
 def threads_or_cores(*choices: int | None) -> int:
-    """Return the first positive choice, or else the physical cores that we may run on."""
-    if chosen := next((choice for choice in choices if choice and choice > 0), None):
-        return chosen
-    import psutil
-
-    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    if hasattr(os, "sched_getaffinity"):
-        cores = min(cores, len(os.sched_getaffinity(0)))
-    return min(cores, _container_cores() or cores)
-
-
-def _container_cores() -> int | None:
-    """Read `docker run --cpus`. The engine's threads spin, so more of them would use it up."""
-    try:
-        quota, period = map(int, CPU_QUOTA_FILE.read_text().split())
-    except (OSError, ValueError):  # There is no such file, or it says "max".
-        return None
-    return max(1, quota // period)
+    """Return the first positive choice, or else the fast physical cores that we may run on."""
+    return next((choice for choice in choices if choice and choice > 0), None) or default_threads()

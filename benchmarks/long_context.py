@@ -1,0 +1,75 @@
+"""`auto` beside plain decoding at the end of a long context: editing a file, and writing prose.
+
+The context is prefilled once. Each answer is greedy, and has no history.
+"""
+
+import json
+from pathlib import Path
+
+from harness import arguments, print_machine, print_markdown, spread
+
+from lookup_cli.drafting.settings import PLAIN, Speculation
+from lookup_cli.engine.draft_files import DraftFiles
+from lookup_cli.engine.loaded_model import LoadedModel
+from lookup_cli.engine.request import Request
+from lookup_cli.engine.session import Session
+from lookup_cli.llama.settings import Engine, Sampling
+
+
+def tasks(folder: Path, count: int) -> dict[str, list[str]]:
+    def records(name: str) -> list[dict]:
+        return [json.loads(line) for line in (folder / name).read_text().splitlines()]
+
+    writing = [r["turns"][0] for r in records("spec_bench.jsonl") if r["category"] == "writing"]
+    return {
+        "edit": [r["prompt"] for r in records("rewrite.jsonl")][:count],
+        "prose": writing[:count],
+    }
+
+
+def main() -> None:
+    parser = arguments(__doc__)
+    parser.add_argument("prompts", type=Path, help="has rewrite.jsonl and spec_bench.jsonl")
+    parser.add_argument("text", type=Path, help="the context")
+    parser.add_argument("--depth", type=int, default=12_000)
+    parser.add_argument("--limit", type=int, default=4, help="prompts of each kind")
+    parser.add_argument("--tokens", type=int, default=96)
+    options = parser.parse_args()
+    print_machine()
+    model = LoadedModel(options.model, Engine(ctx_size=options.depth + 2048))
+    tokens = model.tokenizer.encode_inside(options.text.read_bytes()[: 8 * options.depth])
+    context = {
+        "role": "system",
+        "content": model.tokenizer.decode(tokens[: options.depth].tolist()),
+    }
+    Session(model, Speculation(), DraftFiles()).warm_up()
+    rows = []
+    for kind, texts in tasks(options.prompts, options.limit).items():
+        pairs = []
+        for number, text in enumerate(texts):
+            request = Request(
+                prompt=[context, {"role": "user", "content": text}],
+                max_tokens=options.tokens,
+                sampling=Sampling(temperature=0),
+                reasoning="off" if model.forms.can_reason else "auto",
+            )
+            answers = {
+                choice: Session(model, choice, DraftFiles()).generate(request).finish()
+                for choice in (Speculation(), PLAIN)[:: -1 if number % 2 else 1]
+            }
+            pairs.append((answers[Speculation()], answers[PLAIN]))
+        rows.append(
+            [
+                kind,
+                spread([plain.tokens_per_second for _, plain in pairs], 1),
+                spread([auto.tokens_per_second / plain.tokens_per_second for auto, plain in pairs]),
+                spread([len(auto.tokens) / auto.figures.num_steps for auto, _ in pairs]),
+                f"{sum(auto.tokens == plain.tokens for auto, plain in pairs)} of {len(pairs)}",
+            ]
+        )
+    header = [f"after {options.depth:,} tokens", "plain, tokens/s", "`auto`, times plain"]
+    print_markdown([*header, "tokens a step", "identical"], rows)
+
+
+if __name__ == "__main__":
+    main()
