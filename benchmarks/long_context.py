@@ -33,10 +33,14 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="the context")
     parser.add_argument("--depth", type=int, default=12_000)
     parser.add_argument("--limit", type=int, default=4, help="prompts of each kind")
-    parser.add_argument("--tokens", type=int, default=96)
+    parser.add_argument("--tokens", type=int, default=320)
+    parser.add_argument("--sets", nargs="+", default=["edit", "prose"])
+    parser.add_argument("--prompt-cache", help="a folder, so that a later run need not prefill")
     options = parser.parse_args()
     print_machine()
-    model = LoadedModel(options.model, Engine(ctx_size=options.depth + 2048))
+    model = LoadedModel(
+        options.model, Engine(ctx_size=options.depth + 2048, prompt_cache=options.prompt_cache)
+    )
     tokens = model.tokenizer.encode_inside(options.text.read_bytes()[: 8 * options.depth])
     context = {
         "role": "system",
@@ -44,9 +48,9 @@ def main() -> None:
     }
     Session(model, Speculation(), DraftFiles()).warm_up()
     rows = []
-    for kind, texts in tasks(options.prompts, options.limit).items():
+    for kind in options.sets:
         pairs = []
-        for number, text in enumerate(texts):
+        for number, text in enumerate(tasks(options.prompts, options.limit)[kind]):
             request = Request(
                 prompt=[context, {"role": "user", "content": text}],
                 max_tokens=options.tokens,

@@ -3,6 +3,7 @@
 Each side is a process that keeps its model loaded, and they take turns on every job.
 """
 
+import itertools
 import json
 import os
 import statistics
@@ -53,14 +54,14 @@ def main() -> None:
     options = parser.parse_args()
     print_machine()
     questions = (json.loads(line)["turns"][0] for line in options.prompts.read_text().splitlines())
-    chats = ([{"role": "user", "content": text}] for text in questions if len(text) < 400)
+    chats = itertools.cycle([{"role": "user", "content": q}] for q in questions if len(q) < 400)
     sides, rows = [], []
     for checkout in (ROOT, options.other):
         sides.append(worker(checkout, options.model))
         ask(sides[-1], ["none", ["Ready?"], 1])
     for parallel, spec_type in ((1, "none"), (1, "auto"), (8, "none"), (8, "auto")):
         ratios, num_same = [], 0
-        for number in range(options.rounds * (2 if parallel == 1 else 1)):
+        for number in range(options.rounds * (6 if parallel == 1 else 1)):
             job = [spec_type, [next(chats) for _ in range(parallel)], options.tokens]
             results = {side: ask(side, job) for side in sides[:: -1 if number % 2 else 1]}
             (ours, our_tokens), (theirs, their_tokens) = (results[side] for side in sides)

@@ -218,9 +218,9 @@ class Session:
         if isinstance(requests, str | Mapping) or not isinstance(requests, Iterable):
             raise UsageError("requests: is not a list of prompts or records")
         shapes = ShapeReader(Reading(), self._inner.model.tokenizer.size, Counter())
-        return Batch(self._inner, shapes, defaults, parallel).run(
-            map(record_from, itertools.count(1), requests)
-        )
+        is_chosen = parallel != DEFAULT_PARALLEL
+        batch = Batch(self._inner, shapes, defaults, parallel, is_parallel_chosen=is_chosen)
+        return batch.run(map(record_from, itertools.count(1), requests))
 
     def save(self) -> None:
         """Add the requests so far to the dynamic cache. Leaving a `with` block does it too."""

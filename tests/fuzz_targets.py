@@ -29,6 +29,7 @@ from lookup_cli.jobs.progress import SILENT
 from lookup_cli.jobs.recordings import Chunking, Recordings
 from lookup_cli.llama.tokenizer import Tokenizer
 from lookup_cli.models.hub import fetch_model
+from lookup_cli.prompt_cache.entries import Entry, read_entry, write_entry
 
 TOKENS = (np.random.default_rng(0).zipf(1.4, 400) % 40).astype(np.int32)
 INSERTS = [struct.pack("<i", n) for n in (0, -1, 1, 9, 2**21, 2**31 - 1, -(2**31))]
@@ -122,10 +123,27 @@ def use_config(path):
     combine({}, load_config(str(path)), "auto").as_flags()
 
 
+ENTRY = Entry(*(np.arange(size, dtype=np.uint8) for size in (90, 30, 8)), 0.5)
+
+
+def entry_file():
+    write_entry(file := io.BytesIO(), bytes(32), ENTRY)
+    return file.getvalue()
+
+
+def use_entry(path):
+    """A miss counts as a refusal. Whatever is read must be what was written."""
+    with path.open("rb") as file:
+        if (entry := read_entry(file, path.stat().st_size, bytes(32))) is None:
+            raise InputError(f"{path}: is a miss")
+    assert all(map(np.array_equal, entry, ENTRY))
+
+
 LOG = b'{"prompt": [1, 2], "completion": [3]}\n{"messages": [{"role": "user", "content": "b"}, {"role": "assistant", "content": [{"text": "a"}], "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}]}'
 TARGETS = {
     "a.bin": (flat_cache, use_cache),
     "a.lkc": (mapped_cache, use_cache),
+    "a.kv": (entry_file, use_entry),
     "a.npy": (npy, use_tokens),
     "a.tokens": (lambda: b"[1, 22,\n333]", use_tokens),
     "a.jsonl": (lambda: LOG, use_log),

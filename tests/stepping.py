@@ -4,7 +4,14 @@ import contextlib
 
 import numpy as np
 
+from lookup_cli.drafting.interfaces import ROOT
+from lookup_cli.drafting.knowledge import Knowledge
+from lookup_cli.drafting.plain import PlainDrafter
+from lookup_cli.drafting.settings import PLAIN
+from lookup_cli.engine.draft_files import DraftFiles
+from lookup_cli.engine.drafter_pool import DrafterPool
 from lookup_cli.engine.request import Request
+from lookup_cli.engine.session import Session
 from lookup_cli.llama.settings import Sampling
 
 
@@ -41,6 +48,26 @@ def stepping(model):
     finally:
         del model.core._step, runner.run
         model.core.wake()
+
+
+class LogitsKeeper(PlainDrafter):
+    """It drafts nothing, and keeps the logits of each step."""
+
+    def __init__(self):
+        super().__init__(PLAIN, Knowledge())
+        self.rows = []
+
+    def commit(self, tokens, logits):
+        self.rows.append(logits.logits(ROOT).copy())
+
+
+def with_logits(model, request):
+    """Start a request. Return its generation, and the list that gets its logits."""
+    keeper = LogitsKeeper()
+    session = Session(model, PLAIN, DraftFiles())
+    generation = session.generate(request, drafters=DrafterPool(lambda: keeper))
+    generation.start()
+    return generation, keeper.rows
 
 
 def started(session, request):

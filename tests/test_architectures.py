@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from kernel_rig import needs_kernels
 from tiny_models import ARCHITECTURES, RECURRENT, write_model
 
 from lookup_cli.drafting.interfaces import Draft, Source
@@ -15,6 +16,10 @@ from lookup_cli.engine.drafter_pool import DrafterPool
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
+from lookup_cli.llama import exactness
+from lookup_cli.llama.context import Context
+from lookup_cli.llama.gguf_model import GgufModel
+from lookup_cli.llama.offloading import cell_size
 from lookup_cli.llama.settings import Engine, Sampling
 
 REQUEST = Request(max_tokens=60, sampling=Sampling(seed=1, temperature=0.3, ignore_eos=True))
@@ -98,3 +103,30 @@ def test_a_hybrid_rolls_back_by_itself_where_it_can(architecture, has_snapshots)
     answer = generate(model, "ngram-cache", drafter=Scripted(plain, [(2, 1)]))
     assert answer.tokens == plain
     assert (answer.figures.num_refed == 0) == has_snapshots
+
+
+@needs_kernels
+@pytest.mark.parametrize("architecture", [*ARCHITECTURES, "mistral4"])
+def test_the_header_gives_the_kv_caches_true_size(architecture):
+    path = write_model("tiny.gguf", architecture)
+    assert cell_size(path) == GgufModel(path, Engine()).backend.cell_size
+
+
+@needs_kernels
+@pytest.mark.parametrize("architecture", ["gemma3n", "mistral4"])
+def test_a_trial_shows_unusual_operations_to_be_exact(architecture):
+    model = LoadedModel(write_model("tiny.gguf", architecture, weights="Q8_0"), Engine(threads=1))
+    plain = generate(model, "none").tokens
+    assert generate(model, "ngram-cache", drafter=Scripted(plain, [(5, 1)])).tokens == plain
+    assert model.runner.context.exactness == exactness.EXACT
+    assert model.scheduler.why_one_at_a_time is None
+
+
+@needs_kernels
+def test_a_trial_finds_an_operation_that_is_not_exact(monkeypatch):
+    """llama.cpp's attention is such a one, from 64 tokens on."""
+    monkeypatch.setattr(exactness, "LLAMA_ATTENTION", exactness.Limit(1, "?", is_certain=False))
+    monkeypatch.setattr("lookup_cli.llama.backend.Backend.take_cache", lambda *_: None)
+    engine = Engine(threads=1)
+    context = Context(GgufModel(write_model("tiny.gguf", "llama"), engine), engine, 256, 1)
+    assert context.exactness.is_in_doubt and not context.exactness.keeps_branches

@@ -88,10 +88,24 @@ def test_tables_lines_and_an_instruction(batch):
 
 
 @needs_kernels
-@pytest.mark.parametrize(("flags", "is_said"), [((), False), (("--kernels", "llama"), True)])
-def test_one_at_a_time_is_said(batch, flags, is_said):
-    outcome, results = batch(lines(RECORDS[:2]), "-np", 2, *flags)
-    assert ("one at a time" in outcome.err, len(results)) == (is_said, 2)
+@pytest.mark.parametrize(
+    ("weights", "flags", "said"),
+    [
+        ("Q8_0", ("-np", 2), None),
+        ("Q8_0", ("--kernels", "llama"), "one at a time"),
+        ("Q8_0", ("--kernels", "llama", "-np", 2), "beside it"),
+        ("F32", ("--kernels", "llama"), "beside it"),
+    ],
+)
+def test_llama_cpps_kernels_batch_if_asked_or_inexact_anyway(lookup, weights, flags, said):
+    model = write_model("b.gguf", "llama", weights=weights)
+    Path("b.jsonl").write_text(lines([{"prompt": "abc"}, {"prompt": "fed"}]))
+    outcome = lookup(
+        "generate", "-m", model, "--batch", "b.jsonl", "-n", 99, "--ignore-eos", *flags
+    )
+    found = [words for words in ("one at a time", "beside it") if words in outcome.err]
+    assert found == ([said] if said else [])
+    assert bool(json.loads(outcome.out.splitlines()[1])["inexact"]) == (said == "beside it")
 
 
 def test_requests_are_read_only_as_they_are_needed():

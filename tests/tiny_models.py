@@ -1,5 +1,6 @@
 """Real GGUF models with random weights, a few hundred kilobytes each."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +22,11 @@ class Shape:
     heads: int = 2
     kv_heads: int = 2
     head_size: int = 32
+    layers: int = LAYERS  # This and the rest are for qwen35 alone.
+    interval: int = 2  # Every so many layers, one attends.
+    rank: int = RANK
+    groups: int = RANK // 2
+    state: int = STATE
 
 
 WIDE = Shape(width=256, inner=256, heads=4, head_size=64)  # Enough for K-quants.
@@ -63,17 +69,17 @@ def blocks(shape):
         "ssm_d": [inner],
         "ssm_out": [width, inner],
     }
-    values = RANK * STATE
+    values, mixed = shape.rank * shape.state, (shape.rank + 2 * shape.groups) * shape.state
     delta_net = {
         "attn_norm": [width],
-        "attn_qkv": [2 * values, width],
+        "attn_qkv": [mixed, width],
         "attn_gate": [values, width],
-        "ssm_conv1d": [2 * values, CONV],
-        "ssm_dt.bias": [RANK],
-        "ssm_a": [RANK],
-        "ssm_beta": [RANK, width],
-        "ssm_alpha": [RANK, width],
-        "ssm_norm": [STATE],
+        "ssm_conv1d": [mixed, CONV],
+        "ssm_dt.bias": [shape.rank],
+        "ssm_a": [shape.rank],
+        "ssm_beta": [shape.rank, width],
+        "ssm_alpha": [shape.rank, width],
+        "ssm_norm": [shape.state],
         "ssm_out": [width, values],
     }
     gated_attention = attention | head_norms | {"attn_q": [2 * queries, width]}
@@ -85,7 +91,43 @@ def blocks(shape):
         "gpt-oss": [attention | sinks | post_norm | experts | biases] * LAYERS,
         "lfm2": [short_convolution | norm | gated, attention | head_norms | norm | gated],
         "mamba": [state_space] * LAYERS,
-        "qwen35": [delta_net | post_norm | gated, gated_attention | post_norm | gated],
+        "qwen35": [
+            (delta_net if (layer + 1) % shape.interval else gated_attention) | post_norm | gated
+            for layer in range(shape.layers)
+        ],
+    }
+
+
+def unusual_blocks(shape):
+    """Architectures with operations that only a trial shows to be exact."""
+    width, size, heads = shape.width, shape.head_size, shape.heads
+    alternating = {
+        "inp_gate": [256, width],
+        "proj": [width, 256],
+        "altup_correct_coef": [4, 4],
+        "altup_predict_coef": [16, 4],
+        "altup_router": [4, width],
+        "laurel_l": [64, width],
+        "laurel_r": [width, 64],
+    }
+    norms = ("post_norm", "altup_correct_scale", "altup_router_norm", "laurel_post_norm")
+    latent = {
+        "attn_q_a": [size, width],
+        "attn_q_a_norm": [size],
+        "attn_q_b": [2 * heads * size, size],
+        "attn_kv_a_mqa": [3 * size, width],
+        "attn_kv_a_norm": [2 * size],
+        "attn_k_b": [heads, 2 * size, size],
+        "attn_v_b": [heads, size, 2 * size],
+        "ffn_gate_shexp": [shape.inner, width],
+        "ffn_up_shexp": [shape.inner, width],
+        "ffn_down_shexp": [width, shape.inner],
+    }
+    usual = blocks(shape)
+    kept = {k: v for k, v in usual["qwen3moe"][0].items() if not re.match(r"attn_[qkv]", k)}
+    return {
+        "gemma3n": [usual["gemma3"][0] | alternating | {name: [width] for name in norms}] * 21,
+        "mistral4": [kept | latent] * LAYERS,
     }
 
 
@@ -117,7 +159,8 @@ def write_model(
     for key, value in dict(metadata).items():
         inner = gguf.GGUFValueType.INT32 if isinstance(value, list) else None
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value), inner)
-    _add_shape(writer, architecture, shape, context, LAYERS + bool(mtp))
+    layers = (blocks(shape) | unusual_blocks(shape))[architecture]
+    _add_shape(writer, architecture, shape, context, len(layers) + bool(mtp))
     size = (
         _copy_vocabulary(writer, vocabulary)
         if vocabulary
@@ -128,7 +171,14 @@ def write_model(
     tensors = {"token_embd": table, last_norm: [shape.width], "output": table}
     if architecture == "gemma2":  # Its embeddings are its output layer, so it repeats itself.
         del tensors["output"]
-    for layer, block in enumerate(blocks(shape)[architecture]):
+    if architecture == "gemma3n":
+        tensors |= dict.fromkeys(("altup_proj", "altup_unembd_proj"), (3, shape.width, shape.width))
+        tensors |= {
+            "per_layer_token_embd": [size, 256 * len(layers)],
+            "per_layer_model_proj": [256 * len(layers), shape.width],
+            "per_layer_proj_norm": [256],
+        }
+    for layer, block in enumerate(layers):
         tensors |= {f"blk.{layer}.{name}": sizes for name, sizes in block.items()}
     if mtp:
         writer.add_uint32(f"{architecture}.nextn_predict_layers", 1)
@@ -192,26 +242,36 @@ def _add_shape(writer, architecture, shape, context, num_layers):
     is_mamba, is_lfm2 = architecture == "mamba", architecture == "lfm2"
     writer.add_feed_forward_length(0 if is_mamba else shape.inner)
     writer.add_head_count(0 if is_mamba else shape.heads)
-    if not is_mamba:
+    if architecture == "mistral4":
+        size = shape.head_size
+        writer.add_head_count_kv(1)
+        writer.add_expert_shared_count(1)
+        writer.add_rope_dimension_count(size)
+        writer.add_float32("mistral4.attention.temperature_scale", 0.1)
+        sizes = {"key_length": 3, "value_length": 2, "key_length_mla": 2, "value_length_mla": 1}
+        sizes |= {"q_lora_rank": 1, "kv_lora_rank": 2, "temperature_length": 1}
+        for key, times in sizes.items():
+            writer.add_uint32(f"mistral4.attention.{key}", times * size)
+    elif not is_mamba:
         writer.add_head_count_kv([0, shape.kv_heads] if is_lfm2 else shape.kv_heads)
         writer.add_key_length(shape.head_size)
         writer.add_value_length(shape.head_size)
     if architecture in ("mamba", "qwen35"):
         writer.add_ssm_conv_kernel(CONV)
-        writer.add_ssm_inner_size(shape.inner if is_mamba else RANK * STATE)
-        writer.add_ssm_state_size(STATE)
-        writer.add_ssm_time_step_rank(RANK)
+        writer.add_ssm_inner_size(shape.inner if is_mamba else shape.rank * shape.state)
+        writer.add_ssm_state_size(shape.state)
+        writer.add_ssm_time_step_rank(shape.rank)
     if architecture == "qwen35":
-        writer.add_ssm_group_count(RANK // 2)
-        writer.add_full_attention_interval(2)
+        writer.add_ssm_group_count(shape.groups)
+        writer.add_full_attention_interval(shape.interval)
         writer.add_rope_dimension_sections([shape.head_size // 8] * 3 + [0])
     if is_lfm2:
         writer.add_shortconv_l_cache(3)
-    if architecture in ("gemma2", "gemma3", "gpt-oss"):
+    if architecture in ("gemma2", "gemma3", "gemma3n", "gpt-oss"):
         writer.add_sliding_window(8)
     if architecture == "gemma2":
         writer.add_attn_logit_softcapping(2.0)
-    if architecture in ("qwen3moe", "gpt-oss"):
+    if architecture in ("qwen3moe", "gpt-oss", "mistral4"):
         writer.add_expert_count(EXPERTS)
         writer.add_expert_used_count(2)
         writer.add_expert_feed_forward_length(shape.inner)

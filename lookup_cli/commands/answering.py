@@ -5,10 +5,11 @@ from typing import Any
 
 from lookup_cli.commands.answer_display import AnswerDisplay
 from lookup_cli.engine.checking import check_against_plain
-from lookup_cli.engine.events import Token
+from lookup_cli.engine.events import Progress, Token
 from lookup_cli.engine.generation import Generation
 from lookup_cli.engine.session import Session
 from lookup_cli.report.answers import check_line, summary_of
+from lookup_cli.report.progress import PrefillProgress
 from lookup_cli.report.terminal import note, quiet_note
 
 
@@ -26,15 +27,20 @@ class Presenter:
         display = AnswerDisplay(
             generation.answer, self.colour, in_chat=self.in_chat and not self.as_json
         )
+        progress = PrefillProgress()
         try:
             for event in generation:
-                if isinstance(event, Token) and not self.as_json:
+                if isinstance(event, Progress):
+                    progress.show(event.num_done, event.num_prompt, event.seconds_left)
+                elif isinstance(event, Token) and not self.as_json:
                     display.write(event)
         except KeyboardInterrupt:
+            progress.clear()
             display.close()
             self._summarize(generation.answer.as_json())
             raise
         finally:
+            progress.clear()
             generation.abort()
             self.session.save()
         display.close()

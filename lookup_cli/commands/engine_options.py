@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -82,6 +83,31 @@ class EngineOptions:
 
     def engine(self) -> Engine:
         return Engine(**asdict(self))
+
+
+@dataclass(frozen=True)
+class CachingEngineOptions(EngineOptions):
+    prompt_cache: Annotated[
+        Path | None,
+        _engine(
+            "--prompt-cache",
+            metavar="DIR",
+            help="Keep prompts' KV state here, so that none is read twice. It holds your text.",
+        ),
+    ] = None
+    prompt_cache_size: Annotated[
+        str, _engine("--prompt-cache-size", metavar="SIZE", help="The most that DIR may take.")
+    ] = str(Engine.prompt_cache_size)
+    cache_ram: Annotated[
+        int,
+        _engine(
+            "-cram",
+            "--cache-ram",
+            metavar="MIB",
+            help="Memory for the idle texts of a hybrid model, or on llama.cpp's kernels. "
+            "-1 is a quarter of what is free, up to 4,096.",
+        ),
+    ] = Engine.cache_ram
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from lookup_base.errors import UsageError
 from lookup_cli.commands.answer_options import AnswerOptions
 from lookup_cli.commands.batching import BatchOptions, print_batch
 from lookup_cli.commands.drafting_options import DraftFileOptions, DraftingOptions
-from lookup_cli.commands.engine_options import EngineOptions, SamplingOptions
+from lookup_cli.commands.engine_options import CachingEngineOptions, SamplingOptions
 from lookup_cli.commands.options import InputOptions, ModelOptions, OutputOptions
 from lookup_cli.corpus.settings import STDIN
 from lookup_cli.llama.settings import DEFAULT_PARALLEL, check_choice
@@ -63,7 +63,7 @@ def generate(
     caches: DraftFileOptions,
     drafting: DraftingOptions,
     sampling: SamplingOptions,
-    engine: EngineOptions,
+    engine: CachingEngineOptions,
 ) -> None:
     """Generate text, or chat: the same as plain decoding, in fewer steps.
 
@@ -105,7 +105,8 @@ def generate(
     if corpus:
         shapes, framing = corpus.shapes(loaded.tokenizer.size), Framing(chat, system, text)
         parallel = many.parallel or DEFAULT_PARALLEL
-        print_batch(Batch(session, shapes, request, parallel, framing, check), corpus)
+        batch = Batch(session, shapes, request, parallel, framing, check, bool(many.parallel))
+        print_batch(batch, corpus)
         return
     if source.prompt is not None and not (interactive or source.inputs) and _input_waits():
         note("Standard input is left unread. To give it after the -p text, add `-f -`.")

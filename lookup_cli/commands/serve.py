@@ -11,7 +11,7 @@ from typer import Argument, Option
 from lookup_base.errors import UsageError
 from lookup_cli.commands.answer_options import TurnOptions
 from lookup_cli.commands.drafting_options import DraftFileOptions, DraftingOptions
-from lookup_cli.commands.engine_options import EngineOptions, SamplingOptions
+from lookup_cli.commands.engine_options import CachingEngineOptions, SamplingOptions
 from lookup_cli.commands.options import LogOptions, ModelOptions
 from lookup_cli.corpus.settings import Reading
 from lookup_cli.llama.settings import DEFAULT_PARALLEL, MAX_PARALLEL, check_range
@@ -32,8 +32,15 @@ class ServerOptions:
     host: Annotated[str, _server("--host", metavar="ADDRESS")] = "127.0.0.1"
     port: Annotated[int, _server("--port", metavar="N", help="0 takes any that is free.")] = 8080
     parallel: Annotated[
-        int, _server("-np", "--parallel", "--max-num-seqs", metavar="N", help="Answers at once.")
-    ] = DEFAULT_PARALLEL
+        int | None,
+        _server(
+            "-np",
+            "--parallel",
+            "--max-num-seqs",
+            metavar="N",
+            help=f"Answers at once. [default: {DEFAULT_PARALLEL}]",
+        ),
+    ] = None
     max_queue: Annotated[
         int, _server("--max-queue", metavar="N", help="Answers that may wait beyond those.")
     ] = DEFAULT_QUEUE
@@ -55,9 +62,9 @@ class ServerOptions:
 
     def __post_init__(self) -> None:
         if self.parallel == -1:  # llama-server's "auto".
-            object.__setattr__(self, "parallel", DEFAULT_PARALLEL)
+            object.__setattr__(self, "parallel", None)
         check_range("--port", self.port, 0, 65535)
-        check_range("-np", self.parallel, 1, MAX_PARALLEL)
+        check_range("-np", 1 if self.parallel is None else self.parallel, 1, MAX_PARALLEL)
         check_range("--max-queue", self.max_queue, 0, 4096)
         check_range("--save-every", self.save_seconds, 0.01, 86400)
 
@@ -91,7 +98,7 @@ def serve(
     caches: DraftFileOptions,
     drafting: DraftingOptions,
     sampling: SamplingOptions,
-    engine: EngineOptions,
+    engine: CachingEngineOptions,
 ) -> None:
     """Serve a model over OpenAI's API, for editors, agents and other clients.
 

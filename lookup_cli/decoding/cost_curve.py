@@ -132,6 +132,10 @@ class CostCurve:
         if is_asked_for or self._num_waiting_tokens >= _BATCH_TOKENS:
             self.catch_up()
 
+    def prefill_seconds(self, start: int, end: int) -> float:
+        each, attention = np.exp(self.logs[[PREFILL, PER_TOKEN]])
+        return float((end - start) * (each + attention * (start + end) / 2))
+
     def observe_prefill(self, size: int, length: int, seconds: float) -> None:
         """Note a prefill chunk after `length` tokens. A small one says little of arithmetic."""
         if size >= NUM_SIZES and seconds > 0:

@@ -92,6 +92,5 @@ class Answer:
         return result
 
     def _caveat(self) -> str | None:
-        if not self.figures.num_drafted:
-            return None
-        return self.exactness.why_inexact(max(self.figures.steps_by_sent) + 1)
+        largest = max(self.figures.steps_by_sent) + 1 if self.figures.num_drafted else 1
+        return self.exactness.why_inexact(largest)

@@ -14,17 +14,21 @@ from typing import TypeVar
 
 from lookup_base.errors import EngineError
 from lookup_base.threads import fulfil
+from lookup_cli.decoding.cost_curve import CostCurve
 from lookup_cli.engine.events import Failure
+from lookup_cli.engine.passes import equal_passes, even_drafts
 from lookup_cli.engine.scheduler import Plan, Scheduler
 from lookup_cli.engine.sequence import Sequence
 from lookup_cli.engine.sequence_kv import BatchPart
 from lookup_cli.llama.logits import NodeLogits
 from lookup_cli.llama.model_file import keeping_leases
 from lookup_cli.llama.native_context import dismiss_workers
+from lookup_cli.prompt_cache.disk import flush_all
 
 Result = TypeVar("Result")
 
 MAX_STEP_SECONDS = 600  # A step that takes longer is taken to hang.
+_FLUSH_SECONDS = 30  # For the prompt cache, when the program ends.
 
 
 class EngineCore:
@@ -83,37 +87,50 @@ class EngineCore:
         self.wake()
 
     def _step(self) -> bool:
-        """Schedule, draft, run one forward pass, and verify. Return whether any request ran."""
+        """Schedule, draft, run the forward pass, and verify. Return whether any request ran."""
         plan = self._scheduler.schedule()
-        parts = dict(plan.prefills)
+        if not (plan.prefills or plan.decodes):
+            return plan.has_restored
+        parts, context = plan.prefills | self._draft(plan), self._scheduler.runner.context
+        started = time.perf_counter()
+        for batch in equal_passes(parts, context.prompt_batch) if context.is_recurrent else [parts]:
+            for sequence, logits in zip(batch, self._forward(batch), strict=False):
+                try:
+                    if sequence in plan.prefills:
+                        sequence.note_prefilled(batch[sequence])
+                    else:
+                        sequence.verify(logits)
+                except Exception as error:
+                    _fail([sequence], error)
+        self._scheduler.note_time(plan, time.perf_counter() - started)
+        return True
+
+    def _draft(self, plan: Plan) -> dict[Sequence, BatchPart]:
+        proposals, parts = {}, {}
         for sequence in plan.decodes:
             try:
-                parts[sequence] = sequence.propose(plan.share)
+                proposals[sequence] = sequence.propose(plan.share)
             except Exception as error:
                 _fail([sequence], error)
-        for sequence, logits in zip(parts, self._forward(plan, parts), strict=False):
+        sizes = [proposal.num_drafted for proposal in proposals.values()]
+        if len(sizes) > 1 and any(sizes) and self._scheduler.runner.context.is_recurrent:
+            sizes = even_drafts(list(proposals.values()), _curve_of(proposals))
+        for sequence, size in zip(proposals, sizes, strict=True):
             try:
-                if sequence in plan.prefills:
-                    sequence.note_prefilled(parts[sequence])
-                else:
-                    sequence.verify(logits)
+                parts[sequence] = sequence.stage(plan.share, size)
             except Exception as error:
                 _fail([sequence], error)
-        return bool(plan.prefills or plan.decodes)
+        return parts
 
-    def _forward(self, plan: Plan, parts: dict[Sequence, BatchPart]) -> list[NodeLogits]:
+    def _forward(self, parts: dict[Sequence, BatchPart]) -> list[NodeLogits]:
         """Return each part's logits, or none if the pass has failed."""
-        if not parts:
-            return []
-        curve = next((sequence.curve for sequence in parts if sequence.curve), None)
-        started = time.perf_counter()
         try:
-            all_logits = self._scheduler.runner.run(list(parts.values()), curve)
+            return (
+                self._scheduler.runner.run(list(parts.values()), _curve_of(parts)) if parts else []
+            )
         except Exception as error:
             _fail(parts, error)
             return []
-        self._scheduler.note_time(plan, time.perf_counter() - started)
-        return all_logits
 
     def _work(self) -> None:
         """Run tasks and steps until no request can run."""
@@ -156,6 +173,10 @@ def _run(reference: "weakref.ref[EngineCore]", wakeups: "SimpleQueue[None]") -> 
         del core
         dismiss_workers()
         wakeups.get()
+
+
+def _curve_of(sequences: Iterable[Sequence]) -> CostCurve | None:
+    return next((sequence.curve for sequence in sequences if sequence.curve), None)
 
 
 def _fail(sequences: Iterable[Sequence], error: Exception) -> None:
@@ -201,6 +222,7 @@ def _end_steps() -> None:
     for core in list(_cores):
         core.fail_all(EngineError("lookup", "the program is ending"))
         core.call(lambda: None)
+    flush_all(_FLUSH_SECONDS)
 
 
 os.register_at_fork(

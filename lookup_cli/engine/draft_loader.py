@@ -9,6 +9,7 @@ from lookup_cli.drafting.method import MAX_BRANCHES
 from lookup_cli.drafting.settings import Speculation
 from lookup_cli.engine.draft_runner import DraftModelRunner
 from lookup_cli.engine.head_runner import HeadRunner
+from lookup_cli.engine.kv_store import KVStore
 from lookup_cli.engine.measuring import StoredCurve
 from lookup_cli.engine.runner import Runner
 from lookup_cli.engine.scheduler import Scheduler
@@ -17,7 +18,8 @@ from lookup_cli.llama.context import Context
 from lookup_cli.llama.gguf_model import GgufModel, file_identity
 from lookup_cli.llama.head_context import HeadContext
 from lookup_cli.llama.heads import HeadFacts, head_in
-from lookup_cli.llama.settings import DEFAULT_CONTEXT, Engine, round_context
+from lookup_cli.llama.recurrent import recurrent_context
+from lookup_cli.llama.settings import DEFAULT_CONTEXT, DEFAULT_PARALLEL, Engine, round_context
 from lookup_cli.llama.tokenizer import Tokenizer
 
 
@@ -61,9 +63,11 @@ class DraftLoader:
         _, model, curve = self._model
         size = round_context(min(size, model.trained_context or DEFAULT_CONTEXT))
         if self._runner is None or size > self._runner.context.size or num_ids > self._num_ids:
-            self._runner = Runner(
-                Context(model, engine, size, 1 if model.is_recurrent else num_ids)
-            )
+            if model.is_recurrent:  # Its drafts grow over several passes, which no snapshot undoes.
+                context = recurrent_context(model, engine, size, DEFAULT_PARALLEL, 0)
+                self._runner = Runner(context, KVStore(context, engine))
+            else:
+                self._runner = Runner(Context(model, engine, size, num_ids))
             self._num_ids = num_ids
         runner = self._runner
         return DraftModelRunner(

@@ -66,8 +66,7 @@ class DraftModelRunner:
     @contextlib.contextmanager
     def after(self, tokens: Tokens, states: States) -> Iterator["Exploring | None"]:
         runner = self._runner
-        if runner.context.exactness.keeps_branches:
-            runner.slots.capacity = self._num_users()
+        runner.slots.capacity = self._num_users()
         kv = SequenceKV(runner.slots, tokens, salt=self._salt)
         try:
             for chunk in self._prefill_chunks(kv):
@@ -81,6 +80,8 @@ class DraftModelRunner:
 
     def _prefill_chunks(self, kv: SequenceKV) -> Iterator[BatchPart]:
         """Yield this step's chunks for the caller to run. Every other request waits for them."""
+        while kv.is_restoring:  # Only a recurrent draft model restores, and only from memory.
+            kv.restore()
         left = _MAX_PREFILL
         while kv.is_prefilling and left > 0:
             yield (chunk := kv.next_chunk(min(left, self._runner.context.prompt_batch)))

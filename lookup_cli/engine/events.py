@@ -17,6 +17,7 @@ class Progress:
     num_cached: int  # The tokens that the KV cache had already. They count as done.
     num_done: int
     seconds: float
+    seconds_left: float | None = None  # An estimate, once a chunk has been timed.
 
 
 @dataclass(frozen=True, slots=True)

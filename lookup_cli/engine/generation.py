@@ -50,6 +50,11 @@ class Generation:
         """Whether the engine has no more work for the request. Events may still be unread."""
         return self._queue is not None and self._queue.is_closed
 
+    @property
+    def progress(self) -> Progress | None:
+        """How far the engine is in the prefill, whatever the consumer has taken. None after it."""
+        return self._queue.progress if self._queue and not self.is_done else None
+
     def poll(self) -> list[Event]:
         """Return the events that have come since the last call, without waiting."""
         return list(iter(self._next_event, None))

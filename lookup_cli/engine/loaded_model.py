@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
+from lookup_base.sizes import parse_size
 from lookup_cli.chat.jinja import TemplateSource
 from lookup_cli.chat.template import ChatTemplate
 from lookup_cli.decoding.cost_curve import CostCurve
@@ -13,19 +14,23 @@ from lookup_cli.engine.core import EngineCore
 from lookup_cli.engine.draft_loader import DraftLoader
 from lookup_cli.engine.draft_runner import DraftModelRunner
 from lookup_cli.engine.forms import Forms
+from lookup_cli.engine.kv_store import KVStore, keeps_few_texts
 from lookup_cli.engine.measuring import StoredCurve
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.runner import Runner
-from lookup_cli.engine.scheduler import Scheduler, why_one_at_a_time
+from lookup_cli.engine.scheduler import Scheduler
 from lookup_cli.engine.slots import DEFAULT_IDS
 from lookup_cli.engine.tokenizing import ContextOverflowError, tokenized
 from lookup_cli.llama.context import Context
+from lookup_cli.llama.exactness import NEIGHBOURS
 from lookup_cli.llama.gguf_model import GgufModel
 from lookup_cli.llama.native_context import dismiss_workers
 from lookup_cli.llama.offloading import cache_room, cell_size
 from lookup_cli.llama.recommended import Recommended
+from lookup_cli.llama.recurrent import recurrent_context
 from lookup_cli.llama.settings import DEFAULT_CONTEXT, MAX_CONTEXT, Engine, round_context
 from lookup_cli.llama.tokenizer import Tokenizer
+from lookup_cli.prompt_cache.disk import DiskCache
 
 _DEFAULT_ANSWER = 1024
 _LARGEST_FIXED = 32768
@@ -36,12 +41,16 @@ class LoadedModel:
 
     def __init__(self, path: Path, engine: Engine, template: TemplateSource | None = None) -> None:
         self.engine = engine
+        self.disk = None
+        if engine.prompt_cache is not None:
+            limit = parse_size("--prompt-cache-size", engine.prompt_cache_size)
+            self.disk = DiskCache(Path(engine.prompt_cache), limit)
         self.gguf = GgufModel(path, engine)
         self.tokenizer = Tokenizer(self.gguf)
         self.forms, self.recommended = Forms(self.tokenizer, template), Recommended(self.gguf)
         self.scheduler = Scheduler()
         self.core = EngineCore(self.scheduler)
-        self._size, self._num_ids = 0, DEFAULT_IDS
+        self._size, self._num_ids = 0, 1 if self.gguf.is_recurrent else DEFAULT_IDS
         self._draft_loader = DraftLoader(self.tokenizer, self.scheduler)
         self._curve = StoredCurve(self.gguf, engine)
         dismiss_workers()
@@ -57,18 +66,26 @@ class LoadedModel:
         """Choose one size for good, since a KV cache that grows loses all that it holds."""
         if not self.engine.ctx_size:
             size = min(self.gguf.trained_context or DEFAULT_CONTEXT, _LARGEST_FIXED)
-            fitting = cache_room() // max(1, 2 * cell_size(self.gguf.metadata))
+            fitting = cache_room() // max(
+                1, 2 * (self.gguf.backend.cell_size or cell_size(self.gguf.path))
+            )
             while size > max(DEFAULT_CONTEXT, fitting):
                 size //= 2
             self.engine = replace(self.engine, ctx_size=size)
 
-    def allow_parallel(self, parallel: int) -> None:
-        """Let that many requests run at once, or say why they cannot."""
-        self.reserve(0, 0, 2 * parallel)
-        self.scheduler.parallel = max(self.scheduler.parallel, parallel)
-        cause = self.core.call(lambda: why_one_at_a_time(self.runner.context))
+    def allow_parallel(self, parallel: int, *, is_chosen: bool = False) -> None:
+        """Let that many requests run at once, and say if they cannot, or what it costs."""
+        scheduler, log = self.scheduler, logging.getLogger("lookup")
+        self._reserve(self.context_size(0, 0), parallel * (1 if self.gguf.is_recurrent else 2))
+        scheduler.parallel = max(scheduler.parallel, parallel)
+        scheduler.is_parallel_chosen |= is_chosen and parallel > 1
+        cause, exactness = self.core.call(
+            lambda: (scheduler.why_one_at_a_time, self.runner.context.exactness)
+        )
         if parallel > 1 and cause:
-            logging.getLogger("lookup").warning(f"Requests run one at a time: {cause}.")
+            log.warning(f"Requests run one at a time: {cause}.")
+        elif parallel > 1 and not exactness.keeps_branches:
+            log.warning(f"Requests share steps, and {NEIGHBOURS.cause}; -np 1 avoids that.")
 
     def draft_model(self, speculation: Speculation) -> DraftModelRunner | None:
         """Return the draft model or head that `speculation` uses, if any."""
@@ -113,14 +130,17 @@ class LoadedModel:
 
     def reserve(self, num_prompt: int, max_tokens: int, num_ids: int = 1) -> int:
         """Make the KV cache large enough for a request, and return the context that it gets."""
-        size, num_ids = self.context_size(num_prompt, max_tokens), min(num_ids, MAX_BRANCHES)
-        if num_prompt >= size:
+        if num_prompt >= (size := self.context_size(num_prompt, max_tokens)):
             raise ContextOverflowError("prompt", num_prompt, size)
+        self._reserve(size, 1 if self.gguf.is_recurrent else num_ids)  # It verifies only chains.
+        return size
+
+    def _reserve(self, size: int, num_ids: int) -> None:
+        num_ids = min(num_ids, MAX_BRANCHES)
         if size > self._size or num_ids > self._num_ids:
             self.core.call(
                 lambda: self._enlarge(max(size, self._size), max(num_ids, self._num_ids))
             )
-        return size
 
     def _enlarge(self, size: int, num_ids: int) -> None:
         if (size, num_ids) == (self._size, self._num_ids):
@@ -134,6 +154,9 @@ class LoadedModel:
             raise
 
     def _make_runner(self, size: int, num_ids: int) -> None:
-        context = Context(self.gguf, self.engine, size, 1 if self.gguf.is_recurrent else num_ids)
-        self.scheduler.replace_runner(Runner(context))
+        make = recurrent_context if self.gguf.is_recurrent else Context
+        context, store = make(self.gguf, self.engine, size, num_ids), None
+        if self.disk or keeps_few_texts(context):
+            store = KVStore(context, self.engine, self.disk, self.core.wake)
+        self.scheduler.replace_runner(Runner(context, store))
         self._size, self._num_ids = size, num_ids

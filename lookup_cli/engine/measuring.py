@@ -60,6 +60,9 @@ def _curve_path(model: GgufModel, engine: Engine, part: str) -> Path:
         ctx_size=0,
         mmap=True,
         mlock=False,
+        prompt_cache=None,
+        prompt_cache_size=Engine.prompt_cache_size,
+        cache_ram=Engine.cache_ram,
         kernels="auto",
         threads=engine.num_threads,
         threads_batch=engine.num_batch_threads,
@@ -138,4 +141,4 @@ class _Steps:
 
     def _start(self) -> SequenceKV:
         self._runner.slots.clear()
-        return SequenceKV(self._runner.slots, np.zeros(1, np.int32))
+        return SequenceKV(self._runner.slots, np.zeros(1, np.int32), salt=object())

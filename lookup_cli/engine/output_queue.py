@@ -37,6 +37,7 @@ class OutputQueue:
         self._notify, self._wake_engine = notify, wake_engine
         self._outputs: deque[Output] = deque()
         self._streams = self._is_behind = False
+        self.progress: Progress | None = None  # Of a prefill that is under way, for a log.
         self._is_urgent = threading.Event()
         self.is_closed = False  # The request has ended or was aborted, so no more output is wanted.
 
@@ -55,6 +56,7 @@ class OutputQueue:
         if self.is_closed:
             return
         self._outputs.append(output)
+        self.progress = output if isinstance(output, Progress) else None
         if isinstance(output, Finish | Failure):
             self.is_closed = True
         if len(self._outputs) >= MAX_UNREAD_STEPS:

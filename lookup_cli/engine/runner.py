@@ -7,6 +7,7 @@ from typing import NamedTuple
 from lookup_cli.decoding.cost_curve import CostCurve, Doubles, linear_cost
 from lookup_cli.drafting.interfaces import Limits
 from lookup_cli.drafting.method import MAX_DRAFT
+from lookup_cli.engine.kv_store import MIN_SAVED, KVStore
 from lookup_cli.engine.sequence_kv import MAX_CARRIED, BatchPart, SequenceKV
 from lookup_cli.engine.slots import Slots
 from lookup_cli.llama.context import Context
@@ -26,15 +27,15 @@ class Share(NamedTuple):
 
 
 class Runner:
-    def __init__(self, context: Context) -> None:
-        self.context, self.slots = context, Slots(context)
+    def __init__(self, context: Context, store: KVStore | None = None) -> None:
+        self.context, self.slots = context, Slots(context, store)
 
     def share(self, num_decoding: int = 1, num_prefill: int = 0, num_promised: int = 0) -> Share:
         """`num_promised` cells are kept for the rest of the prompts that are being prefilled."""
         return Share(
             (self.context.max_batch - num_prefill) // num_decoding,
             (self.slots.num_spare_cells - num_promised) // num_decoding,
-            1 + self.slots.num_spare_ids // num_decoding,
+            1 if self.context.is_recurrent else 1 + self.slots.num_spare_ids // num_decoding,
             num_decoding,
             num_prefill,
         )
@@ -54,8 +55,11 @@ class Runner:
             is_wanted += [False] * (len(part.tokens) - part.num_outputs) + [True] * part.num_outputs
         started = time.perf_counter()
         rows = self.context.decode(tokens, positions, is_wanted, sequences)
+        seconds, store = time.perf_counter() - started, self.slots.store
         if curve:
-            _note_time(curve, parts, time.perf_counter() - started)
+            _note_time(curve, parts, seconds)
+        if store and (len(tokens) >= MIN_SAVED or not store.token_seconds):
+            store.token_seconds = seconds / len(tokens)
         for kv, tap, place in tapped:
             kv.latest_states = tap.states(self.context, place)
         found = []
@@ -66,6 +70,8 @@ class Runner:
 
     def prefill(self, kv: SequenceKV) -> None:
         """Prefill a sequence's whole prompt, with no other sequence in the batch."""
+        while kv.is_restoring:
+            kv.restore()
         while kv.is_prefilling:
             self.run([chunk := kv.next_chunk(self.context.prompt_batch)])
             kv.note_prefilled(chunk)

@@ -8,7 +8,7 @@ from lookup_cli.drafting.interfaces import common_prefix
 from lookup_cli.engine.runner import Runner, Share
 from lookup_cli.engine.sequence import Sequence
 from lookup_cli.engine.sequence_kv import MAX_CARRIED, BatchPart, SequenceKV
-from lookup_cli.llama.context import Context
+from lookup_cli.llama.exactness import LLAMA_ATTENTION
 from lookup_cli.llama.settings import DEFAULT_PARALLEL
 
 # A step's prefill tokens. Running answers and new requests wait for each chunk.
@@ -26,6 +26,7 @@ class Plan(NamedTuple):
     prefills: dict[Sequence, BatchPart]
     decodes: list[Sequence]
     share: Share  # What each of the decodes may take of the step.
+    has_restored: bool = False  # Whether cells came from the KV store, so that more may be ready.
 
 
 class Scheduler:
@@ -34,6 +35,7 @@ class Scheduler:
     def __init__(self) -> None:
         self._runner: Runner | None = None
         self.parallel = DEFAULT_PARALLEL
+        self.is_parallel_chosen = False  # Then requests share steps even at the cost of exactness.
         self.most_at_once = 1  # So far. That many finished texts are kept for their prefixes,
         self.least_kept = 1  # or this many.
         self.running: list[Sequence] = []
@@ -62,18 +64,34 @@ class Scheduler:
             self.running, self._blocked = [], None
             return Plan({}, [], Share(0, 0, 0))
         self._preempt_until_all_fit(ready)
-        if self._admit_waiting(ready):
+        has_admitted = self._admit_waiting(ready)
+        restored = [self._restore(s) for s in self.running if _kv(s).is_restoring]
+        if has_admitted or restored:
             self._preempt_until_all_fit(ready)
         decodes = [sequence for sequence in self.running if not _kv(sequence).is_prefilling]
-        prefilling = [sequence for sequence in self.running if _kv(sequence).is_prefilling]
+        unfinished = [sequence for sequence in self.running if _kv(sequence).is_prefilling]
+        prefilling = [sequence for sequence in unfinished if not _kv(sequence).is_restoring]
         decodes = _without_slow_grammars(decodes, has_prefills=bool(prefilling))
         prefills = self._chunk_prefills(prefilling, beside_decodes=bool(decodes))
         share = self.runner.share(
             max(1, len(decodes)),
             sum(len(part.tokens) for part in prefills.values()),
-            sum(len(_kv(sequence).pending) for sequence in prefilling),
+            sum(len(_kv(sequence).pending) for sequence in unfinished),
         )
-        return Plan(prefills, decodes, share)
+        if decodes and self.runner.context.is_recurrent:  # A prefill has a pass of its own there.
+            share = share._replace(num_prefill=0)
+        return Plan(prefills, decodes, share, any(restored))
+
+    @property
+    def why_one_at_a_time(self) -> str | None:
+        """Why requests cannot share a step in this context, if they cannot."""
+        context, exactness = self.runner.context, self.runner.context.exactness
+        if self.runner.slots.num_ids == 1 and context.is_recurrent:
+            return f"there is room for only one of {context.model.name}'s recurrent states"
+        is_inexact = exactness.why_inexact(LLAMA_ATTENTION.largest_batch)
+        if exactness.keeps_branches or is_inexact or self.is_parallel_chosen:
+            return None
+        return "on llama.cpp's kernels an answer would depend on its neighbours; -np N allows that"
 
     def note_time(self, plan: Plan, seconds: float) -> None:
         if plan.prefills and not plan.decodes:
@@ -88,6 +106,8 @@ class Scheduler:
     def reset(self, error: BaseException) -> None:
         """Fail every request and empty the KV cache, whose state a fault has left unknown."""
         for sequence in self._sequences:
+            if sequence.kv:
+                sequence.kv.stop_restoring()
             sequence.kv = None
             sequence.finish(error)
         self._sequences, self.running = [], []
@@ -112,9 +132,7 @@ class Scheduler:
 
         Two answers that are consumed in turns would otherwise be prefilled over and over.
         """
-        if not (sequence.kv and sequence.was_preempted):
-            return False
-        return bool(why_one_at_a_time(self.runner.context))
+        return bool(sequence.kv and sequence.was_preempted and self.why_one_at_a_time)
 
     def _preempt_until_all_fit(self, ready: list[Sequence]) -> None:
         """When the KV cache is full, the last in rank is preempted, and prefilled again later."""
@@ -157,8 +175,11 @@ class Scheduler:
         tokens = sequence.tokens[:-1]
         donor = max(others, key=lambda other: common_prefix(other.prompt, tokens))
         cached = self.runner.slots.num_cached(tokens, sequence.tap, sequence.salt)
-        if common_prefix(donor.prompt, tokens) - cached < _MIN_AWAITED_PREFIX:
+        shared, kv = min(common_prefix(donor.prompt, tokens), len(donor.prompt) - 1), _kv(donor)
+        if shared - cached < _MIN_AWAITED_PREFIX and shared not in kv.checkpoints:
             return False
+        if kv.rewinds and shared not in kv.checkpoints:
+            kv.checkpoints.append(shared)
         self._awaited[donor] = min(len(tokens) - cached, self._tokens_left(donor))
         return True
 
@@ -173,7 +194,7 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence) -> None:
         context, slots = self.runner.context, self.runner.slots
-        if not why_one_at_a_time(context):
+        if not self.why_one_at_a_time:
             self.most_at_once = max(self.most_at_once, len(self.running) + 1)
             preempted = (s for s in self._sequences if s.has_started and not s.kv)
             num_preempted = sum(other is not sequence for other in preempted)
@@ -187,9 +208,18 @@ class Scheduler:
 
     def _max_running(self) -> int:
         context = self.runner.context
-        if why_one_at_a_time(context):
+        if self.why_one_at_a_time:
             return 1
-        return max(1, min(self.parallel, context.num_sequences // 2, context.max_batch // 2))
+        # Half of the ids are left for branches, which a recurrent state does not have.
+        num_ids = self.runner.slots.num_ids if context.is_recurrent else context.num_sequences // 2
+        return max(1, min(self.parallel, num_ids, context.max_batch // 2))
+
+    def _restore(self, sequence: Sequence) -> bool:
+        try:
+            return sequence.restore() or sequence.is_finished
+        except Exception as error:
+            sequence.finish(error)
+            return True
 
     def _chunk_prefills(
         self, prefilling: list[Sequence], *, beside_decodes: bool
@@ -219,20 +249,11 @@ class Scheduler:
         """Return the tokens of a step that only prefills. A new request waits for one such step."""
         context = self.runner.context
         # A mixture of experts needs large batches to use each expert's weights more than once.
-        if why_one_at_a_time(context) or context.model.has_experts:
+        if self.why_one_at_a_time or context.model.has_experts:
             return context.prompt_batch
         most = max(_MIN_LONE_CHUNK, int(self._prefill_rate * _LONE_CHUNK_SECONDS))
         left = sum(len(_kv(sequence).pending) for sequence in prefilling)
         return min(context.prompt_batch, math.ceil(left / max(1, left // most)))
-
-
-def why_one_at_a_time(context: Context) -> str | None:
-    """Return why requests cannot share a step in this context, if they cannot."""
-    if context.is_recurrent:
-        return f"{context.model.name} has a recurrent state"
-    if not context.exactness.keeps_branches:
-        return "on llama.cpp's kernels or attention, an answer would depend on its neighbours"
-    return None
 
 
 def _without_slow_grammars(decodes: list[Sequence], *, has_prefills: bool) -> list[Sequence]:

@@ -16,6 +16,7 @@ from lookup_cli.engine.detokenizer import StopChecker
 from lookup_cli.engine.drafter_pool import DrafterPool
 from lookup_cli.engine.events import Failure, Finish, Progress
 from lookup_cli.engine.output_queue import Decoded, OutputQueue
+from lookup_cli.engine.passes import Proposed
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.runner import Share
 from lookup_cli.engine.sequence_kv import BatchPart, SequenceKV
@@ -38,6 +39,7 @@ class Sequence:
         drafters: DrafterPool,
         accounting: StepAccounting,
         min_draft: int,
+        end_tokens: Ordered[int],
     ) -> None:
         self._request, self.outputs = request, outputs
         self._sampler, self._constraint, self._stop_checker = sampler, constraint, stop_checker
@@ -55,8 +57,9 @@ class Sequence:
         self._max_length = len(self.prompt) + stop_checker.remaining
         self._drafter: Drafter | None = None
         self._logprobs: list[Logprobs] = []
-        self._num_cached = 0
-        self._started = self._decoding_since = 0.0
+        self._end_tokens, self._num_cached = end_tokens, 0
+        self._acceptance = 0.5  # Of its latest drafted tokens.
+        self._started = self._prefill_since = self._decoding_since = 0.0
 
     @property
     def tokens(self) -> Tokens:
@@ -83,17 +86,28 @@ class Sequence:
                 self._drafter.expect(self._request.prediction_tokens)
             self._drafter.sync(self.prompt)
         self.kv = SequenceKV(
-            slots, self.tokens, max_carried, len(self.generated), tap=self.tap, salt=self.salt
+            slots,
+            self.tokens,
+            max_carried,
+            len(self.generated),
+            tap=self.tap,
+            salt=self.salt,
+            end_tokens=self._end_tokens,
         )
-        if not self.was_preempted:
-            self._num_cached = self.kv.num_reused
-        self._report_progress()
+        self._note_cached()
+
+    def restore(self) -> bool:
+        """Return whether the KV store had more of the prompt ready."""
+        assert self.kv
+        has_restored = self.kv.restore()
+        self._note_cached()
+        return has_restored
 
     def preempt(self) -> None:
         """Release the slot. Its cells stay cached until another request needs them."""
-        if self.kv:
-            self.kv.close()
+        if kv := self.kv:
             self.kv = None
+            kv.close(saves=True)
 
     def finish(self, error: BaseException | None = None) -> None:
         """Release all that the request holds, and send its last event."""
@@ -116,13 +130,19 @@ class Sequence:
         self.kv.note_prefilled(chunk)
         self._report_progress()
 
-    def propose(self, share: Share) -> BatchPart:
-        """Draft as many tokens as pay within `share`, and return this request's part of a batch."""
+    def propose(self, share: Share) -> Proposed:
+        """Draft as many tokens as pay within `share`."""
         assert self.kv and self._drafter
         limits = self._accounting.limits(self.kv, share, self._max_length)
         limits.rules = self._constraint
         self._proposal = loop.propose(self._drafter, self, limits, self._min_draft)
-        self._accounting.note(self.kv, share, self._proposal.draft.size)
+        return Proposed(len(self.kv.pending), self._proposal.draft.size, self._acceptance)
+
+    def stage(self, share: Share, num_drafted: int) -> BatchPart:
+        """Return this request's part of a batch, with so many of the draft's first nodes."""
+        assert self.kv
+        self._proposal.draft.size = num_drafted
+        self._accounting.note(self.kv, share, num_drafted)
         return self.kv.stage(self._proposal.draft)
 
     def verify(self, logits: NodeLogits) -> None:
@@ -131,10 +151,20 @@ class Sequence:
         self._logits, self._logprobs, stop_checker = logits, [], self._stop_checker
         step = loop.verify(self._drafter, self, self._proposal, logits, stop_checker.is_last)
         self.generated += step.tokens
+        if step.drafted_sources:
+            accepted = len(step.accepted_sources) / len(step.drafted_sources)
+            self._acceptance += (accepted - self._acceptance) / 4
         texts, seconds = stop_checker.take_texts(), clock() - self._decoding_since
         self.outputs.put(Decoded(step, texts, self._logprobs, seconds, self.kv.exactness))
         if stop_checker.reason:
             self.finish()
+
+    def _note_cached(self) -> None:
+        assert self.kv
+        if not self.kv.is_restoring:
+            if not self._prefill_since:
+                self._num_cached, self._prefill_since = self.kv.num_reused, clock()
+            self._report_progress()
 
     def _report_progress(self) -> None:
         assert self.kv
@@ -142,7 +172,10 @@ class Sequence:
             return
         now, size = clock(), len(self.prompt)
         num_done = size - len(self.kv.pending) * self.kv.is_prefilling
-        self.outputs.put(Progress(size, self._num_cached, num_done, now - self._started))
+        cost = self.curve.prefill_seconds if self.curve else lambda start, end: end - start
+        done, spent = cost(self._num_cached, num_done), now - self._prefill_since
+        left = spent * cost(num_done, size) / done if done > 0 else None
+        self.outputs.put(Progress(size, self._num_cached, num_done, now - self._started, left))
         if not self.kv.is_prefilling:
             self._decoding_since = now
             if self._stop_checker.reason:  # No token was asked for.

@@ -8,14 +8,15 @@ import numpy as np
 from cache_formats.tables import Tokens
 from lookup_base.errors import EngineError
 from lookup_cli.drafting.interfaces import ROOT, Draft, common_prefix, num_in_place
+from lookup_cli.engine.checkpoints import checkpoints_in
 from lookup_cli.engine.slots import Slots
+from lookup_cli.engine.stored_text import StoredText
 from lookup_cli.llama.context import State
-from lookup_cli.llama.exactness import LLAMA_ATTENTION
+from lookup_cli.llama.exactness import LLAMA_ATTENTION, Exactness
 from lookup_cli.llama.head_context import HeadContext
 from lookup_cli.llama.logits import Floats
 
 MAX_CARRIED = 8  # So few tokens ride along with the next step more cheaply than alone.
-_TURN_OPENING = 16  # Tokens that open an answer and its reasoning, at most.
 
 
 class BatchPart(NamedTuple):
@@ -49,35 +50,72 @@ class SequenceKV:
         tap: HeadContext | None = None,
         kind: object = None,
         salt: object = None,
+        end_tokens: Sequence[int] = (),
     ) -> None:
         """Up to `max_carried` uncached tokens need no prefill, and go with the first decode.
 
-        With `tap`, the sequence keeps the hidden states which that head reads.
+        With `tap`, the sequence keeps the hidden states which that head reads. A recurrent state
+        gets checkpoints at the turns that `end_tokens` end.
         """
         self.tap = tap
         self.latest_states: Floats = np.empty((0, 0), np.float32)  # Of its last part's tokens.
         self._slots, self._context = slots, slots.context
         self.rewinds = self._context.is_recurrent
-        self.exactness = self._context.exactness
-        self.keeps_branches = self.exactness.keeps_branches and not self.rewinds
+        self.keeps_branches = self._context.exactness.keeps_branches and not self.rewinds
+        self._tokens, self._max_carried, self._end_tokens = tokens, max_carried, end_tokens
+        # The prompt's last token. The tokens from here on were first decoded, not prefilled.
+        self._first_step = len(tokens) - num_answered - 1
+        self.checkpoints: list[int] = []  # Those that the prefill has yet to reach.
         # The last token is always evaluated, for its logits.
         self._slot = slot = slots.lease(tokens[:-1], tap or kind, salt)
+        self._stored: StoredText | None = None
+        try:
+            if slots.store and (keys := slots.store.keys_for(slot)):
+                self._stored = StoredText(slots.store, keys, slots, slot, tokens[:-1])
+            elif not slots.can_go_on(slot):
+                slots.cut(slot, 0)
+        except BaseException:
+            slots.release(slot, [])
+            raise
+        self._note_reused()
+        self.num_refed = 0  # Accepted tokens that the next step feeds again.
+        self._must_undo = False  # Whether one rejected token means undoing the whole step.
+        self._state_before_step: State | None = None
+        self._branches: _Branches | None = None
+
+    @property
+    def is_restoring(self) -> bool:
+        """Until this is False, call `restore`, and neither prefill nor decode."""
+        return bool(self._stored and self._stored.is_restoring)
+
+    def restore(self) -> bool:
+        """Take what the KV store has ready of the prompt. Return whether that was anything."""
+        assert self._stored, "the sequence is restoring"
+        has_restored = self._stored.restore()
+        self._note_reused()
+        return has_restored
+
+    def stop_restoring(self) -> None:
+        if self._stored:
+            self._stored.stop()
+
+    def _note_reused(self) -> None:
+        slot, tokens = self._slot, self._tokens
         self.num_reused = slot.length
         self.pending: list[int] = tokens[slot.length :].tolist()
         self._num_known = slot.length + common_prefix(
             np.array(slot.unfed), tokens[slot.length : -1]
         )
-        # The prompt's last token. The tokens from here on were first decoded, not prefilled.
-        self._first_step = len(tokens) - num_answered - 1
-        # The next turn's prompt may differ in this one's last tokens, and a state cannot go back.
-        self._checkpoint = self._first_step - _TURN_OPENING if self.rewinds else 0
-        self.is_prefilling = len(self.pending) > min(
-            max_carried, (self._context.max_batch + 1) // 2
-        )
-        self.num_refed = 0  # Accepted tokens that the next step feeds again.
-        self._must_undo = False  # Whether one rejected token means undoing the whole step.
-        self._state_before_step: State | None = None
-        self._branches: _Branches | None = None
+        most = min(self._max_carried, (self._context.max_batch + 1) // 2)
+        self.is_prefilling = self.is_restoring or len(self.pending) > most
+        if self.rewinds and self._stored and self.is_prefilling and not self.is_restoring:
+            prompt, num_shared = tokens[: self._first_step + 1], self._stored.num_shared
+            self.checkpoints += checkpoints_in(prompt, slot.length, num_shared, self._end_tokens)
+
+    @property
+    def exactness(self) -> Exactness:
+        own = self._context.exactness
+        return own.beside_others() if self._slots.capacity > 1 else own
 
     @property
     def length(self) -> int:
@@ -95,7 +133,7 @@ class SequenceKV:
     def next_chunk(self, most: int) -> BatchPart:
         """Return up to `most` tokens of the prompt. Once they have run, call `note_prefilled`."""
         start, size = self._slot.length, min(len(self.pending) - 1, most)
-        size = min(size, self._checkpoint - start) if start < self._checkpoint else size
+        size = min([size, *(place - start for place in self.checkpoints if place > start)])
         if self._context.exactness.limits:
             # llama.cpp's logits depend on where large batches are cut. So the prompt's new tokens
             # get chunks of their own, and generated tokens are evaluated again in small batches.
@@ -113,8 +151,12 @@ class SequenceKV:
         self._slot.extend(chunk.tokens)
         del self.pending[: len(chunk.tokens)]
         self.is_prefilling = len(self.pending) > 1
-        if self._slot.length == self._checkpoint:
-            self._slots.checkpoint(self._slot)
+        is_due = self._slot.length in self.checkpoints if self.rewinds else not self.is_prefilling
+        self.checkpoints = [place for place in self.checkpoints if place > self._slot.length]
+        if self._stored and is_due:
+            self._stored.save_end()
+        elif self._stored:
+            self._stored.save_blocks()
 
     def stage(self, draft: Draft, *, will_grow: bool = False) -> BatchPart:
         """Return the pending tokens and the draft as a part of a batch.
@@ -125,7 +167,7 @@ class SequenceKV:
         if self._branches is None:
             self._must_undo = self.rewinds and (will_grow or draft.size > max(0, self.max_undone))
             if self._must_undo and start:
-                self._state_before_step = self._context.save_state()
+                self._state_before_step = self._context.save_state(self._slot.id)
             carried = self.pending
             self._branches = _Branches(self._slots, self._slot.id, self.length - 1)
         first = self._branches.size
@@ -164,14 +206,22 @@ class SequenceKV:
         if in_place < num_nodes and not context.truncate(slot.length, slot.id):
             raise EngineError(context.model.path, "cannot roll back; use --spec-type none")
         self.num_refed = max(0, len(self.pending) - 1)
+        if self._stored:
+            self._stored.save_blocks()
 
-    def close(self) -> None:
+    def close(self, *, saves: bool = False) -> None:
         """Leave the slot for reuse, in whatever state a step was."""
         self._close_step()
-        if not self._context.rewind(self._slot.id, self._slot.length):
-            self._context.truncate(0, self._slot.id)
-            self._slot.length, self._slot.segments, self.pending = 0, [(-1, 0)], []
-        self._slots.release(self._slot, self.pending)
+        try:
+            saves = saves and not self.is_restoring
+            self.stop_restoring()
+            if not self._context.rewind(self._slot.id, self._slot.length):
+                self._slots.cut(self._slot, 0)
+                self.pending = []
+            elif saves and self._stored:
+                self._stored.save_end()
+        finally:
+            self._slots.release(self._slot, self.pending)
 
     @property
     def _tapped(self) -> "SequenceKV | None":
@@ -181,7 +231,7 @@ class SequenceKV:
         if self._state_before_step is None:
             self._context.truncate(0, self._slot.id)
         else:
-            self._context.restore_state(self._state_before_step)
+            self._context.restore_state(self._slot.id, self._state_before_step)
 
     def _close_step(self) -> None:
         while self._branches and self._branches.borrowed:

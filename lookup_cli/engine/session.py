@@ -80,7 +80,8 @@ class Session:
     def warm_up(self) -> None:
         """Do what happens only once now, and not in the middle of the first answer."""
         scratch = Session(self.model, self.speculation, DraftFiles())
-        scratch.generate(Request(prompt=np.zeros(32, np.int32), max_tokens=4)).finish()
+        request = Request(prompt=np.zeros(32, np.int32), max_tokens=4, cache_prompt=False)
+        scratch.generate(request).finish()
 
     @property
     def has_unsaved(self) -> bool:
@@ -120,6 +121,7 @@ class Session:
             drafters=drafters or (self._drafters if salt is None else self._salted_drafters(salt)),
             accounting=StepAccounting(model.curve_for(speculation), speculation),
             min_draft=speculation.draft_n_min or 0,
+            end_tokens=model.tokenizer.end_tokens if model.gguf.is_recurrent else (),
         )
         if self.files.dynamic and salt is None:
             self._history.add(sequence.prompt, sequence.generated, sequence.outputs, num_known)

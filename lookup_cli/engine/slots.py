@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from cache_formats.tables import NO_TOKENS, Tokens
 from lookup_cli.drafting.growing import with_room
 from lookup_cli.drafting.interfaces import common_prefix
+from lookup_cli.engine.kv_store import KVStore
 from lookup_cli.llama.context import Context, State
 from lookup_cli.llama.logits import Floats
 
 DEFAULT_IDS = 64  # llama.cpp's sequence ids, for slots and branches together.
 _SMALL_LOSS = 32  # A slot that would lose so few tokens is taken over, and not copied.
-_MAX_CHECKPOINTS = 4
 
 
 @dataclass(eq=False)
@@ -25,7 +25,6 @@ class Slot:
     # Slots can share the cells of a prefix. Each segment is a lease, and the position from which
     # that lease wrote the cells.
     segments: list[tuple[int, int]] = field(default_factory=list)
-    checkpoints: dict[int, State] = field(default_factory=dict)  # Recurrent states, by position.
     # The head whose hidden states the slot keeps. In a head's own cache, the text's first token.
     kind: object = None  # A request of no kind may reuse any slot.
     salt: object = None  # Only a request with this salt may reuse the slot.
@@ -46,9 +45,10 @@ class Slot:
 
 
 class Slots:
-    def __init__(self, context: Context) -> None:
-        self.context = context
+    def __init__(self, context: Context, store: KVStore | None = None) -> None:
+        self.context, self.store = context, store
         self.capacity = 1  # The most slots that are kept. Each makes attention look further.
+        self.num_ids = context.num_sequences - bool(store and store.copies_cells)
         self._leases = itertools.count()
         self._idle: list[Slot] = []  # The least recently used is first.
         self._leased: list[Slot] = []
@@ -58,12 +58,16 @@ class Slots:
     def clear(self) -> None:
         self.context.clear()
         self._idle, self._leased = [], []
-        self._free_ids = list(reversed(range(self.context.num_sequences)))
+        self._free_ids = list(reversed(range(self.num_ids)))
+        if self.store:
+            self.store.memory.clear()
 
     def lease(self, tokens: Tokens, kind: object = None, salt: object = None) -> Slot:
-        """Return a slot that holds as long a prefix of `tokens` as any does."""
+        """Return a slot that holds as long a prefix of `tokens` as any does.
+
+        It may lack the recurrent state at that prefix's end, which only a checkpoint can give it.
+        """
         donor, length = self._longest_prefix(tokens, kind, salt)
-        states = donor.states if donor and kind is not None else []
         slot = self._choose(donor, length)
         try:
             self._take_prefix(slot, donor, tokens[:length])
@@ -71,40 +75,46 @@ class Slots:
             self.return_id(slot.id)
             raise
         self._leased.append(slot)
-        slot.kind, slot.salt, slot.states = kind, salt, states[: slot.length]
+        slot.kind, slot.salt, slot.states = kind, salt, slot.states if kind is not None else []
         if len(self._leased) + len(self._idle) == 1:
-            slot.segments = []
-        slot.segments.append((next(self._leases), slot.length if slot.segments else 0))
+            slot.segments = [(next(self._leases), 0)]
         return slot
 
     def _take_prefix(self, slot: Slot, donor: Slot | None, prefix: Tokens) -> None:
         """Leave `slot` with as much of the donor's prefix as can be kept."""
         length = len(prefix)
+        if self.store and slot.length - length * (slot is donor) > _SMALL_LOSS:
+            self.store.keep_in_memory(slot)
         if slot is not donor:
-            self._empty(slot)
-        if donor is not None and length:
-            if slot is not donor:
-                self.context.fork(donor.id, slot.id, length)
-                slot.extend(prefix)
-            slot.unfed = slot.unfed if length == slot.length else []
-            slot.length = length
-            slot.segments = donor.segments_before(length)
-        slot.checkpoints = {
-            at: state for at, state in slot.checkpoints.items() if at <= slot.length
-        }
-        if not (length and (self.context.rewind(slot.id, length) or self._go_to_checkpoint(slot))):
-            self._empty(slot)
+            self.cut(slot, 0)
+        if donor and slot is not donor and length:
+            self.context.fork(donor.id, slot.id, length)
+            self.context.drop_state(slot.id)  # It is the donor's latest.
+            slot.extend(prefix)
+            slot.segments, slot.states = donor.segments, donor.states
+        self.cut(slot, length)
+        if not (self.context.is_recurrent or self.can_go_on(slot)):
+            self.cut(slot, 0)
 
-    def checkpoint(self, slot: Slot) -> None:
-        latest = sorted(slot.checkpoints.items())[1 - _MAX_CHECKPOINTS :]
-        slot.checkpoints = dict([*latest, (slot.length, self.context.save_state())])
+    def cut(self, slot: Slot, length: int) -> None:
+        """Shorten a slot, and let it write its next cells under a new lease."""
+        if not length:
+            self.context.truncate(0, slot.id)
+        elif length < slot.length and (self.context.copies_cells or not self.context.is_recurrent):
+            # Snapshots could take a state back a little, but other sequences' passes spoil them.
+            self.context.drop_state(slot.id)
+            self.context.truncate(length, slot.id)
+        slot.unfed = slot.unfed if length == slot.length > 0 else []
+        slot.length, slot.states = length, slot.states[:length]
+        slot.segments = [*slot.segments_before(length), (next(self._leases), length)]
 
-    def _go_to_checkpoint(self, slot: Slot) -> bool:
-        if not slot.checkpoints:
-            return False
-        slot.length, slot.unfed = max(slot.checkpoints), []
-        self.context.restore_state(slot.checkpoints[slot.length])
-        return self.context.rewind(slot.id, slot.length)
+    def can_go_on(self, slot: Slot) -> bool:
+        """Whether the slot has all that its next token needs."""
+        return not slot.length or self.context.rewind(slot.id, slot.length)
+
+    def go_to_checkpoint(self, slot: Slot, length: int, state: State) -> None:
+        self.cut(slot, length)
+        self.context.restore_state(slot.id, state)
 
     def release(self, slot: Slot, unfed: list[int]) -> None:
         slot.unfed = unfed
@@ -149,9 +159,7 @@ class Slots:
 
     def _choose(self, donor: Slot | None, length: int) -> Slot:
         is_full = len(self._leased) + len(self._idle) >= self.capacity or not self._free_ids
-        if donor in self._idle and (
-            self.context.is_recurrent or donor.length - length <= max(_SMALL_LOSS, length * is_full)
-        ):
+        if donor in self._idle and donor.length - length <= max(_SMALL_LOSS, length * is_full):
             self._idle.remove(donor)
             return donor
         return self._idle.pop(0) if is_full and self._idle else Slot(self._free_ids.pop())
@@ -164,12 +172,13 @@ class Slots:
         found = ((slot, common_prefix(slot.tokens, tokens)) for slot in alike)
         return max(found, key=lambda pair: pair[1], default=(None, 0))
 
-    def _empty(self, slot: Slot) -> None:
-        self.context.truncate(0, slot.id)
-        slot.length, slot.unfed, slot.segments, slot.checkpoints = 0, [], [], {}
-
     def _drop_oldest(self) -> None:
-        self.return_id(self._idle.pop(0).id)
+        slot = self._idle.pop(0)
+        try:
+            if self.store:
+                self.store.keep_in_memory(slot)
+        finally:
+            self.return_id(slot.id)
 
 
 def _num_cells(slots: Sequence[Slot]) -> int:

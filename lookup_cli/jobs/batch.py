@@ -38,11 +38,12 @@ class Batch:
     parallel: int
     framing: Framing = Framing()
     check: bool = False
+    is_parallel_chosen: bool = False
 
     def run(self, records: Iterable[Record | InputError]) -> Iterator[dict[str, Any]]:
         """A record that is bad, or whose answer fails, gives an `error`, and the rest go on."""
         model, numbered = self.session.model, enumerate(_to_the_first_fault(records), 1)
-        model.allow_parallel(self.parallel)
+        model.allow_parallel(self.parallel, is_chosen=self.is_parallel_chosen)
         window: deque[_Entry] = deque()
         running: list[_Entry] = []
         saved, one_has_ended = time.monotonic(), threading.Event()

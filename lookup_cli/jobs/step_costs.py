@@ -34,7 +34,7 @@ class StepTimer:
             stop = min(start + context.prompt_batch, self._depth)
             context.decode(self._tokens[start:stop], range(start, stop), 0)
         speed = self._depth / (time.perf_counter() - started)
-        self._state = context.save_state() if context.model.is_recurrent else None
+        self._state = context.save_state(0) if context.model.is_recurrent else None
         return speed
 
     def time_step(self, size: int) -> float:
@@ -43,7 +43,7 @@ class StepTimer:
         context.decode(self._tokens[places.start : places.stop], places, size)
         seconds = time.perf_counter() - started
         if self._state is not None:
-            context.restore_state(self._state)
+            context.restore_state(0, self._state)
         context.truncate(self._depth)
         return seconds
 

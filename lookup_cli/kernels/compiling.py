@@ -42,7 +42,7 @@ class Library:
 @functools.cache
 def compiled(write: Callable[..., None], isa: InstructionSet, *settings: Hashable) -> Library:
     """Load what `write(module, isa, *settings)` writes. The settings must have a stable repr."""
-    key = repr((_sources(), llvmlite.__version__, write.__name__, isa, settings))
+    key = repr((sources_digest(), llvmlite.__version__, write.__name__, isa, settings))
     path = user_cache_folder() / "kernels" / f"{hashlib.sha256(key.encode()).hexdigest()[:20]}.o"
     with _lock:
         machine_code = _read(path)
@@ -99,7 +99,7 @@ def _save(path: Path, machine_code: bytes) -> None:
 
 
 @functools.cache
-def _sources() -> str:
+def sources_digest() -> str:
     files = sorted(Path(__file__).parent.glob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 

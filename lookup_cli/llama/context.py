@@ -9,13 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lookup_base.errors import EngineError, UsageError
+from lookup_cli.llama.exactness import EXACT, passes_trial
 from lookup_cli.llama.gguf_model import GgufModel
 from lookup_cli.llama.native import first_error, llama
-from lookup_cli.llama.native_context import HAS_OPENMP, Role, new_context
+from lookup_cli.llama.native_context import HAS_OPENMP, Role, has_plain_memory, new_context
 from lookup_cli.llama.settings import Engine
 from lookup_cli.llama.thread_pool import ThreadPool
 
-State = ctypes.Array[ctypes.c_uint8]
+State = NDArray[np.uint8]
 
 _STATE_ONLY = llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
@@ -28,9 +29,13 @@ class Context:
         size: int,
         num_sequences: int,
         role: Role | None = None,
+        *,
+        num_snapshots: int = 0,
     ) -> None:
         self.model, self.is_recurrent = model, model.is_recurrent and not role
-        self.handle = new_context(model.handle, model.path, engine, size, num_sequences, role)
+        self.handle = new_context(
+            model.handle, model.path, engine, size, num_sequences, role, num_snapshots
+        )
         most = max(engine.num_threads, engine.num_batch_threads)
         self._pool = None if HAS_OPENMP else ThreadPool(self.handle, most)
         weakref.finalize(self, _free, self.handle, model, self._pool).atexit = False
@@ -38,8 +43,9 @@ class Context:
         self._claims = model.backend.take_cache(self.handle)
         self.exactness = model.backend.exactness_of(self.handle)
         self.threads = self._most_threads = (engine.num_threads, engine.num_batch_threads)
-        # Only where no result depends on the number of threads.
-        self._yields_cores = self.exactness.keeps_branches and not engine.has_chosen_threads
+        self._yields_cores = False
+        self.copies_cells = has_plain_memory(self.handle)
+        self.window: int = 0 if self.is_recurrent else llama.llama_model_n_swa(model.handle)
 
         self.num_sequences: int = llama.llama_n_seq_max(self.handle)
         self.size = size
@@ -52,6 +58,12 @@ class Context:
         self.num_decoded = 0
         self._exposed: set[int | None] = set()
         self._allocate_batch()
+        self._no_state = self.save_state(0) if self.is_recurrent and self.copies_cells else None
+        # Sparse attention changes only in long contexts, where no short trial would see it.
+        if self.exactness.is_in_doubt and self.copies_cells and not role and self.max_batch > 8:
+            self.exactness = EXACT if passes_trial(self) else self.exactness
+        # Only where no result depends on the number of threads.
+        self._yields_cores = self.exactness.keeps_branches and not engine.has_chosen_threads
 
     def decode(
         self,
@@ -123,11 +135,11 @@ class Context:
             return False
         if llama.llama_memory_seq_pos_max(self._memory, sequence) != length - 1:
             return False
-        # Cells that have left a sliding window may have been written over.
-        window = llama.llama_model_n_swa(self.model.handle)
-        if not window or self.is_recurrent:
-            return True
-        return llama.llama_memory_seq_pos_min(self._memory, sequence) <= max(0, length - window + 1)
+        return self.has_cells_from(sequence, max(0, length - self.window + 1))
+
+    def has_cells_from(self, sequence: int, position: int) -> bool:
+        """Cells that have left a sliding window may have been written over, the earliest first."""
+        return not self.window or llama.llama_memory_seq_pos_min(self._memory, sequence) <= position
 
     def clear(self) -> None:
         llama.llama_memory_clear(self._memory, False)
@@ -141,17 +153,48 @@ class Context:
     def fork(self, source: int, target: int, length: int) -> None:
         llama.llama_memory_seq_cp(self._memory, source, target, 0, length)
 
-    def save_state(self) -> State:
-        """Copy the recurrent state of sequence 0, without its KV cache."""
-        size = llama.llama_state_seq_get_size_ext(self.handle, 0, _STATE_ONLY)
-        state = (ctypes.c_uint8 * size)()
-        if llama.llama_state_seq_get_data_ext(self.handle, state, size, 0, _STATE_ONLY) != size:
+    def save_state(self, sequence: int) -> State:
+        """Copy a sequence's recurrent state, without its cells."""
+        return self._save(sequence, _STATE_ONLY)
+
+    def restore_state(self, sequence: int, state: State) -> None:
+        if not self._load(sequence, state, _STATE_ONLY):
+            raise EngineError(self.model.path, f"cannot restore its state: {first_error()}")
+
+    def drop_state(self, sequence: int) -> None:
+        """Forget a sequence's recurrent state, if any. Then its cells can be cut anywhere."""
+        if self._no_state is not None:
+            self.restore_state(sequence, self._no_state)
+
+    def save_cells(self, sequence: int, start: int, end: int, spare: int) -> State:
+        """Copy a range of a sequence's cells, by way of the empty sequence `spare`."""
+        llama.llama_memory_seq_cp(self._memory, sequence, spare, start, end)
+        try:
+            self.drop_state(spare)
+            return self._save(spare, 0)
+        finally:
+            self.truncate(0, spare)
+
+    def load_cells(self, sequence: int, cells: State, spare: int) -> bool:
+        """Add saved cells to a sequence, and return whether they fitted."""
+        if has_loaded := self._load(spare, cells, 0):
+            llama.llama_memory_seq_cp(self._memory, spare, sequence, -1, -1)
+        self.truncate(0, spare)
+        return has_loaded
+
+    def _save(self, sequence: int, flags: int) -> State:
+        size = llama.llama_state_seq_get_size_ext(self.handle, sequence, flags)
+        state = np.empty(size, np.uint8)
+        start = state.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
+        if llama.llama_state_seq_get_data_ext(self.handle, start, size, sequence, flags) != size:
             raise EngineError(self.model.path, f"cannot save its state: {first_error()}")
         return state
 
-    def restore_state(self, state: State) -> None:
-        if not llama.llama_state_seq_set_data_ext(self.handle, state, len(state), 0, _STATE_ONLY):
-            raise EngineError(self.model.path, f"cannot restore its state: {first_error()}")
+    def _load(self, sequence: int, state: State, flags: int) -> bool:
+        start = state.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
+        return bool(
+            llama.llama_state_seq_set_data_ext(self.handle, start, len(state), sequence, flags)
+        )
 
     def _fit_threads(self) -> None:
         free = self.model.backend.free_cores.count()

@@ -1,18 +1,26 @@
 """Where a batch gives the very logits of single steps, so that drafting changes no token.
 
-This is judged here alone, from the operations in a context's graphs and from who runs each.
+This is judged here alone, from the operations in a context's graphs and from who runs each. Where
+those leave a doubt, a trial decides.
 """
 
+import itertools
 import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from lookup_cli.kernels import hook, survey
 from lookup_cli.kernels.ggml import Op, Tensor
 from lookup_cli.llama.native_context import ggml
 
+if TYPE_CHECKING:
+    from lookup_cli.llama.context import Context
+
+_TRIAL_TOKENS = 70  # llama.cpp changes some of its methods at 64.
 TILING = "GGML_CPU_TILED_MM"
 # From a batch of 8, llama.cpp multiplies these in tiles, unless TILING is 0.
 TILED_TYPES = re.compile(r"Q\d_K|IQ[123]_\w+|IQ4_XS")
@@ -31,20 +39,30 @@ _TOKEN_BY_TOKEN = frozenset(
 class Limit(NamedTuple):
     largest_batch: int  # That is still exact.
     cause: str
+    is_certain: bool = True  # Otherwise the operation is only not known to be exact.
 
 
 LLAMA_ATTENTION = Limit(63, "llama.cpp's attention is exact only in steps of up to 63 tokens")
+NEIGHBOURS = Limit(0, "on llama.cpp's kernels, an answer can depend on the requests beside it")
 
 
 @dataclass(frozen=True)
 class Exactness:
     limits: tuple[Limit, ...]
     keeps_branches: bool = False  # Whether attention is the same wherever the cells lie.
+    is_in_doubt: bool = False  # Whether only unknown operations stand beside our kernels.
+
+    def beside_others(self) -> "Exactness":
+        """Return what holds for a request that shares its steps or its KV cache."""
+        return self if self.keeps_branches else Exactness((*self.limits, NEIGHBOURS))
 
     def why_inexact(self, batch_size: int) -> str | None:
         """Return why a near tie may fall otherwise than in plain decoding, with any remedy."""
         passed = (limit.cause for limit in self.limits if batch_size > limit.largest_batch)
         return next(passed, None)
+
+
+EXACT = Exactness((), keeps_branches=True)
 
 
 def unknown(subject: str) -> Exactness:
@@ -61,7 +79,25 @@ def judge(operations: Iterable[Tensor], *, has_own_kernels: bool) -> Exactness:
     limits = sorted(
         filter(None, found), key=lambda limit: ("only with --exact" in limit.cause, limit)
     )
-    return Exactness(tuple(limits), keeps_branches=has_own_kernels and not limits)
+    if has_own_kernels and not limits:
+        return EXACT
+    is_in_doubt = has_own_kernels and not any(limit.is_certain for limit in limits)
+    return Exactness(tuple(limits), is_in_doubt=is_in_doubt)
+
+
+def passes_trial(context: "Context") -> bool:
+    """Whether batches of several sizes give the bits of single steps, on random tokens."""
+    size = min(_TRIAL_TOKENS, context.max_batch)
+    tokens = np.random.default_rng(0).integers(context.vocabulary_size, size=size).tolist()
+
+    def logits(*cuts: int) -> Any:
+        runs = (range(start, stop) for start, stop in itertools.pairwise((0, *cuts)))
+        found = [context.decode(tokens[r.start : r.stop], r, len(r))[:9].copy() for r in runs]
+        context.clear()
+        return np.vstack(found)[:9]
+
+    alone = logits(*range(1, 10))
+    return all(np.array_equal(alone, logits(*cuts)) for cuts in ((2, 5, 9), (9,), (size,)))
 
 
 def _limit_of(node: Tensor) -> Limit | None:
@@ -72,7 +108,9 @@ def _limit_of(node: Tensor) -> Limit | None:
         return _limit_of_product(node) if survey.is_product(node) else None
     if (name := ggml.op_name(node.op)) in _TOKEN_BY_TOKEN:
         return None
-    return Limit(1, f"llama.cpp's {name.decode()} is not known to be exact; --check tells")
+    return Limit(
+        1, f"llama.cpp's {name.decode()} is not known to be exact; --check tells", is_certain=False
+    )
 
 
 def _limit_of_product(node: Tensor) -> Limit | None:
@@ -80,7 +118,7 @@ def _limit_of_product(node: Tensor) -> Limit | None:
     if matrix.name.startswith(b"cache_"):
         return Limit(1, "attention with -fa off is not exact; use --exact instead")
     if not survey.holds_weights(ggml, matrix):
-        return Limit(1, "llama.cpp's product of two activations is not exact")
+        return Limit(1, "llama.cpp's product of two activations is not exact", is_certain=False)
     kind = ggml.type_name(matrix.type)
     subject = (
         f"{matrix.name.decode(errors='replace').removesuffix('.weight').split('.')[-1]} in {kind}"

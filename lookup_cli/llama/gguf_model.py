@@ -56,9 +56,7 @@ class GgufModel:
                 and not self.backend.isa
                 and (room := offloading.gpu_room()) is not None
             ):
-                params.n_gpu_layers = offloading.layers_that_fit(
-                    GgufModel(path).metadata, weights_size(path), engine.ctx_size, room
-                )
+                params.n_gpu_layers = offloading.layers_that_fit(path, engine.ctx_size, room)
         forget_errors()
         self.handle = in_thread(lambda: llama.llama_model_load_from_file(os.fsencode(path), params))
         if not self.handle:

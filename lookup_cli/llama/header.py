@@ -11,7 +11,12 @@ from typing import Any
 from lookup_cli.llama.native import llama
 from lookup_cli.llama.native_context import ggml
 
-_INTEGERS, _TEXT, _ARRAY = (4, 5), 8, 9  # Among GGUF's types of value. The integers have 32 bits.
+_INTEGERS, _BOOL, _TEXT, _ARRAY = (
+    (4, 5),
+    7,
+    8,
+    9,
+)  # Among GGUF's types of value. The integers have 32 bits.
 
 
 class _Params(ctypes.Structure):
@@ -36,9 +41,10 @@ class Header:
         kind = self._get("kv_type", c_int32, index) if index >= 0 else None
         if kind in _INTEGERS:
             return [c_int32.from_address(self._get("val_data", c_void_p, index)).value]
-        if kind != _ARRAY or self._get("arr_type", c_int32, index) not in _INTEGERS:
+        inner = self._get("arr_type", c_int32, index) if kind == _ARRAY else None
+        if inner not in (*_INTEGERS, _BOOL):
             return []
-        values = self._get("arr_data", ctypes.POINTER(c_int32), index)
+        values = self._get("arr_data", ctypes.POINTER(c_bool if inner == _BOOL else c_int32), index)
         return list(values[: self._get("arr_n", c_size_t, index)])
 
     def number(self, key: str) -> int:

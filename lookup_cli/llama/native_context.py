@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +19,8 @@ EAGLE3, MTP = "eagle3", "mtp"
 _FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
 _RESERVE_GRAPH = "_Z19llama_graph_reserveP13llama_contextjjj"
 _SOFT_PAUSE, _HARD_PAUSE = 1, 2
-_SNAPSHOTS = 7  # Of a recurrent state, by which a step can be taken back. Each is a copy of it.
+# The kinds of llama.cpp's memory that can copy any range of a sequence. Some others would abort.
+_PLAIN_MEMORY = re.compile(rb"\d+llama_(kv_cache|memory_recurrent|memory_hybrid)(_iswa)?")
 HAS_OPENMP = hasattr(ggml.library, "omp_pause_resource_all")
 
 if HAS_OPENMP:
@@ -44,7 +46,13 @@ class Role(NamedTuple):
 
 
 def new_context(
-    model: int, path: Path, engine: Engine, size: int, num_sequences: int, role: Role | None = None
+    model: int,
+    path: Path,
+    engine: Engine,
+    size: int,
+    num_sequences: int,
+    role: Role | None = None,
+    num_snapshots: int = 0,
 ) -> int:
     """Return a llama.cpp context, which the caller frees."""
     params = llama.llama_context_default_params()
@@ -62,8 +70,8 @@ def new_context(
     if role:
         params.ctx_other = role.lender
         params.ctx_type = llama.LLAMA_CONTEXT_TYPE_MTP if role.kind == MTP else params.ctx_type
-    elif llama.llama_model_is_hybrid(model) and params.n_ubatch > 2 * _SNAPSHOTS:
-        params.n_rs_seq = _SNAPSHOTS  # llama.cpp keeps none where the architecture lacks them.
+    elif llama.llama_model_is_hybrid(model) and params.n_ubatch > 2 * num_snapshots:
+        params.n_rs_seq = num_snapshots  # llama.cpp keeps none where the architecture lacks them.
     if not role and (llama.llama_model_has_encoder(model) or llama.llama_model_is_diffusion(model)):
         raise InputError(f"{path}: is not a model that generates token by token")
     forget_errors()
@@ -74,6 +82,14 @@ def new_context(
         llama.llama_free(context)
         raise InputError(f"{path}: is an embedding model, and cannot generate")
     return context
+
+
+def has_plain_memory(context: int) -> bool:
+    """llama.cpp has no call for its kind of memory, so this reads the C++ object's type name."""
+    methods = ctypes.c_void_p.from_address(llama.llama_get_memory(context)).value or 0
+    type_info = ctypes.c_void_p.from_address(methods - 8).value or 0
+    name = ctypes.c_uint64.from_address(type_info + 8).value % 2**63  # Apple flags the top bit.
+    return bool(_PLAIN_MEMORY.fullmatch(ctypes.string_at(name)))
 
 
 def can_read_graphs() -> bool:

@@ -5,10 +5,13 @@ import logging
 from collections.abc import Callable
 from ctypes import c_int32, c_size_t, c_void_p
 from functools import partial
+from pathlib import Path
 
+from lookup_cli.llama.header import Header
 from lookup_cli.llama.machine import free_memory
 from lookup_cli.llama.native_context import ggml
 from lookup_cli.llama.settings import DEFAULT_CONTEXT
+from lookup_cli.llama.shards import weights_size
 
 Metadata = Callable[[str], str | None]
 
@@ -35,11 +38,35 @@ def cache_room() -> int:
     return free_memory() if (room := gpu_room()) is None else room
 
 
-def cell_size(metadata: Metadata) -> int:
-    """An estimate of a token's bytes in an F16 KV cache."""
-    heads = _number(metadata, "attention.head_count") or 1
-    kv_heads = _number(metadata, "attention.head_count_kv") or heads
-    return 2 * attention_products(metadata) // heads * kv_heads
+def cell_size(path: Path) -> int:
+    """Return a token's bytes in an F16 KV cache, by the header. Recurrent layers have none."""
+    if (header := Header.read(path)) is None:
+        return 0
+
+    def number(key: str) -> int:
+        return header.number(f"{{}}.{key}")
+
+    num_layers = number("block_count") - number("nextn_predict_layers")
+
+    def by_layer(key: str) -> list[int]:
+        found = header.numbers(f"{{}}.attention.{key}")
+        return (found * num_layers if len(found) == 1 else found)[:num_layers]
+
+    heads = by_layer("head_count") or [0]
+    usual = number("embedding_length") // max(1, *heads)
+    is_sliding = header.numbers("{}.attention.sliding_window_pattern")
+    interval, total = number("full_attention_interval") or 1, 0
+    kv_heads = by_layer("head_count_kv") or heads
+    for layer, count in enumerate(kv_heads[: num_layers - number("attention.shared_kv_layers")]):
+        suffix = "_swa" * bool(len(is_sliding) >= num_layers and is_sliding[layer])
+        keys, values = (
+            number(f"attention.{name}{suffix}") or number(f"attention.{name}") or usual
+            for name in ("key_length", "value_length")
+        )
+        # With latent attention, the values are a part of the keys.
+        values *= not number("attention.key_length_mla")
+        total += 2 * count * (keys + values) * ((layer + 1) % interval == 0)
+    return total
 
 
 def attention_products(metadata: Metadata) -> int:
@@ -55,13 +82,14 @@ def _number(metadata: Metadata, key: str) -> int:
     return int(text) if text.isdigit() else 0
 
 
-def layers_that_fit(metadata: Metadata, size: int, context: int, room: int) -> int:
+def layers_that_fit(path: Path, context: int, room: int) -> int:
     """An estimate: layers of equal size, with the output among them."""
-    num_layers = _number(metadata, "block_count") + 1
-    context = context or min(
-        _number(metadata, "context_length") or DEFAULT_CONTEXT, DEFAULT_CONTEXT
-    )
-    if (fitting := room * num_layers // (size + context * cell_size(metadata))) >= num_layers:
+    if (header := Header.read(path)) is None:
+        return ALL_LAYERS  # Loading it gives the cause.
+    num_layers = header.number("{}.block_count") + 1
+    context = context or min(header.number("{}.context_length") or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
+    size = weights_size(path) + context * cell_size(path)
+    if (fitting := room * num_layers // size) >= num_layers:
         return ALL_LAYERS
     logging.getLogger("lookup").warning(
         f"The GPU has room for about {fitting} of the model's {num_layers} layers, "

@@ -1,11 +1,13 @@
 """Which model to run, and how. Light enough for `--help` to import."""
 
 import math
+import os
 from dataclasses import InitVar, dataclass, fields
 from numbers import Real
 from typing import Any, Self
 
 from lookup_base.errors import FieldError, UsageError
+from lookup_base.sizes import parse_size
 from lookup_cli.llama.cores import default_threads
 
 DEFAULT_REPO = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -44,6 +46,9 @@ class Engine:
     exact: bool = False
     kernels: str = "auto"
     mlock: bool = False
+    prompt_cache: str | os.PathLike[str] | None = None
+    prompt_cache_size: str | int = "8G"
+    cache_ram: int = -1  # In MiB.
 
     def __post_init__(self) -> None:
         _check_numbers(self)
@@ -57,6 +62,12 @@ class Engine:
         check_choice("-ctk", self.cache_type_k, tuple(CACHE_TYPES))
         check_choice("-ctv", self.cache_type_v, tuple(CACHE_TYPES))
         layers_of("-ngl", self.gpu_layers)
+        check_range("--cache-ram", self.cache_ram, -1, 1 << 30)
+        parse_size("--prompt-cache-size", self.prompt_cache_size)
+        if self.prompt_cache is None and self.prompt_cache_size != Engine.prompt_cache_size:
+            raise UsageError("--prompt-cache-size: bounds a folder; give --prompt-cache DIR")
+        if self.prompt_cache == "" or not isinstance(self.prompt_cache, str | os.PathLike | None):
+            raise UsageError(f"--prompt-cache: {self.prompt_cache!r:.60} is not a folder's name")
         if self.flash_attn == "off" and self.exact:
             raise UsageError("--exact needs flash attention, which -fa off forbids")
         if self.flash_attn == "off" and self.cache_type_v not in ("f32", "f16", "bf16"):

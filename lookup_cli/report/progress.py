@@ -1,11 +1,12 @@
 """Progress on stderr: a bar on a terminal, and a line now and then in a log."""
 
 import contextlib
+import os
 import sys
 import time
 from collections.abc import Iterator
 
-from lookup_cli.report.terminal import in_units, note
+from lookup_cli.report.terminal import colour_is_welcome, in_units, note
 
 _FIRST_LINE_SECONDS = 1
 _LINE_SECONDS = 5
@@ -95,3 +96,37 @@ def showing_progress(*, as_lines: bool = False) -> Iterator[_Lines | _Bar]:
             yield bar
     else:
         yield _Lines()
+
+
+def prefill_line(num_done: int, num_prompt: int, seconds_left: float | None) -> str:
+    left = "" if seconds_left is None else f", {seconds_left:.0f} s left"
+    return f"Reading the prompt: {num_done:,} of {num_prompt:,} tokens{left}"
+
+
+class PrefillProgress:
+    """A long prefill's progress: one line that a terminal redraws, or a line now and then."""
+
+    def __init__(self) -> None:
+        self._redraws, self._is_drawn = colour_is_welcome(sys.stderr), False
+        self._next_line = time.monotonic() + (
+            _FIRST_LINE_SECONDS if self._redraws else _LINE_SECONDS
+        )
+
+    def show(self, num_done: int, num_prompt: int, seconds_left: float | None) -> None:
+        self.clear()
+        if num_done == num_prompt or time.monotonic() < self._next_line:
+            return
+        line = prefill_line(num_done, num_prompt, seconds_left)
+        if self._redraws:
+            # A line that wrapped could not be erased.
+            width = (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - 1
+            print(line[:width], end="", file=sys.stderr, flush=True)
+            self._is_drawn = True
+        else:
+            note(line)
+            self._next_line = time.monotonic() + _LINE_SECONDS
+
+    def clear(self) -> None:
+        if self._is_drawn:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+            self._is_drawn = False

@@ -13,10 +13,11 @@ import uvicorn
 
 from lookup_base.errors import InputError
 from lookup_base.signals import uninterrupted
+from lookup_cli.prompt_cache.disk import flush_all
 from lookup_cli.server.errors import ApiError, describe_fault
 from lookup_cli.server.guard import Access
 from lookup_cli.server.routes import make_app
-from lookup_cli.server.service import Service
+from lookup_cli.server.service import PROGRESS_SECONDS, Service
 
 # After a signal, answers under way get the first of these, and the process ends by the second,
 # within the ten seconds that `docker stop` allows.
@@ -24,6 +25,8 @@ _GRACE_SECONDS, _EXIT_SECONDS = 3, 9
 # A step takes Python's lock back after each call into llama.cpp, and waits so long for it each
 # time while another thread parses a large request.
 _SWITCH_SECONDS = 0.0002
+_TICKS_A_SECOND = 10  # Of uvicorn.
+_FLUSH_SECONDS = 3  # For the prompt cache.
 _log = logging.getLogger("lookup")
 
 
@@ -57,6 +60,7 @@ def serve(
     finally:
         with uninterrupted():
             has_saved = saver.save("What was learned since the last save is lost.")
+            flush_all(_FLUSH_SECONDS)
     return 0 if has_saved and service.model.core.is_healthy else 1
 
 
@@ -92,10 +96,12 @@ class _Saver:
 class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, service: Service, saver: _Saver) -> None:
         super().__init__(config)
-        self._core, self._saver = service.model.core, saver
+        self._service, self._core, self._saver = service, service.model.core, saver
 
     async def on_tick(self, counter: int) -> bool:
         """Return whether to exit. A dead engine ends the process, for a supervisor to restart."""
+        if counter % (_TICKS_A_SECOND * PROGRESS_SECONDS) == 0:
+            self._service.log_progress()
         if error := self._core.fatal_error:
             cause = error if isinstance(error, InputError) else describe_fault(error)
             _log.error(f"The engine has stopped, so the server exits: {cause}.")

@@ -10,9 +10,12 @@ from lookup_cli.engine.answer import Answer
 from lookup_cli.engine.generation import Generation, Notify
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
+from lookup_cli.llama.settings import DEFAULT_PARALLEL
+from lookup_cli.report.progress import prefill_line
 from lookup_cli.server.errors import ApiError
 from lookup_cli.server.metrics import Metrics
 
+PROGRESS_SECONDS = 5
 _NUM_KEPT = 16  # Finished texts, so that clients who take turns each find their prefix.
 
 
@@ -23,17 +26,21 @@ class Service:
         defaults: Request,
         *,
         name: str,
-        parallel: int,
+        parallel: int | None,
         max_queue: int,
         on_answer: Callable[[Answer], None],
     ) -> None:
         self.session, self.model, self.name = session, session.model, name
         self.defaults, self._on_answer = defaults, on_answer
+        is_chosen, parallel = parallel is not None, parallel or DEFAULT_PARALLEL
         self._max_answers, self._num_preparing = parallel + max_queue, 0
         self._generations: list[Generation] = []
         self._has_warned = False
-        self.model.allow_parallel(parallel)
-        self.model.scheduler.parallel, self.model.scheduler.least_kept = parallel, _NUM_KEPT
+        self.model.allow_parallel(parallel, is_chosen=is_chosen)
+        scheduler = self.model.scheduler
+        # On llama.cpp's kernels idle texts go to the KV store, where they change no other's sums.
+        is_exact = self.model.core.call(lambda: scheduler.runner.context.exactness.keeps_branches)
+        scheduler.parallel, scheduler.least_kept = parallel, _NUM_KEPT if is_exact else 1
         session.warm_up()
         self.model.forms.structure_constraint(Schema({}, ""))  # The first one indexes the tokens.
         self.metrics = Metrics(self.model.core)
@@ -76,6 +83,13 @@ class Service:
         self.metrics.count_answer(generation.answer, has_failed=has_failed)
         if generation.answer.stop_reason:
             self._on_answer(generation.answer)
+
+    def log_progress(self) -> None:
+        """Write a line for each prompt that has been in its prefill for long."""
+        for progress in filter(None, (generation.progress for generation in self._generations)):
+            if progress.seconds >= PROGRESS_SECONDS and progress.num_done < progress.num_prompt:
+                line = prefill_line(progress.num_done, progress.num_prompt, progress.seconds_left)
+                logging.getLogger("lookup").info(line)
 
     def _warn_of_unused(self, request: Request) -> None:
         speculation = self.session.speculation

@@ -1,0 +1,68 @@
+"""All that decides the bits of a KV cache, so that stored cells meet only their own arithmetic."""
+
+import contextlib
+import hashlib
+import logging
+import os
+import platform
+from pathlib import Path
+
+import xxhash
+
+from lookup_base.atomic import replacing
+from lookup_base.errors import InputError, blaming
+from lookup_base.folders import user_cache_folder
+from lookup_cli.kernels.compiling import sources_digest
+from lookup_cli.llama.backend import system_info
+from lookup_cli.llama.context import Context
+from lookup_cli.llama.gguf_model import GgufModel, file_identity
+from lookup_cli.llama.native import SUPPORTED_VERSION
+from lookup_cli.llama.settings import Engine
+from lookup_cli.llama.shards import shards
+
+_SLOW_BYTES = 4 << 30
+
+
+def weights_digest(model: GgufModel) -> str:
+    """Hash every byte of the model's files, or recall the hash of these very files."""
+    digests = [_file_digest(model.path.with_name(name)) for name in shards(model.path.name)]
+    if file_identity(model.path) != model.identity:
+        raise InputError(f"{model.path}: was replaced after it was loaded; load it again")
+    return "".join(digests)
+
+
+def arithmetic_of(context: Context, engine: Engine) -> str:
+    model = context.model
+    # Our kernels give the same bits on every instruction set. llama.cpp runs the other operations.
+    kernels: object = sources_digest()
+    if not model.backend.isa:
+        kernels = engine.exact, engine.gpu_layers, engine.batch_size, engine.ubatch_size
+    switches = sorted(item for item in os.environ.items() if item[0].startswith("GGML_"))
+    switches += [item for item in os.environ.items() if item[0] == "LLAMA_ATTN_ROT_DISABLE"]
+    # LongRoPE takes other frequencies in a context that is longer than the first training's.
+    key = f"{model.metadata('general.architecture')}.rope.scaling.original_context_length"
+    is_long = context.size > int(model.metadata(key) or context.size)
+    build = SUPPORTED_VERSION, platform.machine(), platform.libc_ver(), system_info()
+    cache = engine.cache_type_k, engine.cache_type_v, engine.flash_attn == "off"
+    return repr((kernels, build, switches, cache, is_long))
+
+
+def _file_digest(path: Path) -> str:
+    with blaming(path, "read the model"), path.open("rb") as file:
+        status = os.fstat(file.fileno())
+        # Unlike the time of change, no copy can set the last of these.
+        facts = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        name = hashlib.sha256(repr((platform.node(), facts)).encode()).hexdigest()[:32]
+        memo = user_cache_folder() / "digests" / name
+        with contextlib.suppress(OSError, ValueError):
+            known, again = memo.read_text().split()  # It is written twice, to show damage.
+            if known == again:
+                return known
+        if status.st_size > _SLOW_BYTES:
+            logging.getLogger("lookup").info(f"Hashing {path.name} for the prompt cache, once.")
+        found = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+    with contextlib.suppress(OSError, InputError):  # A read-only cache only costs time.
+        memo.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(memo) as output:
+            output.write(f"{found} {found}".encode())
+    return found

@@ -1,0 +1,139 @@
+"""The prompt cache's folder, which several processes may share.
+
+Writers take turns by a lock, and readers need none, since a file appears whole or not at all. A
+file's time of change says when it was last used. Nothing is synced: after a crash of the machine,
+the checksums tell which files are whole.
+"""
+
+import contextlib
+import os
+import re
+import stat
+import struct
+import time
+from pathlib import Path
+
+import filelock
+
+from lookup_base.errors import InputError, blaming
+from lookup_cli.prompt_cache.entries import Entry, read_entry, write_entry
+from lookup_cli.prompt_cache.eviction import Held, victims
+
+SUBFOLDER = "lookup-prompts"
+_OUR_NAME = re.compile(r"[0-9a-f]{64}\.(kv|tmp)")
+_DISK_BLOCK = 4096
+_OWN_BYTES = 2 * _DISK_BLOCK  # For the ledger, and the folder itself.
+_LEDGER = struct.Struct("<qq")  # The bytes in use, and their complement, which shows damage.
+_FUTURE_NS = 60 * 10**9  # A file that is dated later was written by a wrong clock.
+
+
+class Folder:
+    def __init__(self, parent: Path, limit: int) -> None:
+        self.parent, self._path = parent, parent.absolute() / SUBFOLDER
+        self._limit = limit - _OWN_BYTES
+        with blaming(f"--prompt-cache {parent}", "use it"):
+            if parent.exists() and not parent.is_dir():
+                raise InputError(f"--prompt-cache {parent}: is a file, not a folder")
+            self._make()
+            status = self._path.stat()
+            if status.st_uid != os.geteuid():
+                raise InputError(f"--prompt-cache {parent}: its {SUBFOLDER} is another user's")
+            if stat.S_IMODE(status.st_mode) & 0o077:
+                self._path.chmod(0o700)
+
+    def has(self, key: bytes) -> bool:
+        return os.path.exists(self._name(key))
+
+    def touch(self, key: bytes, stamp: int) -> bool:
+        """Mark an entry as used, and return whether it is there."""
+        try:
+            os.utime(self._name(key), ns=(stamp, stamp))
+        except OSError:
+            return self.has(key)  # The disk may be read-only.
+        return True
+
+    def read(self, key: bytes) -> Entry | None:
+        """A damaged file is deleted, so that it can be written again."""
+        with contextlib.suppress(OSError):
+            with open(self._name(key), "rb", buffering=0) as file:
+                size = os.fstat(file.fileno()).st_size
+                if entry := read_entry(file, size, key):
+                    return entry
+            os.unlink(self._name(key))
+        return None
+
+    def write(self, key: bytes, entry: Entry, stamp: int, *, replaces: bool = False) -> None:
+        """Add an entry, unless newer ones fill the folder."""
+        with self._lock():
+            if replaces:
+                Path(self._name(key)).unlink(missing_ok=True)
+            if self.touch(key, stamp) or not self._reserve(_on_disk(entry.size), stamp):
+                return
+            temporary = self._name(key, "tmp")
+            try:
+                with open(temporary, "wb", opener=_private) as file:
+                    write_entry(file, key, entry)
+                os.utime(temporary, ns=(stamp, stamp))
+                os.replace(temporary, self._name(key))
+            finally:
+                Path(temporary).unlink(missing_ok=True)
+
+    def tidy(self) -> None:
+        """Evict down to this process's limit, and delete what a killed writer has left."""
+        with self._lock():
+            self._write_ledger(self._evict(0, time.time_ns() + _FUTURE_NS))
+
+    def _reserve(self, size: int, stamp: int) -> bool:
+        """The ledger is raised before a write, so a kill can only leave it too high."""
+        used = self._read_ledger()
+        if used is None or used + size > self._limit:
+            used = self._evict(size, stamp)
+        fits = used + size <= self._limit
+        self._write_ledger(used + size * fits)
+        return fits
+
+    def _evict(self, size: int, stamp: int) -> int:
+        """Return the bytes that stay in use."""
+        held, latest = [], time.time_ns() + _FUTURE_NS
+        for file in list(os.scandir(self._path)):
+            if not (_OUR_NAME.fullmatch(file.name) and file.is_file(follow_symlinks=False)):
+                continue
+            with contextlib.suppress(FileNotFoundError):  # A reader has found it damaged.
+                if file.name.endswith("tmp"):  # Its writer no longer holds the lock.
+                    os.unlink(file.path)
+                    continue
+                status = file.stat()
+                used_ns = status.st_mtime_ns * (status.st_mtime_ns < latest)
+                held.append(Held(used_ns, _on_disk(status.st_size), file.path))
+        evicted = victims(held, self._limit, size, stamp)
+        for victim in evicted:
+            Path(victim.name).unlink(missing_ok=True)
+        return sum(entry.size for entry in held) - sum(entry.size for entry in evicted)
+
+    def _read_ledger(self) -> int | None:
+        with contextlib.suppress(FileNotFoundError, struct.error):
+            used, complement = _LEDGER.unpack((self._path / "size").read_bytes())
+            return int(used) if 0 <= used == ~complement else None
+        return None
+
+    def _write_ledger(self, used: int) -> None:
+        with open(self._path / "size", "wb", opener=_private) as file:
+            file.write(_LEDGER.pack(used, ~used))
+
+    def _lock(self) -> filelock.BaseFileLock:
+        self._make()  # The user may delete the folder at any time.
+        return filelock.FileLock(self._path / "lock", mode=0o600)
+
+    def _make(self) -> None:
+        self._path.mkdir(0o700, parents=True, exist_ok=True)
+
+    def _name(self, key: bytes, suffix: str = "kv") -> str:
+        return f"{self._path}/{key.hex()}.{suffix}"
+
+
+def _on_disk(size: int) -> int:
+    return -(-size // _DISK_BLOCK) * _DISK_BLOCK
+
+
+def _private(name: str, flags: int) -> int:
+    return os.open(name, flags | os.O_NOFOLLOW, 0o600)
