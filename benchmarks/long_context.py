@@ -1,4 +1,4 @@
-"""`auto` beside plain decoding at the end of a long context: editing a file, and writing prose.
+"""`auto` beside plain decoding at the end of a long context: editing, rewriting, and prose.
 
 The context is prefilled once. Each answer is greedy, and has no history.
 """
@@ -6,7 +6,7 @@ The context is prefilled once. Each answer is greedy, and has no history.
 import json
 from pathlib import Path
 
-from harness import arguments, print_machine, print_markdown, spread
+from harness import ROOT, arguments, print_machine, print_markdown, spread
 
 from lookup_cli.drafting.settings import PLAIN, Speculation
 from lookup_cli.engine.draft_files import DraftFiles
@@ -15,16 +15,25 @@ from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
 from lookup_cli.llama.settings import Engine, Sampling
 
+EDITS = [
+    ("lookup_base/threads.py", "function", "task"),
+    ("lookup_base/time_limits.py", "_deadline", "_end_time"),
+    ("lookup_cli/prompt_cache/keys.py", "span", "stretch"),
+]
+
 
 def tasks(folder: Path, count: int) -> dict[str, list[str]]:
     def records(name: str) -> list[dict]:
         return [json.loads(line) for line in (folder / name).read_text().splitlines()]
 
     writing = [r["turns"][0] for r in records("spec_bench.jsonl") if r["category"] == "writing"]
-    return {
-        "edit": [r["prompt"] for r in records("rewrite.jsonl")][:count],
-        "prose": writing[:count],
-    }
+    edits = [
+        f"In this file, rename {old} to {new}. Reply with the whole file.\n\n"
+        + (ROOT / name).read_text()
+        for name, old, new in EDITS
+    ]
+    rewrites = [record["prompt"] for record in records("rewrite.jsonl")]
+    return {"edit": edits[:count], "rewrite": rewrites[:count], "prose": writing[:count]}
 
 
 def main() -> None:
@@ -33,8 +42,8 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="the context")
     parser.add_argument("--depth", type=int, default=12_000)
     parser.add_argument("--limit", type=int, default=4, help="prompts of each kind")
-    parser.add_argument("--tokens", type=int, default=320)
-    parser.add_argument("--sets", nargs="+", default=["edit", "prose"])
+    parser.add_argument("--tokens", type=int, default=256)
+    parser.add_argument("--sets", nargs="+", default=["edit", "rewrite", "prose"])
     parser.add_argument("--prompt-cache", help="a folder, so that a later run need not prefill")
     options = parser.parse_args()
     print_machine()

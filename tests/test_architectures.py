@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernel_rig import needs_kernels
-from tiny_models import ARCHITECTURES, RECURRENT, write_model
+from tiny_models import ARCHITECTURES, RECURRENT, Shape, write_model
 
 from lookup_cli.drafting.interfaces import Draft, Source
 from lookup_cli.drafting.settings import Speculation
@@ -16,9 +16,12 @@ from lookup_cli.engine.drafter_pool import DrafterPool
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
+from lookup_cli.kernels import hook, survey
+from lookup_cli.kernels.ggml import Op
 from lookup_cli.llama import exactness
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.gguf_model import GgufModel
+from lookup_cli.llama.native_context import operations
 from lookup_cli.llama.offloading import cell_size
 from lookup_cli.llama.settings import Engine, Sampling
 
@@ -130,3 +133,22 @@ def test_a_trial_finds_an_operation_that_is_not_exact(monkeypatch):
     engine = Engine(threads=1)
     context = Context(GgufModel(write_model("tiny.gguf", "llama"), engine), engine, 256, 1)
     assert context.exactness.is_in_doubt and not context.exactness.keeps_branches
+
+
+@needs_kernels
+@pytest.mark.parametrize("num_snapshots", [0, 7])
+def test_our_delta_rule_agrees_with_llama_cpps(monkeypatch, num_snapshots):
+    engine, path = Engine(threads=3), write_model("tiny.gguf", "qwen35", shape=Shape(state=48))
+
+    def logits():
+        context = Context(GgufModel(path, engine), engine, 256, 2, num_snapshots=num_snapshots)
+        rules = (node for node in operations(context.handle) if node.op == Op.GATED_DELTA_NET)
+        is_ours = all(map(hook.runs, rules))
+        context.decode(PROMPT[:20], range(20), 0)
+        return is_ours, context.decode(PROMPT[20:], range(20, len(PROMPT)), 9).copy()
+
+    is_ours, ours = logits()
+    monkeypatch.setattr(survey, "delta_net_states", lambda *_: [])
+    is_still_ours, theirs = logits()
+    assert (is_ours, is_still_ours) == (True, False)
+    assert np.abs(ours - theirs).max() < 1e-3 * np.abs(theirs).max()

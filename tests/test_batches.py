@@ -30,6 +30,7 @@ CASES = {
     "capped": ("gemma2", Shape(64, 96, 2, 1, 128), "Q4_0", {"mmap": False}),
     "odd sizes": ("llama", Shape(72, 100, 3, 1, 80), "F16", {}),
     **{name: (name, Shape(128, 256, head_size=64), "Q8_0", {}) for name in RECURRENT},
+    "large states": ("qwen35", Shape(128, 256, head_size=64, state=64, layers=4), "Q8_0", {}),
     "SmolLM2": None,
 }
 seeds = st.integers(0, 10**6)
@@ -120,7 +121,7 @@ def test_beside_other_sequences_and_in_their_old_cells(subject, seed):
 
 
 @pytest.mark.parametrize(
-    "subject", [name for name in CASES if name not in RECURRENT], indirect=True
+    "subject", [name for name in CASES if name not in (*RECURRENT, "large states")], indirect=True
 )
 @few
 @given(seeds)

@@ -14,6 +14,7 @@ from lookup_cli.kernels.activations import record_size
 from lookup_cli.kernels.attention import write_attention
 from lookup_cli.kernels.cache_rows import CHUNK, OUR_TYPES, CacheClaim, Head
 from lookup_cli.kernels.compiling import Library, compiled
+from lookup_cli.kernels.delta_net import write_delta_net
 from lookup_cli.kernels.formats import FORMATS
 from lookup_cli.kernels.ggml import Ggml, Tensor
 from lookup_cli.kernels.hook import Serves
@@ -108,6 +109,11 @@ class Claims:
         self._attach(keys.root, CacheClaim(*fields))
         if is_ours:
             self._attach(values.root, CacheClaim(*fields, is_on_values=True))
+
+    def claim_states(self, cache: Tensor, size: int) -> None:
+        """`cache` holds one layer's states of the delta rule, `size` squared for each head."""
+        methods = hook.methods_of(compiled(write_delta_net, self._isa, size))
+        self._attach(cache, hook.Claim(methods, Serves.DELTA_NET))
 
     def _claim_packed(self, weights: Tensor, packed: int) -> Library:
         name = _TUNED[weights.type]

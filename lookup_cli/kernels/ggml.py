@@ -9,12 +9,15 @@ F32_TYPE, F16_TYPE, Q8_0_TYPE, I64_TYPE = 0, 1, 8, 27
 
 
 class Op(IntEnum):
-    """The operations that we run. The self-test holds their numbers to ggml's names."""
+    """The operations that we know. The self-test holds their numbers to ggml's names."""
 
     MUL_MAT = 28
     MUL_MAT_ID = 29
+    CPY = 33
+    GET_ROWS = 39
     SET_ROWS = 41
     FLASH_ATTN_EXT = 71
+    GATED_DELTA_NET = 83
 
 
 class Tensor(ctypes.Structure):

@@ -1,7 +1,7 @@
 """How ggml's threads come to run our code, and only for our own tensors.
 
 ggml's CPU backend offers every operation to a list of "extra buffer types". We add one, which looks
-for a claim on the operation's weights or KV cache. A claim is laid out as the C++ object that ggml
+for a claim on the operation's weights or cache. A claim is laid out as the C++ object that ggml
 expects back. Tensors of other models have none, so their operations run as ever.
 """
 
@@ -28,6 +28,7 @@ class Serves(IntFlag):
     PRODUCTS = 1
     PRODUCTS_OF_VIEWS = 2
     ATTENTION = 4
+    DELTA_NET = 8
 
 
 CLAIM_FIELDS = (("methods", c_void_p), ("serves", c_int64))
@@ -129,14 +130,27 @@ def _table(*words: int) -> int:
 def _write_finder(module: Module, _: InstructionSet) -> None:
     code = Code(module, "find_claim", [POINTER, POINTER], POINTER)
     op, found = Struct(code.args[1], Tensor), code.variable(code.constant(POINTER, 0))
-    for number in code.cases(op.op, [kind.value for kind in Op]):
-        subject = {Op.FLASH_ATTN_EXT: op.src[1], Op.SET_ROWS: op.address}.get(Op(number), op.src[0])
-        viewed = Struct(subject, Tensor).view_src
-        claim = Struct(viewed.differs(0).choose(viewed, subject), Tensor).claim
-        needed = code.integer(Serves.ATTENTION.value)
-        if number in (Op.MUL_MAT, Op.MUL_MAT_ID):
-            of_views = code.integer(Serves.PRODUCTS_OF_VIEWS.value)
-            needed = viewed.differs(0).choose(of_views, Serves.PRODUCTS.value)
+
+    def root(tensor: Value) -> Struct:
+        viewed = Struct(tensor, Tensor).view_src
+        return Struct(viewed.differs(0).choose(viewed, tensor), Tensor)
+
+    def offer(subject: Value, needed: Value | int) -> None:
+        claim = root(subject).claim
         with code.when(claim.differs(0)), code.when((Struct(claim, Claim).serves & needed) > 0):
             found.value = claim
+
+    for number in code.cases(op.op, [kind.value for kind in Op if kind != Op.GET_ROWS]):
+        if number in (Op.MUL_MAT, Op.MUL_MAT_ID):
+            is_view = Struct(op.src[0], Tensor).view_src.differs(0)
+            of_views = code.integer(Serves.PRODUCTS_OF_VIEWS.value)
+            offer(op.src[0], is_view.choose(of_views, Serves.PRODUCTS.value))
+        elif number == Op.GATED_DELTA_NET:  # Its state has been gathered from the cache.
+            with code.when((gathered := root(op.src[5])).op.equals(Op.GET_ROWS.value)):
+                offer(gathered.src[0], Serves.DELTA_NET.value)
+        elif number == Op.CPY:
+            with code.when(root(op.src[0]).op.equals(Op.GATED_DELTA_NET.value)):
+                offer(op.address, Serves.DELTA_NET.value)
+        else:
+            offer(op.address if number == Op.SET_ROWS else op.src[1], Serves.ATTENTION.value)
     code.finish(found.value)

@@ -3,8 +3,10 @@
 from collections import defaultdict
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
+from lookup_cli.kernels.delta_net import CHUNK
 from lookup_cli.kernels.ggml import F32_TYPE, I64_TYPE, Ggml, Op, Tensor
 
 _WEIGHTS = 1  # A buffer's usage.
@@ -81,6 +83,25 @@ def cached_attention(ggml: Ggml, nodes: Iterable[Tensor]) -> list[CachedAttentio
         return is_packed and is_in_order and len(uses[roots[0]] | uses[roots[1]]) == 1
 
     return [CachedAttention(*pair, is_private(*pair)) for pair in pairs.values()]
+
+
+def delta_net_states(ggml: Ggml, nodes: Iterable[Tensor]) -> list[tuple[Tensor, int]]:
+    """Return each cache of the delta rule's states that we can run, with a head's size.
+
+    The very next operation must copy the new states back to the cache that the old ones came from.
+    """
+    found: dict[int, tuple[Tensor, int]] = {}
+    refused: set[int] = set()
+    for node, following in pairwise(n for n in nodes if ggml.op_name(n.op) not in _VIEWS):
+        if node.op != Op.GATED_DELTA_NET or (gathered := node.source(5).root).op != Op.GET_ROWS:
+            continue
+        cache, size = gathered.source(0).root, node.source(2).ne[0]
+        is_copied = following.op == Op.CPY and following.source(0).root.address == node.address
+        is_copied = is_copied and following.root.address == cache.address
+        found[cache.address] = cache, size
+        if not is_copied or cache.type != F32_TYPE or size % CHUNK or node.source(3).ne[0] != 1:
+            refused.add(cache.address)
+    return [entry for address, entry in found.items() if address not in refused]
 
 
 def _is_whole(written: Tensor) -> bool:

@@ -135,6 +135,9 @@ class Backend:
         for keys, values, is_private in survey.cached_attention(ggml, operations(context)):
             if not keys.root.claim:
                 claims.claim_cache(keys, values, is_private=is_private)
+        if llama.llama_model_is_hybrid(llama.llama_get_model(context)):
+            for cache, size in survey.delta_net_states(ggml, operations(context)):
+                claims.claim_states(cache, size)
         return claims
 
     def exactness_of(self, context: int) -> Exactness:
