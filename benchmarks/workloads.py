@@ -63,7 +63,7 @@ def calibration_gap(knowledge: Knowledge, requests: list[Recording]) -> float:
     """Return the largest gap, in points, between a tenth's predicted and real hit rates."""
     drafter = AutoDrafter(Speculation(), knowledge)
     probs, hits = [], []
-    for prompt, completion in requests:
+    for prompt, completion, _ in requests:
         drafter.sync(prompt)
         for index, token in enumerate(completion):
             drafter.commit(completion[index : index + 1], None)

@@ -56,5 +56,5 @@ def test_its_guesses_and_the_ngrams_share_steps(helped, model_path, tokenizer):
 def test_a_long_prompt_is_prefilled_only_if_that_is_repaid(helped):
     prompt = np.random.default_rng(0).integers(3, 250, 400, np.int32)
     assert helped((0.001, 0.002), prompt)[1] > 400
-    assert helped((0.001, 0.002), prompt, max_tokens=3)[1] == 0
+    assert helped((0.001, 0.004), prompt, max_tokens=3)[1] == 0
     assert helped((0.01, 0.04), prompt)[1] == 0 < helped((0.01, 0.04))[1]

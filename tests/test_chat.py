@@ -209,3 +209,18 @@ def test_the_model_cannot_send_control_codes_to_a_terminal(capsys, monkeypatch):
 def test_quit_leaves_the_rest_unread(piped):
     outcome = piped(["/quit", "/nonsense"])
     assert (outcome.status, outcome.out) == (0, "")
+
+
+def test_llama_clis_and_ollamas_names_for_commands(piped):
+    Path("note.txt").write_text("The password is tulip.")
+    lines = ["/read note.txt", "What is the password?", "/regen", "/clear", "Hi.", "/bye", "Hi."]
+    first, retried, fresh = piped(lines, "--json").json["turns"]
+    assert "tulip" in first["text"]
+    assert retried["n_prompt"] == first["n_prompt"] > fresh["n_prompt"]
+
+
+def test_the_displayed_prompt_is_the_rendered_one(lookup, piped, model_path):
+    turn = "<|im_start|>user\nHi.<|im_end|>\n<|im_start|>assistant\n"
+    assert turn in lookup("-m", model_path, "--chat", "-p", "Hi.", "-n", 1, "--display-prompt").out
+    shown = piped(["Hi.", "Hi."], "--display-prompt").out
+    assert shown.count(turn) == 2 and shown.count("<|im_start|>system") == 1

@@ -112,7 +112,7 @@ def test_random_arrivals_cancellations_and_too_small_a_cache(crowd, script):
     for key, generation in generations:
         assert generation.finish().tokens == alone(*key)
     assert model.runner.slots.num_spare_cells == 256
-    assert model.runner.slots.num_spare_ids == model.runner.context.num_sequences
+    assert model.runner.slots.num_spare_ids == model.runner.slots.num_ids
 
 
 @pytest.fixture
@@ -150,7 +150,7 @@ def test_a_requests_events(tiny):
     text = session.generate(request).finish().text
     *progress, finish = events = list(session.generate(replace(request, stop=["\0\0", text[5:8]])))
     assert finish == Finish("stop", text[5:8])
-    assert events[0] == Progress(40, 39, 40, events[0].seconds)
+    assert events[0] == Progress(40, 39, 40, events[0].seconds, 0.0)
     assert "".join(token.text for token in progress[1:]) == text.split(text[5:8])[0]
 
 

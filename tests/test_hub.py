@@ -5,11 +5,12 @@ import json
 import os
 import threading
 from pathlib import Path
+from urllib.parse import unquote
 
 import gguf
 import numpy as np
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import HfApi, constants
 
 from lookup_base.errors import InputError
 from lookup_cli.models.hub import fetch_model
@@ -142,3 +143,34 @@ def test_a_download_that_meets_a_new_commit_ends_whole(snapshot, monkeypatch):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     assert fetch_model("a/b:Q8_0") == newer / shards[0]
     assert all((newer / name).exists() for name in shards)
+
+
+def test_a_head_is_known_by_its_folder_or_the_end_of_its_name(snapshot):
+    (snapshot / "MTP").mkdir()
+    for name in ("MTP/gemma-4-12B-it-Q8_0-MTP.gguf", "m-Q8_0.eagle3.gguf", "m-BF16.gguf"):
+        (snapshot / name).touch()
+    assert fetch_model("a/b", offline=True).name == "m-BF16.gguf"
+    (snapshot / "m-MTP-Q8_0.gguf").touch()  # A whole model that has its MTP layer.
+    assert fetch_model("a/b", offline=True).name == "m-MTP-Q8_0.gguf"
+
+
+def test_a_model_that_cannot_be_converted_names_its_quantizations(snapshot, monkeypatch):
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            is_asked = "base_model:quantized:a/b" in unquote(self.path)
+            self.wfile.write(json.dumps([{"id": "c/b-GGUF"}] * is_asked).encode())
+
+    (snapshot / "config.json").write_text('{"model_type": "gpt2"}')
+    (snapshot / "tokenizer.json").write_text("{}")
+    names = ["config.json", "tokenizer.json", "model.safetensors"]
+    monkeypatch.setattr("lookup_cli.models.hub._remote_files", lambda _: names)
+    monkeypatch.setattr("lookup_cli.models.hub._download", lambda *_: snapshot)
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        api = HfApi(f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr("huggingface_hub.list_models", api.list_models)
+        with pytest.raises(InputError, match=r"try -hf c/b-GGUF, or .* convert_hf_to_gguf\.py"):
+            fetch_model("a/b")
+        server.shutdown()

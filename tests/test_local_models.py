@@ -6,9 +6,14 @@ import re
 import shutil
 from pathlib import Path
 
+import gguf
+import numpy as np
 import pytest
 from huggingface_hub import constants
 from tiny_models import WIDE, write_model
+
+from lookup_cli.llama.gguf_model import GgufModel
+from lookup_cli.models.convert import write_gguf
 
 LINE = ("-m", "main.gguf", "-p", "abcabc", "-n", 8, "--temp", 0, "--check", "--json", "-md", "auto")
 COMMIT = "0" * 40
@@ -106,3 +111,27 @@ def test_removing_asks_first_and_leaves_other_programs_files(lookup, everywhere,
     assert [remove(name, b"Y\r\n").status for name in ("a/b:F32", "a/b/in-hub.gguf")] == [0, 0]
     assert [path.exists() for path in everywhere.values()] == [False, False, True, True]
     assert not list(Path("hub").rglob("*.gguf"))
+
+
+def test_ollamas_service_folder_is_searched_and_a_blob_of_its_own_says_so(lookup, monkeypatch):
+    monkeypatch.delenv("OLLAMA_MODELS")
+    monkeypatch.setattr("lookup_cli.models.local.OLLAMA_SERVICE_FOLDERS", [Path("service")])
+    layers = [{"mediaType": "application/vnd.ollama.image.model", "digest": "sha256:12"}]
+    put("service/manifests/registry/library/own/1b", json.dumps({"layers": layers}))
+    blob = put("service/blobs/sha256-12")
+    assert lookup("-m", "own:1b", "-p", "a", "-n", 2, "--json").json["tokens"]
+    blob.write_bytes(blob.read_bytes().replace(b"llama", b"other", 1))
+    lookup("-m", "own:1b", "-p", "a").assert_refused("Ollama", "-hf")
+
+
+def test_an_adapter_is_called_one(lookup):
+    writer = gguf.GGUFWriter("lora.gguf", "llama")
+    writer.add_type("adapter")
+    writer.add_tensor("blk.0.attn_q.weight.lora_a", np.zeros((2, 64), np.float32))
+    write_gguf(writer)
+    lookup("-m", "lora.gguf", "-p", "a").assert_refused("lora.gguf", "is an adapter")
+
+
+def test_a_model_named_by_a_commit_hash_goes_by_its_files_name():
+    path = write_model(f"{'a1' * 20}.gguf", "llama").rename("smol.gguf")
+    assert GgufModel(path).name == "smol"

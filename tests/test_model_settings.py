@@ -8,7 +8,6 @@ import pytest
 from tiny_models import write_model
 
 from lookup_cli.api import Engine, Model, Sampling
-from lookup_cli.llama.gguf_model import GgufModel
 from lookup_cli.llama.native_context import HAS_OPENMP
 from lookup_cli.llama.offloading import ALL_LAYERS, layers_that_fit
 
@@ -49,11 +48,11 @@ def test_suppressed_tokens_never_come(lookup, temperature):
 
 
 def test_the_layers_that_fit_a_gpu(model_path, caplog):
-    metadata, size = GgufModel(model_path).metadata, 31 * 10**6  # 30 layers, and the output.
-    cache = 4 * 1000 * 192  # For each: keys and values of two bytes, 192 wide.
-    assert layers_that_fit(metadata, size, 1000, size + 30 * cache) == ALL_LAYERS
+    # 30 layers, each with keys and values of two bytes, 192 wide. The output is one more layer.
+    size = model_path.stat().st_size + 30 * 4 * 1000 * 192
+    assert layers_that_fit(model_path, 1000, size) == ALL_LAYERS
     assert not caplog.text
-    assert layers_that_fit(metadata, size, 1000, 10 * (10**6 + cache) + 1) == 10
+    assert layers_that_fit(model_path, 1000, 10 * size // 31 + 1) == 10
     assert "-ngl" in caplog.text
 
 

@@ -70,7 +70,7 @@ def test_restored_logits_are_those_of_a_fresh_read(name, seed):
     """In cells that other texts have used, and beside requests that run meanwhile."""
     (architecture, options), random = CASES[name], np.random.default_rng(seed)
     shutil.rmtree("cache", ignore_errors=True)
-    write_model("a.gguf", architecture, shape=Shape(128, head_size=64))
+    write_model("a.gguf", architecture, shape=Shape(128, 256, head_size=64))
     first = letters(random.integers(150, 330), seed)
     tokens = answer(loaded(**options), first, 70)[1].argmax(axis=1)
     prompts = [

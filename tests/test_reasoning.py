@@ -10,9 +10,15 @@ from hypothesis import strategies as st
 from test_tool_syntaxes import pieces_of
 
 from lookup_cli.api import Model, Sampling
+from lookup_cli.chat.jinja import TemplateSource
 from lookup_cli.chat.splitting import Form
 from lookup_cli.chat.syntaxes import HERMES
 from lookup_cli.chat.thinking import THINKINGS
+from lookup_cli.constraints.structure import Schema
+from lookup_cli.engine.detokenizer import StopChecker
+from lookup_cli.engine.forms import Forms
+from lookup_cli.engine.request import Request
+from lookup_cli.engine.tokenizing import tokenized
 
 THINK, HARMONY = THINKINGS[-1], THINKINGS[0]
 AGE = {"type": "object", "properties": {"age": {"enum": [36]}}, "required": ["age"]}
@@ -84,7 +90,7 @@ def test_on_and_off(ask):
     assert (off["reasoning"], off["content"]) == ("", off["text"])
     # This template opens the reasoning whatever it is told.
     closed = ask("StepFun3.5-Flash", "--reasoning", "off", "-n", 12, "--json").json
-    assert closed["text"].startswith("</think>")
+    assert closed["text"].lstrip().startswith("</think>")
     assert "marks no reasoning" in ask("Qwen3-Coder", "--reasoning-budget", 3, "-n", 1).err
     ask("Qwen3-Coder", "--reasoning", "maybe").assert_refused("--reasoning", status=2)
     ask("Qwen3-Coder", "--reasoning-budget", -5).assert_refused("--reasoning-budget", status=2)
@@ -113,3 +119,50 @@ def test_the_api_streams_pieces(model_path, real_template):
     pieces, result = list(generation.pieces()), generation.result()
     for kind in ("reasoning", "content"):
         assert "".join(text for name, text in pieces if name == kind) == result[kind] != ""
+
+
+def test_a_budget_closes_reasoning_as_the_template_does(model_path, real_template, tokenizer):
+    session = Model(model_path, chat_template=real_template("HuggingFaceTB-SmolLM3-3B")).session()
+    question = {"role": "user", "content": "Why?"}
+    chat = [question, {"role": "assistant", "content": "So."}, question]  # So it is opened for it.
+    for budget in (0, 4):
+        asked = {"sampling": Sampling(temperature=0), "reasoning_budget": budget, "max_tokens": 14}
+        result = session.generate(chat, **asked).result()
+        reasoning = tokenizer.decode(result["tokens"][:budget]).removesuffix("\n")
+        assert result["text"].startswith(f"{reasoning}\n</think>\n")
+
+
+@pytest.mark.parametrize(("reasoning", "may_reason"), [("auto", True), ("off", False)])
+def test_a_model_that_reasons_by_default_may_do_so_under_a_schema(
+    tokenizer, real_template, reasoning, may_reason
+):
+    forms = Forms(tokenizer, TemplateSource(real_template("HuggingFaceTB-SmolLM3-3B"), ""))
+    given = Request(
+        prompt=[{"role": "user", "content": "Age?"}], structure=Schema(AGE, ""), reasoning=reasoning
+    )
+    request = tokenized(given, tokenizer, forms, 4096)
+    tokens = tokenizer.encode(b'<think>\nHm.\n</think>\n{"age": 36}').tolist()
+    constraint = forms.constraint(forms.form(request.prompt, request), request)
+    assert constraint.num_allowed(tokens) == len(tokens) * may_reason
+
+
+@pytest.mark.parametrize(
+    ("text", "stop", "kept"),
+    [
+        ("<think>a END b</think>\n\nc END d", "END", "<think>a END b</think>\n\nc "),
+        ("<think>a\n</think>\n\nc\nd", "\n", "<think>a\n</think>\n\nc"),
+        ('a\n<tool_call>{"name": "f", "arguments": {"a": "END"}}</tool_call>', "END", None),
+        ('a\n<tool_call>\n{"name": "f"', "\n", None),
+        ("a <b", "<", "a "),
+        ("a\n", "\n", "a"),
+        ("<think>a</think>b", "</think>", "<think>a"),
+    ],
+)
+def test_stop_strings_apply_to_content(tokenizer, text, stop, kept):
+    request = Request(stop=[stop], is_chat=True)
+    checker = StopChecker(tokenizer, request, Form(THINK, False, HERMES, ["f"]), 999)
+    any(map(checker.is_last, [*tokenizer.encode(text.encode()).tolist(), tokenizer.eos]))
+    assert ("".join(checker.take_texts()), checker.reason) == (
+        kept or text,
+        "stop" if kept else "eos",
+    )

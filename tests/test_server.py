@@ -83,7 +83,7 @@ def test_an_answer_its_usage_and_its_timings(ask, plain):
         16,
     )
     assert (answer.model, answer.timings["predicted_n"]) == ("org/small", 16)
-    parts = [{"type": "text", "text": part} for part in ("Tell me ", "about the sea.")]
+    parts = [{"type": "text", "text": part} for part in ("Tell me about the sea.", "")]
     assert text(ask(user(parts), user="Ada", store=False)) == expected["text"]
     assert ask(max_tokens=9, max_completion_tokens=3).usage.completion_tokens == 3
     assert ask(max_tokens=2, extra_body={"colour": "red"}).ignored_fields == ["colour"]
@@ -229,7 +229,7 @@ def test_reasoning_and_the_templates_own_variables(real_template):
         ask = asker(server)
         answer = ask(extra_body={"reasoning_budget": 5})
         assert len(answer.choices[0].message.reasoning_content) == 5 and text(answer)
-        assert answer.usage.completion_tokens_details.reasoning_tokens == 5 + len("</think>")
+        assert answer.usage.completion_tokens_details.reasoning_tokens == 5 + len("\n</think>")
         for off in (
             {"chat_template_kwargs": {"enable_thinking": False}},
             {"reasoning_effort": "none"},

@@ -67,7 +67,6 @@ def server(tiny):
         ("tools", [{"type": "custom", "custom": {"name": "a"}}]),
         ("tool_choice", "required"),
         ("prediction", {"type": "content", "content": [IMAGE]}),
-        ("reasoning_effort", "high"),
         ("modalities", ["text", "audio"]),
         ("functions", [{"name": "f"}]),
         ("mirostat", 2),
@@ -110,9 +109,8 @@ def test_bad_bodies_and_routes(server):
         assert found[0] == status and word in found[1]
     assert refusal(server.http.get(CHAT))[0] == 405
     assert refusal(server.http.get("/v1/embeddings"))[0] == 404
-    for name, more in (("suffix", {}), ("best_of", {}), ("echo", {"logprobs": 1})):
-        value = {"suffix": "b", "best_of": 3, "echo": True}[name]
-        response = server.http.post("/v1/completions", json={"prompt": "a", name: value, **more})
+    for name, value in (("suffix", "b"), ("best_of", 3)):
+        response = server.http.post("/v1/completions", json={"prompt": "a", name: value})
         assert response.json()["error"]["param"] == name
     error = server.http.post("/v1/completions", json={"prompt": [5] * 200_500}).json()["error"]
     assert error["code"] == "context_length_exceeded"

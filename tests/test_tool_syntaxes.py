@@ -1,6 +1,5 @@
 """Each family's real template writes an answer, which our constraint and our parser take."""
 
-import itertools
 import json
 import random
 import re
@@ -92,18 +91,19 @@ def test_a_round_trip(request, real_template, name, vocabulary, choice):
     reasoning = "" if any(word in name for word in SILENT) else REASONING
     assert parts == (reasoning, "", CALLS, False)
     whole = pieces_of(form, [text])
-    grown = [form.spelled(whole["call"][:n], asked.tools.kinds) for n in range(len(text) + 1)]
-    assert [(name, json.loads(arguments)) for name, arguments in grown[-1]] == CALLS
-    for before, after in itertools.pairwise(map(flattened, grown)):
-        assert after.startswith(before)
+    reader, calls = form.call_reader(asked.tools.kinds), []
+    for place, character in enumerate(whole["call"]):
+        for kind, said in reader.push(character):
+            calls += [[said, ""]] if kind == "name" else []
+            calls[-1][1] += said * (kind == "arguments")
+        if whole["call"][: place + 1].endswith("Zweite"):  # A string is given out as it comes.
+            assert calls[-1][1].endswith("Zweite")
+    calls[-1][1] += "".join(said for _, said in reader.push("", is_last=True))
+    assert [(name, json.loads(arguments)) for name, arguments in calls] == CALLS == reader.calls
     for seed in range(10):
         cuts = sorted(random.Random(seed).sample(range(len(text)), len(text) // (1 + seed**2)))
         parts = [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
         assert pieces_of(form, parts) == whole
-
-
-def flattened(calls):
-    return "\0".join(name + arguments for name, arguments in calls)
 
 
 def pieces_of(form, texts):

@@ -83,7 +83,7 @@ def read_requests(path: Path, tokenizer: Tokenizer) -> list[Recording]:
 
 def _replay(recordings: Iterable[Recording], knowledge: Knowledge, harvest: Harvest) -> None:
     drafter = Recorder(knowledge, harvest)
-    for prompt, completion in recordings:
+    for prompt, completion, _ in recordings:
         drafter.sync(prompt)
         drafter.commit(completion, None)
 

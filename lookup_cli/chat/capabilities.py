@@ -2,21 +2,27 @@
 
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 from lookup_base.errors import InputError
 from lookup_cli.chat import polyfills
-from lookup_cli.chat.calls import Call, read_calls
+from lookup_cli.chat.calls import Call, CallReader
 from lookup_cli.chat.messages import Message
 from lookup_cli.chat.polyfills import CallStyle
 from lookup_cli.chat.syntaxes import SYNTAXES, Syntax
 from lookup_cli.chat.thinking import Thinking
 from lookup_cli.chat.tools import Tool, as_tool
 
-Render = Callable[[Sequence[Message], Sequence[Tool] | None], str]
+Render = Callable[[Sequence[Message], Sequence[Tool] | None, Mapping[str, object]], str]
 
 _QUESTION = {"role": "user", "content": "asked_text"}
+_ANSWER = {
+    "role": "assistant",
+    "content": "said_text",
+    "reasoning_content": "thought_text",
+    "thinking": "thought_text",
+}
 _KEY = {"key": {"type": "string", "description": ""}}
 _TOOL = as_tool(
     {
@@ -51,12 +57,76 @@ class TemplateCapabilities:
         shown = self._try_render(self.adapted(_exchange("given_value")), [_TOOL])
         for syntax in SYNTAXES:
             for found in re.finditer(re.escape(syntax.triggers(["called_name"])[0]), shown):
-                run = read_calls(syntax, shown, found.start(), lambda _name, _key: ())
-                if run.is_closed and run.calls == [Call("called_name", {"key": "given_value"})]:
+                reader = CallReader(syntax, [], lambda _name, _key: ())
+                reader.push(shown[found.start() :], is_last=True)
+                if reader.calls[: reader.num_closed] == [
+                    Call("called_name", {"key": "given_value"})
+                ]:
                     return syntax
         return None
 
-    def adapted(self, messages: Sequence[Message]) -> list[Message]:
+    @cached_property
+    def thinking(self) -> Thinking | None:
+        """The marks of reasoning, with the white space that the template puts around them."""
+        if not self._thinking or self._thinking.lead:
+            return self._thinking
+        start, end = map(re.escape, self._thinking[:2])
+        shown = self._try_render([_QUESTION, _ANSWER], None, True) + self._try_render(
+            [_QUESTION], None, reasons=False
+        )
+        if found := re.search(rf"{start}(\s*)thought_text(\s*){end}(\s*)said_text", shown):
+            return self._thinking._replace(spacing=(found[1], found[2], found[3]))
+        if found := re.search(rf"(?:{start}(\s?)\s*?(\s?))?{end}(\s*)$", shown):
+            return self._thinking._replace(spacing=(found[1] or "", found[2] or "", found[3]))
+        return self._thinking
+
+    @cached_property
+    def reasons_by_default(self) -> bool:
+        """Whether the prompt is the same unasked as when reasoning is asked for."""
+        unasked, asked = (self._try_render([_QUESTION], None, reasons) for reasons in (None, True))
+        return bool(self._thinking and unasked == asked)
+
+    @cached_property
+    def closes_reasoning(self) -> bool:
+        """Whether the template turns reasoning off by writing an empty one."""
+        shown = self._try_render([_QUESTION], None, reasons=False).rstrip()
+        return bool(self._thinking and shown.endswith(self._thinking.end))
+
+    @cached_property
+    def prints_content_alone(self) -> bool:
+        """Whether the template neither shows reasoning, nor takes it out of an earlier answer."""
+        if not self._thinking or self._thinking.lead or self._takes_reasoning_as_a_part:
+            return False
+        apart = _exchange("given_value", reasoning_content="thought_text", thinking="thought_text")
+        chats = [
+            [_QUESTION, _ANSWER],
+            *([polyfills.with_calls(apart, s)] if (s := self._call_style) else []),
+        ]
+        inline = {
+            "role": "assistant",
+            "content": self._thinking.around("thought_text") + "said_text",
+        }
+        is_shown = any("thought_text" in self._try_render(chat, None, True) for chat in chats)
+        return not is_shown and "thought_text" in self._try_render(
+            [_QUESTION, inline, _QUESTION], None
+        )
+
+    def as_json(self) -> dict[str, bool]:
+        """Under llama-server's names. What a polyfill makes up for counts as supported."""
+        always = (
+            "string_content",
+            "typed_content",
+            "tools",
+            "tool_calls",
+            "parallel_tool_calls",
+            "system_role",
+        )
+        return {f"supports_{name}": True for name in always} | {
+            "supports_preserve_reasoning": bool(self._thinking),
+            "supports_object_arguments": bool(self._call_style and self._call_style.as_objects),
+        }
+
+    def adapted(self, messages: Sequence[Message], *, reasons: bool = True) -> list[Message]:
         """Return the messages with a polyfill applied for each feature that the template lacks."""
         messages = [{**m, "role": "system"} if m["role"] == "developer" else m for m in messages]
         if self._thinking:
@@ -70,11 +140,19 @@ class TemplateCapabilities:
                 messages = polyfills.with_calls_as_text(
                     messages, keeps_role=self._supports_any_role
                 )
-        if any("reasoning_content" in message for message in messages):
+        if any("reasoning_content" in m for m in messages) and (
+            reasons or not self.prints_content_alone
+        ):
             messages = list(map(self._with_reasoning, messages))
         if self._needs_reasoning:
             blank = {"reasoning_content": ""}
             messages = [blank | m if m["role"] == "assistant" else m for m in messages]
+        if (
+            len(messages) > 1
+            and messages[1]["role"] == "system"
+            and not self._supports_system(is_first=False)
+        ):
+            messages = polyfills.with_one_opening(messages)
         places = [place for place, message in enumerate(messages) if message["role"] == "system"]
         if places and not self._supports_system(is_first=places == [0]):
             keeps_first = places[0] == 0 and self._supports_system(is_first=True)
@@ -82,7 +160,10 @@ class TemplateCapabilities:
         return messages
 
     def _with_reasoning(self, message: Message) -> Message:
-        if not (reasoning := message.get("reasoning_content")):
+        reasoning = message.get("reasoning_content")
+        if reasoning is not None and self.thinking and self.prints_content_alone:
+            return polyfills.with_reasoning_inline(message, self.thinking)
+        if not reasoning:
             return message
         if self._takes_reasoning_as_a_part:
             return polyfills.with_reasoning_as_a_part(message)
@@ -142,18 +223,25 @@ class TemplateCapabilities:
         chats = [system, _QUESTION], [_QUESTION, answer | {"content": "a"}, system, _QUESTION]
         return ["system_text" in self._try_render(messages, None) for messages in chats]
 
-    def _try_render(self, messages: Sequence[Message], tools: Sequence[Tool] | None) -> str:
+    def _try_render(
+        self, messages: Sequence[Message], tools: Sequence[Tool] | None, reasons: bool | None = None
+    ) -> str:
         """Return the rendered text, or "" if the template fails on these messages."""
         try:
-            return self._render(messages, tools)
+            return self._render(messages, tools, reasoning_options(reasons))
         except InputError:
             return ""
 
 
+def reasoning_options(reasons: bool | None) -> dict[str, object]:
+    """Return the variables by which templates are asked for reasoning. None leaves it to them."""
+    return {} if reasons is None else dict.fromkeys(("enable_thinking", "thinking"), reasons)
+
+
 def complete_tools(tools: Sequence[Tool]) -> list[Tool]:
-    """Return the tools with a default description and parameters, which some templates need."""
-    defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    """Return the tools alike from every API, with the fields that some templates need."""
+    defaults = {"name": "", "description": "", "parameters": {"type": "object", "properties": {}}}
     return [
-        as_tool(function | {key: value for key, value in defaults.items() if not function.get(key)})
-        for function in (tool["function"] for tool in tools)
+        as_tool({key: tool["function"].get(key) or value for key, value in defaults.items()})
+        for tool in tools
     ]

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lookup_base.errors import InputError
+from lookup_cli.chat.tools import CUSTOM_ARGUMENT, qualified_name
 
 Message = dict[str, Any]
 
@@ -20,7 +21,9 @@ _ROLES = {
     **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
 }
 _BODIES = ("content", "value", "parts", "text")
+_TEXTS = ("text", "refusal", "value")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
+_FOR_CLIENTS = ("id", "status", "phase", "cache_control")
 _READ = {"role", "from", "type", "tool_calls", "function_call", *_BODIES, *_REASONING}
 
 
@@ -35,8 +38,12 @@ class _Parts:
 class MessageReader:
     """Converts messages. `unread` counts skipped parts without text, such as images, by type."""
 
-    def __init__(self, subject: str, unread: Counter[str] | None = None) -> None:
-        self._subject = subject
+    def __init__(
+        self, subject: str, unread: Counter[str] | None = None, *, is_live: bool = False
+    ) -> None:
+        """In a request that `is_live`, text parts go on lines of their own, as in llama.cpp."""
+        self._subject, self._is_live = subject, is_live
+        self._separator = "\n" * is_live
         self.unread = Counter() if unread is None else unread
 
     def read(self, listed: object) -> list[Message]:
@@ -52,13 +59,14 @@ class MessageReader:
         _pair_calls(messages)
         return messages
 
-    def text_of(self, content: object) -> str:
-        return "".join(self._parts(content).texts)
+    def text_of(self, content: object, separator: str = "") -> str:
+        return separator.join(self._parts(content).texts)
 
     def _messages(self, entry: Mapping[str, Any]) -> list[Message]:
         named = entry.get("role") or entry.get("from")
         body = next((entry[key] for key in _BODIES if entry.get(key) is not None), None)
-        if named is None:  # An item of OpenAI's Responses API is a content part with no role.
+        if named is None or named == "":
+            # An item of OpenAI's Responses API is a content part with no role.
             named, body, entry = "assistant", [entry], {}
         role = _ROLES.get(named.lower(), named.lower())
         calls = entry.get("tool_calls") or entry.get("function_call") or []
@@ -68,8 +76,12 @@ class MessageReader:
         parts.texts += [entry["refusal"]] if isinstance(entry.get("refusal"), str) else []
         parts.thoughts += [entry[key] for key in _REASONING if isinstance(entry.get(key), str)][:1]
         parts.calls += map(self._call, calls if isinstance(calls, list | tuple) else [calls])
-        message = {"role": role, "content": "".join(parts.texts)}
-        message |= {key: value for key, value in entry.items() if key not in _READ}
+        message = {"role": role, "content": self._separator.join(filter(None, parts.texts))}
+        message |= {
+            key: value
+            for key, value in entry.items()
+            if key not in _READ and key not in _FOR_CLIENTS
+        }
         if reasoning := "".join(parts.thoughts):
             message["reasoning_content"] = reasoning
         if parts.calls:
@@ -87,7 +99,7 @@ class MessageReader:
                 raise self._error("has a part that is neither text nor an object")
             elif take := _PARTS.get(kind := _kind_of(part)):
                 take(self, part.get(kind, part) if "type" not in part else part, found)
-            elif isinstance(text := part.get("text", part.get("refusal")), str):
+            elif isinstance(text := next((part[key] for key in _TEXTS if key in part), None), str):
                 (found.thoughts if part.get("thought") else found.texts).append(text)
             else:
                 self.unread[kind[:40]] += 1
@@ -100,10 +112,12 @@ class MessageReader:
         assert isinstance(call, Mapping)
         given = (function.get(key) for key in ("arguments", "input", "args", "parameters"))
         arguments: object = next(filter(None, given), {})
+        if call.get("type") == "custom_tool_call":
+            arguments = {CUSTOM_ARGUMENT: call.get("input") or ""}
         return {
             "id": str(call.get("call_id") or call.get("id") or ""),
             "type": "function",
-            "function": {"name": function["name"], "arguments": self._as_text(arguments)},
+            "function": {"name": qualified_name(function), "arguments": self._as_text(arguments)},
         }
 
     def _take_call(self, part: Any, found: _Parts) -> None:
@@ -113,7 +127,17 @@ class MessageReader:
         if not isinstance(part, Mapping):
             raise self._error("has a tool's result that is not an object")
         body = part.get("content", part.get("output", part.get("response")))
-        text = self._as_text(body) if isinstance(body, Mapping) else self.text_of(body)
+        # An agent cannot take back an image that its tool returned, so the model is told of it.
+        reader = MessageReader(self._subject) if self._is_live else self
+        text = (
+            self._as_text(body)
+            if isinstance(body, Mapping)
+            else reader.text_of(body, self._separator)
+        )
+        if reader is not self and reader.unread:
+            text = (
+                f"{text}\n(Left out, since only text is read: {', '.join(reader.unread)})".lstrip()
+            )
         call_id = part.get("tool_use_id") or part.get("call_id") or ""
         found.results.append({"role": "tool", "content": text, "tool_call_id": str(call_id)})
 
@@ -134,9 +158,12 @@ class MessageReader:
 
 # Anthropic's, OpenAI's and Gemini's names for the parts that are more than text.
 _PARTS: dict[str, Callable[[MessageReader, Any, _Parts], None]] = {
-    **dict.fromkeys(("tool_use", "function_call", "functionCall"), MessageReader._take_call),
     **dict.fromkeys(
-        ("tool_result", "function_call_output", "functionResponse"), MessageReader._take_result
+        ("tool_use", "function_call", "custom_tool_call", "functionCall"), MessageReader._take_call
+    ),
+    **dict.fromkeys(
+        ("tool_result", "function_call_output", "custom_tool_call_output", "functionResponse"),
+        MessageReader._take_result,
     ),
     **dict.fromkeys(("thinking", "reasoning"), MessageReader._take_thought),
 }
@@ -189,7 +216,8 @@ def _kind_of(part: Mapping[str, Any]) -> str:
 def _continues(last: Message, message: Message, entry: Mapping[str, Any]) -> bool:
     is_item = "role" not in entry and entry.get("from", "function_call") == "function_call"
     only_thought = "reasoning_content" in last and not (last["content"] or "tool_calls" in last)
-    return last["role"] == message["role"] == "assistant" and (is_item or only_thought)
+    is_remark = entry.get("type") == "message" and "tool_calls" in last
+    return last["role"] == message["role"] == "assistant" and (is_item or only_thought or is_remark)
 
 
 def _joined(first: Message, second: Message) -> Message:

@@ -1,8 +1,9 @@
 """Polyfills: rewriting messages for a template that would refuse them or drop some text."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from lookup_cli.chat.messages import Message, call_text, parsed
 from lookup_cli.chat.splitting import Form
@@ -30,14 +31,17 @@ def with_calls(messages: Sequence[Message], style: CallStyle) -> list[Message]:
             function = dict(call["function"])
             names[call["id"]] = function["name"]
             if style.as_objects:
-                function["arguments"] = parsed(function["arguments"])
+                given = function["arguments"]
+                is_sound = isinstance(arguments := parsed(given), dict)
+                # A client sends a call back even if the model broke it off.
+                function["arguments"] = arguments if is_sound else {"arguments": given}
             calls.append({"id": id_of(call["id"]), **as_tool(function)})
         if calls:
             message |= {"tool_calls": calls, "content": message["content"] or style.no_content}
         if message["role"] == "tool":
-            if name := names.get(given := str(message.get("tool_call_id"))):
+            if name := names.get(call_id := str(message.get("tool_call_id"))):
                 message.setdefault("name", name)
-            message["tool_call_id"] = id_of(given)
+            message["tool_call_id"] = id_of(call_id)
         adapted.append(message)
     return adapted
 
@@ -103,9 +107,38 @@ def with_reasoning_apart(message: Message, thinking: Thinking) -> Message:
     return {**message, "content": parts.content, "reasoning_content": parts.reasoning}
 
 
+def with_reasoning_inline(message: Message, thinking: Thinking) -> Message:
+    """Put reasoning back before the content, for a template that prints `content` alone."""
+    content = thinking.around(message["reasoning_content"]) + (message["content"] or "")
+    return {**message, "content": content}
+
+
 def with_reasoning_as_a_part(message: Message) -> Message:
     thought = {"type": "thinking", "thinking": message["reasoning_content"]}
     return {**message, "content": [thought, {"type": "text", "text": message["content"] or ""}]}
+
+
+def with_one_opening(messages: Sequence[Message]) -> list[Message]:
+    """Join the system messages that a chat opens with."""
+    count = next(
+        (n for n, message in enumerate(messages) if message["role"] != "system"), len(messages)
+    )
+    content = "\n\n".join(message["content"] for message in messages[:count])
+    return [{**messages[0], "content": content}, *messages[count:]] if count else list(messages)
+
+
+def with_defaults_as_text(value: Any) -> Any:
+    """Spell each `default` in tools' schemas. gpt-oss's template can only add up strings."""
+    if isinstance(value, list | tuple):
+        return list(map(with_defaults_as_text, value))
+    if not isinstance(value, Mapping):
+        return value
+    return {
+        key: json.dumps(item)
+        if key == "default" and not isinstance(item, str | Mapping)
+        else with_defaults_as_text(item)
+        for key, item in value.items()
+    }
 
 
 def without_system(messages: Sequence[Message]) -> list[Message]:

@@ -1,11 +1,12 @@
 """An answer's text, split into reasoning, content and tool calls while it streams."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from lookup_cli.chat.calls import Call, Kinds, Run, read_calls
+from lookup_cli.chat.calls import Call, CallReader, Kinds
+from lookup_cli.chat.scanning import first_of, start_of_partial
 from lookup_cli.chat.syntaxes import Syntax, is_optional, parts
 from lookup_cli.chat.thinking import Thinking
 
@@ -40,6 +41,17 @@ class Form:
     def triggers(self) -> list[str]:
         return self.syntax.triggers(self.tool_names) if self.syntax else []
 
+    @property
+    def marks(self) -> list[str]:
+        """The spellings that open and close reasoning and calls."""
+        syntax, thinking = self.syntax, self.thinking
+        pieces = parts(syntax.opening + syntax.call + syntax.closing) if syntax else []
+        tags = [piece.strip() for piece in pieces if re.fullmatch(r"\s*[<\[].+[>\]]\s*", piece)]
+        return [*(thinking[:2] if thinking else ()), *self.triggers, *tags]
+
+    def call_reader(self, kinds: Kinds) -> CallReader | None:
+        return CallReader(self.syntax, self.triggers, kinds) if self.syntax else None
+
     def split(self, text: str, kinds: Kinds = lambda _name, _key: ()) -> Parts:
         splitter = Splitter(self)
         pieces = [*splitter.push(text), *splitter.finish()]
@@ -47,33 +59,11 @@ class Form:
             "".join(piece.text for piece in pieces if piece.kind == kind)
             for kind in ("reasoning", "content", "call")
         )
-        calls, is_closed = [], True
-        for run, remark in self._runs(called, kinds):
-            calls += run.calls
-            content += "\n" * bool(content and remark) + remark
-            is_closed = run.is_closed
-        return Parts(reasoning, content, calls, not is_closed)
-
-    def spelled(self, called: str, kinds: Kinds) -> list[tuple[str, str]]:
-        """Each call's name and arguments so far. As the text grows, these only grow."""
-        return [call for run, _ in self._runs(called, kinds) for call in run.spelled]
-
-    def _runs(self, called: str, kinds: Kinds) -> Iterator[tuple[Run, str]]:
-        """Yield each with what is said after it."""
-        at, is_closed = 0, True
-        while self.syntax and is_closed and at < len(called):
-            run = read_calls(self.syntax, called, at, kinds)
-            following = _first_of(self.triggers, called, run.end)
-            at = following.start() if following else len(called)
-            remark = called[run.end : at].strip()
-            is_broken_off = any(map(remark.startswith, self._resumptions))
-            is_closed = run.is_closed and not is_broken_off
-            yield run._replace(is_closed=is_closed), "" if is_broken_off else remark
-
-    @property
-    def _resumptions(self) -> list[str]:
-        between = parts(self.syntax.between) if self.syntax else []
-        return [part for part in between if not is_optional(part)][:1]
+        if (reader := self.call_reader(kinds)) is None:
+            return Parts(reasoning, content, [], False)
+        remarks = [said.text for said in reader.push(called, is_last=True) if said.kind == "remark"]
+        content = "\n".join(filter(None, [content, *remarks]))
+        return Parts(reasoning, content, reader.calls, reader.is_broken)
 
 
 class Splitter:
@@ -97,6 +87,11 @@ class Splitter:
     @property
     def is_reasoning(self) -> bool:
         return self._kind == "reasoning"
+
+    @property
+    def undecided(self) -> str:
+        """The end of the text, which is held back because it may yet turn out to be a mark."""
+        return self._held
 
     def push(self, text: str) -> list[Piece]:
         self._held += text
@@ -136,7 +131,7 @@ class Splitter:
     def _up_to(self, marks: list[str]) -> tuple[str, str]:
         """Take the text up to the first mark, and the mark; or else all that no mark can claim."""
         held = self._held
-        if found := _first_of(marks, held):
+        if found := first_of(marks, held):
             text, mark, self._held = held[: found.start()], found[0], held[found.end() :]
         else:
             text, mark = held[: start_of_partial(held, marks)], ""
@@ -145,18 +140,3 @@ class Splitter:
         text = text.lstrip() if self._trims else text
         self._trims = self._trims and not text
         return text, mark
-
-
-def start_of_partial(text: str, marks: Iterable[str]) -> int:
-    """Return where the text ends in the beginning of a mark, or else its length."""
-    starts = (
-        at
-        for mark in marks
-        for at in range(max(0, len(text) - len(mark) + 1), len(text))
-        if mark.startswith(text[at:])
-    )
-    return min(starts, default=len(text))
-
-
-def _first_of(marks: list[str], text: str, start: int = 0) -> re.Match[str] | None:
-    return re.compile("|".join(map(re.escape, marks))).search(text, start) if marks else None

@@ -40,6 +40,11 @@ class Syntax(NamedTuple):
         return [pieces[0] + name + pieces[2] for name in names]
 
     @property
+    def escapes(self) -> bool:
+        """Whether a string's line ends and quotes are written with backslashes."""
+        return not self.notation or any(len(quote) == 1 for quote in self.notation.quotes)
+
+    @property
     def example(self) -> str:
         text = re.sub("«.*?»", "", self.opening + self.call + self.closing).replace("~", "\n")
         arguments = "..." if self.notation else "{...}"

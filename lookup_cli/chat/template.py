@@ -5,7 +5,7 @@ import json
 import logging
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import date
 from types import MappingProxyType
 from typing import Any
@@ -14,8 +14,9 @@ import numpy as np
 
 from cache_formats.tables import Tokens
 from lookup_base.errors import InputError
+from lookup_cli.chat import histories, polyfills
 from lookup_cli.chat.capabilities import TemplateCapabilities, complete_tools
-from lookup_cli.chat.jinja import Jinja, TemplateSource
+from lookup_cli.chat.jinja import Jinja, TemplateError, TemplateSource
 from lookup_cli.chat.messages import Message
 from lookup_cli.chat.syntaxes import HERMES, Syntax
 from lookup_cli.chat.thinking import thinking_in
@@ -42,7 +43,7 @@ class ChatTemplate:
         }
         spellings = sorted(self._controls, key=len, reverse=True)
         self._control_pattern = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
-        self._capabilities = TemplateCapabilities(self._render, thinking_in(source.text))
+        self.capabilities = TemplateCapabilities(self._render, thinking_in(source.text))
         self._mark, self._cut = secrets.token_hex(8), secrets.token_hex(8)
         # Tags such as <think> are found even in plain text, unless it is tokenized in two parts.
         tags = (tokenizer.decode([token]) for token in tokenizer.special_tokens)
@@ -56,12 +57,12 @@ class ChatTemplate:
     @functools.cached_property
     def syntax(self) -> Syntax:
         """How a live answer calls tools."""
-        if not (self._capabilities.syntax or self._teaches_hermes):
+        if not (self.capabilities.syntax or self._teaches_hermes):
             logging.getLogger("lookup").warning(
                 "The chat template has no syntax for tool calls that lookup knows, "
                 "so the model is told to use Hermes's."
             )
-        return self._capabilities.syntax or HERMES
+        return self.capabilities.syntax or HERMES
 
     def encode(
         self,
@@ -86,7 +87,83 @@ class ChatTemplate:
 
         A live answer calls tools in a syntax that we know. A logged one may have used any.
         """
-        capabilities, tools = self._capabilities, complete_tools(tools or ())
+        tools = complete_tools(tools or ())
+        attempts = [(tools, options)]
+        if any('"default"' in json.dumps(tool, default=str) for tool in tools):
+            attempts.append((polyfills.with_defaults_as_text(tools), options))
+        if "reasoning_effort" in options:  # Some templates know only a few of its levels.
+            attempts += [
+                (t, {k: v for k, v in o.items() if k != "reasoning_effort"}) for t, o in attempts
+            ]
+        errors: list[TemplateError] = []
+        for history in self._histories(messages, tools, is_logged, attempts[-1][1]):
+            for own_tools, own_options in attempts:
+                try:
+                    text = self._render_adapted(history, own_tools, is_logged, own_options)
+                except TemplateError as error:
+                    errors.append(error)
+                else:
+                    return text + self._reasoning_opener(messages, text)
+        raise errors[0]
+
+    def continuing(self, prompt: str, begun: Message) -> tuple[str, str]:
+        """Return `prompt` with the beginning of its answer, and which part that ends in."""
+        thinking, content = self.capabilities.thinking, self._defused(begun["content"])
+        if thinking is None:
+            return prompt + content, "content"
+        is_open = prompt.rstrip().endswith(thinking.start)
+        reasoning = self._defused(begun.get("reasoning_content") or "")
+        if content.lstrip().startswith(thinking.start):  # It holds the raw text.
+            raw = content.lstrip().removeprefix(thinking.start).lstrip() if is_open else content
+            return prompt + raw, "content" if thinking.end in raw else "reasoning"
+        opening = "" if is_open else thinking.start + thinking.spacing[0]
+        if reasoning and not content:
+            return prompt + opening + reasoning, "reasoning"
+        if reasoning or is_open:
+            closing = thinking.around("").removeprefix(thinking.start + thinking.spacing[0])
+            return prompt + opening + reasoning + closing + content, "content"
+        return prompt + thinking.lead + content, "content"
+
+    def as_shown(self, text: str) -> str:
+        """Return a rendered prompt without the marks that keep its messages' text plain."""
+        return text.replace(self._mark, "").replace(self._cut, "")
+
+    def _histories(
+        self, messages: Sequence[Message], tools: Sequence[Tool], is_logged: bool, options: Options
+    ) -> Iterator[Sequence[Message]]:
+        """Yield the forms of a history in the order to try them: first those that lose no text."""
+        if histories.is_plain(messages):
+            yield messages
+            return
+        (marked, markers), lossy = histories.with_markers(messages), []
+        plain_tools = polyfills.with_defaults_as_text(tools)
+        for number, rewrite in enumerate(histories.REWRITES):
+            try:
+                shown = self._render_adapted(rewrite(marked), plain_tools, is_logged, options)
+            except TemplateError:
+                shown = ""
+            if num_lost := len(set(markers).difference(histories.MARKER.findall(shown))):
+                lossy.append((num_lost, number))
+            else:
+                yield rewrite(messages)
+        yield from (histories.REWRITES[number](messages) for _, number in sorted(lossy))
+
+    def _reasoning_opener(self, messages: Sequence[Message], prompt: str) -> str:
+        """After answers that show no reasoning, a model stops too, unless it is begun for it."""
+        answers = (message for message in messages if message["role"] == "assistant")
+        thinking = self.capabilities.thinking
+        if not thinking or all(
+            m.get("reasoning_content") or thinking.end in m["content"] for m in answers
+        ):
+            return ""
+        is_decided = prompt.rstrip().endswith((thinking.start, thinking.end))
+        is_switched = self.capabilities.closes_reasoning and self.capabilities.prints_content_alone
+        return thinking.start + thinking.spacing[0] if is_switched and not is_decided else ""
+
+    def _render_adapted(
+        self, messages: Sequence[Message], tools: Sequence[Tool], is_logged: bool, options: Options
+    ) -> str:
+        capabilities = self.capabilities
         is_known = bool(tools) and (is_logged or capabilities.syntax or self._teaches_hermes)
         example = f"{self._cut}{self._mark}"  # Stands in for our own text, which keeps its tags.
         if tools and not (is_known and capabilities.supports_tools):
@@ -97,11 +174,12 @@ class ChatTemplate:
             ]
             messages = [{"role": "system", "content": "\n\n".join(parts)}, *messages[has_system:]]
             tools = []
+        reasons = options.get("enable_thinking") is not False
         messages = [
             {**message, "content": self._tag_start.sub(f"<{self._cut}", message["content"])}
             if message.get("role") != "assistant" and isinstance(message.get("content"), str)
             else message
-            for message in capabilities.adapted(messages)
+            for message in capabilities.adapted(messages, reasons=reasons)
         ]
         text = self._render(*map(self._defused, (messages, tools or None, options)))
         return (
@@ -112,8 +190,9 @@ class ChatTemplate:
 
     def surely_exceeds(self, text: str, num_tokens: int) -> bool:
         """Whether a rendered prompt is so long that it is not worth tokenizing."""
-        plain = text.replace(self._mark, "").replace(self._cut, "")
-        return self.tokenizer.surely_exceeds(plain.encode(errors="replace"), num_tokens)
+        return self.tokenizer.surely_exceeds(
+            self.as_shown(text).encode(errors="replace"), num_tokens
+        )
 
     def can_resume(self, text: str) -> bool:
         """Whether `text` is tokenized the same way whatever comes before it."""

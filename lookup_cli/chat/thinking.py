@@ -8,6 +8,13 @@ class Thinking(NamedTuple):
     end: str
     lead: str = ""  # What the model writes before its content.
     framing: tuple[str, ...] = ()  # Markers around the content, which are stripped from it.
+    # The white space after `start`, before `end` and after it, as one model's template has it.
+    spacing: tuple[str, str, str] = ("", "", "")
+
+    def around(self, reasoning: str) -> str:
+        """Return reasoning as the model writes it, up to where its content begins."""
+        after_start, before_end, after_end = self.spacing
+        return f"{self.start}{after_start}{reasoning}{before_end}{self.end}{after_end}{self.lead}"
 
 
 _NEXT_MESSAGE = "<|end|><|start|>assistant"

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
+from cache_formats.tables import Tokens
 from lookup_cli.commands.answer_display import AnswerDisplay
 from lookup_cli.engine.checking import check_against_plain
 from lookup_cli.engine.events import Progress, Token
 from lookup_cli.engine.generation import Generation
 from lookup_cli.engine.session import Session
-from lookup_cli.report.answers import check_line, summary_of
+from lookup_cli.report.answers import AnswerPrinter, check_line, summary_of
 from lookup_cli.report.progress import PrefillProgress
 from lookup_cli.report.terminal import note, quiet_note
 
@@ -20,7 +21,12 @@ class Presenter:
     as_json: bool
     check: bool
     in_chat: bool
+    shows_prompts: bool = False
     _said_caveat: bool = False
+
+    def show_prompt(self, tokens: Tokens) -> None:
+        if self.shows_prompts and not self.as_json:
+            AnswerPrinter(colour=False).write(self.session.model.tokenizer.decode(tokens))
 
     def show(self, generation: Generation) -> dict[str, Any]:
         """Stream the answer, and save what it taught, however it ends. Return its JSON."""

@@ -41,6 +41,8 @@ COMMANDS = {
     "/quit": "leave, as Ctrl-D does",
     "/exit": "the same",
 }
+# As llama-cli and Ollama call them.
+_OTHER_NAMES = {"/clear": "/reset", "/regen": "/retry", "/read": "/file", "/bye": "/quit"}
 _NUM_RECALLED, _EXCERPT = 4, 120  # Messages that /load shows, and characters at each end.
 KEYS = "Alt-Enter starts a new line, Ctrl-C stops an answer, Ctrl-D leaves."
 
@@ -104,7 +106,7 @@ class Chat:
             if line.strip():
                 self.say(line[1:] if re.match("//[a-z/]", line) else line)
             return
-        name, argument = command[1], command[2] or ""
+        name, argument = _OTHER_NAMES.get(command[1], command[1]), command[2] or ""
         usage = next((usage for usage in COMMANDS if usage.split()[0] == name), None)
         if usage is None:
             raise UsageError(
@@ -125,8 +127,11 @@ class Chat:
         turn = self._conversation.ask(question, request.max_tokens, request.template_options)
         self._num_retries = self._num_retries + 1 if is_retry else 0
         # A retry with the same seed would say the same.
-        request = replace(request, prompt=turn.prompt).seeded(offset=self._num_retries)
+        request = replace(request, prompt=turn.prompt, is_chat=True).seeded(
+            offset=self._num_retries
+        )
         generation = self._session.generate(request, num_known=turn.num_known)
+        self._presenter.show_prompt(turn.prompt[turn.num_shown :])
         try:
             result = self._presenter.show(generation)
         finally:
@@ -140,7 +145,7 @@ class Chat:
     def _help(self) -> None:
         for usage, meaning in COMMANDS.items():
             wrapped_note(f"{usage:19}{meaning}", indent=19)
-        wrapped_note(KEYS)
+        wrapped_note(f"{', '.join(_OTHER_NAMES)} work too. {KEYS}")
         for line in legend(colour=wants_colour(self._presenter.colour)):
             to_stderr(line)
 

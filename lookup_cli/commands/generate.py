@@ -16,7 +16,7 @@ from lookup_cli.commands.engine_options import CachingEngineOptions, SamplingOpt
 from lookup_cli.commands.options import InputOptions, ModelOptions, OutputOptions
 from lookup_cli.corpus.settings import STDIN
 from lookup_cli.llama.settings import DEFAULT_PARALLEL, check_choice
-from lookup_cli.report.answers import TRY_CHAT, AnswerPrinter, is_empty
+from lookup_cli.report.answers import TRY_CHAT, is_empty
 from lookup_cli.report.terminal import note, print_json, quiet_note
 
 if TYPE_CHECKING:
@@ -110,15 +110,17 @@ def generate(
         return
     if source.prompt is not None and not (interactive or source.inputs) and _input_waits():
         note("Standard input is left unread. To give it after the -p text, add `-f -`.")
-    presenter = Presenter(session, colour, output.as_json, check, interactive or text is None)
-    if display_prompt and text and not output.as_json:
-        AnswerPrinter(colour=False).write(text.decode(errors="replace"))
+    in_chat = interactive or text is None
+    presenter = Presenter(session, colour, output.as_json, check, in_chat, display_prompt)
     if interactive or text is None:
         result = _converse(presenter, request, system, text, source)
     else:
         framing = Framing(chat, system)
         prompt = framing.around(text, has_tools=bool(request.tools))
-        result = presenter.show(session.generate(replace(request, prompt=prompt)))
+        generation = session.generate(replace(request, prompt=prompt))
+        tokens, opening = generation.request.prompt_tokens, loaded.tokenizer.opening
+        presenter.show_prompt(tokens if generation.request.is_chat else tokens[len(opening) :])
+        result = presenter.show(generation)
         if framing.is_raw and is_empty(result):
             note(f"The answer came out empty. {TRY_CHAT}")
     if output.as_json:

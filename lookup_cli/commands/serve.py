@@ -14,7 +14,7 @@ from lookup_cli.commands.drafting_options import DraftFileOptions, DraftingOptio
 from lookup_cli.commands.engine_options import CachingEngineOptions, SamplingOptions
 from lookup_cli.commands.options import LogOptions, ModelOptions
 from lookup_cli.corpus.settings import Reading
-from lookup_cli.llama.settings import DEFAULT_PARALLEL, MAX_PARALLEL, check_range
+from lookup_cli.llama.settings import DEFAULT_PARALLEL, MAX_PARALLEL, TracksGiven, check_range
 from lookup_cli.models.hub import looks_like_a_repository
 from lookup_cli.report.answers import summary_of
 from lookup_cli.report.terminal import note, quiet_note
@@ -28,19 +28,12 @@ _KEY_VARIABLES = ("LOOKUP_API_KEY", "LLAMA_API_KEY", "VLLM_API_KEY")
 
 
 @dataclass(frozen=True)
-class ServerOptions:
+class ServerOptions(TracksGiven):
     host: Annotated[str, _server("--host", metavar="ADDRESS")] = "127.0.0.1"
     port: Annotated[int, _server("--port", metavar="N", help="0 takes any that is free.")] = 8080
     parallel: Annotated[
-        int | None,
-        _server(
-            "-np",
-            "--parallel",
-            "--max-num-seqs",
-            metavar="N",
-            help=f"Answers at once. [default: {DEFAULT_PARALLEL}]",
-        ),
-    ] = None
+        int, _server("-np", "--parallel", "--max-num-seqs", metavar="N", help="Answers at once.")
+    ] = DEFAULT_PARALLEL
     max_queue: Annotated[
         int, _server("--max-queue", metavar="N", help="Answers that may wait beyond those.")
     ] = DEFAULT_QUEUE
@@ -52,6 +45,14 @@ class ServerOptions:
         list[str] | None,
         _server("--cors-origins", metavar="ORIGIN", help="Let a web page in. Repeatable."),
     ] = None
+    allowed_hosts: Annotated[
+        list[str] | None,
+        _server(
+            "--allowed-hosts",
+            metavar="NAME",
+            help="Let in a Host such as host.docker.internal. Repeatable.",
+        ),
+    ] = None
     alias: Annotated[
         str | None,
         _server("-a", "--alias", "--served-model-name", metavar="NAME", help="The model's name."),
@@ -61,10 +62,8 @@ class ServerOptions:
     ] = 30
 
     def __post_init__(self) -> None:
-        if self.parallel == -1:  # llama-server's "auto".
-            object.__setattr__(self, "parallel", None)
         check_range("--port", self.port, 0, 65535)
-        check_range("-np", 1 if self.parallel is None else self.parallel, 1, MAX_PARALLEL)
+        check_range("-np", 1 if self.chosen_parallel is None else self.parallel, 1, MAX_PARALLEL)
         check_range("--max-queue", self.max_queue, 0, 4096)
         check_range("--save-every", self.save_seconds, 0.01, 86400)
 
@@ -80,6 +79,17 @@ class ServerOptions:
         if not all(re.fullmatch(r"\*|[a-z][a-z\d+.-]*://[^/*\s]+", origin) for origin in origins):
             raise UsageError("--cors-origins: write each as http://localhost:3000, or * for all")
         return origins
+
+    @property
+    def chosen_parallel(self) -> int | None:
+        """To llama-server, -1 is "auto"."""
+        return self.parallel if "parallel" in self._given and self.parallel != -1 else None
+
+    def hosts(self) -> list[str]:
+        hosts = [host.lower() for host in _split(self.allowed_hosts or [])]
+        if not all(re.fullmatch(r"[\w.-]+", host) for host in hosts):
+            raise UsageError("--allowed-hosts: write each as host.docker.internal, with no port")
+        return hosts
 
 
 def _split(lists: list[str]) -> list[str]:
@@ -100,7 +110,7 @@ def serve(
     sampling: SamplingOptions,
     engine: CachingEngineOptions,
 ) -> None:
-    """Serve a model over OpenAI's API, for editors, agents and other clients.
+    """Serve a model to editors and agents, over OpenAI's, Anthropic's and llama-server's APIs.
 
     The answer and sampling flags hold for requests that do not give their own.
 
@@ -111,6 +121,7 @@ def serve(
     from lookup_cli.server.listening import is_loopback, listen, url_of
 
     model, keys, origins = _with_named(model, named), server.keys(), server.origins()
+    hosts = server.hosts()
     (speculation,), settings = drafting.one("auto").values(), engine.engine()
     with listen(server.host, server.port) as listener:
         from lookup_cli.engine.draft_files import warn_of_unused
@@ -135,12 +146,12 @@ def serve(
             Session(loaded, speculation, files),
             defaults,
             name=server.alias or model.hf_repo or _name_of(path, loaded.gguf.name),
-            parallel=server.parallel,
+            parallel=server.chosen_parallel,
             max_queue=server.max_queue,
             on_answer=_summarize if log.verbose or sys.stderr.isatty() else lambda _: None,
         )
         ready = f"Serving {service.name} at {url}/v1, with a context of {loaded.largest_context}."
-        access = Access(is_loopback(listener), keys, origins)
+        access = Access(is_loopback(listener), keys, origins, hosts)
         status = running.serve(service, listener, access, server.save_seconds, lambda: note(ready))
     os._exit(status)  # All is saved. Python's own exit would wait for the step under way.
 

@@ -47,7 +47,10 @@ class AfterReasoning:
     ) -> None:
         self._inner, self._tokenizer, self._budget = inner, tokenizer, budget
         self._start, self._end, self._lead = (mark.encode() for mark in thinking[:3])
-        self._state = self._within_budget(b"", 0) if is_open else _State(_Phase.OPENING)
+        self._spacing = [space.encode() for space in thinking.spacing]
+        self._state = (
+            self._within_budget(self._spacing[0], 0) if is_open else _State(_Phase.OPENING)
+        )
         self.where = inner.where if inner else "--reasoning-budget"
 
     def num_allowed(self, tokens: Sequence[int]) -> int:
@@ -109,11 +112,14 @@ class AfterReasoning:
             return state, [token]
         if self._tokenizer.ends_generation(token):
             is_between = phase in (_Phase.OPENING, _Phase.GAP) and not (text.strip() or self._lead)
-            return (_CONTENT, [token]) if is_between or not self._inner else None
+            is_free = not self._inner and phase is not _Phase.CLOSING
+            return (_CONTENT, [token]) if is_between or is_free else None
         piece = self._tokenizer.piece(token)
         if phase is _Phase.CLOSING:
+            # Only the usual tokens will do, or the next turn's prompt would not match the cache.
             rest = text.removeprefix(piece)
-            return None if rest == text else (_State(phase if rest else _Phase.GAP, rest), [])
+            is_usual = rest != text and token == self._tokenizer.encode_inside(text)[0]
+            return (_State(phase if rest else _Phase.GAP, rest), []) if is_usual else None
         if phase is _Phase.LEAD:
             return self._content_from(self._lead.removesuffix(text) + piece)
         text += piece
@@ -137,8 +143,17 @@ class AfterReasoning:
         is_mid_character = codecs.utf_8_decode(tail, "ignore", False)[1] < len(tail)
         if is_mid_character or not 0 <= self._budget <= num_reasoned:
             return _State(_Phase.REASONING, tail, num_reasoned)
-        begun = max(size for size in range(len(self._end)) if tail.endswith(self._end[:size]))
-        return _State(_Phase.CLOSING, self._end[begun:])
+        # Models derail after a bare mark, so it comes with the white space that they have learned.
+        after_start, before_end, after_end = self._spacing
+        if not num_reasoned:
+            closing = (after_start + before_end).removeprefix(tail) + self._end + after_end
+            return _State(_Phase.CLOSING, closing)
+        ways = before_end + self._end, self._end
+        begun = (
+            (size, way) for way in ways for size in range(1, len(way)) if tail.endswith(way[:size])
+        )
+        size, way = max(begun, default=(0, ways[0]))
+        return _State(_Phase.CLOSING, way[size:] + after_end)
 
     def _content_from(self, text: bytes) -> tuple[_State, list[int]] | None:
         if text.startswith(self._lead):

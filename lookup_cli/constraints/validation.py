@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -19,21 +19,30 @@ _CUTS = {"length": "-n", "context": "a full context", "stop": "--stop", None: "a
 _DRAFTS = (jsonschema.Draft202012Validator, jsonschema.Draft7Validator, jsonschema.Draft4Validator)
 
 
-def why_invalid(structure: Structure, parts: Parts, stop_reason: str | None) -> str | None:
+def why_invalid(
+    structure: Structure,
+    parts: Parts,
+    stop_reason: str | None,
+    names: Mapping[str, str] | None = None,
+) -> str | None:
+    """`names` has a front end's own words for what gave the stop reasons "length" and "stop"."""
+    cuts = {reason: (names or {}).get(reason or "", own) for reason, own in _CUTS.items()}
+    cut = f"the answer was cut short by {cuts[stop_reason]}" if stop_reason in cuts else None
     try:
         with time_limit(f"checking the answer against {structure.where}"):
-            return _why_invalid(structure, parts, stop_reason)
+            return _why_invalid(structure, parts, stop_reason, cut)
     except InputError as error:
         return str(error)
 
 
-def _why_invalid(structure: Structure, parts: Parts, stop_reason: str | None) -> str | None:
-    cut = f"the answer was cut short by {_CUTS[stop_reason]}" if stop_reason in _CUTS else None
+def _why_invalid(
+    structure: Structure, parts: Parts, stop_reason: str | None, cut: str | None
+) -> str | None:
     if isinstance(structure, Tools):
         if parts.has_broken_call or len(parts.calls) < structure.must_call:
             return cut or "a tool call cannot be read"
         if structure.otherwise and not parts.calls:
-            return _why_invalid(structure.otherwise, parts, stop_reason)
+            return _why_invalid(structure.otherwise, parts, stop_reason, cut)
         schemas = structure.schemas()
         known = (call for call in parts.calls if call.name in schemas)
         faults = (_fault(schemas[name], json.dumps(arguments)) for name, arguments in known)

@@ -15,7 +15,7 @@ from lookup_cli.chat.messages import (
     parsed,
     spoken,
 )
-from lookup_cli.chat.tools import Tool, as_tool, function_of, listed_tools
+from lookup_cli.chat.tools import Tool, as_tool, flattened_tools, function_of, listed_tools
 from lookup_cli.corpus.records import Content, Record
 from lookup_cli.corpus.settings import Reading
 
@@ -72,6 +72,7 @@ class ShapeReader:
     def __init__(self, reading: Reading, vocabulary_size: int | None, unread: Counter[str]) -> None:
         self._field, self._prompt_field = reading.field, reading.prompt_field
         self._vocabulary_size, self.unread = vocabulary_size, unread
+        self._is_live = False  # Whether the records are requests to run.
 
     def read(self, record: Record) -> Exchange:
         request = _opened(record)
@@ -95,7 +96,9 @@ class ShapeReader:
             exchange.why_unanswered = "it has no answer"
         elif chat and (is_the_chat or not self._field):
             _split_off_answer(exchange, chat)
-        if not (exchange.answer is not None or self._field) and record.get("text") is not None:
+        if not (exchange.answer is not None or self._field) and isinstance(
+            record.get("text"), str | list
+        ):
             self._take_answer(exchange, "text", record.get("text"))
         return exchange
 
@@ -120,7 +123,7 @@ class ShapeReader:
 
     def request(self, record: Record) -> Exchange:
         """Return a record's request, to run it again. Here --field names the prompt's field."""
-        request = _opened(record)
+        request, self._is_live = _opened(record), True
         prompt = self._prompt(request, self._field, is_alone=True)
         if prompt is None or (isinstance(prompt, list) and not prompt):
             raise record.lacks(*([self._field] if self._field else ["prompt", "messages", "text"]))
@@ -139,6 +142,7 @@ class ShapeReader:
     ) -> Content | list[Message] | None:
         if self._prompt_field and request.get(self._prompt_field) is None:
             raise request.error(f"has no {self._prompt_field!r}, which --prompt-field names")
+        is_responses = _is_for_responses(request)
         paired = [
             name for name, answers in _PAIRS.items() if is_alone or request.first_of(*answers)
         ]
@@ -146,7 +150,9 @@ class ShapeReader:
             name
             or self._prompt_field
             or self._chat_field(request)
-            or request.first_of(*_PROMPTS, "messages", *["text"] * is_alone, *paired)
+            or request.first_of(
+                *_PROMPTS, "messages", *["input"] * is_responses, *["text"] * is_alone, *paired
+            )
         )
         if name is None or (value := request.get(name)) is None:
             return None
@@ -155,7 +161,9 @@ class ShapeReader:
         is_a_turn = not is_alone or (name == "instruction" and len(_alpaca(request)) > 1)
         if _is_chat(value) or name == "messages":
             messages = reader.read(parsed(value))
-        elif isinstance(value, str) and (system or (_PROMPTS.get(name) and is_a_turn)):
+        elif isinstance(value, str) and (
+            system or (is_responses and name == "input") or (_PROMPTS.get(name) and is_a_turn)
+        ):
             messages = reader.read(_alpaca(request) if name == "instruction" else [_said(value)])
         else:
             if name == "instruction" and isinstance(value, str):
@@ -166,8 +174,9 @@ class ShapeReader:
 
     def _tools(self, request: Record) -> list[Tool]:
         listed = listed_tools(parsed(request.get("tools") or request.get("functions"))) or []
+        listed, hosted = flattened_tools(listed)
         functions = list(filter(None, map(function_of, listed)))
-        self.unread.update(["built-in tool"] * (len(listed) - len(functions)))
+        self.unread.update(["built-in tool"] * (len(hosted) + len(listed) - len(functions)))
         return list(map(as_tool, functions))
 
     def _take_answer(self, exchange: Exchange, name: str, value: Any) -> None:
@@ -193,7 +202,7 @@ class ShapeReader:
         _drop_echo(exchange)
 
     def _messages(self, record: Record, name: str) -> MessageReader:
-        return MessageReader(f"{record.where}: {name!r}", self.unread)
+        return MessageReader(f"{record.where}: {name!r}", self.unread, is_live=self._is_live)
 
 
 def _opened(record: Record) -> Record:
@@ -204,6 +213,14 @@ def _opened(record: Record) -> Record:
         elif name == "request" and inner and record.get("prompt") is None:
             fields = fields | {"prompt": inner}
     return Record(fields, record.where)
+
+
+def _is_for_responses(request: Record) -> bool:
+    """In OpenAI's Responses API, `input` is the user's message, and `text` holds settings."""
+    has_its_fields = request.first_of("instructions", "max_output_tokens") or isinstance(
+        request.get("text"), dict
+    )
+    return bool(has_its_fields) or str(request.get("url")).endswith("/responses")
 
 
 def _is_chat(value: Any) -> bool:

@@ -26,7 +26,19 @@ class Record:
     def lacks(self, *names: str) -> InputError:
         wanted = " or ".join(map(repr, names))
         has = ", ".join(map(repr, itertools.islice(self.fields, 12))) or "nothing"
-        return self.error(f"has no {wanted} (it has {has[:200]}); name the field with --field")
+        return self.error(f"has no {wanted} (it has {has[:200]}); {self.hint()}")
+
+    def hint(self, inside: str = "") -> str:
+        """Advise --field, with the path of the longest text in the record, or in one field."""
+        longest, waiting = (0, ""), [(inside, self.get(inside) if inside else self.fields)]
+        while waiting:
+            path, value = waiting.pop()
+            if isinstance(value, str):
+                longest = max(longest, (len(value), path))
+            elif isinstance(value, dict | list):
+                members = value.items() if isinstance(value, dict) else enumerate(value[:1])
+                waiting += [(f"{path}.{key}".lstrip("."), inner) for key, inner in members]
+        return "name the field with --field" + f", perhaps as {longest[1][:100]}" * bool(longest[1])
 
     def first_of(self, *names: str) -> str | None:
         return next((name for name in names if self.get(name) is not None), None)
@@ -51,7 +63,7 @@ class Record:
             return self.utf8(value)
         if isinstance(value, list) and all(type(item) is int for item in value):
             return checked_ids(np.array(value, object), vocabulary_size, f"{self.where}: {name!r}")
-        raise self.error(f"{name!r} is neither text nor a list of token ids")
+        raise self.error(f"{name!r} is neither text nor a list of token ids; {self.hint(name)}")
 
     def utf8(self, text: str) -> bytes:
         try:

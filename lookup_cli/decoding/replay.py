@@ -10,7 +10,7 @@ from cache_formats.tables import NO_TOKENS, Tokens
 from lookup_base.jit import clock
 from lookup_cli.decoding.figures import Figures
 from lookup_cli.decoding.loop import Step, propose, verify
-from lookup_cli.drafting.interfaces import Draft, Drafter, Limits, Source, num_in_place
+from lookup_cli.drafting.interfaces import Draft, Drafter, Limits, Predicting, Source, num_in_place
 from lookup_cli.drafting.method import MAX_DRAFT
 from lookup_cli.drafting.ngram_cache import NgramCacheDrafter
 
@@ -18,6 +18,7 @@ from lookup_cli.drafting.ngram_cache import NgramCacheDrafter
 class Recording(NamedTuple):
     prompt: Tokens
     completion: Tokens
+    references: Tokens = NO_TOKENS  # As a live request would have them.
 
 
 class ReplayTarget:
@@ -66,13 +67,15 @@ def replay(
 ) -> Figures:
     """Replay each request from an empty context. The drafter may learn from earlier ones."""
     figures = Figures()
-    for prompt, completion in recordings:
+    for prompt, completion, references in recordings:
         drafter.sync(NO_TOKENS)  # Untimed, like llama.cpp's merge into its dynamic cache.
         if len(completion) and not len(prompt):
             # An empty context gives no draft, so the first token takes a plain step.
             prompt, completion = completion[:1], completion[1:]
             figures.add(Step(prompt.tolist(), [], [], 0, 0.0, is_last=False))
         started = clock()
+        if len(references) and isinstance(drafter, Predicting):
+            drafter.expect(references)
         drafter.sync(prompt)
         figures.draft_seconds += clock() - started
         if compiled and isinstance(drafter, NgramCacheDrafter):

@@ -97,7 +97,7 @@ class EngineCore:
             for sequence, logits in zip(batch, self._forward(batch), strict=False):
                 try:
                     if sequence in plan.prefills:
-                        sequence.note_prefilled(batch[sequence])
+                        sequence.note_prefilled(batch[sequence], logits)
                     else:
                         sequence.verify(logits)
                 except Exception as error:

@@ -21,6 +21,13 @@ class Progress:
 
 
 @dataclass(frozen=True, slots=True)
+class PromptLogprobs:
+    """On request, for the prompt's next tokens. Its very first token has none."""
+
+    scores: list[Logprobs]
+
+
+@dataclass(frozen=True, slots=True)
 class Token:
     id: int
     text: str  # Empty while a character is incomplete, or a stop string may be starting.
@@ -62,4 +69,4 @@ class Failure:
     error: BaseException
 
 
-Event = Progress | Token | Reasoning | Text | Call | Finish | Failure
+Event = Progress | PromptLogprobs | Token | Reasoning | Text | Call | Finish | Failure

@@ -12,7 +12,7 @@ from lookup_cli.chat.template import ChatTemplate
 from lookup_cli.chat.thinking import thinking_in
 from lookup_cli.constraints.metering import MeteredConstraint
 from lookup_cli.constraints.reasoning import AfterReasoning
-from lookup_cli.constraints.structure import Grammar, Structure, Tools
+from lookup_cli.constraints.structure import Grammar, Schema, Structure, Tools
 from lookup_cli.engine.request import Request
 from lookup_cli.llama.sampling import Constraint
 from lookup_cli.llama.tokenizer import Tokenizer
@@ -26,13 +26,13 @@ _LONGEST_MARK = 48  # In tokens, with the white space after it.
 
 class Forms:
     def __init__(self, tokenizer: Tokenizer, source: TemplateSource | None) -> None:
-        self._tokenizer, self._source = tokenizer, source or TemplateSource.of(tokenizer)
-        self._thinking = thinking_in(self._source.text)
+        self._tokenizer, self.source = tokenizer, source or TemplateSource.of(tokenizer)
+        self._thinking = thinking_in(self.source.text)
         self._has_warned = False
 
     @cached_property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self._tokenizer, self._source)
+        return ChatTemplate(self._tokenizer, self.source)
 
     @cached_property
     def _schemas(self) -> "SchemaCompiler":
@@ -50,17 +50,15 @@ class Forms:
     def can_reason(self) -> bool:
         return self._thinking is not None
 
-    def template_reads(self, variable: str) -> bool:
-        return variable in self._source.text
-
     def form(self, prompt: Tokens, request: Request) -> Form:
         thinking, is_open = self._thinking, False
-        if thinking:
+        if thinking and request.begun:
+            is_open = request.begun == "reasoning"
+            thinking = thinking if is_open else None
+        elif thinking:
             ending = self._tokenizer.decode(prompt[-_LONGEST_MARK:]).rstrip()
-            is_open = ending.endswith(thinking.start)
-            # Under a schema or a grammar, the text is just that unless reasoning is called for.
-            is_free = request.tools or not request.structure or request.reasoning == "on"
-            may_open = ending.endswith(thinking.end) if thinking.lead else is_free
+            is_open, is_closed = ending.endswith(thinking.start), ending.endswith(thinking.end)
+            may_open = is_closed if thinking.lead else self._may_reason_first(request, is_closed)
             thinking = thinking if is_open or may_open else None
         elif (
             request.reasoning != "auto" or request.reasoning_budget >= 0
@@ -74,6 +72,14 @@ class Forms:
             return Form(thinking, is_open, self.template.syntax, list(request.tools.schemas()))
         return Form(thinking, is_open)
 
+    def _may_reason_first(self, request: Request, is_closed: bool) -> bool:
+        """Under a schema or a grammar, the text is just that unless reasoning is called for."""
+        if request.tools or not request.structure or request.reasoning == "on":
+            return True
+        is_left_to_the_model = request.is_chat and request.reasoning == "auto" and not is_closed
+        has_schema = isinstance(request.structure, Schema)
+        return is_left_to_the_model and has_schema and self.template.capabilities.reasons_by_default
+
     def constraint(self, form: Form, request: Request) -> MeteredConstraint | None:
         constraint = self._constraint(form, request)
         return MeteredConstraint(constraint) if constraint else None
@@ -84,6 +90,7 @@ class Forms:
         budget = 0 if request.reasoning == "off" else request.reasoning_budget
         if thinking is None or (inner is None and budget < 0):
             return inner
+        thinking = self.template.capabilities.thinking or thinking
         if inner is None or form.syntax:  # Then the model is free in how it goes on.
             thinking = thinking._replace(lead="")
         return AfterReasoning(inner, self._tokenizer, thinking, is_open=form.is_open, budget=budget)

@@ -32,7 +32,7 @@ class Generation:
         self._queue: OutputQueue | None = None
         self._has_output = threading.Event()
         self._events: deque[Event] = deque()
-        self._has_ended = False
+        self._has_ended = self.has_failed = False
 
     def start(self, notify: Notify | None = None, *, streams: bool = False) -> None:
         """Hand the request to the engine, unless that has been done.
@@ -114,4 +114,5 @@ class Generation:
             case Finish(reason, _, cost, why_no_draft):
                 answer.stop_reason, answer.cost, answer.why_no_draft = reason, cost, why_no_draft
         self._has_ended = isinstance(output, Finish | Failure)
+        self.has_failed = isinstance(output, Failure)
         return [output]

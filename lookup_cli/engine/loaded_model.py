@@ -59,8 +59,11 @@ class LoadedModel:
     def template(self) -> ChatTemplate:
         return self.forms.template
 
-    def tokenized(self, request: Request) -> Request:
-        return tokenized(request, self.tokenizer, self.forms, self.context_size(MAX_CONTEXT))
+    def tokenized(self, request: Request, most: int = 0) -> Request:
+        """A prompt must have fewer tokens than `most`, or by default than the context."""
+        return tokenized(
+            request, self.tokenizer, self.forms, most or self.context_size(MAX_CONTEXT)
+        )
 
     def fix_context(self) -> None:
         """Choose one size for good, since a KV cache that grows loses all that it holds."""

@@ -1,7 +1,9 @@
 """An answer's tokens as reasoning, text and tool calls, while it streams."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 
+from lookup_cli.chat.calls import Said
 from lookup_cli.chat.splitting import Piece, Splitter
 from lookup_cli.constraints.structure import Tools
 from lookup_cli.engine.answer import Answer
@@ -12,11 +14,10 @@ class OutputParser:
     """It runs on the consumer's thread, so a long tool call costs the other requests nothing."""
 
     def __init__(self, answer: Answer) -> None:
-        self._answer, self._splitter = answer, Splitter(answer.form)
-        self.num_reasoning_tokens = 0
-        self._call_text = ""  # The answer's text from the first call on.
-        self._arguments_sent: list[int] = []  # In characters, for each call.
-        self._content_sent = 0
+        self._splitter, tools = Splitter(answer.form), answer.structure
+        self._reader = answer.form.call_reader(tools.kinds) if isinstance(tools, Tools) else None
+        self.num_reasoning_tokens = self.num_calls = 0
+        self._has_content = False
 
     def parse(self, events: Iterable[Event]) -> Iterator[Event]:
         """Yield `events`, and what their tokens say. A `Finish` stays last."""
@@ -35,23 +36,21 @@ class OutputParser:
             "".join(piece.text for piece in pieces if piece.kind == kind)
             for kind in ("reasoning", "content", "call")
         )
-        self._content_sent += len(content)
-        self._call_text += call_text
-        if finish and self._call_text:  # The model may have said more, after or between its calls.
-            content += self._answer.parts.content[self._content_sent :]
+        self._has_content |= bool(content)
         yield from [Reasoning(reasoning)] if reasoning else []
         yield from [Text(content)] if content else []
-        yield from self._new_arguments() if call_text else []
+        if self._reader and (call_text or finish):
+            yield from self._events_of(self._reader.push(call_text, is_last=bool(finish)))
         yield from [finish] if finish else []
 
-    def _new_arguments(self) -> Iterator[Call]:
-        tools, sent = self._answer.structure, self._arguments_sent
-        assert isinstance(tools, Tools), "only an answer with tools has calls"
-        calls = self._answer.form.spelled(self._call_text, tools.kinds)
-        for number, (name, arguments) in enumerate(calls):
-            if number == len(sent):
-                sent.append(len(arguments))
-                yield Call(number, name, arguments)
-            elif more := arguments[sent[number] :]:
-                sent[number] += len(more)
-                yield Call(number, None, more)
+    def _events_of(self, said: list[Said]) -> Iterator[Event]:
+        for kind, same in itertools.groupby(said, lambda part: part.kind):
+            text = "".join(part.text for part in same)
+            if kind == "remark":
+                yield Text("\n" * self._has_content + text)
+                self._has_content = True
+            elif kind == "name":
+                self.num_calls += 1
+                yield Call(self.num_calls - 1, text, "")
+            else:
+                yield Call(self.num_calls - 1, None, text)

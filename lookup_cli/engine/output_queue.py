@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from lookup_cli.decoding.loop import Step
-from lookup_cli.engine.events import Failure, Finish, Progress
+from lookup_cli.engine.events import Failure, Finish, Progress, PromptLogprobs
 from lookup_cli.llama.exactness import Exactness
 from lookup_cli.llama.logits import Logprobs
 
@@ -23,7 +23,7 @@ class Decoded(NamedTuple):
     exactness: Exactness
 
 
-Output = Progress | Decoded | Finish | Failure
+Output = Progress | PromptLogprobs | Decoded | Finish | Failure
 
 
 class OutputQueue:

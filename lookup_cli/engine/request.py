@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from cache_formats.tables import NO_TOKENS, Tokens
+from cache_formats.tables import BREAK, NO_TOKENS, Tokens
 from lookup_base.errors import FieldError
+from lookup_cli.chat.capabilities import reasoning_options
 from lookup_cli.chat.messages import Message
 from lookup_cli.constraints.structure import Structure, Tools
 from lookup_cli.llama.settings import MAX_CONTEXT, Sampling, check_choice, check_range
@@ -36,6 +37,16 @@ class Request:
     cache_salt: str | None = None  # Only requests with the same salt share prefixes and history.
     cache_prompt: bool = True  # Whether the request may reuse a cached prefix.
     priority: int = 0  # A lower number is scheduled earlier, as in vLLM.
+    # Whether a chat's last message is the answer's beginning. None: if it is the assistant's text.
+    continues: bool | None = None
+    scores_prompt: bool = False  # Whether the prompt's tokens get logprobs too.
+    samplers: Sequence[str] | None = None  # llama.cpp's names, in the order that they apply.
+    min_indent: int = 0  # A line that is indented less ends the answer,
+    max_milliseconds: float = 0  # and so does a line's end after this time.
+    # The rest is set when the request is tokenized.
+    is_chat: bool = False
+    begun: str = ""  # "reasoning" or "content", if the prompt ends within that part of the answer.
+    references: Tokens = field(default_factory=NO_TOKENS.copy)  # Further text to draft from.
 
     def __post_init__(self) -> None:
         check_choice("--reasoning", self.reasoning, ("on", "off", "auto"), field="reasoning")
@@ -58,6 +69,14 @@ class Request:
         return self.prediction
 
     @property
+    def expected_tokens(self) -> Tokens | None:
+        """All that a drafter may copy from, beyond the prompt."""
+        if not len(self.references):
+            return self.prediction_tokens
+        own = NO_TOKENS if self.prediction_tokens is None else self.prediction_tokens
+        return np.hstack([own, BREAK, self.references], dtype=np.int32)
+
+    @property
     def tools(self) -> Tools | None:
         return self.structure if isinstance(self.structure, Tools) else None
 
@@ -68,8 +87,8 @@ class Request:
 
     @property
     def template_options(self) -> dict[str, object]:
-        names = () if self.reasoning == "auto" else ("enable_thinking", "thinking")
-        return {**dict.fromkeys(names, self.reasoning == "on"), **self.template_kwargs}
+        reasons = None if self.reasoning == "auto" else self.reasoning == "on"
+        return {**reasoning_options(reasons), **self.template_kwargs}
 
     def seeded(self, default_seed: int | None = None, *, offset: int = 0) -> "Request":
         """Return a copy whose seed is its own, the default or a random one, plus `offset`."""

@@ -1,13 +1,14 @@
 """Making and checking a `Request`. Every front end maps its own fields to the ones read here."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, replace
 from typing import Any, TypeVar
 
-from lookup_base.errors import FieldError
+from lookup_base.errors import FieldError, InputError
 from lookup_cli.constraints.structure import Grammar, Schema, Structure, Tools
 from lookup_cli.engine.request import Request
-from lookup_cli.llama.settings import Sampling, whole_number
+from lookup_cli.llama.settings import IDLE_SAMPLERS, SAMPLERS, Sampling, check_choice, whole_number
 
 Kind = TypeVar("Kind")
 
@@ -68,16 +69,38 @@ def _logit_bias(name: str, value: object) -> dict[int, float]:
     biases = {str(token): bias for token, bias in of_kind(name, value, dict).items()}
     if not all(token.isdecimal() and len(token) < 10 for token in biases):
         raise FieldError(name, "has a key that is no token id")
-    if not all(type(bias) in (int, float) and abs(bias) <= 100 for bias in biases.values()):
-        raise FieldError(name, "has a bias that is not a number from -100 to 100")
-    return {int(token): bias for token, bias in biases.items()}
+    if not all(
+        bias is False or (type(bias) in (int, float) and abs(bias) <= 100)
+        for bias in biases.values()
+    ):
+        raise FieldError(name, "has a bias that is not false, or a number from -100 to 100")
+    return {int(token): -math.inf if bias is False else bias for token, bias in biases.items()}
+
+
+def _samplers(name: str, value: object) -> list[str]:
+    names = [of_kind(name, stage, str) for stage in of_kind(name, value, list)]
+    if len(names) > len(SAMPLERS) + len(IDLE_SAMPLERS):
+        raise FieldError(name, "names more samplers than there are")
+    for stage in names:
+        check_choice(name, stage, (*SAMPLERS, *IDLE_SAMPLERS))
+    return [stage for stage in names if stage in SAMPLERS]
+
+
+def _duration(name: str, value: object) -> float:
+    if not isinstance(value, int | float) or not abs(value) < 1e12:
+        raise FieldError(name, f"{value!r:.60} is not a number of milliseconds")
+    return value
 
 
 _READERS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(("prompt", "suffix", "prediction"), _text_as_bytes),
-    **dict.fromkeys(("max_tokens", "reasoning_budget", "num_logprobs", "priority"), whole_number),
+    **dict.fromkeys(
+        ("max_tokens", "reasoning_budget", "num_logprobs", "priority", "min_indent"), whole_number
+    ),
     **dict.fromkeys(("reasoning", "cache_salt"), lambda name, value: of_kind(name, value, str)),
-    "cache_prompt": _switch,
+    **dict.fromkeys(("cache_prompt", "continues", "scores_prompt"), _switch),
+    "samplers": _samplers,
+    "max_milliseconds": _duration,
     "template_kwargs": lambda name, value: of_kind(name, value, dict),
     "sampling": lambda name, value: of_kind(name, value, Sampling),
     "stop": lambda name, value: [of_kind(name, text, str) for text in listed(value)],
@@ -121,7 +144,12 @@ def _tools(given: Mapping[str, Any], where: str) -> Tools | None:
         if choice not in ("auto", "none"):
             raise FieldError("tool_choice", "asks for a call, but there are no tools")
         return None
-    tools = Tools.parse(given["tools"], choice, where)
+    try:
+        tools = Tools.parse(given["tools"], choice, where)
+    except FieldError:
+        raise
+    except InputError as error:
+        raise FieldError("tools", str(error).removeprefix(f"{where}: ")) from None
     if allowed is not None:
         functions = tuple(function for function in tools.functions if function["name"] in allowed)
         if len(functions) < len(allowed) or (tools.must_call and not functions):

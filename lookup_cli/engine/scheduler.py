@@ -241,7 +241,7 @@ class Scheduler:
             if self._tokens_left(sequence) > _LONG_PROMPT and (beside_decodes or chunks):
                 size = min(size, _LONG_PROMPTS_CHUNK)
             if size > 0:
-                chunks[sequence] = _kv(sequence).next_chunk(size)
+                chunks[sequence] = sequence.next_chunk(size)
                 budget -= len(chunks[sequence].tokens)
         return chunks
 

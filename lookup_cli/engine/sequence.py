@@ -14,7 +14,7 @@ from lookup_cli.drafting.interfaces import Draft, Drafter, Predicting
 from lookup_cli.engine.accounting import StepAccounting
 from lookup_cli.engine.detokenizer import StopChecker
 from lookup_cli.engine.drafter_pool import DrafterPool
-from lookup_cli.engine.events import Failure, Finish, Progress
+from lookup_cli.engine.events import Failure, Finish, Progress, PromptLogprobs
 from lookup_cli.engine.output_queue import Decoded, OutputQueue
 from lookup_cli.engine.passes import Proposed
 from lookup_cli.engine.request import Request
@@ -23,6 +23,8 @@ from lookup_cli.engine.sequence_kv import BatchPart, SequenceKV
 from lookup_cli.engine.slots import Slots
 from lookup_cli.llama.logits import Logprobs, NodeLogits, logprobs_of
 from lookup_cli.llama.sampling import Sampler
+
+_SCORED_CHUNK = 64  # Each of its tokens takes a row of logits.
 
 
 class Sequence:
@@ -47,7 +49,9 @@ class Sequence:
         self.prompt, self.priority = request.prompt_tokens, request.priority
         self.curve, self.tap = accounting.curve, drafters.tap
         # Only requests with one salt share prefixes. No other request has this new object.
-        self.salt = request.cache_salt if request.cache_prompt else object()
+        self.salt = (
+            request.cache_salt if request.cache_prompt and not request.scores_prompt else object()
+        )
         self.generated: list[int] = []
         self.kv: SequenceKV | None = None
         self.is_finished = self.was_preempted = False
@@ -57,7 +61,7 @@ class Sequence:
         self._max_length = len(self.prompt) + stop_checker.remaining
         self._drafter: Drafter | None = None
         self._logprobs: list[Logprobs] = []
-        self._end_tokens, self._num_cached = end_tokens, 0
+        self._end_tokens, self._num_cached, self._num_scored = end_tokens, 0, 0
         self._acceptance = 0.5  # Of its latest drafted tokens.
         self._started = self._prefill_since = self._decoding_since = 0.0
 
@@ -83,12 +87,12 @@ class Sequence:
         if self._drafter is None:
             self._started, self._drafter = clock(), self._drafters.take(self.prompt)
             if isinstance(self._drafter, Predicting):
-                self._drafter.expect(self._request.prediction_tokens)
+                self._drafter.expect(self._request.expected_tokens)
             self._drafter.sync(self.prompt)
         self.kv = SequenceKV(
             slots,
             self.tokens,
-            max_carried,
+            1 if self._request.scores_prompt else max_carried,
             len(self.generated),
             tap=self.tap,
             salt=self.salt,
@@ -125,8 +129,21 @@ class Sequence:
             self.outputs.put(Finish(reason, self._stop_checker.stop_string, cost, why_no_draft))
         self.is_finished = True
 
-    def note_prefilled(self, chunk: BatchPart) -> None:
+    def next_chunk(self, most: int) -> BatchPart:
         assert self.kv
+        if not self._request.scores_prompt or self.generated:
+            return self.kv.next_chunk(most)
+        chunk = self.kv.next_chunk(min(most, _SCORED_CHUNK))
+        return chunk._replace(num_outputs=len(chunk.tokens), first_node=chunk.length)
+
+    def note_prefilled(self, chunk: BatchPart, logits: NodeLogits) -> None:
+        assert self.kv
+        count = self._request.num_logprobs or 0
+        # After a preemption, some of these places may have been scored already.
+        if places := range(self._num_scored, chunk.num_held if chunk.num_outputs else 0):
+            scores = [logprobs_of(logits.logits(at), self.prompt[at + 1], count) for at in places]
+            self.outputs.put(PromptLogprobs(scores))
+            self._num_scored = places.stop
         self.kv.note_prefilled(chunk)
         self._report_progress()
 

@@ -115,9 +115,11 @@ class Session:
         sequence = Sequence(
             request,
             OutputQueue(notify, model.core.wake),
-            sampler=Sampler(sampling, model.tokenizer, size, constraint, request.logit_bias),
+            sampler=Sampler(
+                sampling, model.tokenizer, size, constraint, request.logit_bias, request.samplers
+            ),
             constraint=constraint,
-            stop_checker=StopChecker(model.tokenizer, request.stop, request.max_tokens, room),
+            stop_checker=StopChecker(model.tokenizer, request, answer.form, room),
             drafters=drafters or (self._drafters if salt is None else self._salted_drafters(salt)),
             accounting=StepAccounting(model.curve_for(speculation), speculation),
             min_draft=speculation.draft_n_min or 0,

@@ -1,13 +1,15 @@
 """A request's prompt as tokens, with work bounded by the size of the context."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from cache_formats.tables import Tokens
 from lookup_base.errors import FieldError, InputError
 from lookup_base.time_limits import time_limit
+from lookup_cli.chat.copies import copy_references
+from lookup_cli.chat.messages import Message
 from lookup_cli.corpus.token_files import checked_ids
 from lookup_cli.engine.forms import Forms
 from lookup_cli.engine.request import Request
@@ -28,8 +30,9 @@ class ContextOverflowError(InputError):
 
 def tokenized(request: Request, tokenizer: Tokenizer, forms: Forms, context_size: int) -> Request:
     """Return the request with its prompt and prediction as tokens that fit the context."""
-    field = "messages" if isinstance(request.prompt, list) else "prompt"
-    prompt = _fitting(field, _prompt_tokens(request, tokenizer, forms, context_size), context_size)
+    if isinstance(messages := request.prompt, list):
+        request = _as_chat(request, messages, forms, context_size)
+    prompt = _fitting("prompt", _prompt_tokens(request, tokenizer, context_size), context_size)
     if not len(prompt):
         raise FieldError("prompt", "the prompt is empty, and this model adds no BOS token")
     if isinstance(prediction := request.prediction, bytes):
@@ -51,18 +54,60 @@ def token_ids(name: str, given: Any, vocabulary_size: int | None) -> Tokens:
     return checked_ids(ids, vocabulary_size, name)
 
 
-def _prompt_tokens(
-    request: Request, tokenizer: Tokenizer, forms: Forms, context_size: int
-) -> Tokens | None:
+class ChatText(NamedTuple):
+    text: str
+    begun: str  # As in `Request`.
+
+
+def chat_text(request: Request, forms: Forms) -> ChatText:
+    """Render a request's messages. A last one of the assistant's is continued."""
+    messages, template = request.prompt, forms.template
+    assert isinstance(messages, list)
+    last = messages[-1] if messages else {}
+    can_continue = last.get("role") == "assistant" and "tool_calls" not in last
+    if request.continues and not can_continue:
+        raise FieldError("messages", "does not end with an assistant's text to continue")
+    continues = can_continue and request.continues is not False
+    if continues and len(messages) > 1 and messages[-2]["role"] == "assistant":
+        raise FieldError(
+            "messages", "ends with two of the assistant's, and only one can be continued"
+        )
+    earlier = messages[:-1] if continues else messages
+    if request.reasoning_budget == 0 and template.capabilities.prints_content_alone:
+        # Earlier answers then began with an empty reasoning, which no client sends back.
+        blank = {"reasoning_content": ""}
+        earlier = [blank | m if m["role"] == "assistant" else m for m in earlier]
+    with time_limit("messages: running the chat template"):
+        text = template.render(earlier, request.offered_tools, options=request.template_options)
+    if not (continues and (last["content"] or last.get("reasoning_content"))):
+        return ChatText(text, "")
+    found = ChatText(*template.continuing(text, last))
+    structure = request.tools.otherwise if request.tools else request.structure
+    if structure and found.begun == "content":
+        raise FieldError(
+            "messages", f"ends with an answer to continue, which cannot go with {structure.where}"
+        )
+    return found
+
+
+def _as_chat(request: Request, messages: list[Message], forms: Forms, context_size: int) -> Request:
+    if len(messages) >= context_size:  # Each message takes a token at the least.
+        raise ContextOverflowError("messages", None, context_size)
+    template, (text, begun) = forms.template, chat_text(request, forms)
+    tokens = None if template.surely_exceeds(text, context_size) else template.tokenize(text)
+    request = replace(
+        request, prompt=_fitting("messages", tokens, context_size), is_chat=True, begun=begun
+    )
+    if request.tools and request.tools.may_call:
+        references = copy_references(messages, template.tokenizer, escapes=template.syntax.escapes)
+        return replace(request, references=references)
+    return request
+
+
+def _prompt_tokens(request: Request, tokenizer: Tokenizer, context_size: int) -> Tokens | None:
     """Return None for a prompt that is far too long, without tokenizing all of it."""
     prompt, suffix = request.prompt, request.suffix
-    if isinstance(prompt, list):
-        if len(prompt) >= context_size:  # Each message takes a token at the least.
-            return None
-        template = forms.template
-        with time_limit("messages: running the chat template"):
-            text = template.render(prompt, request.offered_tools, options=request.template_options)
-        return None if template.surely_exceeds(text, context_size) else template.tokenize(text)
+    assert not isinstance(prompt, list)
     if isinstance(prompt, bytes) and tokenizer.surely_exceeds(prompt + suffix, context_size):
         return None
     if not suffix:

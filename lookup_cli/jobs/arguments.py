@@ -37,7 +37,7 @@ def draft_files(static: object, dynamic: object, references: object) -> DraftFil
 def messages(argument: str, given: object) -> list[Message]:
     omissions = Omissions()
     try:
-        read = MessageReader(f"{argument}:", omissions.parts).read(given)
+        read = MessageReader(f"{argument}:", omissions.parts, is_live=True).read(given)
     except InputError as error:
         raise UsageError(str(error)) from None
     omissions.report()

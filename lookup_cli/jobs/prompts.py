@@ -11,7 +11,7 @@ from lookup_cli.engine.request import Prompt, Request
 from lookup_cli.engine.request_fields import SAMPLING_FIELDS, parse_request
 
 _LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict")
-_SCHEMAS = ("json_schema", "schema", "response_format")
+_SCHEMAS = ("json_schema", "schema", "response_format", "text.format", "output_config.format")
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,9 @@ def request_of(exchange: Exchange, defaults: Request) -> Request:
         "grammar": _given(record, "grammar"),
         "json_schema": None if schema == {"type": "text"} else schema,
     }
+    if effort := _given(record, "reasoning_effort", "reasoning.effort"):
+        fields["reasoning"] = "off" if effort == "none" else "on"
+        fields["template_kwargs"] = {**defaults.template_kwargs, "reasoning_effort": effort}
     if exchange.tools:
         fields["tools"], fields["tool_choice"] = (
             exchange.tools,

@@ -10,6 +10,7 @@ import numpy as np
 
 from cache_formats.tables import NO_TOKENS, Tokens
 from lookup_base.errors import InputError, UsageError
+from lookup_cli.chat.copies import copy_references
 from lookup_cli.chat.messages import Message, spoken
 from lookup_cli.corpus.cuts import needs_model
 from lookup_cli.corpus.documents import Corpus, File, Passage
@@ -95,9 +96,8 @@ class Recordings:
                     if isinstance(answer, dict)
                     else corpus.unescaped(answer)
                 )
-                yield Recording(
-                    self._prompt(exchange), self._reader.part(said, record.where, opens=False)
-                )
+                completion = self._reader.part(said, record.where, opens=False)
+                yield Recording(self._prompt(exchange), completion, self._references(exchange))
             elif exchange.why_unanswered:
                 corpus.omissions.skip_record(record.error(exchange.why_unanswered))
             else:
@@ -115,6 +115,12 @@ class Recordings:
             )
         content = b"" if prompt is None else self._corpus.unescaped(prompt)
         return self._reader.part(content, where, opens=True)
+
+    def _references(self, exchange: Exchange) -> Tokens:
+        """A logged call is replayed as JSON, whatever the model's own syntax."""
+        if not (exchange.tools and isinstance(exchange.prompt, list) and self._tokenizer):
+            return NO_TOKENS
+        return copy_references(exchange.prompt, self._tokenizer, escapes=True)
 
     def _chat_prompt(self, exchange: Exchange, messages: list[Message]) -> Tokens:
         record = exchange.record

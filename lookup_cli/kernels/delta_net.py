@@ -45,7 +45,7 @@ def _advance(
             plane = sequence * tensor.ne[3] // values.ne[3] * tensor.nb[3]
             return tensor.data + plane + token * tensor.nb[2] + head % tensor.ne[1] * tensor.nb[1]
 
-        query, key, value = own(queries), own(keys), Array(own(values), F32)
+        query, key, wanted = own(queries), own(keys), Array(own(values), F32)
         decay, beta = power_of_two(own(gates).load(F32) * LOG2_E), own(betas).load(F32)
         overlap = _dot(query, key, size)
         # The last tokens' states are kept as snapshots, the latest first.
@@ -57,9 +57,9 @@ def _advance(
         )
         changes = Array(code.stack(4 * _ROWS), F32)
         for row in code.range(0, _ROWS):
-            old = source.value + row * (4 * size)
-            known, asked = (_dot(old, other, size) * decay for other in (key, query))
-            changes[row] = change = (value[first + row] - known) * beta
+            start = source.value + row * (4 * size)
+            known, asked = (_dot(start, other, size) * decay for other in (key, query))
+            changes[row] = change = (wanted[first + row] - known) * beta
             output[first + row] = change.fma(overlap, asked) * size**-0.5
         for row in code.range(0, _ROWS):
             old, new = (

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import re
 import weakref
 from functools import cached_property
 from pathlib import Path
@@ -26,6 +27,20 @@ def file_identity(path: Path) -> tuple[object, ...]:
     with blaming(path, "read the model"):
         status = path.stat()
     return path, status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _why_not_loaded(path: Path, error: str) -> str:
+    from lookup_cli.llama.header import Header
+
+    header = Header.read(path)
+    if header and header.text("general.type") == "adapter":
+        return "is an adapter, not a model; merge it into its model with llama-export-lora"
+    if header and path.name.startswith("sha256-"):
+        return (
+            f"cannot load the model: {error}; Ollama keeps some architectures, perhaps "
+            f"{header.architecture}, in a form of its own, so fetch a GGUF of it with -hf"
+        )
+    return f"cannot load the model: {error}"
 
 
 class GgufModel:
@@ -62,7 +77,7 @@ class GgufModel:
         if not self.handle:
             on_gpu = engine and params.n_gpu_layers and llama.llama_supports_gpu_offload()
             hint = "; if the GPU is full, lower -ngl" if on_gpu else ""
-            raise InputError(f"{path}: cannot load the model: {first_error()}{hint}")
+            raise InputError(f"{path}: {_why_not_loaded(path, first_error())}{hint}")
         weakref.finalize(self, llama.llama_model_free, self.handle).atexit = False
         if engine:
             self.backend.take_weights(self.handle, path, role)
@@ -81,7 +96,9 @@ class GgufModel:
 
     @property
     def name(self) -> str:
-        return self.metadata("general.name") or self.path.stem
+        """A converter takes the name from a folder, which in the Hub's cache is a commit hash."""
+        own = self.metadata("general.name") or ""
+        return self.path.stem if re.fullmatch("(?i)[0-9a-f ]{32,}|", own) else own
 
     @property
     def trained_context(self) -> int:

@@ -27,7 +27,7 @@ class Header:
     def __init__(self, handle: int) -> None:
         self._handle = handle
         weakref.finalize(self, ggml.function("gguf_free", None, c_void_p), handle).atexit = False
-        self.architecture = self._text("general.architecture")
+        self.architecture = self.text("general.architecture")
 
     @classmethod
     def read(cls, path: Path) -> "Header | None":
@@ -66,7 +66,7 @@ class Header:
             sizes[kind] += self._get("tensor_size", c_size_t, tensor)
         return ggml.type_name(sizes.most_common(1)[0][0]) if sizes else None
 
-    def _text(self, key: str) -> str:
+    def text(self, key: str) -> str:
         index = self._find("key", key)
         is_text = index >= 0 and self._get("kv_type", c_int32, index) == _TEXT
         return self._get("val_str", c_char_p, index).decode(errors="replace") if is_text else ""

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lookup_base.errors import InputError
+from lookup_cli.llama.head_trial import gives_layer_inputs
 from lookup_cli.llama.header import Header
 from lookup_cli.llama.native_context import EAGLE3, MTP
 from lookup_cli.llama.shards import shards
@@ -13,10 +14,6 @@ NAMES = {EAGLE3: "EAGLE-3", MTP: "MTP"}
 _WITH_MTP = """bailingmoe3 cohere2moe deepseek2 deepseek32 deepseek4 glm-dsa glm4moe glm5-next hy_v3
     mellum mimo2 nemotron_h_moe qwen35 qwen35moe qwen3next qwen4exp step35 xing4_0"""
 _WITH_SEVERAL_MTP = ("hy_v3", "mimo2", "step35")
-_WITH_LAYER_INPUTS = """bailingmoe3 clover_moe deepseek4 deepseek41 flint gemma4 gpt-oss granite
-    granite_swa granitehybrid graniteswitch hunyuan_vl k2-horizon lfm2 lfm3 llama maion-coder mimo2
-    minimax-01 minimax-m2 minimax-m3 mistral-large4 muse-glimmer muse-spark nanbeige nemotron_h
-    qwen3 qwen35 qwen35moe qwen3moe qwen3next qwen3vl qwen4exp ricursive sensenova_u1 zaya1"""
 _OTHER_HEADS = ("dflash", "dflash2", "dspark", "lilicorr", "gemma4-assistant")
 
 
@@ -78,7 +75,7 @@ def check_fit(head: HeadFacts, model: Path) -> None:
         cause = f"it is {head.width} wide, so it cannot borrow embeddings {width} wide"
     elif not all(0 <= layer <= num_layers for layer in head.layers):
         cause = f"it reads the layers {list(head.layers)}, and the model has {num_layers}"
-    elif head.kind == EAGLE3 and architecture not in _WITH_LAYER_INPUTS.split():
+    elif head.kind == EAGLE3 and not gives_layer_inputs(model, architecture):
         cause = f"llama.cpp gives no hidden states of the architecture {architecture}"
     else:
         return

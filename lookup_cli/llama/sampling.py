@@ -2,7 +2,7 @@
 
 import ctypes
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from lookup_base.errors import InputError
 from lookup_cli.drafting.interfaces import Rules
 from lookup_cli.llama.native import llama
-from lookup_cli.llama.settings import Sampling
+from lookup_cli.llama.settings import USUAL_SAMPLERS, Sampling
 from lookup_cli.llama.tokenizer import Tokenizer
 
 Logits = NDArray[np.float32]
@@ -56,6 +56,7 @@ class Sampler:
         context_size: int,
         constraint: Constraint | None = None,
         bias: Mapping[int, float] | None = None,
+        order: Sequence[str] | None = None,
     ) -> None:
         self.constraint, self.size = constraint, tokenizer.size
         banned = tokenizer.suppressed_tokens + (tokenizer.end_tokens if settings.ignore_eos else [])
@@ -65,21 +66,24 @@ class Sampler:
         penalties = (settings.repeat_penalty, settings.frequency_penalty, settings.presence_penalty)
         window = context_size if settings.repeat_last_n < 0 else settings.repeat_last_n
         penalizes = window > 0 and penalties != (1, 0, 0)
-        self._is_argmax = settings.temperature <= 0 and not penalizes
-
-        stages = []
-        if penalizes:
-            stages.append(llama.llama_sampler_init_penalties(tokenizer.size, window, *penalties))
+        is_greedy = settings.temperature <= 0 and order is None
+        self._is_argmax = is_greedy and not penalizes
+        makers = {
+            "penalties": lambda: llama.llama_sampler_init_penalties(
+                tokenizer.size, window, *penalties
+            ),
+            "top_k": lambda: llama.llama_sampler_init_top_k(settings.top_k),
+            "top_p": lambda: llama.llama_sampler_init_top_p(settings.top_p, 0),
+            "min_p": lambda: llama.llama_sampler_init_min_p(settings.min_p, 0),
+            "temperature": lambda: llama.llama_sampler_init_temp(settings.temperature),
+            "infill": lambda: llama.llama_sampler_init_infill(tokenizer.handle),
+        }
+        order = ("penalties",) if is_greedy else USUAL_SAMPLERS if order is None else order
+        stages = [makers[name]() for name in order if penalizes or name != "penalties"]
         if settings.temperature <= 0:
             stages.append(llama.llama_sampler_init_greedy())
         else:
-            stages += [
-                llama.llama_sampler_init_top_k(settings.top_k),
-                llama.llama_sampler_init_top_p(settings.top_p, 0),
-                llama.llama_sampler_init_min_p(settings.min_p, 0),
-                llama.llama_sampler_init_temp(settings.temperature),
-                llama.llama_sampler_init_dist(settings.seed & llama.LLAMA_DEFAULT_SEED),
-            ]
+            stages.append(llama.llama_sampler_init_dist(settings.seed & llama.LLAMA_DEFAULT_SEED))
         self._chain = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
         weakref.finalize(self, llama.llama_sampler_free, self._chain).atexit = False
         for stage in stages:

@@ -15,6 +15,10 @@ DEFAULT_CONTEXT = 8192
 MAX_CONTEXT = 1 << 24
 MAX_THREADS = 512
 DEFAULT_PARALLEL, MAX_PARALLEL = 8, 128
+# llama.cpp's samplers in their usual order, and those that we have only in their state of rest.
+USUAL_SAMPLERS = ("penalties", "top_k", "top_p", "min_p", "temperature")
+SAMPLERS = (*USUAL_SAMPLERS, "infill")
+IDLE_SAMPLERS = ("dry", "top_n_sigma", "typ_p", "typical_p", "xtc")
 # ggml's type ids.
 CACHE_TYPES = {
     "f32": 0,

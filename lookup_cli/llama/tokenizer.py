@@ -101,7 +101,7 @@ class Tokenizer:
 
     def encode_around_gap(self, before: bytes, after: bytes) -> Tokens | None:
         """Return a fill-in-the-middle prompt, or None if the model has no FIM tokens."""
-        marks = [getattr(llama, f"llama_vocab_fim_{n}")(self.handle) for n in ("pre", "suf", "mid")]
+        marks = [self.infill_marks[name] for name in ("pre", "suf", "mid")]
         if min(marks) < 0:
             return None
         first, second = (self.encode(text, parse_special=False) for text in (before, after))
@@ -131,6 +131,12 @@ class Tokenizer:
     def strips_after(self, token: int) -> bool:
         """Whether this special token swallows the white space that follows it."""
         return bool(self._attributes[token] & llama.LLAMA_TOKEN_ATTR_RSTRIP)
+
+    @cached_property
+    def infill_marks(self) -> dict[str, int]:
+        """The tokens for filling in the middle, by llama.cpp's names. One that is missing is -1."""
+        names = ("pre", "suf", "mid", "rep", "sep")
+        return {name: getattr(llama, f"llama_vocab_fim_{name}")(self.handle) for name in names}
 
     @cached_property
     def pieces(self) -> list[bytes]:

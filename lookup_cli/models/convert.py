@@ -24,20 +24,16 @@ QUANTS = {
 _PRE_TOKENIZERS = {("Digits", "ByteLevel"): "smollm", ("ByteLevel",): "gpt-2"}
 
 
-def check_convertible(repo: str, folder: Path) -> None:
-    """Refuse a model that would convert incorrectly, before its weights are fetched."""
+def why_not_convertible(folder: Path) -> str | None:
+    """Return why a model would convert incorrectly. Its weights need not be fetched yet."""
     config, tokenizer = _read(folder / "config.json"), _read(folder / "tokenizer.json")
     if config.get("model_type") != "llama":
-        obstacle = f"its architecture is {config.get('model_type')}, not llama"
-    elif config.get("rope_scaling") or _rope(config).get("rope_type", "default") != "default":
-        obstacle = "it uses RoPE scaling"
-    elif tokenizer["model"].get("type", "BPE") != "BPE" or not _pre_tokenizer(tokenizer):
-        obstacle = "its tokenizer is not a plain byte-level BPE"
-    else:
-        return
-    raise InputError(
-        f"-hf {repo}: has no GGUF, and cannot be converted: {obstacle}; look for a GGUF of it"
-    )
+        return f"its architecture is {config.get('model_type')}, not llama"
+    if config.get("rope_scaling") or _rope(config).get("rope_type", "default") != "default":
+        return "it uses RoPE scaling"
+    if tokenizer["model"].get("type", "BPE") != "BPE" or not _pre_tokenizer(tokenizer):
+        return "its tokenizer is not a plain byte-level BPE"
+    return None
 
 
 def convert(repo: str, folder: Path, quant: str, output: Path) -> None:

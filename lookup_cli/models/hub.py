@@ -9,15 +9,21 @@ from pathlib import Path
 
 from lookup_base.errors import InputError, UsageError, blaming, one_line
 from lookup_base.folders import user_cache_folder
+from lookup_base.threads import start_thread
 from lookup_cli.llama.shards import shards
 
 # Files that go beside a model: vision projectors, draft heads, and importance matrices.
-_COMPANIONS = re.compile("mmproj|imatrix|(mtp|eagle3|dflash|dspark)-")
-_HEADS = re.compile("(mtp|eagle3)-")
+# A head's kind begins or ends its name, or names its folder. "MTP" in the middle of a name marks a
+# whole model that has its MTP layer.
+_HEAD_NAME = r"(?:^|/)({0})[-/]|[-_.]({0})\.gguf$|(?-i:({0})-)(?!.*/)"
+_COMPANIONS = re.compile(
+    r"(mmproj|imatrix)[^/]*$|" + _HEAD_NAME.format("mtp|eagle3|dflash|dspark"), re.I
+)
+_HEADS = re.compile(_HEAD_NAME.format("mtp|eagle3"), re.I)
 _REFERENCE = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]*)?")
 _CONVERTED_QUANT = "Q8_0"
 _DOWNLOADED_QUANT, _SECOND_CHOICE = "Q4_K_M", "Q8_0"
-_HUB_SECONDS = 20
+_HUB_SECONDS, _SEARCH_SECONDS = 20, 5
 _log = logging.getLogger("lookup")
 
 
@@ -61,7 +67,7 @@ def fetch_model(reference: str, file: str | None = None, *, offline: bool = Fals
 def _convert(
     reference: str, repo: str, names: list[str], quant: str, output: Path, offline: bool
 ) -> Path:
-    from lookup_cli.models.convert import QUANTS, check_convertible, convert
+    from lookup_cli.models.convert import QUANTS, convert, why_not_convertible
 
     weights = [name for name in names if re.fullmatch(r"model[^/]*\.safetensors", name)]
     if not weights or not {"config.json", "tokenizer.json"} <= set(names):
@@ -75,7 +81,11 @@ def _convert(
         for name in names
         if re.fullmatch(r"(config|tokenizer\w*)\.json|chat_template\.jinja", name)
     ]
-    check_convertible(repo, _download(repo, small, offline))
+    if obstacle := why_not_convertible(_download(repo, small, offline)):
+        raise InputError(
+            f"-hf {repo}: has no GGUF, and cannot be converted: {obstacle}; "
+            + _remedies(repo, offline)
+        )
     _log.info(f"Fetching {repo} and converting it to {quant}. This happens once.")
     folder = _download(repo, small + weights, offline)
     with blaming(output.parent, "make the folder"):
@@ -84,8 +94,25 @@ def _convert(
     return output
 
 
+def _remedies(repo: str, offline: bool) -> str:
+    """Name the most used repositories that quantize this one, where the Hub can tell."""
+    from huggingface_hub import list_models
+
+    names: list[str] = []
+    if not offline:
+        # The search has no timeout of its own, and its failure must not hide the real cause.
+        tags = [f"base_model:quantized:{repo}", "gguf"]
+        search = start_thread(
+            lambda: [m.id for m in list_models(filter=tags, sort="downloads", limit=3)]
+        )
+        with suppress(Exception):
+            names = search.result(_SEARCH_SECONDS)
+    ready = f"try -hf {' or '.join(names)}" if names else "look for a GGUF of it"
+    return f"{ready}, or convert it with llama.cpp's convert_hf_to_gguf.py"
+
+
 def model_files(names: list[str]) -> list[str]:
-    return [name for name in _first_shards(names) if not _COMPANIONS.search(Path(name).name)]
+    return [name for name in _first_shards(names) if not _COMPANIONS.search(name)]
 
 
 def head_files(names: list[str]) -> list[str]:
@@ -97,8 +124,8 @@ def _first_shards(names: list[str]) -> list[str]:
 
 
 def _head_kind(name: str) -> str | None:
-    found = _HEADS.search(Path(name).name)
-    return found[1] if found else None
+    found = _HEADS.search(name)
+    return next(filter(None, found.groups())).lower() if found else None
 
 
 def _note_head(repo: str, names: list[str], chosen: str) -> None:

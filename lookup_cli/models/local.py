@@ -17,6 +17,7 @@ from lookup_cli.llama.shards import shards, weights_size
 from lookup_cli.models.hub import head_files, hub_caches, model_files
 
 OURS, HUB = "lookup", "Hugging Face"
+OLLAMA_SERVICE_FOLDERS = (Path("/usr/share/ollama/.ollama/models"), Path("/var/lib/ollama"))
 _HEADER = struct.Struct("<4sIQ")  # Magic, version, and the number of tensors.
 _OLLAMA_WEIGHTS = "application/vnd.ollama.image.model"
 
@@ -39,7 +40,7 @@ def local_models(*folders: Path) -> list[LocalModel]:
         *map(_as_fetched, _in_folder(user_cache_folder() / "models", OURS)),
         *(model for cache in hub_caches() for model in _in_hub(cache)),
         *_in_folder(Path(llama_cache), "llama.cpp"),
-        *_in_ollama(),
+        *(model for root in _ollama_folders() for model in _in_ollama(root)),
     ]
     by_name = {model.name: model for model in found[::-1] if _has_weights(model)}
     return list(by_name.values())[::-1]
@@ -100,8 +101,12 @@ def _in_hub(cache: Path) -> Iterator[LocalModel]:
                     yield LocalModel(f"{repo.repo_id}/{name}", folder / name, HUB)
 
 
-def _in_ollama() -> Iterator[LocalModel]:
-    root = Path(os.environ.get("OLLAMA_MODELS") or Path.home() / ".ollama/models")
+def _ollama_folders() -> list[Path]:
+    chosen = os.environ.get("OLLAMA_MODELS")
+    return [Path(chosen)] if chosen else [Path.home() / ".ollama/models", *OLLAMA_SERVICE_FOLDERS]
+
+
+def _in_ollama(root: Path) -> Iterator[LocalModel]:
     for manifest in sorted(root.glob("manifests/*/*/*/*")):
         name = "{}/{}:{}".format(*manifest.parts[-3:]).removeprefix("library/")
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):

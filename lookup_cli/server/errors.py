@@ -1,4 +1,4 @@
-"""Any failure as OpenAI's error object."""
+"""Any failure as the error object of each API."""
 
 import json
 import logging
@@ -12,6 +12,14 @@ from lookup_base.errors import EngineError, FieldError, InputError
 from lookup_cli.chat.jinja import TemplateError
 from lookup_cli.engine.tokenizing import ContextOverflowError
 
+MESSAGES_PATH = "/v1/messages"
+NATIVE_PATHS = ("/completion", "/infill", "/tokenize", "/detokenize", "/apply-template", "/props")
+_OVERFLOW = "context_length_exceeded"
+_ANTHROPIC_TYPES = {404: "not_found_error", 503: "overloaded_error"}
+_NATIVE_TYPES: dict[str | None, str] = {
+    _OVERFLOW: "exceed_context_size_error",
+    "not_supported": "not_supported_error",
+}
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -40,7 +48,7 @@ class ApiError(Exception):
                 cause = (
                     f"has {count} tokens, and this model's maximum context length is {size} tokens"
                 )
-                return cls(cause, param=field, code="context_length_exceeded")
+                return cls(cause, param=field, code=_OVERFLOW)
             case FieldError():
                 return cls(error.cause, param=error.field)
             case TemplateError():  # Its own message begins with the template's file.
@@ -53,14 +61,25 @@ class ApiError(Exception):
         logging.getLogger("lookup").error(f"A request failed: {describe_fault(error)}.")
         return cls(f"the server failed with {type(error).__name__}; its log has the place", 500)
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self, path: str = "") -> dict[str, Any]:
+        """Return the error object of the API that `path` belongs to."""
+        if path.startswith(MESSAGES_PATH):
+            kind = _ANTHROPIC_TYPES.get(self.status) or _TYPES.get(self.status)
+            kind = kind or ("api_error" if self.status >= 500 else "invalid_request_error")
+            # Agents look for these words, and then shorten the conversation.
+            lead = "prompt is too long: " * (self._code == _OVERFLOW)
+            return {"type": "error", "error": {"type": kind, "message": lead + str(self)}}
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         kind = _TYPES.get(self.status, kind)
         error = {"message": str(self), "type": kind, "param": self._param, "code": self._code}
+        if path in NATIVE_PATHS:
+            return {
+                "error": error | {"type": _NATIVE_TYPES.get(self._code, kind), "code": self.status}
+            }
         return {"error": error}
 
-    def response(self) -> Response:
-        return json_response(self.as_json(), self.status, _HEADERS.get(self.status))
+    def response(self, path: str = "") -> Response:
+        return json_response(self.as_json(path), self.status, _HEADERS.get(self.status))
 
 
 def describe_fault(error: BaseException) -> str:

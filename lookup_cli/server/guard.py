@@ -19,6 +19,7 @@ class Access(NamedTuple):
     is_loopback: bool
     keys: Sequence[str] = ()
     origins: Sequence[str] = ()
+    hosts: Sequence[str] = ()  # Further names by which a loopback server may be reached.
 
 
 class Guard:
@@ -28,13 +29,19 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(scope["path"], Headers(scope=scope))
-        await (refusal.response() if refusal else self._app)(scope, receive, send)
+        await (refusal.response(scope["path"]) if refusal else self._app)(scope, receive, send)
 
     def _refusal(self, path: str, headers: Headers) -> ApiError | None:
         host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
         # A page can have its own name point at this machine, and then needs no CORS.
-        if self._access.is_loopback and _local_port(host) is None:
-            return ApiError("the Host header does not name this machine; use localhost", 403)
+        is_listed = re.sub(r":\d+$", "", host) in self._access.hosts
+        if self._access.is_loopback and _local_port(host) is None and not is_listed:
+            remedy = "use localhost, or list the name in --allowed-hosts"
+            return ApiError(f"the Host header does not name this machine; {remedy}", 403)
+        # A page's images and scripts are fetched without an Origin.
+        is_foreign = origin is None and headers.get("sec-fetch-site", "").lower() == "cross-site"
+        if is_foreign and "*" not in self._access.origins:
+            return ApiError("Sec-Fetch-Site says that another site's page has sent this", 403)
         if origin is not None and not self._lets_in(origin.lower(), host):
             return ApiError("the Origin header names a page that --cors-origins does not list", 403)
         if self._digests and path != "/health" and not self._has_key(headers):

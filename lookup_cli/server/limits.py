@@ -8,4 +8,5 @@ MAX_MESSAGES = 16384
 MAX_CHOICES = 16  # `n`, times the number of prompts.
 MAX_STOPS, MAX_STOP_CHARACTERS = 64, 256
 MAX_LOGPROBS = 20
+MAX_COUNTED_TOKENS = 1 << 18  # Or the context, if that is larger.
 DEFAULT_QUEUE = 64

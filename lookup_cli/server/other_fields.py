@@ -12,7 +12,8 @@ _HARMLESS = frozenset(
     """user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention
     id_slot timings_per_token request_id n_keep mirostat_tau mirostat_eta dynatemp_exponent
     xtc_threshold dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers
-    adaptive_decay""".split()  # noqa: SIM905
+    adaptive_decay client_metadata prompt_cache_options stream_options cache_control
+    context_management inference_geo speed diagnostics n_cache_reuse model""".split()  # noqa: SIM905
 )
 # These change it, unless they are empty, zero or false,
 _OFF_WHEN_EMPTY = """
@@ -23,6 +24,7 @@ _OFF_WHEN_EMPTY = """
     use_beam_search min_tokens stop_token_ids include_stop_str_in_output bad_words allowed_token_ids
     prompt_logprobs truncate_prompt_tokens continue_final_message documents logits_processors
     guided_json guided_regex guided_choice guided_grammar structured_outputs prompt_embeds
+    max_tool_calls mcp_servers container stop logit_bias grammar response_format
 """
 # or have one of these values.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
@@ -32,7 +34,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("add_generation_prompt", "skip_special_tokens", "include_reasoning"), (True,)),
     "modalities": (["text"],),
     "verbosity": ("medium",),
-    "reasoning_format": ("auto", "deepseek"),
+    "reasoning_format": ("auto", "deepseek", "none"),
 }
 
 

@@ -2,8 +2,9 @@
 
 import contextlib
 import logging
+import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from lookup_cli.constraints.structure import Schema
 from lookup_cli.engine.answer import Answer
@@ -16,6 +17,7 @@ from lookup_cli.server.errors import ApiError
 from lookup_cli.server.metrics import Metrics
 
 PROGRESS_SECONDS = 5
+_MAX_HOSTED = 16
 _NUM_KEPT = 16  # Finished texts, so that clients who take turns each find their prefix.
 
 
@@ -35,7 +37,7 @@ class Service:
         is_chosen, parallel = parallel is not None, parallel or DEFAULT_PARALLEL
         self._max_answers, self._num_preparing = parallel + max_queue, 0
         self._generations: list[Generation] = []
-        self._has_warned = False
+        self._has_warned, self._hosted_tools = False, set[str]()
         self.model.allow_parallel(parallel, is_chosen=is_chosen)
         scheduler = self.model.scheduler
         # On llama.cpp's kernels idle texts go to the KV store, where they change no other's sums.
@@ -77,12 +79,23 @@ class Service:
             raise
         return generations
 
-    def end(self, generation: Generation, *, has_failed: bool) -> None:
+    def end(self, generation: Generation) -> None:
         generation.poll()  # The metrics count what the client never read, too.
         generation.abort()
-        self.metrics.count_answer(generation.answer, has_failed=has_failed)
+        self.metrics.count_answer(generation.answer, has_failed=generation.has_failed)
         if generation.answer.stop_reason:
             self._on_answer(generation.answer)
+
+    def warn_of_hosted(self, kinds: Sequence[str]) -> None:
+        """Agents do not show `ignored_fields`, so the log says it too, once."""
+        for kind in kinds:
+            # A request chooses these words, so only what looks like a tool's type is logged.
+            is_new = kind not in self._hosted_tools and len(self._hosted_tools) < _MAX_HOSTED
+            if is_new and re.fullmatch("[a-z_0-9]+", kind):
+                self._hosted_tools.add(kind)
+                logging.getLogger("lookup").warning(
+                    f"The hosted tool {kind} is left out of requests."
+                )
 
     def log_progress(self) -> None:
         """Write a line for each prompt that has been in its prefill for long."""

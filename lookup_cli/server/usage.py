@@ -7,7 +7,8 @@ from lookup_cli.decoding.figures import ratio
 from lookup_cli.engine.answer import Answer
 from lookup_cli.engine.events import Progress
 from lookup_cli.llama.tokenizer import Tokenizer
-from lookup_cli.server.choices import Choice, Json
+from lookup_cli.server.answering import Json
+from lookup_cli.server.choices import Choice
 
 _LEAST_RUN = 3  # Fewer tokens in a row are in both texts by chance.
 

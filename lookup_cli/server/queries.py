@@ -1,0 +1,119 @@
+"""The routes that run no model: tokens, rendered prompts, and what the server is."""
+
+import contextlib
+from datetime import UTC, datetime
+from importlib.metadata import version
+from typing import Annotated
+
+from pydantic import Field
+
+from lookup_base.errors import FieldError
+from lookup_cli.chat.jinja import TemplateError
+from lookup_cli.engine.tokenizing import chat_text, token_ids
+from lookup_cli.llama.shards import weights_size
+from lookup_cli.server.answering import Json
+from lookup_cli.server.bodies import ChatBody, Fields
+from lookup_cli.server.limits import MAX_COUNTED_TOKENS
+from lookup_cli.server.messages_body import CountedBody
+from lookup_cli.server.native import settings_of
+from lookup_cli.server.requests import chat_of, chat_request
+from lookup_cli.server.responses_body import ResponsesBody
+from lookup_cli.server.service import Service
+
+
+class TokenizeBody(Fields):
+    content: str
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class DetokenizeBody(Fields):
+    tokens: Annotated[list[int], Field(fail_fast=True)]
+
+
+def tokenize(service: Service, body: TokenizeBody) -> Json:
+    tokenizer, text = service.model.tokenizer, body.content.encode(errors="replace")
+    if tokenizer.surely_exceeds(text, most := _most_tokens(service)):
+        raise FieldError("content", f"is past the limit of {most:,} tokens")
+    tokens = tokenizer.encode(text, parse_special=body.parse_special).tolist()
+    if body.add_special:
+        tokens = [*tokenizer.opening.tolist(), *tokens, *tokenizer.closing.tolist()]
+    if body.with_pieces:
+        return {"tokens": [{"id": t, "piece": _text_or_bytes(tokenizer.piece(t))} for t in tokens]}
+    return {"tokens": tokens}
+
+
+def detokenize(service: Service, body: DetokenizeBody) -> Json:
+    tokenizer = service.model.tokenizer
+    if len(body.tokens) > (most := _most_tokens(service)):
+        raise FieldError("tokens", f"is past the limit of {most:,} tokens")
+    return {"content": tokenizer.decode(token_ids("tokens", body.tokens, tokenizer.size))}
+
+
+def apply_template(service: Service, body: ChatBody) -> Json:
+    forms = service.model.forms
+    request = chat_request(body, chat_of(body), service, [])
+    return {"prompt": forms.template.as_shown(chat_text(request, forms).text)}
+
+
+def count_tokens(service: Service, body: CountedBody | ResponsesBody) -> Json:
+    """A prompt is counted even if it does not fit the context, since clients ask to learn that."""
+    request = chat_request(body, body.chat(), service, [])
+    count = len(service.model.tokenized(request, _most_tokens(service)).prompt)
+    kind = {"object": "response.input_tokens"} if isinstance(body, ResponsesBody) else {}
+    return {**kind, "input_tokens": count}
+
+
+def model_card(service: Service) -> Json:
+    """It has the fields of OpenAI, vLLM, llama-server and Anthropic alike."""
+    gguf, size = service.model.gguf, service.model.largest_context
+    meta = {"n_ctx": size, "n_ctx_train": gguf.trained_context, "n_params": gguf.num_parameters}
+    with contextlib.suppress(OSError):  # The file may have been moved since it was loaded.
+        meta["size"] = weights_size(gguf.path)
+    return {
+        "id": service.name,
+        "object": "model",
+        "created": service.started,
+        "owned_by": "lookup",
+        "max_model_len": size,
+        "meta": meta | {"n_vocab": service.model.tokenizer.size},
+        "type": "model",
+        "display_name": service.name,
+        "created_at": datetime.fromtimestamp(service.started, UTC).isoformat(),
+        "lifecycle": "active",
+        "max_input_tokens": size,
+    }
+
+
+def props(service: Service) -> Json:
+    model, tokenizer = service.model, service.model.tokenizer
+    marks = {"bos_token": tokenizer.bos, "eos_token": tokenizer.eos}
+    try:
+        capabilities = model.template.capabilities.as_json()
+    except TemplateError:  # A base model has no template.
+        capabilities = {}
+    settings = {"params": settings_of(service.defaults, model), "n_ctx": model.largest_context}
+    return {
+        "default_generation_settings": settings,
+        "total_slots": model.scheduler.parallel,
+        "model_alias": service.name,
+        "model_path": model.gguf.path.name,  # Its folder is no client's business.
+        "chat_template": model.forms.source.text,
+        "chat_template_caps": capabilities,
+        "modalities": {"vision": False, "audio": False},
+        **{name: tokenizer.decode([token]) for name, token in marks.items() if token >= 0},
+        "build_info": f"lookup {version('lookup-cli')}",
+        "is_sleeping": False,
+    }
+
+
+def _most_tokens(service: Service) -> int:
+    return max(MAX_COUNTED_TOKENS, service.model.largest_context)
+
+
+def _text_or_bytes(piece: bytes) -> str | list[int]:
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return list(piece)
