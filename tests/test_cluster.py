@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -44,8 +45,10 @@ def test_a_cluster_gives_the_same_bytes(lookup, model_path, cluster, monkeypatch
 
 def test_a_bad_address_gets_one_line(lookup):
     np.save("a.npy", np.arange(9))
+    threads = set(threading.enumerate())
     outcome = lookup("create", "-f", "a.npy", "-lcs", "o", "--scheduler", "nonsense://127.0.0.1")
     outcome.assert_refused("--scheduler", "cannot connect")
+    assert "IO loop" not in {thread.name for thread in set(threading.enumerate()) - threads}
 
 
 def test_a_lost_scheduler_gets_one_line(lookup, monkeypatch):

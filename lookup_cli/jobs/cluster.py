@@ -32,9 +32,13 @@ def count_on_cluster(
             '--scheduler: needs Dask; run `pip install ".[cluster]"` in a clone'
         ) from None
     logging.getLogger("distributed").setLevel(logging.CRITICAL)
+    # A client that fails to connect still runs a thread, and must be closed here. Left to the
+    # garbage collector, it takes a lock of Dask's at any moment, and can block the next client.
+    client = distributed.Client.__new__(distributed.Client)
     try:
-        client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
-    except (OSError, ValueError) as error:
+        distributed.Client.__init__(client, address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, TypeError, ValueError) as error:  # TypeError: TLS is not set up.
+        client.close()
         raise InputError(f"--scheduler {address}: cannot connect: {error}") from error
 
     def num_ahead() -> int:
