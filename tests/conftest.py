@@ -68,7 +68,7 @@ class Outcome:
 
 
 class FixedCurve(CostCurve):
-    wants_plain_step = False
+    wants_plain_step = wants_larger_step = False
 
     def observe(self, size, length, seconds):
         """Real timings would make drafts differ from run to run."""
@@ -81,6 +81,7 @@ def fixed_cost_curve():
     """Tests in this process draft by one curve, whatever the machine."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(measuring, "load_curve", lambda _: FixedCurve.guess(0.01, 0.02))
+        patch.setattr(measuring, "quick_curve", lambda *_: FixedCurve.guess(0.01, 0.02))
         patch.setattr(measuring, "save_curve", lambda *_: None)
         yield
 

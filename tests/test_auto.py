@@ -19,6 +19,7 @@ from lookup_cli.decoding.cost_curve import linear_cost
 from lookup_cli.decoding.replay import Recording, replay, replay_limits
 from lookup_cli.drafting.auto import layout, token_log
 from lookup_cli.drafting.auto.drafter import AutoDrafter
+from lookup_cli.drafting.auto.network import EARLIER_SHAPES
 from lookup_cli.drafting.interfaces import ROOT, Source
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.prompt_lookup import PromptLookupDrafter
@@ -225,3 +226,11 @@ def test_with_no_match_it_guesses_frequent_tokens_and_one_that_was_passed_over()
 def test_history_serves_when_stored_weights_no_longer_fit():
     learned = Learned(History.of([Run(TEXT[:1], TEXT[1:])]), {"auto-1": np.ones(9, np.float32)})
     assert replayed([([], TEXT)], Knowledge(learned=learned)).num_accepted > 150
+
+
+def test_weights_of_the_earlier_shape_are_kept_whole():
+    lacking = EARLIER_SHAPES["auto-2"]
+    stored = np.random.default_rng(0).normal(0, 0.1, (1251, 64)).astype(np.float32)
+    knowledge = Knowledge(learned=Learned(weights={"auto-2": stored.ravel()}))
+    weights = AutoDrafter(Speculation(), knowledge).weights
+    assert np.array_equal(np.delete(weights, lacking, 0), stored) and not weights[lacking].any()

@@ -1,10 +1,14 @@
 """`auto` with a draft model: one tree for both, and what its catching up may cost."""
 
+import itertools
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from conftest import FixedCurve
 from tiny_models import write_model
 
+from lookup_cli.drafting.auto.draft_model_stats import DraftModelStats
 from lookup_cli.drafting.interfaces import Source
 from lookup_cli.drafting.settings import PLAIN, Speculation
 from lookup_cli.engine import measuring
@@ -23,8 +27,8 @@ def helped(monkeypatch):
     """A model drafts for itself, at the price of a step of 1 and of 8 tokens that is given."""
 
     def run(seconds, prompt=SHORT, max_tokens=40, path=None):
-        curves = iter([FixedCurve.guess(0.1, 0.12), FixedCurve.guess(*seconds)])
-        monkeypatch.setattr(measuring, "load_curve", lambda _: next(curves))
+        monkeypatch.setattr(measuring, "load_curve", lambda _: FixedCurve.guess(0.1, 0.12))
+        monkeypatch.setattr(measuring, "quick_curve", lambda *_: FixedCurve.guess(*seconds))
         path = path or write_model("a.gguf", "llama")
         model, speculation = LoadedModel(path, Engine()), Speculation(draft_model=str(path))
         request = Request(prompt=prompt, max_tokens=max_tokens, sampling=GREEDY)
@@ -55,6 +59,34 @@ def test_its_guesses_and_the_ngrams_share_steps(helped, model_path, tokenizer):
 
 def test_a_long_prompt_is_prefilled_only_if_that_is_repaid(helped):
     prompt = np.random.default_rng(0).integers(3, 250, 400, np.int32)
-    assert helped((0.001, 0.002), prompt)[1] > 400
-    assert helped((0.001, 0.004), prompt, max_tokens=3)[1] == 0
-    assert helped((0.01, 0.04), prompt)[1] == 0 < helped((0.01, 0.04))[1]
+    assert helped((0.001, 0.002), prompt)[1] > 200
+    assert helped((0.001, 0.008), prompt, max_tokens=3)[1] == 0
+    assert helped((0.005, 0.025), prompt)[1] == 0 < helped((0.005, 0.025))[1]
+
+
+def test_a_draft_model_that_was_timed_in_a_busy_spell_is_asked_again(monkeypatch):
+    curves = itertools.chain(
+        [FixedCurve.guess(1, 2)], itertools.repeat(FixedCurve.guess(1e-4, 2e-4))
+    )
+    monkeypatch.setattr(measuring, "quick_curve", lambda *_: next(curves))
+    now = [0.0]
+    monkeypatch.setattr(
+        "lookup_cli.engine.draft_costs.time", SimpleNamespace(perf_counter=lambda: now[0])
+    )
+    model = LoadedModel(path := write_model("a.gguf", "llama"), Engine())
+    session = Session(model, Speculation(draft_model=str(path)), DraftFiles())
+    request, drafted = Request(prompt=SHORT, max_tokens=20, sampling=Sampling(seed=1)), []
+    for now[0] in (0.0, 10.0):
+        answer = session.generate(request.seeded(offset=len(drafted))).finish()
+        drafted.append(answer.figures.drafted_by_source[Source.DRAFT_MODEL])
+    assert drafted[0] == 0 < drafted[1]
+
+
+def test_a_draft_model_that_did_badly_is_tried_again_within_an_answer():
+    stats = DraftModelStats()
+    fresh = stats.tokens_per_miss
+    for _ in range(2000):
+        stats.note(1.0, 0.0)
+    for _ in range(100):
+        stats.note(0.0, 0.0)
+    assert stats.tokens_per_miss > 0.8 * fresh

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from conftest import FixedCurve
@@ -6,10 +8,12 @@ from tiny_models import write_model
 from lookup_cli.decoding.cost_curve import PER_TOKEN, CostCurve
 from lookup_cli.drafting.settings import Speculation
 from lookup_cli.engine import measuring
+from lookup_cli.engine.accounting import StepAccounting
 from lookup_cli.engine.draft_files import DraftFiles
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.measuring import load_curve, save_curve
 from lookup_cli.engine.request import Request
+from lookup_cli.engine.runner import Share
 from lookup_cli.engine.session import Session
 from lookup_cli.llama.settings import Engine, Sampling
 from lookup_cli.report.terminal import show_log
@@ -156,3 +160,21 @@ def test_a_curve_is_measured_once_for_each_setting(monkeypatch, tmp_path, capsys
         file.write_text("[1, 2")
     assert LoadedModel(path, Engine(threads=1)).cost_curve().relative(0)[0] == 1
     assert "Measuring" in capsys.readouterr().err
+
+
+def test_sizes_that_are_priced_too_high_are_tried_again():
+    """Half of all guesses are right. At the stored prices, none would ever be sent."""
+    truth = CostCurve.guess(0.04, 0.06)
+    curve, gains = (
+        CostCurve(CostCurve.guess(0.04, 0.6).logs, uncertainty=0.08),
+        2 - 0.5 ** np.arange(8),
+    )
+    accounting, sizes = StepAccounting(curve, Speculation()), []
+    kv = SimpleNamespace(
+        pending=[0], length=200, rewinds=False, keeps_branches=True, max_undone=99, states=()
+    )
+    for _ in range(150):
+        limits = accounting.limits(kv, Share(64, 64, 1), 999)
+        sizes.append(1 + int((gains / limits.cost[:8])[: limits.max_nodes + 1].argmax()))
+        curve.observe(sizes[-1], 200, truth.seconds(200)[sizes[-1] - 1])
+    assert max(sizes[:10]) == 1 and np.median(sizes[-20:]) >= 3

@@ -180,11 +180,9 @@ def test_an_unsure_draft_model_stops(lookup, own_drafter):
     assert strict["n_drafted"] == 0 < lax["n_drafted"]
 
 
-def test_another_tokenizer_and_clashes_are_refused(lookup, model_path):
+def test_clashes_are_refused(lookup, model_path):
     flags = ("generate", "-m", model_path, "-p", "a")
-    lookup(*flags, "-md", write_model("b.gguf", "llama")).assert_refused(
-        "b.gguf", model_path.name, "tokenizer"
-    )
+    write_model("b.gguf", "llama")
     lookup(*flags, "-md", "b.gguf", "--spec-type", "lookahead").assert_refused(
         "-md", "--spec-type", status=2
     )

@@ -160,3 +160,9 @@ def test_without_a_model_the_default_is_named(lookup, model_path, monkeypatch):
     assert json.loads(outcome.out)["n_predict"] == 1
     assert asked == ["HuggingFaceTB/SmolLM2-360M-Instruct"]
     assert asked[0] in outcome.err
+
+
+def test_a_reported_seed_repeats_the_run(lookup, model_path):
+    line = ("-m", model_path, "-p", "Once", "-n", 12, "--json")
+    first = lookup(*line).json
+    assert lookup(*line, "-s", first["seed"], "--spec-type", "none").json["text"] == first["text"]

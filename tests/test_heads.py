@@ -61,7 +61,7 @@ def generate(model, speculation, request=GREEDY, prompt=PROMPT):
 @pytest.mark.parametrize("name", PAIRS)
 @pytest.mark.parametrize("request_", [GREEDY, SEEDED], ids=["greedy", "seeded"])
 def test_chains_trees_and_auto_equal_plain(name, request_, monkeypatch):
-    monkeypatch.setattr(HeadRunner, "seconds", lambda *_: (1e-6, 0.0))  # So that auto asks it.
+    monkeypatch.setattr(HeadRunner, "seconds", lambda *_: (1e-6, 0.0, 0.0))  # So that auto asks it.
     model, chain = loaded(name)
     tree = replace(chain, draft_top_k=3, draft_steps=3, draft_verify_size=10)
     plain = generate(model, PLAIN, request_).tokens
@@ -77,7 +77,7 @@ def test_chains_trees_and_auto_equal_plain(name, request_, monkeypatch):
 
 
 def test_a_head_that_is_not_asked_does_not_run_in_steps(monkeypatch):
-    monkeypatch.setattr(HeadRunner, "seconds", lambda *_: (1e6, 0.0))
+    monkeypatch.setattr(HeadRunner, "seconds", lambda *_: (1e6, 0.0, 0.0))
     model, chain = loaded("eagle3")
     head, prompt = model.draft_model(chain).tap, PROMPT[:10]
     monkeypatch.setattr(head, "decode", None)

@@ -57,13 +57,22 @@ def test_a_small_model_is_found_and_named(lookup, path, name):
     )
 
 
-def test_without_one_that_fits_it_says_so(lookup):
-    other = put("other-tokenizer.gguf")
+def test_a_sibling_goes_before_another_tokenizer(lookup):
+    other = put("a-other.gguf")
     swap = {b"<0x41>": b"<0x42>", b"<0x42>": b"<0x41>"}
     other.write_bytes(re.sub(b"<0x4[12]>", lambda found: swap[found[0]], other.read_bytes()))
+    assert "drafting with a-other.gguf" in lookup(*LINE).err
+    put("b-sibling.gguf")
+    assert "drafting with b-sibling.gguf" in lookup(*LINE).err
+
+
+def test_without_one_it_gives_the_command_that_fetches_one(lookup, model_path, monkeypatch):
+    monkeypatch.setattr("lookup_cli.jobs.draft_choice._SUGGESTED_BYTES", 1000)
     outcome = lookup(*LINE)
     assert "none is used" in outcome.err and outcome.json["n_predict"] == 8
-    lookup(*LINE, "--spec-type", "draft-model").assert_refused("-md auto", "-hfd")
+    command = re.search("`lookup (.*)`", outcome.err)[1]
+    lookup(*LINE, "--spec-type", "draft-model").assert_refused("-md auto", command)
+    assert lookup(*command.split()).out == f"{model_path}\n"
 
 
 @pytest.fixture

@@ -11,8 +11,12 @@ def test_live_samples_can_be_trained_on(model, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "training")
     from fit import blank_weights, fit, mean_loss
     from samples import live_samples
+    from transcripts import transcribe
 
-    samples = live_samples(model, ["Repeat this three times: one two three four five six"], 24)
+    samples = live_samples(
+        transcribe(model, ["Repeat this three times: one two three four five six"], 24),
+        model.tokenizer,
+    )
     assert (samples["truth"] >= 0).any()
     weights = fit(samples, np.arange(len(samples)), epochs=3000)
     assert weights.shape == (TRAINED_ROWS, WIDTH)

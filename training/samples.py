@@ -8,29 +8,23 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from transcripts import Transcript
 
 from cache_formats.cache import Cache, write_cache
 from cache_formats.identity import Format
 from cache_formats.packed import Packed
 from cache_formats.tables import BREAK, NO_TOKENS, Tokens, count_ngrams
-from lookup_cli.chat.template import ChatTemplate
 from lookup_cli.corpus.documents import Corpus
 from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.decoding.replay import Recording
 from lookup_cli.drafting.auto.drafter import AutoDrafter
 from lookup_cli.drafting.auto.layout import CANDIDATE_FEATURES, MAX_CANDIDATES, SHARED_FEATURES
-from lookup_cli.drafting.interfaces import Limits
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation
+from lookup_cli.drafting.spelling import Spelling, no_spelling
 from lookup_cli.engine.common_text import common_tokens
-from lookup_cli.engine.draft_files import DraftFiles
-from lookup_cli.engine.drafter_pool import DrafterPool
-from lookup_cli.engine.loaded_model import LoadedModel
-from lookup_cli.engine.request import Request
-from lookup_cli.engine.session import Session
 from lookup_cli.jobs.progress import SILENT
 from lookup_cli.jobs.recordings import Chunking, Recordings
-from lookup_cli.llama.settings import Sampling
 from lookup_cli.llama.tokenizer import Tokenizer
 
 SCALE = 64  # Features are stored as bytes, in steps of 1/64.
@@ -49,22 +43,20 @@ class Harvest(NamedTuple):
     share: float  # Of the positions, how many to keep.
     rng: np.random.Generator
     common: Tokens = NO_TOKENS
+    spelling: Spelling = no_spelling()
 
 
 class Recorder(AutoDrafter):
     def __init__(self, knowledge: Knowledge, harvest: Harvest) -> None:
         # A replay of token ids has no common text.
         common = harvest.common if harvest.rng.random() < 0.8 else NO_TOKENS
-        super().__init__(Speculation(), replace(knowledge, common=lambda: common))
+        spelling = harvest.spelling if len(common) or harvest.rng.random() < 0.5 else no_spelling()
+        knowledge = replace(knowledge, common=lambda: common, spelling=lambda: spelling)
+        super().__init__(Speculation(), knowledge)
         self._recording = harvest
 
-    def _update_costs(self, limits: Limits) -> None:
-        """Never back off: training needs every position, with all its logits."""
-        super()._update_costs(limits)
-        self._may_back_off = False
-
     def learn(self, tokens: Tokens) -> None:
-        samples, share, rng, _ = self._recording
+        samples, share, rng = self._recording[:3]
         for index, token in enumerate(tokens.tolist()):
             super().learn(tokens[index : index + 1])
             if self.num_candidates and rng.random() < share:
@@ -75,6 +67,11 @@ class Recorder(AutoDrafter):
                     for x in (self.position.shared, self.position.features)
                 )
                 samples.append(np.array((len(candidates), truth, *scaled), SAMPLE))
+
+
+def _harvest(share: float, tokenizer: Tokenizer) -> Harvest:
+    known = common_tokens(tokenizer), tokenizer.spelling
+    return Harvest([], share, np.random.default_rng(0), *known)
 
 
 def read_requests(path: Path, tokenizer: Tokenizer) -> list[Recording]:
@@ -108,11 +105,11 @@ def _counts(
 
 
 def replayed_samples(
-    recordings: list[Recording], foreign: list[Recording], common: Tokens, wanted: int
+    recordings: list[Recording], foreign: list[Recording], tokenizer: Tokenizer, wanted: int
 ) -> np.ndarray:
     """Replay one workload in each way that users run: with history, without, and with caches."""
     num_tokens = sum(len(recording.completion) for recording in recordings)
-    harvest = Harvest([], min(1, 0.5 * wanted / num_tokens), np.random.default_rng(0), common)
+    harvest = _harvest(min(1, 0.5 * wanted / num_tokens), tokenizer)
     _replay(recordings, Knowledge(), harvest._replace(share=harvest.share * 0.7))
     _replay(recordings, Knowledge(), harvest._replace(share=harvest.share * 0.3, common=NO_TOKENS))
     thirds = [
@@ -139,6 +136,14 @@ def replayed_samples(
     return np.stack(harvest.samples)
 
 
+def lone_samples(recordings: Iterable[Recording], tokenizer: Tokenizer) -> np.ndarray:
+    """Replay each request with no history."""
+    harvest = _harvest(1, tokenizer)
+    for recording in recordings:
+        _replay([recording], Knowledge(), harvest)
+    return np.stack(harvest.samples)
+
+
 def random_samples(common: Tokens) -> np.ndarray:
     """Text with no pattern, so that chance matches are seen for what they are."""
     harvest = Harvest([], 0.5, np.random.default_rng(0))
@@ -149,14 +154,13 @@ def random_samples(common: Tokens) -> np.ndarray:
     return np.stack(harvest.samples)
 
 
-def live_samples(model: LoadedModel, prompts: Iterable[str], max_tokens: int) -> np.ndarray:
-    """Let a real model answer, so that the weights learn what its logits are worth."""
-    harvest = Harvest([], 1, np.random.default_rng(0), common_tokens(model.tokenizer))
-    template, session = ChatTemplate(model.tokenizer), Session(model, Speculation(), DraftFiles())
-    for number, text in enumerate(prompts):
-        prompt = template.encode([{"role": "user", "content": text}])
-        sampling = Sampling(temperature=0.8 if number % 3 == 2 else 0, seed=number)
-        drafters = DrafterPool(lambda: Recorder(Knowledge(), harvest))
-        request = Request(prompt=prompt, max_tokens=max_tokens, sampling=sampling)
-        session.generate(request, drafters=drafters).finish()
+def live_samples(transcripts: Iterable[Transcript], tokenizer: Tokenizer) -> np.ndarray:
+    """Replay a real model's steps, so that the weights learn what its logits are worth."""
+    harvest = _harvest(1, tokenizer)
+    for transcript in transcripts:
+        drafter = Recorder(Knowledge(), harvest)
+        drafter.sync(transcript.prompt)
+        for tokens, rows in transcript.steps:
+            drafter.commit(tokens, None)
+            drafter.remember(*rows)
     return np.stack(harvest.samples)

@@ -7,25 +7,31 @@ import argparse
 import itertools
 import json
 import os
+import pickle
 import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from extractions import extractions
 from fit import fit
-from samples import live_samples, random_samples, read_requests, replayed_samples
+from samples import live_samples, lone_samples, random_samples, read_requests, replayed_samples
+from transcripts import transcribe
 
 from lookup_cli.decoding.replay import Recording
 from lookup_cli.engine.common_text import common_tokens
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.llama.settings import Engine
+from lookup_cli.llama.tokenizer import Tokenizer
 from lookup_cli.models.hub import fetch_model
 
 SHIPPED = Path(__file__).parent.parent / "lookup_cli/drafting/auto/weights.npy"
 # Each model, and how many prompts of each workload it answers. Prose gets twice as many.
-LIVE_MODELS = {"HuggingFaceTB/SmolLM2-135M-Instruct": 10, "HuggingFaceTB/SmolLM2-360M-Instruct": 8}
+LIVE_MODELS = {"HuggingFaceTB/SmolLM2-135M-Instruct": 10, "HuggingFaceTB/SmolLM2-360M-Instruct": 6}
+LARGE_MODEL_PROMPTS = 6
 LIVE_TOKENS = 128
 LIVE_REPEATS = 3  # Live samples are few, and the only ones with logits.
 MAX_LIVE_PROMPT = 1200
@@ -36,13 +42,13 @@ PROSE_TASKS = (
     "{}\n\nList the main facts above.",
     "Explain this to a child:\n\n{}",
 )
-SAMPLES_PER_WORKLOAD = 90_000
+SAMPLES_PER_WORKLOAD, NUM_EXTRACTIONS = 90_000, 700
 
 
-def kept(path: Path, make: Callable[[], np.ndarray]) -> np.ndarray:
+def kept(path: Path, make: Callable[[], Any]) -> Any:
     if not path.exists():
-        np.save(path, make())
-    return np.load(path)
+        path.write_bytes(pickle.dumps(make()))
+    return pickle.loads(path.read_bytes())
 
 
 def workload_prompts(path: Path, avoid: str) -> list[str]:
@@ -52,18 +58,23 @@ def workload_prompts(path: Path, avoid: str) -> list[str]:
     return fresh[::-3]
 
 
-def prose_prompts(path: Path) -> list[str]:
-    """Ask about paragraphs, without the spaces that WikiText puts around punctuation."""
+def paragraphs_of(path: Path) -> list[str]:
+    """Return paragraphs, without the spaces that WikiText puts around punctuation."""
     lines = [line.strip() for line in path.read_text().splitlines() if 700 < len(line) < 1100]
-    paragraphs = [re.sub(r" @(.)@ | (?=[,.;:)']\W|'s|\.$)|(?<=\() ", r"\1", line) for line in lines]
+    return [re.sub(r" @(.)@ | (?=[,.;:)']\W|'s|\.$)|(?<=\() ", r"\1", line) for line in lines]
+
+
+def prose_prompts(paragraphs: list[str]) -> list[str]:
     return [task.format(text) for task, text in zip(itertools.cycle(PROSE_TASKS), paragraphs[::8])]
 
 
 def collect(options: argparse.Namespace) -> dict[str, np.ndarray]:
-    models = {
-        LoadedModel(fetch_model(name), Engine()): count for name, count in LIVE_MODELS.items()
-    }
-    tokenizer = next(iter(models)).tokenizer
+    models = {fetch_model(name): count for name, count in LIVE_MODELS.items()}
+    models[options.large_model] = LARGE_MODEL_PROMPTS
+    tokenizer, load = (
+        Tokenizer.open(next(iter(models))),
+        cache(partial(LoadedModel, engine=Engine())),
+    )
     common = common_tokens(tokenizer)
     avoid = "".join(path.read_text() for path in options.avoid)
     prose: list[Recording] = read_requests(options.prose, tokenizer)
@@ -74,22 +85,33 @@ def collect(options: argparse.Namespace) -> dict[str, np.ndarray]:
     ]
 
     def with_live(name: str, make: Callable[[], np.ndarray], prompts: list[str]) -> np.ndarray:
-        parts, waiting = [kept(options.work / f"{name}.npy", make)], iter(prompts)
+        parts, waiting = [kept(options.work / f"{name}.samples", make)], iter(prompts)
         for model, count in models.items():
             chosen = list(itertools.islice(waiting, count * (2 if name == "prose" else 1)))
-            answer = partial(live_samples, model, chosen, LIVE_TOKENS)
-            parts += [kept(options.work / f"{name}-{model.gguf.name}.npy", answer)] * LIVE_REPEATS
+            transcripts = kept(
+                options.work / f"{name}-{model.stem}.transcripts",
+                lambda m=model, texts=chosen: transcribe(load(m), texts, LIVE_TOKENS),  # type: ignore[misc]
+            )
+            parts += [live_samples(transcripts, Tokenizer.open(model))] * LIVE_REPEATS
         print(f"{name}: {[len(part) for part in parts]} samples", flush=True)
         return np.concatenate(parts)
 
-    make = partial(replayed_samples, pieces, prose[12:], common, 30_000)
+    make = partial(replayed_samples, pieces, prose[12:], tokenizer, 30_000)
+    paragraphs = paragraphs_of(options.prose)
+    asked = (
+        Recording(*(tokenizer.encode(text.encode()) for text in pair))
+        for pair in extractions(paragraphs, NUM_EXTRACTIONS)
+    )
     samples = {
-        "random": kept(options.work / "random.npy", partial(random_samples, common)),
-        "prose": with_live("prose", make, prose_prompts(options.prose)),
+        "random": kept(options.work / "random.samples", partial(random_samples, common)),
+        "prose": with_live("prose", make, prose_prompts(paragraphs)),
+        "extraction": kept(
+            options.work / "extraction.samples", partial(lone_samples, asked, tokenizer)
+        ),
     }
     for path in options.workloads:
         recordings = read_requests(path, tokenizer)
-        make = partial(replayed_samples, recordings, prose, common, SAMPLES_PER_WORKLOAD)
+        make = partial(replayed_samples, recordings, prose, tokenizer, SAMPLES_PER_WORKLOAD)
         samples[path.stem] = with_live(path.stem, make, workload_prompts(path, avoid))
     return samples
 
@@ -98,6 +120,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", type=Path, nargs="+")
     parser.add_argument("--prose", type=Path, required=True, help="a megabyte of plain text")
+    parser.add_argument("--large-model", type=Path, required=True, help="a GGUF that reasons")
     parser.add_argument("--avoid", type=Path, nargs="*", default=[], help="benchmark prompts")
     parser.add_argument(
         "--work", type=Path, default=Path("build/training"), help="keeps the samples"

@@ -23,6 +23,7 @@ class _Encoded(NamedTuple):
 
 class Turn(NamedTuple):
     prompt: Tokens
+    messages: list[Message]  # Those that the prompt holds.
     num_known: int  # How many leading tokens the drafter has learned from in earlier turns.
     num_shown: int  # How many of them an earlier prompt or answer had.
 
@@ -103,7 +104,7 @@ class Conversation:
         self._first_seen = len(self.messages) - len(messages) + len(self.system)
         num_shown = common_prefix(self._encoded[-1].tokens, encoded.tokens) if self._encoded else 0
         self._encoded = [encoded]
-        return Turn(encoded.tokens, num_known, num_shown)
+        return Turn(encoded.tokens, messages, num_known, num_shown)
 
     def add_answer(self, parts: Parts, text: str, tokens: Sequence[int]) -> None:
         """Append an answer: its unparsed `text`, and its `tokens` without an end token."""

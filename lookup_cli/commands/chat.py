@@ -127,9 +127,8 @@ class Chat:
         turn = self._conversation.ask(question, request.max_tokens, request.template_options)
         self._num_retries = self._num_retries + 1 if is_retry else 0
         # A retry with the same seed would say the same.
-        request = replace(request, prompt=turn.prompt, is_chat=True).seeded(
-            offset=self._num_retries
-        )
+        request = replace(request, prompt=turn.prompt, messages=turn.messages)
+        request = request.seeded(offset=self._num_retries)
         generation = self._session.generate(request, num_known=turn.num_known)
         self._presenter.show_prompt(turn.prompt[turn.num_shown :])
         try:

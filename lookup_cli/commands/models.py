@@ -18,6 +18,10 @@ def models(
             help="Delete a model from lookup's cache or the Hub's, after asking.",
         ),
     ] = None,
+    fetch: Annotated[
+        str | None,
+        Option("--fetch", metavar="REPO", help="Fetch a model as -hf does, and print its path."),
+    ] = None,
     output: OutputOptions,
 ) -> None:
     """List the models on this machine: lookup's, the Hub's, llama.cpp's and Ollama's.
@@ -28,6 +32,13 @@ def models(
     Example:
       lookup models --json
     """
+    if fetch is not None:
+        if remove is not None:
+            raise UsageError("--fetch and --remove: give one at a time")
+        from lookup_cli.models.hub import fetch_model
+
+        path = fetch_model(fetch)
+        return print_json({"path": str(path)}) if output.as_json else print(path)
     if remove is not None:
         return _remove(remove, output)
     from lookup_cli.llama.header import Header

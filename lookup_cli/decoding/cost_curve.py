@@ -10,7 +10,8 @@ A prefill chunk is such a batch too, with a `base` of its own for each token. So
 what attention costs at its depth, before the first draft.
 
 Only a plain step among drafted ones shows what drafting saves, so the curve asks for one now and
-then. When steps keep surprising it, it raises its uncertainty, and asks again at once.
+then. When steps keep surprising it, it raises its uncertainty, and asks again at once. A size
+that is priced too high would never be sent, so the curve also asks for a larger step now and then.
 """
 
 import itertools
@@ -39,6 +40,8 @@ _MAX_SURPRISE = 2.0  # In standard deviations. A stall must not bend the curve.
 _LEAST_PLAUSIBLE = 0.8  # Of a plain step.
 _RENEWED_UNCERTAINTY = 0.4
 _STEPS_BETWEEN_PLAIN = 128
+LARGER_STEP, _STEPS_BEFORE_LARGER, _STEPS_BETWEEN_LARGER = 4, 24, 128
+_FAR_CHEAPER, _LEAST_SLOPE = math.log(0.65), 0.1
 
 
 def linear_cost(per_token: float) -> Doubles:
@@ -53,7 +56,7 @@ class CostCurve:
         self.version = 0  # Goes up with each correction.
         self._waiting: list[tuple[int, int, float]] = []
         self._num_waiting_tokens = 0
-        self._until_plain = 1
+        self._until_plain, self._until_larger = 1, _STEPS_BEFORE_LARGER
         self._last_shocks = {True: 0, False: 0}  # By whether the step was plain.
         distance = np.subtract.outer(*[np.log(_SIZES[:NUM_SIZES])] * 2)
         self._alike = np.exp(-(distance**2)) + 0.2 * np.eye(NUM_SIZES)
@@ -122,12 +125,23 @@ class CostCurve:
     def wants_plain_step(self) -> bool:
         return self._until_plain <= 0
 
+    @property
+    def wants_larger_step(self) -> bool:
+        return self._until_larger <= 0
+
+    @property
+    def slowdown(self) -> float:
+        """How much longer than `seconds` all steps take just now."""
+        return math.exp(self.logs[NOISE])
+
     def observe(self, size: int, length: int, seconds: float) -> None:
         """Note a real step. They are taken in several at a time, which is far cheaper."""
         if size <= NUM_SIZES and seconds > 0:
             self._waiting.append((size, length, seconds))
             self._num_waiting_tokens += size
-        is_asked_for = size == 1 and self.wants_plain_step
+        is_asked_for = self.wants_plain_step if size == 1 else self.wants_larger_step
+        is_large = size >= LARGER_STEP or (size > 1 and self.wants_larger_step)
+        self._until_larger = _STEPS_BETWEEN_LARGER if is_large else self._until_larger - 1
         self._until_plain = _STEPS_BETWEEN_PLAIN if size == 1 else self._until_plain - 1
         if is_asked_for or self._num_waiting_tokens >= _BATCH_TOKENS:
             self.catch_up()
@@ -146,7 +160,11 @@ class CostCurve:
         for size, same_size in itertools.groupby(self._waiting, lambda step: step[0]):
             _, lengths, times = zip(*same_size, strict=True)
             length, seconds = lengths[len(lengths) // 2], sorted(times)[len(times) // 2]
-            self._note_surprise(size, *self._correct(size - 1, 1, size, length, seconds))
+            surprise, bound = self._correct(size - 1, 1, size, length, seconds)
+            if size > 1 and surprise < min(-bound, _FAR_CHEAPER):
+                self._lower_to(size, seconds / self.slowdown)
+            else:
+                self._note_surprise(size, surprise, bound)
         self._waiting, self._num_waiting_tokens = [], 0
         self.version += 1
 
@@ -173,6 +191,15 @@ class CostCurve:
         logs += spread * (min(max(surprise, -bound), bound) / variance)
         covariance -= spread[:, None] * (spread / variance)
         return surprise, bound
+
+    def _lower_to(self, size: int, seconds: float) -> None:
+        """No stall explains a step that was far cheaper, so no size stays above the line to it."""
+        plain = min(math.exp(self.logs[0]), seconds)
+        slope = max((seconds - plain) / (size - 1), _LEAST_SLOPE * plain)
+        bases = self.logs[:NUM_SIZES]
+        np.minimum(bases, np.log(plain + slope * np.arange(NUM_SIZES)), out=bases)
+        self._covariance[:NUM_SIZES, :NUM_SIZES] += _RENEWED_UNCERTAINTY**2 * self._alike
+        self._until_plain = min(self._until_plain, 2)
 
     def _note_surprise(self, size: int, surprise: float, bound: float) -> None:
         """One shock may be a stall. A second of its kind is taken for a wrong curve."""

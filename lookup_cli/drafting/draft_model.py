@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from cache_formats.tables import Tokens
+from lookup_cli.drafting.byte_view import view_of
 from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, Source, StepLogits
 from lookup_cli.drafting.knowledge import Exploring, Knowledge
-from lookup_cli.drafting.model_view import ModelView
 from lookup_cli.drafting.settings import Speculation
 
 _DEFAULT_P_MIN = 0.75
@@ -30,16 +30,20 @@ class DraftModelDrafter:
         # The nodes that the model has evaluated.
         self._grown = Draft(self._max_depth * self._top_k)
         self._draft = Draft(self._max_nodes)
-        self._view = ModelView(self.model)
+        self._view = view_of(self.model, reads_all=True)
+        self._own_prompt: Tokens | None = None
+
+    def set_own_prompt(self, tokens: Tokens | None) -> None:
+        self._own_prompt = tokens
 
     def sync(self, tokens: Tokens) -> None:
-        self._view.sync(tokens)
+        self._view.sync(tokens, self._own_prompt)
 
     def propose(self, limits: Limits) -> Draft:
         self._draft.size = 0
         depth = min(self._max_depth, limits.max_depth)
         if limits.max_nodes and depth and self._view.can_explore(limits.states):
-            with self._view.explore(len(self._grown.tokens), limits.states) as exploring:
+            with self._view.explore(len(self._grown.tokens), limits) as exploring:
                 if exploring is None:
                     return self._draft
                 guesses = self._grow(exploring, depth, min(self._top_k, limits.max_branches))

@@ -105,13 +105,15 @@ class Limits:
     states: States = ()
 
 
-class StepLogits(Protocol):
+class TopTokens(Protocol):
+    def top(self, nodes: Sequence[int], count: int) -> tuple[Tokens, NDArray[np.float32]]:
+        """Return the likeliest tokens after each node, best first, and their probabilities."""
+
+
+class StepLogits(TopTokens, Protocol):
     """The logits after each node that was just evaluated."""
 
     def logits(self, node: int) -> NDArray[np.float32]: ...
-
-    def top(self, nodes: Sequence[int], count: int) -> tuple[Tokens, NDArray[np.float32]]:
-        """Return the likeliest tokens after each node, best first, and their probabilities."""
 
 
 class Drafter(Protocol):
@@ -148,6 +150,14 @@ class Predicting(Protocol):
 
     def expect(self, prediction: Tokens | None) -> None:
         """Set the predicted output for the request that the next `sync` starts."""
+
+
+@runtime_checkable
+class Translating(Protocol):
+    """A drafter whose draft model may have a tokenizer and a chat template of its own."""
+
+    def set_own_prompt(self, tokens: Tokens | None) -> None:
+        """Set the draft model's prompt for the request that the next `sync` starts."""
 
 
 class Target(Protocol):

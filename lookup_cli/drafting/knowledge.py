@@ -3,12 +3,27 @@
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from cache_formats.learned import Learned
 from cache_formats.packed import Packed
 from cache_formats.tables import NO_TOKENS, Table, Tokens
-from lookup_cli.drafting.interfaces import Draft, Limits, States, StepLogits
+from lookup_cli.drafting.interfaces import Draft, Limits, States, StepLogits, TopTokens
+from lookup_cli.drafting.spelling import Spelling, no_spelling
+from lookup_cli.drafting.splitter import Splitter
+
+
+class Translation(NamedTuple):
+    """The two vocabularies of a draft model that does not share the main model's."""
+
+    main: Splitter
+    own: Splitter
+
+
+class PassSeconds(NamedTuple):
+    first: float  # A pass with one token.
+    extra: float  # Each further token in that pass.
+    prefill: float  # Each token of a prefill.
 
 
 class Exploring(Protocol):
@@ -17,8 +32,16 @@ class Exploring(Protocol):
     @property
     def limits(self) -> Limits: ...
 
-    def evaluate(self, draft: Draft) -> StepLogits:
-        """Run one forward pass. A later call evaluates only the nodes that were added since."""
+    @property
+    def seconds(self) -> float:
+        """What its passes so far should have taken, by the draft model's prices."""
+
+    def evaluate(self, draft: Draft) -> TopTokens:
+        """Run the model on the nodes that were added since the last call, and first on the root."""
+
+
+class ExploringLogits(Exploring, Protocol):
+    def evaluate(self, draft: Draft) -> StepLogits: ...
 
 
 class DraftModel(Protocol):
@@ -28,11 +51,14 @@ class DraftModel(Protocol):
     context_size: int
     vocabulary_size: int
     shared_size: int  # Ids below this are in the main model too. The rest is padding.
+    translation: Translation | None
 
-    def seconds(self, length: int) -> tuple[float, float]:
-        """Return the seconds of a plain step after `length` tokens, and of each extra token."""
+    def seconds(self, length: int) -> PassSeconds:
+        """Return its prices after `length` tokens."""
 
-    def after(self, tokens: Tokens, states: States) -> AbstractContextManager[Exploring | None]:
+    def after(
+        self, tokens: Tokens, states: States
+    ) -> AbstractContextManager[ExploringLogits | None]:
         """Prefill `tokens`. A long text takes several calls, and all but the last give None."""
 
 
@@ -44,6 +70,7 @@ class Knowledge:
     dynamic_tables: Callable[[], Iterable[Table]] = tuple
     learned: Learned = field(default_factory=Learned)
     common: Callable[[], Tokens] = NO_TOKENS.copy  # Returns the shipped text, tokenized on demand.
+    spelling: Callable[[], Spelling] = no_spelling
     references: tuple[Tokens, ...] = ()
     draft_model: DraftModel | None = None
     has_dynamic: bool = False  # Whether a request's counts are kept for later requests.

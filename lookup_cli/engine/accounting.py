@@ -3,13 +3,15 @@
 from collections import Counter
 from dataclasses import replace
 
-from lookup_cli.decoding.cost_curve import CostCurve
+from lookup_cli.decoding.cost_curve import LARGER_STEP, CostCurve, linear_cost
 from lookup_cli.drafting.interfaces import Limits
 from lookup_cli.drafting.method import MAX_DRAFT
 from lookup_cli.drafting.settings import PLAIN, Speculation
 from lookup_cli.engine.runner import Pricing, Share
 from lookup_cli.engine.sequence_kv import SequenceKV
 from lookup_cli.llama.exactness import LLAMA_ATTENTION
+
+_FREE = linear_cost(0.01)  # The prices in a step that tries a larger draft.
 
 
 class StepAccounting:
@@ -22,7 +24,7 @@ class StepAccounting:
         self._had_room = self._has_drafted = False
 
     def limits(self, kv: SequenceKV, share: Share, max_length: int) -> Limits:
-        """Return what the next draft may hold. Now and then the curve needs a plain step timed."""
+        """Return what the next draft may hold. Now and then the curve needs another size timed."""
         limits = self._pricing.limits(kv, share, max_length)
         self._had_room |= limits.max_depth > 0
         # A method with a fixed draft is not disturbed, since users compare its counts.
@@ -30,6 +32,11 @@ class StepAccounting:
         is_alone = share.num_decoding == 1 and not share.num_prefill
         if may_probe and is_alone and self.curve and self.curve.wants_plain_step:
             return replace(limits, max_nodes=0, max_depth=0)
+        if may_probe and is_alone and self.curve and self.curve.wants_larger_step:
+            most = min(limits.max_nodes, LARGER_STEP - 1)
+            return replace(
+                limits, cost=_FREE, max_nodes=most, max_depth=min(limits.max_depth, most)
+            )
         return limits
 
     def note(self, kv: SequenceKV, share: Share, num_drafted: int) -> None:

@@ -25,6 +25,7 @@ class Answer:
     structure: Structure | None = None
     form: Form = Form()
     kernels: str | None = None
+    seed: int | None = None
     own_source: str = ""  # The name that the method's own guesses go by.
     exactness: Exactness = Exactness(())
     cost: float | None = None  # Of its steps, in plain steps, if the cost curve is known.
@@ -81,6 +82,7 @@ class Answer:
             "n_prompt_evaluated": self.n_evaluated,
             "inexact": self._caveat(),
             "kernels": self.kernels,
+            "seed": self.seed,
         }
         if isinstance(self.structure, Tools):
             result["tool_calls"] = parts.calls_as_json()

@@ -71,7 +71,8 @@ def open_knowledge(files: DraftFiles, tokenizer: "Tokenizer | None") -> Knowledg
     started = clock()
     knowledge = Knowledge(has_dynamic=files.dynamic is not None, references=references)
     if tokenizer:
-        knowledge = replace(knowledge, common=partial(common_tokens, tokenizer))
+        common = partial(common_tokens, tokenizer)
+        knowledge = replace(knowledge, common=common, spelling=lambda: tokenizer.spelling)
     if files.static:
         static = open_for(files.static, vocabulary)
         vocabulary = vocabulary or static.vocabulary

@@ -10,10 +10,10 @@ from lookup_cli.drafting.settings import Speculation
 from lookup_cli.engine.draft_runner import DraftModelRunner
 from lookup_cli.engine.head_runner import HeadRunner
 from lookup_cli.engine.kv_store import KVStore
-from lookup_cli.engine.measuring import StoredCurve
 from lookup_cli.engine.runner import Runner
 from lookup_cli.engine.scheduler import Scheduler
 from lookup_cli.engine.slots import DEFAULT_IDS
+from lookup_cli.engine.translator import Translator
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.gguf_model import GgufModel, file_identity
 from lookup_cli.llama.head_context import HeadContext
@@ -29,8 +29,8 @@ class DraftLoader:
     def __init__(self, main: Tokenizer, scheduler: Scheduler) -> None:
         self._main = main
         self._num_users = lambda: scheduler.most_at_once
-        self._model: tuple[object, GgufModel, StoredCurve] | None = None
-        self._runner: Runner | None = None
+        self._model: tuple[object, GgufModel, Translator | None] | None = None
+        self._runner: DraftModelRunner | None = None
         self._num_ids = 0
         self._head: tuple[object, HeadRunner] | None = None
 
@@ -48,36 +48,42 @@ class DraftLoader:
         )
         settings = engine, context_size, min(max(width, DEFAULT_IDS), MAX_BRANCHES)
         if head and speculation.uses_head(head.kind, is_alone=head.is_alone):
-            return partial(self._load_head, head, *settings)
+            load = partial(self._load_head, head, *settings)
+            return partial(_priced, load, speculation)
         if path:
-            return partial(self._load_model, Path(path), speculation.method.reads_cost, *settings)
+            return partial(_priced, partial(self._load_model, Path(path), *settings), speculation)
         return None
 
-    def _load_model(
-        self, path: Path, needs_curve: bool, engine: Engine, size: int, num_ids: int
-    ) -> DraftModelRunner:
+    def _load_model(self, path: Path, engine: Engine, size: int, num_ids: int) -> DraftModelRunner:
         key = file_identity(path), engine
         if self._model is None or self._model[0] != key:
-            model = GgufModel(path, engine)
-            self._model, self._runner = (key, model, StoredCurve(model, engine)), None
-        _, model, curve = self._model
+            model, main = GgufModel(path, engine, is_draft=True), self._main
+            own = Tokenizer(model)
+            is_sibling = own.vocabulary.fingerprint == main.vocabulary.fingerprint
+            self._model = key, model, None if is_sibling else Translator(main, own)
+            self._runner = None
+        _, model, translator = self._model
         size = round_context(min(size, model.trained_context or DEFAULT_CONTEXT))
-        if self._runner is None or size > self._runner.context.size or num_ids > self._num_ids:
+        if self._runner is None or size > self._runner.context_size or num_ids > self._num_ids:
             if model.is_recurrent:  # Its drafts grow over several passes, which no snapshot undoes.
                 context = recurrent_context(model, engine, size, DEFAULT_PARALLEL, 0)
-                self._runner = Runner(context, KVStore(context, engine))
+                runner = Runner(context, KVStore(context, engine))
             else:
-                self._runner = Runner(Context(model, engine, size, num_ids))
+                runner = Runner(Context(model, engine, size, num_ids))
+            self._runner = DraftModelRunner(runner, self._main.size, self._num_users, translator)
             self._num_ids = num_ids
-        runner = self._runner
-        return DraftModelRunner(
-            runner, curve.get(runner) if needs_curve else None, self._main.size, self._num_users
-        )
+        return self._runner
 
     def _load_head(self, facts: HeadFacts, engine: Engine, size: int, num_ids: int) -> HeadRunner:
         key = file_identity(facts.path), engine, num_ids
         if self._head is None or self._head[0] != key:
             runner = Runner(HeadContext(self._main.model, facts, engine, size, num_ids))
-            curve = StoredCurve(runner.context.model, engine, facts.kind).get(runner)
-            self._head = key, HeadRunner(runner, curve, self._main.size, self._num_users)
+            self._head = key, HeadRunner(runner, self._main.size, self._num_users)
         return self._head[1]
+
+
+def _priced(load: Callable[[], DraftModelRunner], speculation: Speculation) -> DraftModelRunner:
+    runner = load()
+    if speculation.method.reads_cost and not runner.costs.pricing.curve:
+        runner.costs.measure()
+    return runner

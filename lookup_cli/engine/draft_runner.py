@@ -2,21 +2,20 @@
 
 import contextlib
 import copy
-import statistics
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Self
 
 from cache_formats.tables import Tokens
-from lookup_cli.decoding.cost_curve import CostCurve
 from lookup_cli.drafting.interfaces import ROOT, Draft, States
-from lookup_cli.engine.runner import Pricing, Runner
+from lookup_cli.drafting.knowledge import PassSeconds
+from lookup_cli.engine.draft_costs import DraftCosts
+from lookup_cli.engine.runner import Runner
 from lookup_cli.engine.sequence_kv import BatchPart, SequenceKV
+from lookup_cli.engine.translator import Translator
 from lookup_cli.llama.head_context import HeadContext
 from lookup_cli.llama.logits import NodeLogits
 
-_NUM_TIMED = 15
 _MAX_PREFILL = 512  # Tokens in one step.
 
 
@@ -28,20 +27,23 @@ class DraftModelRunner:
     def __init__(
         self,
         runner: Runner,
-        curve: CostCurve | None,
         main_vocabulary_size: int,
         num_users: Callable[[], int],
+        translator: Translator | None = None,
     ) -> None:
-        self._runner, self._num_users = runner, num_users
-        self._pricing = Pricing(curve, runner.context.max_batch)
-        self.context_size, self.vocabulary_size = (
-            runner.context.size,
-            runner.context.vocabulary_size,
+        self._runner, self._num_users, context = runner, num_users, runner.context
+        self.costs = DraftCosts(
+            self._time_pass, context.model, context.max_batch, context.max_batch
         )
-        self.shared_size = min(self.vocabulary_size, main_vocabulary_size)
+        self.translator, self.translation = (
+            translator,
+            translator.translation if translator else None,
+        )
+        self.context_size, self.vocabulary_size = context.size, context.vocabulary_size
+        self.shared_size = (
+            main_vocabulary_size if translator else min(self.vocabulary_size, main_vocabulary_size)
+        )
         self._salt: str | None = None
-        # The time lately spent around each pass, which matters beside a small head's own time.
-        self._overheads = deque([0.0] * _NUM_TIMED, _NUM_TIMED)
 
     @property
     def tap(self) -> HeadContext | None:
@@ -55,9 +57,9 @@ class DraftModelRunner:
         salted._salt = salt
         return salted
 
-    def seconds(self, length: int) -> tuple[float, float]:
-        _, token_cost, plain_seconds = self._pricing.prices(length, 1, self._runner.share())
-        return plain_seconds + statistics.median(self._overheads), token_cost * plain_seconds
+    def seconds(self, length: int) -> PassSeconds:
+        self.costs.refresh()
+        return self.costs.seconds(length)
 
     def forget(self) -> None:
         """Empty the KV cache, so that a timed run has to prefill its prompt."""
@@ -70,13 +72,25 @@ class DraftModelRunner:
         kv = SequenceKV(runner.slots, tokens, salt=self._salt)
         try:
             for chunk in self._prefill_chunks(kv):
-                runner.run([chunk])
+                runner.run([chunk], self.costs.pricing.curve)
             if kv.is_prefilling:
                 yield None
             else:
-                yield from self._explore(Exploring(runner, kv, self._pricing))
+                yield from self._explore(Exploring(runner, kv, self.costs))
         finally:
             kv.close()
+
+    def _time_pass(self, size: int, num_outputs: int) -> float:
+        """The cached texts stay, if there is room."""
+        context, slots = self._runner.context, self._runner.slots
+        fitting, sequence = min(size, context.prompt_batch), slots.take_id()
+        try:
+            slots.make_room(fitting)
+            started, places = time.perf_counter(), range(fitting)
+            context.decode(places, places, min(num_outputs, fitting), [[sequence]] * fitting)
+            return (time.perf_counter() - started) * size / fitting
+        finally:
+            slots.return_id(sequence)
 
     def _prefill_chunks(self, kv: SequenceKV) -> Iterator[BatchPart]:
         """Yield this step's chunks for the caller to run. Every other request waits for them."""
@@ -93,14 +107,15 @@ class DraftModelRunner:
         exploring.keep_trunk()
         if passes := exploring.pass_seconds:
             elapsed = time.perf_counter() - exploring.started
-            self._overheads.append((elapsed - sum(passes)) / len(passes))
+            self.costs.note((elapsed - sum(passes)) / len(passes))
 
 
 class Exploring:
-    def __init__(self, runner: Runner, kv: SequenceKV, pricing: Pricing) -> None:
+    def __init__(self, runner: Runner, kv: SequenceKV, costs: DraftCosts) -> None:
         self.started, self.pass_seconds = time.perf_counter(), list[float]()
-        self._runner, self._kv, self._curve = runner, kv, pricing.curve
-        self.limits = pricing.limits(kv, runner.share(), runner.context.size)
+        self._runner, self._kv, self._curve = runner, kv, costs.pricing.curve
+        self.limits = costs.pricing.limits(kv, runner.share(), runner.context.size)
+        self.seconds, self._prices = 0.0, costs.seconds(kv.length)
         self._draft: Draft | None = None
 
     def evaluate(self, draft: Draft) -> NodeLogits:
@@ -108,6 +123,7 @@ class Exploring:
         started = time.perf_counter()
         (logits,) = self._runner.run([part], self._curve)
         self.pass_seconds.append(time.perf_counter() - started)
+        self.seconds += self._prices.first + self._prices.extra * (part.num_outputs - 1)
         return logits
 
     def keep_trunk(self) -> None:

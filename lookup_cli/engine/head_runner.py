@@ -11,8 +11,9 @@ import numpy as np
 
 from cache_formats.tables import Tokens
 from lookup_cli.drafting.interfaces import ROOT, Draft, States
+from lookup_cli.engine.draft_costs import DraftCosts
 from lookup_cli.engine.draft_runner import DraftModelRunner, Exploring
-from lookup_cli.engine.runner import Pricing, Runner
+from lookup_cli.engine.runner import Runner
 from lookup_cli.engine.sequence_kv import SequenceKV
 from lookup_cli.llama.head_context import HeadContext
 from lookup_cli.llama.logits import NodeLogits
@@ -36,20 +37,25 @@ class HeadRunner(DraftModelRunner):
             for chunk in self._prefill_chunks(kv):
                 inputs = context.inputs_from(states[chunk.length : chunk.num_held])
                 context.inputs[: len(inputs)] = inputs
-                runner.run([chunk])
+                runner.run([chunk], self.costs.pricing.curve)
             if kv.is_prefilling:
                 yield None
             else:
-                yield from self._explore(_HeadExploring(runner, kv, self._pricing, context, states))
+                yield from self._explore(_HeadExploring(runner, kv, self.costs, context, states))
         finally:
             kv.close()
 
 
 class _HeadExploring(Exploring):
     def __init__(
-        self, runner: Runner, kv: SequenceKV, pricing: Pricing, context: HeadContext, states: States
+        self,
+        runner: Runner,
+        kv: SequenceKV,
+        costs: DraftCosts,
+        context: HeadContext,
+        states: States,
     ) -> None:
-        super().__init__(runner, kv, pricing)
+        super().__init__(runner, kv, costs)
         self._context = context
         self._carried = context.inputs_from(states[kv.length - len(kv.pending) : kv.length])
         self._after: list[np.ndarray] = []  # The root's own state, and then each node's.

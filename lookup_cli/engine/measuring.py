@@ -5,8 +5,10 @@ import hashlib
 import itertools
 import json
 import logging
+import math
 import platform
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,17 +17,20 @@ import numpy as np
 from lookup_base.atomic import replacing
 from lookup_base.errors import InputError
 from lookup_base.folders import user_cache_folder
-from lookup_cli.decoding.cost_curve import NOISE, NUM_PARAMETERS, CostCurve
+from lookup_cli.decoding.cost_curve import NOISE, NUM_PARAMETERS, PREFILL, CostCurve
 from lookup_cli.drafting.interfaces import Draft
 from lookup_cli.engine.runner import Runner
 from lookup_cli.engine.sequence_kv import SequenceKV
 from lookup_cli.llama.backend import system_info
 from lookup_cli.llama.gguf_model import GgufModel
-from lookup_cli.llama.head_context import HeadContext
 from lookup_cli.llama.offloading import attention_products
 from lookup_cli.llama.settings import Engine
 
+# Takes a number of tokens, and how many of them get logits. Returns the seconds.
+TimePass = Callable[[int, int], float]
+
 MEASURING_SECONDS = 3.0
+_TIMED_CHUNK = 24
 # Small sizes decide most drafts, and a slow model gets only through the first few of these.
 _SIZES = (2, 4, 3, 16, 5, 8, 6, 2, 12, 7, 32, 4, 9, 3, 24, 10, 2, 20, 14, 48)
 _MAX_STEPS = 400
@@ -35,8 +40,8 @@ _ATTENTION_SLOWNESS = 2  # Attention multiplies 16 bits, and the weights' produc
 class StoredCurve:
     """A model's cost curve, which is measured once and then corrected by real steps."""
 
-    def __init__(self, model: GgufModel, engine: Engine, part: str = "") -> None:
-        self._model, self._path = model, _curve_path(model, engine, part)
+    def __init__(self, model: GgufModel, engine: Engine) -> None:
+        self._model, self._path = model, _curve_path(model, engine)
         self.known = load_curve(self._path)
 
     def get(self, runner: Runner) -> CostCurve:
@@ -52,7 +57,7 @@ class StoredCurve:
             save_curve(self._path, self.known)
 
 
-def _curve_path(model: GgufModel, engine: Engine, part: str) -> Path:
+def _curve_path(model: GgufModel, engine: Engine) -> Path:
     """Name a file after all that changes the cost of a step."""
     file = model.path.stat()
     settings = replace(
@@ -69,7 +74,7 @@ def _curve_path(model: GgufModel, engine: Engine, part: str) -> Path:
     )
     machine = (platform.node(), platform.machine(), system_info())
     key = repr((model.name, file.st_size, file.st_mtime_ns, settings, model.backend.name, machine))
-    digest = hashlib.sha256((key + part).encode()).hexdigest()[:20]
+    digest = hashlib.sha256(key.encode()).hexdigest()[:20]
     return user_cache_folder() / "costs" / f"{digest}.json"
 
 
@@ -94,7 +99,7 @@ def save_curve(path: Path, curve: CostCurve) -> None:
 
 def measure_curve(runner: Runner) -> CostCurve:
     """Time real steps of many sizes, each beside a plain one, while the context grows."""
-    name = "its head" if isinstance(runner.context, HeadContext) else runner.context.model.name
+    name = runner.context.model.name
     logging.getLogger("lookup").info(
         f"Measuring what a step of {name} costs here, which takes a few seconds. "
         "The result is kept, unless other programs are busy."
@@ -113,6 +118,16 @@ def measure_curve(runner: Runner) -> CostCurve:
     finally:
         runner.slots.clear()
     curve.catch_up()
+    return curve
+
+
+def quick_curve(time_pass: TimePass, model: GgufModel, largest: int, num_tries: int) -> CostCurve:
+    """Guess a draft model's curve from a few passes, of up to `largest` tokens with logits."""
+    size = min(8, largest)
+    one, several = (min(time_pass(n, n) for _ in range(num_tries)) for n in (1, size))
+    eight = one + (several - one) * 7 / max(1, size - 1)
+    curve = CostCurve.guess(one, eight, _even_depth(model))
+    curve.logs[PREFILL] = math.log(max(time_pass(_TIMED_CHUNK, 0), 1e-9) / _TIMED_CHUNK)
     return curve
 
 

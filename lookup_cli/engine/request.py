@@ -12,7 +12,12 @@ from lookup_base.errors import FieldError
 from lookup_cli.chat.capabilities import reasoning_options
 from lookup_cli.chat.messages import Message
 from lookup_cli.constraints.structure import Structure, Tools
-from lookup_cli.llama.settings import MAX_CONTEXT, Sampling, check_choice, check_range
+from lookup_cli.llama.settings import (
+    MAX_CONTEXT,
+    Sampling,
+    check_choice,
+    check_range,
+)
 
 NUM_SEEDS = 2**32 - 1  # To llama.cpp, the next number asks for a random seed.
 Prompt = bytes | Tokens | list[Message]  # Raw text, token ids, or a chat.
@@ -44,7 +49,7 @@ class Request:
     min_indent: int = 0  # A line that is indented less ends the answer,
     max_milliseconds: float = 0  # and so does a line's end after this time.
     # The rest is set when the request is tokenized.
-    is_chat: bool = False
+    messages: list[Message] | None = None  # The chat that the prompt was rendered from.
     begun: str = ""  # "reasoning" or "content", if the prompt ends within that part of the answer.
     references: Tokens = field(default_factory=NO_TOKENS.copy)  # Further text to draft from.
 
@@ -57,6 +62,10 @@ class Request:
         if self.structure and self.sampling.ignore_eos:
             cause = f"leaves no way to end an answer that follows {self.structure.where}"
             raise FieldError("ignore_eos", cause, "--ignore-eos")
+
+    @property
+    def is_chat(self) -> bool:
+        return self.messages is not None
 
     @property
     def prompt_tokens(self) -> Tokens:

@@ -121,5 +121,6 @@ class Pricing:
             seconds = curve.seconds(length, num_pending + max(self._max_batch, 8), *load)
             cost = seconds / seconds[0]
             self._key = key
-            self._prices = cost[num_pending - 1 :], float(cost[8] - 1) / 8, float(seconds[0])
+            plain_seconds = float(seconds[0]) * curve.slowdown
+            self._prices = cost[num_pending - 1 :], float(cost[8] - 1) / 8, plain_seconds
         return self._prices

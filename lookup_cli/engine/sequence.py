@@ -10,7 +10,7 @@ from lookup_base.jit import clock
 from lookup_cli.constraints.metering import MeteredConstraint
 from lookup_cli.constraints.pruning import prune
 from lookup_cli.decoding import loop
-from lookup_cli.drafting.interfaces import Draft, Drafter, Predicting
+from lookup_cli.drafting.interfaces import Draft, Drafter, Predicting, Translating
 from lookup_cli.engine.accounting import StepAccounting
 from lookup_cli.engine.detokenizer import StopChecker
 from lookup_cli.engine.drafter_pool import DrafterPool
@@ -42,8 +42,9 @@ class Sequence:
         accounting: StepAccounting,
         min_draft: int,
         end_tokens: Ordered[int],
+        draft_prompt: Tokens | None = None,
     ) -> None:
-        self._request, self.outputs = request, outputs
+        self._request, self.outputs, self._draft_prompt = request, outputs, draft_prompt
         self._sampler, self._constraint, self._stop_checker = sampler, constraint, stop_checker
         self._drafters, self._accounting, self._min_draft = drafters, accounting, min_draft
         self.prompt, self.priority = request.prompt_tokens, request.priority
@@ -88,6 +89,8 @@ class Sequence:
             self._started, self._drafter = clock(), self._drafters.take(self.prompt)
             if isinstance(self._drafter, Predicting):
                 self._drafter.expect(self._request.expected_tokens)
+            if isinstance(self._drafter, Translating):
+                self._drafter.set_own_prompt(self._draft_prompt)
             self._drafter.sync(self.prompt)
         self.kv = SequenceKV(
             slots,

@@ -56,6 +56,7 @@ class Session:
         pool_for = functools.partial(_drafter_pool, speculation, knowledge, draft_runner)
         self._drafters = pool_for(None)
         self._salted_drafters = functools.lru_cache(MAX_SALTS)(pool_for)
+        self._translator = draft_runner.translator if draft_runner else None
         self.speculation, self.files = speculation, files
 
     def generate(
@@ -72,6 +73,7 @@ class Session:
             structure=request.structure,
             form=self.model.forms.form(request.prompt_tokens, request),
             kernels=self.model.gguf.backend.name,
+            seed=request.sampling.seed,
             own_source=self.speculation.source_name,
         )
         submit = functools.partial(self._submit, request, answer, num_known, drafters)
@@ -124,6 +126,7 @@ class Session:
             accounting=StepAccounting(model.curve_for(speculation), speculation),
             min_draft=speculation.draft_n_min or 0,
             end_tokens=model.tokenizer.end_tokens if model.gguf.is_recurrent else (),
+            draft_prompt=self._translator.prompt_for(request) if self._translator else None,
         )
         if self.files.dynamic and salt is None:
             self._history.add(sequence.prompt, sequence.generated, sequence.outputs, num_known)

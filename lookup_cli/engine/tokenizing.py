@@ -96,7 +96,7 @@ def _as_chat(request: Request, messages: list[Message], forms: Forms, context_si
     template, (text, begun) = forms.template, chat_text(request, forms)
     tokens = None if template.surely_exceeds(text, context_size) else template.tokenize(text)
     request = replace(
-        request, prompt=_fitting("messages", tokens, context_size), is_chat=True, begun=begun
+        request, prompt=_fitting("messages", tokens, context_size), messages=messages, begun=begun
     )
     if request.tools and request.tools.may_call:
         references = copy_references(messages, template.tokenizer, escapes=template.syntax.escapes)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 # A draft model's size as a share of the main model's. On a CPU a step's cost is about proportional
 # to size.
 _MAX_SHARE, _BEST_SHARE = 1 / 3, 1 / 15
+_SUGGESTED, _SUGGESTED_BYTES = "HuggingFaceTB/SmolLM2-135M-Instruct", 145_000_000
 _log = logging.getLogger("lookup")
 
 
@@ -62,7 +63,7 @@ def _checked(speculation: Speculation, path: Path, main: "Tokenizer") -> Specula
         raise InputError(f"{path}: cannot draft for {model}: it is not an {NAMES[kind]} head")
     if head and (kind or head.is_alone):
         check_fit(head, model)
-    if other.vocabulary.fingerprint != main.vocabulary.fingerprint:
+    if head and (kind or head.is_alone) and not _is_sibling(other, main):
         raise InputError(
             f"{path}: cannot draft for {model}: "
             f"its tokenizer is that of {other.vocabulary}, not of {main.vocabulary}"
@@ -75,19 +76,23 @@ def _with_found(speculation: Speculation, main: "Tokenizer") -> Speculation:
     if head_of(alone, main.model.path):
         _log.info("-md auto: drafting with the model's own MTP layers.")
         return alone
+    best: tuple[LocalModel, Speculation] | None = None
     for model in _candidates(main.model.path):
         with contextlib.suppress(InputError):
-            found = _checked(speculation, model.path, main)
-            if not _is_for_embeddings(open_tokenizer(model.path)):
-                _log.info(f"-md auto: drafting with {model.name} ({model.path}).")
-                return found
-    cause = (
-        "-md auto: no head on this machine fits the model, "
-        "and no model with the same tokenizer is a third of its size or less"
-    )
+            found, other = _checked(speculation, model.path, main), open_tokenizer(model.path)
+            if _can_draft(other) and _is_sibling(other, main):  # So is every head that fits.
+                best = model, found
+                break
+            best = best or ((model, found) if _can_draft(other) and other.merges_bytes else None)
+    if best:
+        _log.info(f"-md auto: drafting with {best[0].name} ({best[0].path}).")
+        return best[1]
+    cause = "-md auto: no head here fits the model, and no model is a third of its size or less"
+    is_large = _MAX_SHARE * weights_size(main.model.path) >= _SUGGESTED_BYTES
+    remedy = f"`lookup models --fetch {_SUGGESTED}` fetches one" if is_large else "give -md FILE"
     if alone.uses_draft_model:
-        raise InputError(f"{cause}; fetch one with -hfd REPO")
-    _log.warning(f"{cause}, so none is used.")
+        raise InputError(f"{cause}; {remedy}")
+    _log.warning(f"{cause}, so none is used." + f" {remedy}." * is_large)
     return alone
 
 
@@ -107,6 +112,11 @@ def _candidates(path: Path) -> list[LocalModel]:
     return heads + small
 
 
-def _is_for_embeddings(tokenizer: "Tokenizer") -> bool:
+def _is_sibling(other: "Tokenizer", main: "Tokenizer") -> bool:
+    return other.vocabulary.fingerprint == main.vocabulary.fingerprint
+
+
+def _can_draft(tokenizer: "Tokenizer") -> bool:
+    """A model for embeddings cannot."""
     metadata = tokenizer.model.metadata
-    return metadata(f"{metadata('general.architecture')}.pooling_type") not in (None, "0")
+    return metadata(f"{metadata('general.architecture')}.pooling_type") in (None, "0")

@@ -18,6 +18,7 @@ from lookup_cli.kernels.isa import InstructionSet
 from lookup_cli.llama import exactness
 from lookup_cli.llama.exactness import Exactness
 from lookup_cli.llama.machine import FreeCores, free_memory
+from lookup_cli.llama.narrowing import narrow
 from lookup_cli.llama.native import llama
 from lookup_cli.llama.native_context import Role, can_read_graphs, ggml, new_context, operations
 from lookup_cli.llama.settings import DEFAULT_CONTEXT, Engine, layers_of
@@ -58,13 +59,13 @@ class Backend:
 
     _has_loaded_weights = False  # In this process.
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, *, is_draft: bool = False) -> None:
+        self._engine, self._is_draft = engine, is_draft
         # It watches while the model loads, so that it knows by the first step.
         self.free_cores = FreeCores()
         self.isa = own_kernels_for(engine)
         self.cell_size = 0  # A token's bytes in the KV cache, where our kernels have looked.
-        self._weights: list[Claims] = []
+        self._weights: list[object] = []
 
     @property
     def name(self) -> str:
@@ -117,6 +118,10 @@ class Backend:
             self.isa = None
             self._prepare_llamas_kernels()
             return
+        if self._is_draft:
+            self._weights += narrow(
+                [use.weights for use in tuned if not use.elsewhere], self._engine.num_threads
+            )
         claims.pack([use.weights for use in tuned], spent, self._engine.num_threads)
         general = [use.weights for use in uses if not use.weights.claim]
         for weights in general:

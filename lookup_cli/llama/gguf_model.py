@@ -45,7 +45,12 @@ def _why_not_loaded(path: Path, error: str) -> str:
 
 class GgufModel:
     def __init__(
-        self, path: Path, engine: Engine | None = None, role: "Role | None" = None
+        self,
+        path: Path,
+        engine: Engine | None = None,
+        role: "Role | None" = None,
+        *,
+        is_draft: bool = False,
     ) -> None:
         """Without `engine`, load the vocabulary alone. With `role`, only its head will run."""
         self.path, self.identity = path, file_identity(path)
@@ -64,7 +69,7 @@ class GgufModel:
             if self.head and self.head.is_alone and not role:
                 raise InputError(f"{path}: is a draft head, not a model; give it as -md")
             params.load_mtp = bool(self.head)
-            self.backend = Backend(engine)
+            self.backend = Backend(engine, is_draft=is_draft)
             self.backend.configure(params)
             if (
                 engine.gpu_layers == "auto"

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,6 +18,9 @@ from lookup_base.errors import InputError
 from lookup_base.threads import in_thread
 from lookup_cli.llama.gguf_model import GgufModel, file_identity
 from lookup_cli.llama.native import llama
+
+if TYPE_CHECKING:
+    from lookup_cli.drafting.spelling import Spelling
 
 # Some tokenizers recurse once for each character of a run that is all white space, or has none.
 MAX_RUN_BYTES = 1 << 20
@@ -92,11 +96,11 @@ class Tokenizer:
         """Tokenize a document or a raw prompt as llama.cpp's tools do."""
         return np.concatenate([self.opening, self.encode(text), self.closing])
 
-    def encode_inside(self, text: bytes) -> Tokens:
+    def encode_inside(self, text: bytes, *, parse_special: bool = True) -> Tokens:
         """Tokenize text that goes on from other text, so that no space is put in front."""
-        tokens = self.encode(text)
+        tokens = self.encode(text, parse_special=parse_special)
         if len(tokens) and b"".join(map(self.piece, tokens.tolist())) != text:
-            return self.encode(b"\n" + text)[len(self.encode(b"\n")) :]
+            return self.encode(b"\n" + text, parse_special=parse_special)[len(self.encode(b"\n")) :]
         return tokens
 
     def encode_around_gap(self, before: bytes, after: bytes) -> Tokens | None:
@@ -139,8 +143,15 @@ class Tokenizer:
         return {name: getattr(llama, f"llama_vocab_fim_{name}")(self.handle) for name in names}
 
     @cached_property
+    def spelling(self) -> "Spelling":
+        from lookup_cli.llama.pieces import read_spelling  # Tokenizing alone needs no compiler.
+
+        return read_spelling(self.handle, self.size)
+
+    @cached_property
     def pieces(self) -> list[bytes]:
-        return [self._look_up_piece(token) for token in range(self.size)]
+        text, starts = self.spelling.text.tobytes(), self.spelling.starts.tolist()
+        return [text[start:end] for start, end in itertools.pairwise(starts)]
 
     @cached_property
     def end_tokens(self) -> list[int]:

@@ -6,7 +6,9 @@ from lookup_cli.drafting.auto.draft_probs import INITIAL_WEIGHTS
 
 _PRIOR_YIELD = 0.6
 _PRIOR_MISSES = 8.0  # The prior weighs as much as this many observed misses.
-_MEMORY = 0.995  # Observations decay with each step, so a model that did badly is tried again.
+# Observations decay with each step, and faster while the model is not asked. So one that did badly
+# is tried again within an answer.
+_MEMORY, _IDLE_MEMORY = 0.995, 0.95
 
 
 class DraftModelStats:
@@ -20,8 +22,9 @@ class DraftModelStats:
         `expected_misses` is the sum of the n-grams' miss probabilities over the nodes that the
         draft model evaluated, and `gained` is the number of tokens that the model added.
         """
-        self._expected_misses = _MEMORY * self._expected_misses + expected_misses
-        self._gained = _MEMORY * self._gained + gained
+        memory = _MEMORY if expected_misses else _IDLE_MEMORY
+        self._expected_misses = memory * self._expected_misses + expected_misses
+        self._gained = memory * self._gained + gained
 
     @property
     def tokens_per_miss(self) -> float:

@@ -23,8 +23,8 @@ NOT_ASKED = -1
 # A candidate's n-gram probability and its draft model probability are three features each: whether
 # it is above zero, its logarithm, and how near it is to 1. The model's top token has three more.
 _NGRAM, _MODEL, _BEST, _SURE_BEST, _AGREED, _BIAS = 0, 3, 6, 7, 8, 9
-# The values that the weights converged to with SmolLM2's 135M drafting for its 1.7B.
-INITIAL_WEIGHTS = (1.1, 0.25, 0.5, 2.3, 0.3, 0.85, 0.75, 0.5, 0.3, -2.0)
+# The values that the weights converged to with SmolLM2's 135M drafting for SmolLM3-3B.
+INITIAL_WEIGHTS = (1.15, 0.28, 0.45, 2.55, 0.4, 0.75, 0.4, 0.38, 0.17, -2.45)
 _RATE = 0.01
 
 

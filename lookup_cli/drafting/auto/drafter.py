@@ -7,12 +7,19 @@ import numpy as np
 from cache_formats.learned import Learned
 from cache_formats.tables import Tokens
 from lookup_cli.drafting.auto import backoff, planner, recycling
+from lookup_cli.drafting.auto.byte_log import (
+    MAX_TOKEN_BYTES,
+    new_byte_log,
+    with_byte_space,
+    with_text,
+)
 from lookup_cli.drafting.auto.draft_probs import new_draft_probs
 from lookup_cli.drafting.auto.experience import ONE_BREAK, Experience
 from lookup_cli.drafting.auto.grammar_mask import GrammarMaskBuilder
 from lookup_cli.drafting.auto.layout import (
     MAX_GUESSES,
     TRAIL_SIZE,
+    Floats,
     Stores,
     new_position,
 )
@@ -60,13 +67,13 @@ class AutoDrafter:
         self._draft = Draft(self._max_nodes)
         self._trail = np.zeros(TRAIL_SIZE, np.int64)
 
-        self._context = new_log()
+        self._context, self._bytes = new_log(), new_byte_log(self._experience.spelling)
         for reference in knowledge.references:
             self._context = extended(extended(self._context, reference), ONE_BREAK)
         self._references_end = self._context_start = int(self._context.size[0])
         self._prediction: Tokens | None = None
         self._stored = knowledge.dynamic, knowledge.static
-        self._answer_start = 0
+        self._answer_start = self._answer_start_byte = 0
         self._make_room(0)
         self._warm_up()
 
@@ -101,7 +108,8 @@ class AutoDrafter:
         kept = common_prefix(self._text(), tokens)
         truncate(self._context, self._context_start + kept)
         self._context = extended(self._context, tokens[kept:])
-        self._answer_start = len(tokens)
+        self._bytes = with_text(self._bytes, self._text()[:kept], tokens[kept:])
+        self._answer_start, self._answer_start_byte = len(tokens), int(self._bytes.folded.size[0])
         self._trail[:] = 0
         self._make_room(0)
 
@@ -219,13 +227,16 @@ class AutoDrafter:
                 rejected.append(node)
         nodes = rejected[: self._max_rows] + accepted[-self._max_rows :]
         keys = np.array([endings[node] for node in nodes], np.int32)
-        expected, probs = logits.top(nodes, recycling.NUM_EXPECTED)
-        recycling.remember(self._stores.expectations, keys, expected, probs)
+        self.remember(keys, *logits.top(nodes, recycling.NUM_EXPECTED))
+
+    def remember(self, keys: Tokens, expected: Tokens, probs: Floats) -> None:
+        recycling.remember(self._experience.expectations, keys, expected, probs)
 
     def _make_room(self, num_tokens: int) -> None:
         """Grow the context log, with room for a draft's path, which is written after its end."""
         needed = self._num_unlearned + num_tokens + self._max_nodes + 1
         self._context = with_space(self._context, needed)
+        self._bytes = with_byte_space(self._bytes, needed * MAX_TOKEN_BYTES)
 
     @property
     def _stores(self) -> Stores:
@@ -233,7 +244,8 @@ class AutoDrafter:
         shared = self._experience
         logs = (self._context, *shared.logs)
         starts = self._context_start, shared.history_start
-        return Stores(logs, self._stored, shared.expectations, *starts, shared.frequent)
+        by_bytes = self._bytes, self._answer_start_byte
+        return Stores(logs, self._stored, shared.expectations, *starts, shared.frequent, *by_bytes)
 
     def _warm_up(self) -> None:
         """Run every kernel on empty input, so that no kernel loads or compiles in mid-answer."""
@@ -251,6 +263,6 @@ class AutoDrafter:
             self._mask_builder.mask,
         )
         planner.write_draft(self._tree, 0, draft.tokens, draft.parents, draft.source)
-        planner.learn(stores, self.weights, self.position, self._trail, nothing.ravel(), self.rates)
+        AutoDrafter.learn(self, nothing.ravel())
         backoff.should_resume(stores.logs, stores.stored, self._trail, 0, 1)
         recycling.remember(stores.expectations, nothing, nothing, nothing.astype(np.float32))

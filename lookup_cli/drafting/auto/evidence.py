@@ -12,10 +12,13 @@ from cache_formats.packed import (
     read_follower,
     summarize,
 )
-from cache_formats.tables import BREAK, MAX_ORDER, Tokens
-from lookup_base.jit import inline, subroutine
+from cache_formats.tables import MAX_ORDER, Tokens
+from lookup_base.jit import subroutine
+from lookup_cli.drafting.auto.byte_evidence import from_bytes
+from lookup_cli.drafting.auto.evidence_rows import find_slot, row_for
 from lookup_cli.drafting.auto.layout import (
     ALIGNED,
+    BYTE_END,
     CONTEXT_LOG,
     CURSOR_AT,
     CURSOR_FIELDS,
@@ -31,7 +34,6 @@ from lookup_cli.drafting.auto.layout import (
     LOG_FIELDS,
     LONGEST,
     MAX_CANDIDATES,
-    MAX_SEEN,
     NEAR_LENGTH,
     NEAR_OFFSET,
     NUM_BANDS,
@@ -48,6 +50,7 @@ from lookup_cli.drafting.auto.layout import (
     SKIPS,
     STORED,
     TRAIL_SIZE,
+    WORD_CURSOR,
     Integers,
     Position,
     Stores,
@@ -83,7 +86,7 @@ def gather(stores: Stores, position: Position, trail: Integers, end: int) -> Non
         entry = stores.expectations[slot]
         for place in range(NUM_EXPECTED if entry.key == key else 0):
             if entry.probs[place] > 0 and not (back and entry.tokens[place] == context[end - 1]):
-                position.evidence[_row_for(position, entry.tokens[place]), EXPECTED + kind] = (
+                position.evidence[row_for(position, entry.tokens[place]), EXPECTED + kind] = (
                     entry.probs[place]
                 )
                 position.evidence[0, EXPECTED + kind] += entry.probs[place]
@@ -91,32 +94,10 @@ def gather(stores: Stores, position: Position, trail: Integers, end: int) -> Non
         _from_stored(stores, position, cache, end)
     for index in range(NUM_LOGS):
         _from_log(stores.logs[index], index * LOG_FIELDS, position, context, end)
+    from_bytes(stores, position, trail, end)
     for token in stores.frequent:
         if position.seen[0] < MAX_CANDIDATES:
-            _row_for(position, token)
-
-
-@inline
-def find_slot(position: Position, token: int) -> int:
-    slot = (token * 40503 >> 4) & (2 * MAX_SEEN - 1)
-    while position.slots[slot] and position.seen[position.slots[slot]] != token:
-        slot = (slot + 1) & (2 * MAX_SEEN - 1)
-    return slot
-
-
-@inline
-def _row_for(position: Position, token: int) -> int:
-    """Return the token's evidence row, adding one if need be. Overflow goes to a spare last row."""
-    slot = find_slot(position, token)
-    if not position.slots[slot]:
-        if token == BREAK or position.seen[0] == MAX_SEEN - 1:
-            return MAX_SEEN
-        position.seen[0] += 1
-        row = position.slots[slot] = position.seen[0]
-        position.seen[row] = token
-        for field in range(NUM_FIELDS):
-            position.evidence[row, field] = 0
-    return position.slots[slot]
+            row_for(position, token)
 
 
 @subroutine
@@ -129,7 +110,7 @@ def _from_log(log: Log, base: int, position: Position, context: Tokens, end: int
                 break
             length, similar = compare(context, end, log.tokens, at)
             if length >= CHAIN_ORDERS[chain]:
-                row = _row_for(position, log.tokens[at])
+                row = row_for(position, log.tokens[at])
                 for level in range(_CHAIN_LEVELS[chain], _CHAIN_LEVELS[chain + 1]):
                     evidence[row, base + level] += length >= LEVELS[level]
                     evidence[0, base + level] += length >= LEVELS[level]
@@ -151,7 +132,7 @@ def _from_log(log: Log, base: int, position: Position, context: Tokens, end: int
             break
         length, similar = compare(context, end - 1, log.tokens, at)
         if length >= 2 and at + 1 < log.size[0] and log.tokens[at] != context[end - 1]:
-            row = _row_for(position, log.tokens[at + 1])
+            row = row_for(position, log.tokens[at + 1])
             evidence[row, base + SKIPS] += 1
             evidence[0, base + SKIPS] += 1
             evidence[row, base + SKIP_SIMILAR] = max(evidence[row, base + SKIP_SIMILAR], similar)
@@ -169,12 +150,12 @@ def _near_cursor(
     size = end if trail[own + CURSOR_LOG] == CONTEXT_LOG else log.size[0]
     aligned = at + trail[own + CURSOR_IDLE]
     if at < size:
-        evidence[_row_for(position, log.tokens[at]), base + RESUMES] = 1
+        evidence[row_for(position, log.tokens[at]), base + RESUMES] = 1
     if aligned < size:
-        evidence[_row_for(position, log.tokens[aligned]), base + ALIGNED] = 1
+        evidence[row_for(position, log.tokens[aligned]), base + ALIGNED] = 1
     for near in range(max(START, at - _NEAR_BEFORE), min(size, at + _NEAR_AFTER)):
         if log.tokens[near - 1] == context[end - 1]:
-            row = _row_for(position, log.tokens[near])
+            row = row_for(position, log.tokens[near])
             length, _ = compare(context, end, log.tokens, near)
             if length > evidence[row, base + NEAR_LENGTH]:
                 evidence[row, base + NEAR_LENGTH] = length
@@ -203,7 +184,7 @@ def _from_stored(stores: Stores, position: Position, cache: int, end: int) -> No
             else:
                 token, count, after = read_follower(words, start + at, stop)
                 at = after - start
-            row = _row_for(position, token)
+            row = row_for(position, token)
             share = (band + 1) * count / (total + 1)
             position.evidence[row, STORED + cache] = max(
                 position.evidence[row, STORED + cache], share
@@ -226,6 +207,8 @@ def follow(
         after[field] = trail[field]
     after[HITS] = (trail[HITS] << 1 | is_best_guess) & 0xFFFFFFFF
     after[NUM_GENERATED] += 1
+    if row and evidence[BYTE_END]:
+        after[WORD_CURSOR] = int(evidence[BYTE_END])
     longest = best_log = 0
     for index in range(NUM_LOGS if row else 0):
         if evidence[index * LOG_FIELDS + LONGEST] > longest:

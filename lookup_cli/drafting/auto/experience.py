@@ -9,7 +9,7 @@ from cache_formats.tables import BREAK, Tokens
 from lookup_cli.drafting.auto import recycling
 from lookup_cli.drafting.auto.draft_model_stats import DraftModelStats
 from lookup_cli.drafting.auto.layout import MAX_CANDIDATES, WIDTH, Floats
-from lookup_cli.drafting.auto.network import NUM_ROWS, SHAPE_NAME, TRAINED_ROWS
+from lookup_cli.drafting.auto.network import EARLIER_SHAPES, NUM_ROWS, SHAPE_NAME, TRAINED_ROWS
 from lookup_cli.drafting.auto.token_log import START, Log, extended, new_log
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.recent_texts import RecentTexts
@@ -27,6 +27,7 @@ class Experience:
         self.weights = _initial_weights(knowledge)
         self.expectations = recycling.new_expectations(knowledge.learned.expected)
         self.draft_model_stats = DraftModelStats()
+        self.spelling = knowledge.spelling()
         self._recent = RecentTexts()
         common = knowledge.common()
         answers = extended(new_log(), np.append(common, ONE_BREAK)) if len(common) else new_log()
@@ -77,10 +78,15 @@ def _with_more(log: Log, parts: list[Tokens]) -> Log:
 def _initial_weights(knowledge: Knowledge) -> Floats:
     """Return the dynamic cache's weights if they fit the network, or else the shipped weights."""
     weights = np.zeros((NUM_ROWS, WIDTH), np.float32)
-    stored = knowledge.learned.weights.get(SHAPE_NAME)
-    if stored is not None and stored.size == weights.size and np.abs(stored).max() < _MAX_WEIGHT:
-        weights[:] = stored.reshape(weights.shape)
-    else:
-        with resources.files(__package__).joinpath("weights.npy").open("rb") as file:
-            weights[:TRAINED_ROWS] = np.load(file)
+    for name, lacking in {SHAPE_NAME: [], **EARLIER_SHAPES}.items():
+        stored, rows = knowledge.learned.weights.get(name), np.delete(np.arange(NUM_ROWS), lacking)
+        if (
+            stored is not None
+            and stored.size == len(rows) * WIDTH
+            and abs(stored).max() < _MAX_WEIGHT
+        ):
+            weights[rows] = stored.reshape(-1, WIDTH)
+            return weights
+    with resources.files(__package__).joinpath("weights.npy").open("rb") as file:
+        weights[:TRAINED_ROWS] = np.load(file)
     return weights

@@ -13,6 +13,12 @@ from lookup_cli.drafting.auto.evidence import gather
 from lookup_cli.drafting.auto.layout import (
     ALIGNED,
     ANSWER_LOG,
+    BARE_IS_NAME,
+    BARE_RANK,
+    BYTE_LONGEST,
+    BYTE_RECENT,
+    BYTE_RESPLIT,
+    BYTE_WORD,
     CONTEXT_LOG,
     CURSOR_FIELDS,
     CURSOR_IDLE,
@@ -99,12 +105,19 @@ def _expected(evidence: Floats, row: int) -> float:
     return by_key + 0.5 * evidence[row, EXPECTED + PASSED_OVER]
 
 
+@inline
+def _by_bytes(evidence: Floats, row: int) -> float:
+    weight = 0.5 if evidence[row, BYTE_WORD] else 0.15
+    return weight * min(evidence[row, BYTE_RECENT], 1) + 0.5 * math.sqrt(evidence[row, BARE_RANK])
+
+
 @subroutine
 def _choose(position: Position) -> int:
     """Keep the best candidates by a fixed heuristic, and return how many were kept."""
     evidence, ranks, rows, size = position.evidence, position.ranks, position.rows, 0
     for row in range(1, position.seen[0] + 1):
         rank = evidence[row, STORED] + evidence[row, STORED + 1] + _expected(evidence, row)
+        rank += _by_bytes(evidence, row)
         for log in range(NUM_LOGS):
             rank += _support(evidence, row, log)
         for base in range(CURSORS, EXPECTED, CURSOR_FIELDS):
@@ -138,6 +151,7 @@ def source_of(stores: Stores, position: Position, candidate: int) -> int:
     at = stores.logs[ANSWER_LOG].size[0] - evidence[row, ANSWER_LOG * LOG_FIELDS + DISTANCE]
     is_history = stores.history_start <= at < stores.logs[ANSWER_LOG].size[0]
     for other, support in (
+        (_CONTEXT, _by_bytes(evidence, row) * (not best)),
         (_COMMON, 1e-9),
         (_HISTORY if is_history else _COMMON, _support(evidence, row, ANSWER_LOG)),
         (_HISTORY, _support(evidence, row, PROMPT_LOG)),
@@ -181,7 +195,11 @@ def _describe_shared(stores: Stores, position: Position, trail: Integers, end: i
         num_hits += trail[HITS] >> back & 1
         if back in (0, 3, 11, 31):
             at = _put(out, at, num_hits / (back + 1))
-    _put(out, at, _log(min(trail[NUM_GENERATED], 500)) / 2)
+    at = _put(out, at, _log(min(trail[NUM_GENERATED], 500)) / 2)
+    at = _put(out, at, _log(totals[BYTE_LONGEST]))
+    at = _put(out, at, _log(totals[BYTE_WORD]))
+    at = _put(out, at, totals[BARE_RANK] == 1)
+    _put(out, at, totals[BARE_RANK] == 2)
 
 
 @subroutine
@@ -224,4 +242,11 @@ def _describe_candidate(stores: Stores, position: Position, candidate: int, end:
     at = _put(out, at, token == context.tokens[end - 1])
     at = _put(out, at, token == context.tokens[end - 2])
     last_seen = context.latest[0, bucket_of(position.tokens, candidate + 1, 1)]
-    _put(out, at, 1 - _log(min(end - last_seen, 8000)) / 3 if last_seen else 0.0)
+    at = _put(out, at, 1 - _log(min(end - last_seen, 8000)) / 3 if last_seen else 0.0)
+    at = _put(out, at, _log(own[BYTE_LONGEST]))
+    at = _put(out, at, 0 < own[BYTE_LONGEST] == totals[BYTE_LONGEST])
+    at = _put(out, at, own[BYTE_RECENT] / 2)
+    at = _put(out, at, _log(own[BYTE_WORD]))
+    at = _put(out, at, own[BYTE_RESPLIT])
+    at = _put(out, at, own[BARE_RANK])
+    _put(out, at, own[BARE_IS_NAME])

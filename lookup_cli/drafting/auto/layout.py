@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from cache_formats.packed import Packed
 from cache_formats.tables import Tokens
+from lookup_cli.drafting.auto.byte_log import ByteLog
 from lookup_cli.drafting.auto.recycling import NUM_KEY_KINDS, Expectations
 from lookup_cli.drafting.auto.token_log import Log
 
@@ -27,7 +28,8 @@ CURSOR_SIZE = 4
 # A bit for each recent token: was it the heuristic's first candidate?
 HITS = NUM_CURSORS * CURSOR_SIZE
 NUM_GENERATED = HITS + 1
-TRAIL_SIZE = HITS + 2
+WORD_CURSOR = HITS + 2  # In the byte log, where the last word that was copied by bytes ends.
+TRAIL_SIZE = HITS + 3
 
 # The evidence columns of one token. Each log has a match count for each of LEVELS, and then these
 # columns.
@@ -45,16 +47,25 @@ EXPECTED = CURSORS + NUM_CURSORS * CURSOR_FIELDS
 PASSED_OVER = NUM_KEY_KINDS
 NUM_LOOKUPS = PASSED_OVER + 1
 STORED = EXPECTED + NUM_LOOKUPS  # A token's largest share in the dynamic and in the static cache.
-NUM_FIELDS = STORED + 2
+# Matches by bytes: the longest, their weight by recency, how much of the current word the longest
+# covers, whether it splits a token, and where it ends. A word that may come without its space has a
+# rank, and may be capitalized.
+BYTE_LONGEST, BYTE_RECENT, BYTE_WORD, BYTE_RESPLIT, BYTE_END, BARE_RANK, BARE_IS_NAME = range(
+    STORED + 2, STORED + 9
+)
+NUM_FIELDS = BARE_IS_NAME + 1
 
 MAX_SEEN = 512
 MAX_CANDIDATES = 10
 NUM_MODEL_CANDIDATES = 6  # A draft model's candidates.
 MAX_GUESSES = MAX_CANDIDATES + NUM_MODEL_CANDIDATES
-CANDIDATE_FEATURES = (
+CANDIDATE_BYTE_FEATURES, SHARED_BYTE_FEATURES = 7, 4  # They come last.
+CANDIDATE_FEATURES = CANDIDATE_BYTE_FEATURES + (
     NUM_LOGS * (2 * len(LEVELS) + 10) + NUM_CURSORS * 4 + 2 * NUM_LOOKUPS + 4 * NUM_BANDS + 3
 )
-SHARED_FEATURES = NUM_LOGS * (len(LEVELS) + 3) + NUM_CURSORS * 3 + NUM_LOOKUPS + 2 * NUM_BANDS + 6
+SHARED_FEATURES = SHARED_BYTE_FEATURES + (
+    NUM_LOGS * (len(LEVELS) + 3) + NUM_CURSORS * 3 + NUM_LOOKUPS + 2 * NUM_BANDS + 6
+)
 WIDTH = 64
 
 
@@ -67,6 +78,8 @@ class Stores(NamedTuple):
     context_start: int  # In the context log, after the references.
     history_start: int  # In the log of answers, after the common text.
     frequent: Tokens  # The most frequent tokens, used when candidates are few.
+    text: ByteLog  # The context log again, without the references.
+    answer_start: int  # In `text`.
 
 
 class Position(NamedTuple):

@@ -11,8 +11,10 @@ import numpy as np
 from cache_formats.hashing import extend_hash, place_of
 from lookup_base.jit import inline, subroutine
 from lookup_cli.drafting.auto.layout import (
+    CANDIDATE_BYTE_FEATURES,
     CANDIDATE_FEATURES,
     MAX_CANDIDATES,
+    SHARED_BYTE_FEATURES,
     SHARED_FEATURES,
     WIDTH,
     Floats,
@@ -27,7 +29,14 @@ TRAINED_ROWS = OUTPUT_ROW + 1
 _NUM_BIASES = 1 << 16
 NUM_ROWS = TRAINED_ROWS + _NUM_BIASES // WIDTH
 # Weights are stored under this name. Change it when the features or the shape change.
-SHAPE_NAME = "auto-2"
+SHAPE_NAME = "auto-3"
+# Each earlier shape's name, and the rows that it lacks. Zeros there leave its answers as they were.
+EARLIER_SHAPES = {
+    "auto-2": [
+        *range(SHARED_ROWS - CANDIDATE_BYTE_FEATURES, SHARED_ROWS),
+        *range(SECOND_ROWS - SHARED_BYTE_FEATURES, SECOND_ROWS),
+    ]
+}
 
 # Rows of Position.hidden, after two for each candidate.
 _SHARED, _FIRST_ERROR, _SECOND_ERROR, _SHARED_ERROR = range(

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from cache_formats.tables import Tokens
 from lookup_base.jit import inline, kernel, subroutine
+from lookup_cli.drafting.auto.byte_log import append_token
 from lookup_cli.drafting.auto.draft_probs import (
     NOT_ASKED,
     DraftProbs,
@@ -49,6 +50,7 @@ class Tree(NamedTuple):
     probs: Doubles  # The probability that the whole path to a guess is accepted.
     miss_probs: Doubles  # The probability that a guess is accepted and its best child is not.
     chosen: Integers
+    size: Integers  # One number: the rows in use.
 
 
 class Shape(NamedTuple):
@@ -73,6 +75,7 @@ def new_tree(max_nodes: int) -> Tree:
         np.zeros(size),
         np.zeros(size),
         np.zeros(max_nodes, np.int64),
+        np.ones(1, np.int64),
     )
 
 
@@ -137,6 +140,7 @@ def plan(
             and _is_safe(tree, size + 1, cost, shape)
         ):
             best_size, best_gain, best_rate = size + 1, gain, rate
+    tree.size[0] = num_guesses
     return best_size, best_gain
 
 
@@ -267,4 +271,5 @@ def learn(
         correct(weights, position, size, context.tokens[end - 1], token, weights, rates)
         follow(stores, position, trail, token, size > 0 and position.tokens[0] == token, trail)
         append(context, token)
+        append_token(stores.text, token)
     return size

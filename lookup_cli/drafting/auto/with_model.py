@@ -12,14 +12,16 @@ from lookup_cli.drafting.auto.draft_probs import NOT_ASKED, learn_weights, new_d
 from lookup_cli.drafting.auto.drafter import AutoDrafter
 from lookup_cli.drafting.auto.experience import Experience
 from lookup_cli.drafting.auto.layout import NUM_MODEL_CANDIDATES
+from lookup_cli.drafting.byte_view import view_of
 from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, Source, StepLogits
 from lookup_cli.drafting.knowledge import Exploring, Knowledge
-from lookup_cli.drafting.model_view import ModelView
 from lookup_cli.drafting.settings import Speculation
 
 _MAX_ASKED = 48  # The most nodes that the draft model evaluates in one step.
+_MIN_ASKED_PROB = 0.25
 # The expected saving decays slowly, since an answer often opens with new words and then copies.
-_OUTLOOK_MEMORY = 0.95
+# It starts from so many tokens that saved nothing.
+_OUTLOOK_MEMORY, _PRIOR_GAIN = 0.95, 16.0
 # An answer is assumed to go on for this many tokens, or for its length so far if that is more.
 _PRIOR_REMAINING = 100
 # This share of the expected saving on the remaining tokens may be spent on prefill.
@@ -36,20 +38,27 @@ class AutoWithModel(AutoDrafter):
     ) -> None:
         super().__init__(speculation, knowledge, experience)
         assert knowledge.draft_model is not None, "the session loads it"
-        self._model, self._view = knowledge.draft_model, ModelView(knowledge.draft_model)
+        self._model = knowledge.draft_model
+        self._view = view_of(self._model, reads_all=False)
+        self._own_prompt: Tokens | None = None
         self._p_min = speculation.draft_p_min or 0.0
         self._stats = self._experience.draft_model_stats
         self._draft_probs = new_draft_probs(_MAX_ASKED + 1)._replace(weights=self._stats.weights)
         self._asked = Draft(_MAX_ASKED)
         self._alone: dict[tuple[int, int], int] = {}  # The edges of the n-grams' own draft.
         self._alone_rate = 1.0
-        self._misses_asked = self._saving = 0.0
+        self._misses_asked = 0.0
+        # The plain steps that asking should have saved lately, and the tokens of those steps.
+        self._saving, self._gain = 0.0, _PRIOR_GAIN
         learn_weights(self._draft_probs, self._asked.tokens, self.position.probs)
+
+    def set_own_prompt(self, tokens: Tokens | None) -> None:
+        self._own_prompt = tokens
 
     def sync(self, tokens: Tokens) -> None:
         super().sync(tokens)
-        self._view.sync(tokens)
-        self._saving = 0.0
+        self._view.sync(tokens, self._own_prompt)
+        self._saving, self._gain = 0.0, _PRIOR_GAIN
 
     def propose(self, limits: Limits) -> Draft:
         self._draft_probs.size[0], self._asked.size, self._misses_asked = 0, 0, 0.0
@@ -59,17 +68,16 @@ class AutoWithModel(AutoDrafter):
         if not self._view.can_explore(limits.states):
             return draft
         seconds = self._model.seconds(self._view.length)
-        pass_cost, token_cost = (part / limits.plain_seconds for part in seconds)
+        pass_cost, token_cost, prefill_cost = (part / limits.plain_seconds for part in seconds)
         guesses, saving = self._worth_asking(pass_cost, token_cost)
-        self._saving += (1 - _OUTLOOK_MEMORY) * (saving / self.gain - self._saving)
-        if not (guesses and self._prefill_pays(saving, token_cost, limits.num_left)):
+        self._saving = _OUTLOOK_MEMORY * self._saving + saving
+        self._gain = _OUTLOOK_MEMORY * self._gain + self.gain
+        if not (guesses and self._prefill_pays(saving, prefill_cost, limits.num_left)):
             return draft
         self._alone, self._alone_rate = draft.edges(), self.rate
-        spent = 0.0
-        with self._view.explore(_MAX_ASKED, limits.states) as exploring:
-            while exploring and guesses and (num_asked := self._ask(exploring, guesses)):
-                spent += pass_cost + token_cost * (num_asked - 1)
-                self._plan(limits, spent)
+        with self._view.explore(_MAX_ASKED, limits) as exploring:
+            while exploring and guesses and self._ask(exploring, guesses):
+                self._plan(limits, exploring.seconds / limits.plain_seconds)
                 guesses, _ = self._worth_asking(pass_cost, token_cost)
         return draft
 
@@ -90,8 +98,10 @@ class AutoWithModel(AutoDrafter):
     def _worth_asking(self, pass_cost: float, token_cost: float) -> tuple[list[int], float]:
         """Return the guesses to evaluate in one more pass, and the plain steps it should save."""
         tree = self._tree
-        drafted = np.append(0, tree.chosen[: self._draft.size])
-        unasked = drafted[tree.guesses[drafted, planner.PROBS_ROW] == NOT_ASKED]
+        # A guess that is not drafted yet counts too, since the pass may make it likely.
+        likely = np.flatnonzero(tree.probs[: tree.size[0]] > _MIN_ASKED_PROB)
+        likely = likely[np.argsort(-tree.probs[likely], kind="stable")]
+        unasked = likely[tree.guesses[likely, planner.PROBS_ROW] == NOT_ASKED]
         if self._model.reads_states:
             parents = tree.guesses[unasked, planner.PARENT]
             unasked = unasked[
@@ -108,7 +118,7 @@ class AutoWithModel(AutoDrafter):
     def _prefill_pays(self, saving: float, token_cost: float, num_left: int) -> bool:
         """Whether the draft model should save more time than its remaining prefill takes."""
         rest = min(num_left, max(_PRIOR_REMAINING, len(self._text()) - self._answer_start))
-        later = _PREFILL_SHARE * self._saving * rest
+        later = _PREFILL_SHARE * self._saving / self._gain * rest
         return (self._view.num_to_prefill - 1) * token_cost <= saving + later
 
     def _ask(self, exploring: Exploring, guesses: list[int]) -> int:
@@ -139,10 +149,10 @@ class AutoWithModel(AutoDrafter):
             taken.append(guess)
         if not taken:
             return 0
-        new = slice(first, first + len(taken))
-        tokens, probs = exploring.evaluate(asked).top(
-            range(first - 1, asked.size), NUM_MODEL_CANDIDATES
-        )
+        # Through bytes, a pass also tells more about where earlier nodes' next tokens end.
+        new = slice(0 if self._model.translation else first, first + len(taken))
+        nodes = range(new.start - 1, asked.size)
+        tokens, probs = exploring.evaluate(asked).top(nodes, NUM_MODEL_CANDIDATES)
         is_usable = (tokens < self._model.shared_size) & (probs >= self._p_min)
         draft_probs.tokens[new], draft_probs.probs[new] = tokens, probs * is_usable
         draft_probs.num_weighed[new], draft_probs.size[0] = 0, new.stop
