@@ -75,9 +75,10 @@ class BusySide(Side):
             for spinner in spinners:
                 spinner.kill()
         self._busy_pricing, self._costs.pricing = self._costs.pricing, usual
+        self._busy_wait = self._costs._idle_seconds
 
     def start(self) -> None:
-        self._own = copy.deepcopy((self._busy, self._busy_pricing))
+        self._own = copy.deepcopy((self._busy, self._busy_pricing, self._busy_wait))
 
     def answer(self, request: Request) -> Answer:
         with self._own_costs():
@@ -86,10 +87,12 @@ class BusySide(Side):
     @contextlib.contextmanager
     def _own_costs(self) -> Iterator[None]:
         stored, costs = self._model._curve, self._costs
-        usual, (stored.known, costs.pricing) = (stored.known, costs.pricing), self._own
+        usual = stored.known, costs.pricing, costs._idle_seconds
+        stored.known, costs.pricing, costs._idle_seconds = self._own
         costs.note(0.0)  # As if they had just been measured.
         yield
-        self._own, (stored.known, costs.pricing) = (stored.known, costs.pricing), usual  # type: ignore[assignment]
+        self._own = stored.known, costs.pricing, costs._idle_seconds
+        stored.known, costs.pricing, costs._idle_seconds = usual
 
 
 def modelled_seconds(answer: Answer) -> float:

@@ -42,6 +42,10 @@ class ByteView:
         self._split()
         return self._view.num_to_prefill
 
+    @property
+    def sees_all(self) -> bool:
+        return self._view.sees_all
+
     def sync(self, tokens: Tokens, own_prompt: Tokens | None) -> None:
         """`own_prompt` is the prompt in the draft model's own tokens, and its own template."""
         assert own_prompt is not None, "the session makes it"

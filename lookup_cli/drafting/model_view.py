@@ -30,6 +30,13 @@ class ModelView:
         most = self._model.context_size if self._reads_all else _OPENING + _END
         return min(self._end - self._prefilled, most)
 
+    @property
+    def sees_all(self) -> bool:
+        """Whether the model would see the whole text, and not only a window."""
+        return self._reads_all or (
+            not self._start and self._end - self._prefilled <= _OPENING + _END
+        )
+
     def sync(self, tokens: Tokens, own_prompt: Tokens | None) -> None:
         """Start a request, keeping any prefix that is prefilled already, as in a chat."""
         self._prefilled = common_prefix(self._tokens[: self._prefilled], tokens[:-1])

@@ -15,9 +15,9 @@ from lookup_cli.llama.gguf_model import GgufModel
 
 _NUM_TIMED = 15
 _ALONE = Share(0, 0, 0)
-# An idle model is timed again after this many times as long as timing it took, within these
-# seconds.
-_IDLE_FACTOR, _MIN_IDLE, _MAX_IDLE = 100, 1.0, 8.0
+# An idle model is timed again after the first of these seconds. While its timings agree within this
+# factor, the wait doubles up to the second.
+_MIN_IDLE, _MAX_IDLE, _AGREEMENT = 1.0, 8.0, 1.3
 
 
 class DraftCosts:
@@ -32,13 +32,13 @@ class DraftCosts:
 
     def measure(self) -> None:
         """Start again from a few timed passes. The very first ones page the weights in."""
-        started, (max_batch, largest) = time.perf_counter(), self._sizes
-        num_tries = 1 if self.pricing.curve else 3
+        max_batch, largest = self._sizes
+        num_tries, before = (1, self.seconds(0)[0]) if self.pricing.curve else (3, 0.0)
         curve = measuring.quick_curve(self._time_pass, self._model, largest, num_tries)
         self.pricing, self._last_used = Pricing(curve, max_batch), time.perf_counter()
         self._overheads.extend([0.0] * _NUM_TIMED)
-        idle = _IDLE_FACTOR * (self._last_used - started)
-        self._idle_seconds = min(max(idle, _MIN_IDLE), _MAX_IDLE)
+        agrees = 1 / _AGREEMENT < before / self.seconds(0)[0] < _AGREEMENT
+        self._idle_seconds = min(2 * self._idle_seconds, _MAX_IDLE) if agrees else _MIN_IDLE
 
     def seconds(self, length: int) -> PassSeconds:
         curve = self.pricing.curve

@@ -24,8 +24,9 @@ _MIN_ASKED_PROB = 0.25
 _OUTLOOK_MEMORY, _PRIOR_GAIN = 0.95, 16.0
 # An answer is assumed to go on for this many tokens, or for its length so far if that is more.
 _PRIOR_REMAINING = 100
-# This share of the expected saving on the remaining tokens may be spent on prefill.
-_PREFILL_SHARE = 0.25
+# This share of the expected saving on the remaining tokens may be spent on prefill. It is less for
+# a window, since the answer to a long prompt draws on text that the draft model will not see.
+_PREFILL_SHARE, _WINDOW_PREFILL_SHARE = 0.8, 0.15
 
 
 def make_auto(speculation: Speculation, knowledge: Knowledge) -> AutoDrafter:
@@ -118,8 +119,9 @@ class AutoWithModel(AutoDrafter):
     def _prefill_pays(self, saving: float, token_cost: float, num_left: int) -> bool:
         """Whether the draft model should save more time than its remaining prefill takes."""
         rest = min(num_left, max(_PRIOR_REMAINING, len(self._text()) - self._answer_start))
-        later = _PREFILL_SHARE * self._saving / self._gain * rest
-        return (self._view.num_to_prefill - 1) * token_cost <= saving + later
+        cost = (self._view.num_to_prefill - 1) * token_cost
+        share = _PREFILL_SHARE if self._view.sees_all else _WINDOW_PREFILL_SHARE
+        return cost <= saving + share * self._saving / self._gain * rest
 
     def _ask(self, exploring: Exploring, guesses: list[int]) -> int:
         """Run the draft model on as many of these guesses as fit, and return how many that was."""
