@@ -171,7 +171,13 @@ def test_sizes_that_are_priced_too_high_are_tried_again():
     )
     accounting, sizes = StepAccounting(curve, Speculation()), []
     kv = SimpleNamespace(
-        pending=[0], length=200, rewinds=False, keeps_branches=True, max_undone=99, states=()
+        pending=[0],
+        length=200,
+        rewinds=False,
+        keeps_branches=True,
+        max_undone=99,
+        states=(),
+        sequence=0,
     )
     for _ in range(150):
         limits = accounting.limits(kv, Share(64, 64, 1), 999)

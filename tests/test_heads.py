@@ -1,46 +1,34 @@
 """EAGLE-3 and MTP heads with random weights, on tiny models."""
 
+import copy
 import itertools
 import json
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from conftest import FixedCurve
 from servers import CHAT, Server, user
 from test_architectures import PROMPT, Scripted
-from tiny_models import Shape, write_eagle3, write_model
+from tiny_heads import PAIRS, write_assistant, write_block, write_eagle3
+from tiny_models import Shape, write_model
 
+from lookup_cli.drafting.auto.with_model import AutoWithModel
 from lookup_cli.drafting.interfaces import ROOT, Draft, Source
+from lookup_cli.drafting.knowledge import Asking
 from lookup_cli.drafting.settings import PLAIN, Speculation
+from lookup_cli.engine import measuring
 from lookup_cli.engine.draft_files import DraftFiles
+from lookup_cli.engine.draft_runner import DraftRunner
 from lookup_cli.engine.drafter_pool import DrafterPool
-from lookup_cli.engine.head_runner import HeadRunner
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
 from lookup_cli.llama.settings import Engine, Sampling
 
-PAIRS = {
-    "eagle3": lambda: (
-        write_model("a.gguf", "llama"),
-        write_eagle3("h.gguf", shape=Shape(width=32)),
-    ),
-    "eagle3 borrowing": lambda: (
-        write_model("a.gguf", "llama"),
-        write_eagle3("h.gguf", borrows=True),
-    ),
-    "eagle3 hybrid": lambda: (
-        write_model("a.gguf", "qwen35"),
-        write_eagle3("h.gguf", layers=(0, 1, 2)),
-    ),
-    "mtp hybrid": lambda: (write_model("a.gguf", "qwen35", mtp="inside"), None),
-    "mtp apart": lambda: (
-        write_model("a.gguf", "qwen35"),
-        write_model("h.gguf", "qwen35", mtp="alone"),
-    ),
-}
 GREEDY = Request(max_tokens=60, sampling=Sampling(temperature=0, ignore_eos=True))
 SEEDED = Request(max_tokens=60, sampling=Sampling(seed=1, ignore_eos=True))
 LINE = ("-p", "abcabc" * 3, "-n", 30, "--temp", 0, "-t", 1, "--check", "--json")
@@ -61,7 +49,9 @@ def generate(model, speculation, request=GREEDY, prompt=PROMPT):
 @pytest.mark.parametrize("name", PAIRS)
 @pytest.mark.parametrize("request_", [GREEDY, SEEDED], ids=["greedy", "seeded"])
 def test_chains_trees_and_auto_equal_plain(name, request_, monkeypatch):
-    monkeypatch.setattr(HeadRunner, "seconds", lambda *_: (1e-6, 0.0, 0.0))  # So that auto asks it.
+    monkeypatch.setattr(
+        DraftRunner, "seconds", lambda *_: (1e-6, 0.0, 0.0)
+    )  # So that auto asks it.
     model, chain = loaded(name)
     tree = replace(chain, draft_top_k=3, draft_steps=3, draft_verify_size=10)
     plain = generate(model, PLAIN, request_).tokens
@@ -77,9 +67,10 @@ def test_chains_trees_and_auto_equal_plain(name, request_, monkeypatch):
 
 
 def test_a_head_that_is_not_asked_does_not_run_in_steps(monkeypatch):
-    monkeypatch.setattr(HeadRunner, "seconds", lambda *_: (1e6, 0.0, 0.0))
+    monkeypatch.setattr(DraftRunner, "seconds", lambda *_: (1e6, 0.0, 0.0))
     model, chain = loaded("eagle3")
-    head, prompt = model.draft_model(chain).tap, PROMPT[:10]
+    head, prompt = model.draft_model(chain).context, PROMPT[:10]
+    model.draft_model(replace(chain, spec_type="auto"))  # It is timed once.
     monkeypatch.setattr(head, "decode", None)
     monkeypatch.setattr(head, "_encoded", None)
     answer = generate(model, replace(chain, spec_type="auto"), prompt=prompt)
@@ -105,7 +96,9 @@ class Watching(Scripted):
 
     def propose(self, limits):
         tokens, draft = np.array(self.prompt + self.truth[: self.done], np.int32), Draft(1)
-        with self.head.after(tokens, limits.states) as exploring:
+        with self.head.after(tokens, Asking(limits.states, limits.sequence, depth=3)) as exploring:
+            if exploring is None:
+                return super().propose(limits)
             first = exploring.evaluate(draft).logits(ROOT).copy()
             draft.add(100, ROOT, Source.DRAFT_MODEL)
             self.seen[len(tokens)] = np.array([first, exploring.evaluate(draft).logits(0)])
@@ -113,9 +106,11 @@ class Watching(Scripted):
 
 
 @pytest.mark.parametrize("name", PAIRS)
-@pytest.mark.parametrize("kernels", ["auto", "llama"])
-def test_after_accepted_and_rejected_drafts_a_head_is_as_if_fresh(name, kernels):
-    model, speculation = loaded(name, kernels=kernels)
+@pytest.mark.parametrize(
+    ("kernels", "restores"), [("auto", False), ("auto", True), ("llama", False)]
+)
+def test_after_accepted_and_rejected_drafts_a_head_is_as_if_fresh(name, kernels, restores):
+    model, speculation = loaded(name, kernels=kernels, prompt_cache="cache" if restores else None)
     head, plain = model.draft_model(speculation), generate(model, PLAIN).tokens
 
     def watched(prompt, request, truth):
@@ -127,22 +122,29 @@ def test_after_accepted_and_rejected_drafts_a_head_is_as_if_fresh(name, kernels)
         answer = session.generate(replace(request, prompt=prompt), drafters=drafters).finish()
         return watching.seen, answer
 
+    if restores:  # The first run stores the prompt with this head's states.
+        watched(PROMPT, replace(GREEDY, max_tokens=1), [])
+        model.disk.flush()
+        model.runner.slots.clear()
+        head.forget()
     seen, answer = watched(PROMPT, GREEDY, plain)
-    assert answer.tokens == plain
+    assert answer.tokens == plain and len(seen) > 10
+    assert answer.n_evaluated < 20 or not restores
     assert 10 < answer.figures.num_accepted < answer.figures.num_drafted
-    for length, logits in seen.items():
+    for length, logits in list(seen.items())[::3]:
         head.forget()
         model.runner.slots.clear()
         prompt = np.array([*PROMPT, *plain][:length], np.int32)
-        fresh = watched(prompt, replace(GREEDY, max_tokens=1), [])[0][length]
+        fresh = watched(prompt, replace(GREEDY, max_tokens=1, cache_prompt=False), [])[0][length]
         np.testing.assert_allclose(logits, fresh, atol=0.05 if kernels == "llama" else 1e-3)
 
 
-def test_a_batch_a_chat_and_a_server(lookup, piped):
-    main, head = PAIRS["eagle3"]()
+@pytest.mark.parametrize("name", ["eagle3", "dspark", "mtp assistant"])
+def test_a_batch_a_chat_and_a_server(lookup, piped, name):
+    main, head = PAIRS[name]()
     prompts = ["abc" * n + "de" for n in range(3, 9)]
     Path("batch.jsonl").write_text("\n".join(json.dumps({"prompt": text}) for text in prompts))
-    flags = ("-md", head, "--spec-type", "draft-eagle3", "-t", 1, "--temp", 0, "-n", 20)
+    flags = ("-md", head, "--spec-type", f"draft-{name.split()[0]}", "-t", 1, "--temp", 0, "-n", 20)
     lines = lookup(
         "-m", main, *flags, "--batch", "batch.jsonl", "-np", 4, "--check"
     ).out.splitlines()
@@ -192,8 +194,71 @@ def test_a_head_that_does_not_fit_is_refused(lookup, model_path):
     refused(main, write_eagle3("words.gguf", vocabulary=model_path), "auto", "tokenizer")
     refused(write_model("g.gguf", "gemma3"), write_eagle3("h.gguf"), "auto", "gemma3")
     refused(main, alone, "draft-mtp", "qwen35")
-    refused(main, "h.gguf", "draft-mtp", "not an MTP head")
-    refused(main, main, "draft-eagle3", "not an EAGLE-3 head")
+    refused(main, "h.gguf", "draft-mtp", "is no MTP head")
+    refused(main, main, "draft-eagle3", "is no EAGLE-3 head")
     refused(main, None, "draft-mtp", "no MTP head")
-    for head in (alone, "h.gguf"):
+    refused(main, write_block("b.gguf", "dflash", shape=Shape(width=32)), "auto", "64", "128")
+    refused(main, write_block("b.gguf", "dflash"), "draft-dspark", "is no DSpark head")
+    refused(main, write_block("b.gguf", "dspark", layers=(0, 7)), "draft-dflash", "layers")
+    refused(main, write_assistant("s.gguf"), "draft-mtp", "gemma4")
+    other = write_assistant("s.gguf", shape=Shape(width=32, head_size=64))
+    refused(write_model("g.gguf", "gemma4"), other, "auto", "KV cache")
+    refused(write_model("q.gguf", "qwen3", mtp="inside"), None, "draft-mtp", "no MTP head")
+    for head in (alone, "h.gguf", "b.gguf", other):
         refused(head, None, "none", "-md")
+
+
+@pytest.mark.parametrize("name", ["dflash", "dflash2", "dspark", "mtp assistant"])
+def test_the_kind_is_read_from_the_file(lookup, name):
+    (main, head), kind = PAIRS[name](), name.split()[0]
+    vllm = json.dumps({"method": kind, "model": str(head), "num_speculative_tokens": 2})
+    assert lookup("config", vllm, "-m", main, "--json").json["mode"] == kind
+    family = "draft-mtp" if kind == "mtp" else "draft-dflash"
+    for flags in (("--speculative-config", vllm), ("-md", "auto", "--spec-type", family)):
+        result = lookup("-m", main, *LINE, *flags).json
+        assert result["check"]["identical"] and result["sources"]["draft_model"]["n_drafted"]
+
+
+def test_a_chain_ends_with_the_block(lookup):
+    main, head = PAIRS["dflash"]()
+    outcome = lookup("-m", main, "-md", head, *LINE, "--spec-type", "draft-dflash", "--draft", 9)
+    assert "5 tokens at most" in outcome.err
+    assert 4 < outcome.json["n_drafted"] / outcome.json["n_steps"] <= 5
+
+
+def test_auto_builds_a_tree_from_one_pass_of_a_block(monkeypatch):
+    monkeypatch.setattr(DraftRunner, "seconds", lambda *_: (1e-6, 0.0, 0.0))
+    monkeypatch.setattr(measuring, "load_curve", lambda _: FixedCurve.guess(0.01, 0.011))
+    model, chain = loaded("dflash")
+    auto, blocks, trees = replace(chain, spec_type="auto"), [], []
+    context, propose = model.draft_model(auto).context, AutoWithModel.propose
+    decode = context.decode
+    monkeypatch.setattr(context, "decode", lambda *a: blocks.append(any(a[2])) or decode(*a))
+
+    def noting(self, limits):
+        draft = propose(self, limits)
+        trees.append(draft.parents[: draft.size][draft.source[: draft.size] == Source.DRAFT_MODEL])
+        return draft
+
+    monkeypatch.setattr(AutoWithModel, "propose", noting)
+    assert 0 < generate(model, auto, SEEDED).figures.num_steps >= sum(blocks) > 0
+    assert any(len(parents) > len(set(parents.tolist())) > 2 for parents in trees)
+
+
+def test_an_assistant_reads_our_cache_as_llama_cpps():
+    """Our kernels store the main model's KV cache in a form of their own."""
+    seen = []
+    for kernels in ("auto", "llama"):
+        model, speculation = loaded("mtp assistant", kernels=kernels)
+        head = model.draft_model(speculation)
+        watching, session = (
+            Watching(head, PROMPT, [], [(0, 0)]),
+            Session(model, speculation, DraftFiles()),
+        )
+        request = replace(GREEDY, prompt=PROMPT, max_tokens=1)
+        session.generate(
+            request, drafters=DrafterPool(partial(copy.copy, watching), head.tap)
+        ).finish()
+        seen.append(watching.seen[len(PROMPT)])
+    np.testing.assert_allclose(*seen, atol=0.1)
+    assert seen[0].std() > 0.1

@@ -51,7 +51,7 @@ def test_heads_are_not_the_model_and_q8_0_is_the_second_choice(snapshot, caplog)
     assert fetch_model("a/b", offline=True).name == "m-Q8_0.gguf"
     assert fetch_model("a/b", heads[0], offline=True).name == heads[0]
     assert fetch_model("a/b:MTP", offline=True).name == heads[1]
-    assert "-hfd a/b:eagle3 fetches it" in caplog.text
+    assert "-hfd a/b:dflash fetches it" in caplog.text
 
 
 def test_llama_cache_is_read_and_written(snapshot, monkeypatch, tmp_path):
@@ -147,9 +147,16 @@ def test_a_download_that_meets_a_new_commit_ends_whole(snapshot, monkeypatch):
 
 def test_a_head_is_known_by_its_folder_or_the_end_of_its_name(snapshot):
     (snapshot / "MTP").mkdir()
-    for name in ("MTP/gemma-4-12B-it-Q8_0-MTP.gguf", "m-Q8_0.eagle3.gguf", "m-BF16.gguf"):
+    for name in (
+        "MTP/gemma-4-12B-it-Q8_0-MTP.gguf",
+        "m-Q8_0.eagle3.gguf",
+        "m-BF16.gguf",
+        "m-DSpark-Q8_0.gguf",
+        "m-it-assistant-Q8_0.gguf",
+    ):
         (snapshot / name).touch()
     assert fetch_model("a/b", offline=True).name == "m-BF16.gguf"
+    assert fetch_model("a/b:dspark", offline=True).name == "m-DSpark-Q8_0.gguf"
     (snapshot / "m-MTP-Q8_0.gguf").touch()  # A whole model that has its MTP layer.
     assert fetch_model("a/b", offline=True).name == "m-MTP-Q8_0.gguf"
 

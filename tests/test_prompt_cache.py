@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 from kernel_rig import needs_kernels
 from servers import Server
 from stepping import greedy, letters, with_logits
-from tiny_models import Shape, write_eagle3, write_model
+from tiny_heads import write_eagle3
+from tiny_models import Shape, write_model
 
 from lookup_cli.api import Engine, Model, Sampling, Speculation
 from lookup_cli.engine.loaded_model import LoadedModel

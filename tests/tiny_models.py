@@ -22,7 +22,7 @@ class Shape:
     heads: int = 2
     kv_heads: int = 2
     head_size: int = 32
-    layers: int = LAYERS  # This and the rest are for qwen35 alone.
+    layers: int = LAYERS  # This is for qwen3 too, and the rest for qwen35 alone.
     interval: int = 2  # Every so many layers, one attends.
     rank: int = RANK
     groups: int = RANK // 2
@@ -128,6 +128,10 @@ def unusual_blocks(shape):
     return {
         "gemma3n": [usual["gemma3"][0] | alternating | {name: [width] for name in norms}] * 21,
         "mistral4": [kept | latent] * LAYERS,
+        "gemma4": [usual["gemma3"][0], usual["gemma3"][0] | {"/rope_freqs": [size // 2]}],
+        "mimo2": usual["llama"],
+        "qwen3": [usual["llama"][0] | {"attn_q_norm": [size], "attn_k_norm": [size]}]
+        * shape.layers,
     }
 
 
@@ -149,6 +153,7 @@ def write_model(
     controls=(),
     metadata=(),
     mtp=None,
+    num_mtp=1,
 ):
     """`vocabulary` is a GGUF to take the tokenizer from. By default a token is a byte.
 
@@ -160,11 +165,11 @@ def write_model(
         inner = gguf.GGUFValueType.INT32 if isinstance(value, list) else None
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value), inner)
     layers = (blocks(shape) | unusual_blocks(shape))[architecture]
-    _add_shape(writer, architecture, shape, context, len(layers) + bool(mtp))
+    add_shape(writer, architecture, shape, context, len(layers) + bool(mtp) * num_mtp)
     size = (
-        _copy_vocabulary(writer, vocabulary)
+        copy_vocabulary(writer, vocabulary)
         if vocabulary
-        else _add_bytes(writer, padding, template, tags, controls)
+        else add_bytes(writer, padding, template, tags, controls)
     )
     last_norm = "token_embd_norm" if architecture == "lfm2" else "output_norm"
     table = [size, shape.width]
@@ -179,13 +184,14 @@ def write_model(
             "per_layer_proj_norm": [256],
         }
     for layer, block in enumerate(layers):
-        tensors |= {f"blk.{layer}.{name}": sizes for name, sizes in block.items()}
+        tensors |= in_layer(layer, block)
     if mtp:
-        writer.add_uint32(f"{architecture}.nextn_predict_layers", 1)
+        writer.add_uint32(f"{architecture}.nextn_predict_layers", num_mtp)
         norms = {f"nextn.{name}": [shape.width] for name in ("enorm", "hnorm")}
-        block = blocks(shape)[architecture][-1] | norms
+        block = layers[-1] | norms
         block["nextn.eh_proj"] = [shape.width, 2 * shape.width]
-        tensors |= {f"blk.{LAYERS}.{name}": sizes for name, sizes in block.items()}
+        for layer in range(LAYERS, LAYERS + num_mtp):
+            tensors |= in_layer(layer, block)
     skipped = tuple(f"blk.{layer}." for layer in range(LAYERS) if mtp == "alone")
     for number, (name, sizes) in enumerate(tensors.items()):
         if name.startswith(skipped):
@@ -193,38 +199,20 @@ def write_model(
         values = np.random.default_rng([seed, number]).normal(0, 0.15, sizes).astype(np.float32)
         if name == "output" and not vocabulary:  # It writes a few letters, so that they recur.
             values[: 3 + ord("a")] = values[3 + ord("g") :] = 0
-        values = np.ones_like(values) if name.endswith("norm") else values
+        values = np.ones_like(values) if name.endswith(("norm", "freqs")) else values
         values = -np.abs(values) if name.endswith("ssm_a") else values
-        _add_tensor(writer, name, values, weights)
+        add_tensor(writer, name, values, weights)
     write_gguf(writer)
     return Path(path)
 
 
-def write_eagle3(
-    path, *, shape=Shape(), main_width=64, layers=(0, 1, 1), borrows=False, vocabulary=None
-):
-    """Unless it borrows the main model's output layer, it drafts only the letters a to f."""
-    writer, width = gguf.GGUFWriter(path, "eagle3"), shape.width
-    _add_shape(writer, "eagle3", shape, 512, 1)
-    writer.add_array("eagle3.target_layers", list(layers))
-    writer.add_uint32("eagle3.target_hidden_size", main_width)
-    size = _copy_vocabulary(writer, vocabulary) if vocabulary else _add_bytes(writer, 0, "", (), ())
-    block = blocks(shape)["llama"][0] | {"attn_norm_2": [width]}
-    block |= {name: [block[name][0], 2 * width] for name in ("attn_q", "attn_k", "attn_v")}
-    tensors = {f"blk.0.{name}": sizes for name, sizes in block.items()}
-    tensors |= {"fc": [width, 3 * main_width], "output_norm": [width]}
-    if not borrows:
-        tensors |= {"token_embd": [size, width], "output": [6, width]}
-        writer.add_tensor("d2t", 3 + ord("a") + np.arange(6, dtype=np.int64))
-    for number, (name, sizes) in enumerate(tensors.items()):
-        values = np.random.default_rng(number).normal(0, 0.15, sizes).astype(np.float32)
-        _add_tensor(writer, name, np.ones_like(values) if "norm" in name else values, "F32")
-    write_gguf(writer)
-    return Path(path)
+def in_layer(layer, block):
+    """A name that starts with a slash belongs to no layer."""
+    return {n[1:] if n[0] == "/" else f"blk.{layer}.{n}": sizes for n, sizes in block.items()}
 
 
-def _add_tensor(writer, name, values, weights):
-    full_name = name if name.endswith(("bias", "ssm_a", "ssm_d")) else f"{name}.weight"
+def add_tensor(writer, name, values, weights):
+    full_name = name if name.endswith(("bias", "ssm_a", "ssm_d", "_base")) else f"{name}.weight"
     stays = values.ndim == 1 or name.endswith(("bias", "conv", "conv1d", "ssm_a", "gate_inp"))
     if stays or values.shape[-1] % block_of(weights):
         writer.add_tensor(full_name, values)
@@ -234,7 +222,7 @@ def _add_tensor(writer, name, values, weights):
         writer.add_tensor(full_name, rows, raw_shape=values.shape, raw_dtype=TYPES[weights])
 
 
-def _add_shape(writer, architecture, shape, context, num_layers):
+def add_shape(writer, architecture, shape, context, num_layers):
     writer.add_context_length(context)
     writer.add_embedding_length(shape.width)
     writer.add_block_count(num_layers)
@@ -269,6 +257,13 @@ def _add_shape(writer, architecture, shape, context, num_layers):
         writer.add_shortconv_l_cache(3)
     if architecture in ("gemma2", "gemma3", "gemma3n", "gpt-oss"):
         writer.add_sliding_window(8)
+    if architecture in ("gemma4", "gemma4-assistant", "mimo2"):
+        writer.add_sliding_window(8)
+        writer.add_sliding_window_pattern([layer % 2 == 0 for layer in range(num_layers)])
+        writer.add_expert_feed_forward_length(shape.inner)
+        for key in ("key_length_swa", "value_length_swa"):
+            writer.add_uint32(f"{architecture}.attention.{key}", shape.head_size)
+        writer.add_uint32(f"{architecture}.embedding_length_per_layer_input", 0)
     if architecture == "gemma2":
         writer.add_attn_logit_softcapping(2.0)
     if architecture in ("qwen3moe", "gpt-oss", "mistral4"):
@@ -277,7 +272,7 @@ def _add_shape(writer, architecture, shape, context, num_layers):
         writer.add_expert_feed_forward_length(shape.inner)
 
 
-def _add_bytes(writer, padding, template, tags, controls):
+def add_bytes(writer, padding, template, tags, controls):
     kinds = gguf.TokenType
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
     tokens += [f"[PAD{number}]" for number in range(padding)] + [*controls, *tags]
@@ -303,7 +298,7 @@ def _add_bytes(writer, padding, template, tags, controls):
     return len(tokens)
 
 
-def _copy_vocabulary(writer, source):
+def copy_vocabulary(writer, source):
     fields = gguf.GGUFReader(source).fields
     for name, field in fields.items():
         if name.startswith("tokenizer."):

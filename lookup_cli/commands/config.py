@@ -51,7 +51,7 @@ def config(
     checked, plan = plan_run(speculation, path, engine, offline=model.offline)
     speculation = replace(speculation, spec_type=checked.spec_type)
     head = _head_of(checked, path)
-    mode = head.kind if head else speculation.method.head
+    mode = head.kind.name if head else speculation.method.head
     warnings = [*read.warnings, *plan.warnings, *step_warnings(plan, engine)]
     if speculation.has_draft_model and not speculation.uses_draft_model:
         warnings.append(f"{speculation.spec_type} does not use the draft model")

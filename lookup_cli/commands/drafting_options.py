@@ -67,7 +67,7 @@ class DraftModelOptions:
             "--model-draft",
             "--spec-draft-model",
             metavar="FILE|auto",
-            help="A smaller GGUF with any tokenizer, or an EAGLE-3 or MTP head. "
+            help="A smaller GGUF with any tokenizer, or a draft head. "
             "auto picks one of the models on this machine.",
         ),
     ] = None

@@ -8,12 +8,15 @@ from lookup_base.errors import InputError
 from lookup_cli.config.deployments import BLOCKS, all_names, find_block
 from lookup_cli.config.documents import parse_document
 from lookup_cli.config.fields import Config, Fields, short, suggestion
+from lookup_cli.drafting.head_kinds import ANY_NAME, TITLES
 
 _VLLM_NGRAMS = ("ngram", "[ngram]", "ngram_gpu")
-_VLLM_METHODS = ("ngram", "ngram_gpu", "suffix", "draft_model", "eagle3", "mtp")
+_VLLM_METHODS = ("ngram", "ngram_gpu", "suffix", "draft_model", *TITLES)
 # These methods need weights that were trained for one main model, or the user's own code.
-_HEADS = re.compile(
-    "eagle|medusa|mlp_speculator|mtp|dflash|dspark|extract_hidden|custom_class", re.I
+_HEADS = re.compile(f"eagle|medusa|mlp_speculator|extract_hidden|custom_class|{ANY_NAME}", re.I)
+_NAMED_HEAD = re.compile(
+    "|".join([*(n for n in ANY_NAME.split("|") if n != "mtp"), "eagle|medusa|(?<=-it-)assistant"]),
+    re.I,
 )
 _LOOKAHEAD, _EXTERNAL = "LOOKAHEAD_DECODING", "DRAFT_TOKENS_EXTERNAL"
 
@@ -24,8 +27,8 @@ def _vllm(fields: Fields) -> None:
         method, model = method or model, None
     if method is None and model is None:
         raise fields.error("method is missing: give ngram, or a draft model as model")
-    if method is None and (head := re.search("eagle3?|medusa|dflash", model or "", re.I)):
-        method = head[0].lower()
+    if method is None and (head := _NAMED_HEAD.search(model or "")):
+        method = head[0].lower().replace("assistant", "mtp")
     if method in (None, "draft_model"):
         _draft_model(fields, model)
     elif _head(fields, method, model):
@@ -107,7 +110,7 @@ def _tensorrt_llm(fields: Fields) -> None:
         fields.number("max_matching_ngram_size", "prompt_lookup_max")
     elif kind.lower() == "drafttarget":
         _draft_model(fields, next(filter(None, map(fields.text, models)), None))
-    elif kind.lower() in ("eagle3", "mtp"):
+    elif kind.lower() in TITLES:
         _head(fields, kind.lower(), next(filter(None, map(fields.text, models)), None))
     elif kind.lower() == "auto":
         fields.config.settings["spec_type"] = "auto"
@@ -137,11 +140,11 @@ def _draft_model(fields: Fields, model: str | None) -> None:
 
 
 def _head(fields: Fields, method: str, model: str | None) -> bool:
-    """Select an EAGLE-3 or MTP head, and return whether `method` names one.
+    """Select a head, and return whether `method` names one.
 
     vLLM also has a name for each family's MTP, such as deepseek_mtp.
     """
-    if found := re.fullmatch(r"eagle3|(?:\w+_)?(mtp)", method):
+    if found := re.fullmatch(rf"(?:\w+_)?(mtp)|{ANY_NAME}", method):
         fields.config.settings["spec_type"] = f"draft-{found[1] or method}"
         fields.config.settings |= {"draft_model": model} if model else {}
     return bool(found)

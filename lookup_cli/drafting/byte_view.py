@@ -66,7 +66,7 @@ class ByteView:
         return True
 
     @contextlib.contextmanager
-    def explore(self, num_nodes: int, limits: Limits) -> Iterator[Exploring | None]:
+    def explore(self, num_nodes: int, limits: Limits, depth: int = 0) -> Iterator[Exploring | None]:
         held, size = self._split(), _OWN_NODES * num_nodes + 1
         with self._view.explore(size, limits) as own:
             yield own and ByteTree(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from lookup_base.errors import UsageError
+from lookup_cli.drafting.head_kinds import HEAD_KINDS
 from lookup_cli.drafting.method import MAX_BRANCHES, MAX_DRAFT, Method, Size, setting
 
 # The default limit on `auto`'s drafts. Steps of this size are exact on llama.cpp's kernels too.
@@ -123,8 +124,12 @@ METHODS = {
     ),
     "prompt-lookup": Method("prompt_lookup.PromptLookupDrafter", 5, ("draft_n_", "prompt_lookup_")),
     "draft-model": Method("draft_model.DraftModelDrafter", 16, ("draft_",), colour=92),
-    "draft-eagle3": Method("draft_model.DraftModelDrafter", 3, ("draft_",), head="eagle3"),
-    "draft-mtp": Method("draft_model.DraftModelDrafter", 3, ("draft_",), head="mtp"),
+    **{
+        f"draft-{kind.name}": Method(
+            "draft_model.DraftModelDrafter", 7 if kind.is_block else 3, ("draft_",), head=kind.name
+        )
+        for kind in HEAD_KINDS
+    },
     "lookahead": Method(
         "lookahead.LookaheadDrafter",
         0,

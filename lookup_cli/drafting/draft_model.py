@@ -43,7 +43,7 @@ class DraftModelDrafter:
         self._draft.size = 0
         depth = min(self._max_depth, limits.max_depth)
         if limits.max_nodes and depth and self._view.can_explore(limits.states):
-            with self._view.explore(len(self._grown.tokens), limits) as exploring:
+            with self._view.explore(len(self._grown.tokens), limits, self._max_depth) as exploring:
                 if exploring is None:
                     return self._draft
                 guesses = self._grow(exploring, depth, min(self._top_k, limits.max_branches))

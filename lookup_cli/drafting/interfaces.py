@@ -103,6 +103,7 @@ class Limits:
     rules: Rules | None = None
     # For a head: the hidden states after all tokens but the last. A first step may have fewer.
     states: States = ()
+    sequence: int = 0  # Its id in the main model's KV cache, which one kind of head reads.
 
 
 class TopTokens(Protocol):

@@ -26,6 +26,15 @@ class PassSeconds(NamedTuple):
     prefill: float  # Each token of a prefill.
 
 
+class Asking(NamedTuple):
+    """What a head needs beside the tokens."""
+
+    states: States = ()
+    sequence: int = 0
+    num_skipped: int = 0  # The request's first tokens, which it is not shown.
+    depth: int = 0  # How many places a block should have.
+
+
 class Exploring(Protocol):
     """A draft model that has been prefilled with a text, and evaluates draft nodes after it."""
 
@@ -45,9 +54,10 @@ class ExploringLogits(Exploring, Protocol):
 
 
 class DraftModel(Protocol):
-    # True for a head, which reads the main model's hidden states. A head can evaluate a node only
-    # in a later pass than the node's parent.
+    # True for a head, which reads the main model's hidden states. It evaluates a node only in a
+    # later pass than the node's parent, unless it has a block.
     reads_states: bool
+    max_block: int  # The most places that one pass guesses, for a block head. Otherwise 0.
     context_size: int
     vocabulary_size: int
     shared_size: int  # Ids below this are in the main model too. The rest is padding.
@@ -57,7 +67,7 @@ class DraftModel(Protocol):
         """Return its prices after `length` tokens."""
 
     def after(
-        self, tokens: Tokens, states: States
+        self, tokens: Tokens, asking: Asking
     ) -> AbstractContextManager[ExploringLogits | None]:
         """Prefill `tokens`. A long text takes several calls, and all but the last give None."""
 

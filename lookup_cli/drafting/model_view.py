@@ -1,22 +1,32 @@
 """The window of a request's text that a draft model sees, and how much of it is prefilled."""
 
 from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 import numpy as np
 
 from cache_formats.tables import NO_TOKENS, Tokens
 from lookup_cli.drafting.growing import with_room
 from lookup_cli.drafting.interfaces import Limits, States, common_prefix
-from lookup_cli.drafting.knowledge import DraftModel, ExploringLogits
+from lookup_cli.drafting.knowledge import Asking, DraftModel, ExploringLogits
 
-# Of a long text, a draft model prefills only the opening, where the task often is, and the end.
-_OPENING, _END = 48, 208
-_MAX_LENGTH = 2048  # Past this, its attention costs more than the text is worth.
+
+class _Window(NamedTuple):
+    """What is prefilled of a long text: its opening, where the task often is, and its end."""
+
+    opening: int
+    end: int
+    most: int  # Past this length, attention costs more than the text is worth, and it starts again.
+
+
+# A head's states carry what came before them, and its prefill is cheap.
+_MODELS_WINDOW, _HEADS_WINDOW = _Window(48, 208, 2048), _Window(0, 1024, 8192)
 
 
 class ModelView:
     def __init__(self, model: DraftModel, *, reads_all: bool) -> None:
-        self._model, self._reads_all = model, reads_all or model.reads_states
+        self._model, self._reads_all = model, reads_all
+        self._window = _HEADS_WINDOW if model.reads_states else _MODELS_WINDOW
         self._tokens: Tokens = NO_TOKENS
         # The model sees the tokens before `_gap`, and those from `_start` to `_end`.
         self._gap = self._start = self._prefilled = self._end = 0
@@ -27,15 +37,16 @@ class ModelView:
 
     @property
     def num_to_prefill(self) -> int:
-        most = self._model.context_size if self._reads_all else _OPENING + _END
+        most = (
+            self._model.context_size if self._reads_all else self._window.opening + self._window.end
+        )
         return min(self._end - self._prefilled, most)
 
     @property
     def sees_all(self) -> bool:
-        """Whether the model would see the whole text, and not only a window."""
-        return self._reads_all or (
-            not self._start and self._end - self._prefilled <= _OPENING + _END
-        )
+        """Whether the model would know the whole text, as a head always does from its states."""
+        fits = self._end - self._prefilled <= self._window.opening + self._window.end
+        return self._reads_all or self._model.reads_states or (fits and not self._start)
 
     def sync(self, tokens: Tokens, own_prompt: Tokens | None) -> None:
         """Start a request, keeping any prefix that is prefilled already, as in a chat."""
@@ -59,7 +70,7 @@ class ModelView:
         return not self._model.reads_states or len(states) >= self._end - 1 > 0
 
     def explore(
-        self, num_nodes: int, limits: Limits
+        self, num_nodes: int, limits: Limits, depth: int = 0
     ) -> AbstractContextManager[ExploringLogits | None]:
         """Prefill the draft model, and return it ready to evaluate up to `num_nodes` nodes.
 
@@ -67,10 +78,12 @@ class ModelView:
         and the nodes overflow the context, the window shrinks to the latest half of that context.
         """
         size, num_unread = self._model.context_size, self._end - self._prefilled
-        if not self._reads_all and (num_unread > _OPENING + _END or self.length > _MAX_LENGTH):
-            self._gap, self._start = _OPENING, self._end - _END
+        opening, end, most = self._window
+        if not self._reads_all and (num_unread > opening + end or self.length > most):
+            self._gap, self._start = opening, self._end - end
         if self.length + min(num_nodes, size // 4) >= size:
             self._gap, self._start = 0, self._end - size // 2
         self._prefilled = self._end
         seen = np.concatenate([self._tokens[: self._gap], self._tokens[self._start : self._end]])
-        return self._model.after(seen, limits.states[self._start :])
+        asking = Asking(limits.states[self._start :], limits.sequence, self._start, depth)
+        return self._model.after(seen, asking)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from lookup_base.errors import UsageError
 from lookup_cli.drafting.catalog import ALIASES, DEFAULT_DRAFT, METHODS, MethodOptions, source_name
+from lookup_cli.drafting.head_kinds import HeadKind
 from lookup_cli.drafting.method import MAX_BRANCHES, MAX_DRAFT, Method, Setting, Size, setting
 
 if TYPE_CHECKING:
@@ -70,7 +71,7 @@ class Speculation(MethodOptions, _CommonOptions):
             self.spec_type == "auto" and self.has_draft_model
         )
 
-    def uses_head(self, kind: str, *, is_alone: bool) -> bool:
+    def uses_head(self, kind: HeadKind, *, is_alone: bool) -> bool:
         """Whether to draft with a head of this kind.
 
         The head is in the draft model's file, or, without a draft model, in the main model's.
@@ -78,7 +79,7 @@ class Speculation(MethodOptions, _CommonOptions):
         """
         if self.spec_type == "auto":
             return is_alone or not self.has_draft_model
-        return self.method.head == kind
+        return kind.runs_as(self.method.head)
 
     @property
     def needs_live_model(self) -> bool:

@@ -1,5 +1,6 @@
 """Loading a draft model or a head, with a KV cache of its own."""
 
+import importlib
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -7,8 +8,8 @@ from pathlib import Path
 
 from lookup_cli.drafting.method import MAX_BRANCHES
 from lookup_cli.drafting.settings import Speculation
-from lookup_cli.engine.draft_runner import DraftModelRunner
-from lookup_cli.engine.head_runner import HeadRunner
+from lookup_cli.engine.draft_runner import DraftModelRunner, DraftRunner
+from lookup_cli.engine.heads.base import Setting
 from lookup_cli.engine.kv_store import KVStore
 from lookup_cli.engine.runner import Runner
 from lookup_cli.engine.scheduler import Scheduler
@@ -16,7 +17,7 @@ from lookup_cli.engine.slots import DEFAULT_IDS
 from lookup_cli.engine.translator import Translator
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.gguf_model import GgufModel, file_identity
-from lookup_cli.llama.head_context import HeadContext
+from lookup_cli.llama.head_context import HeadWeights
 from lookup_cli.llama.heads import HeadFacts, head_in
 from lookup_cli.llama.recurrent import recurrent_context
 from lookup_cli.llama.settings import DEFAULT_CONTEXT, DEFAULT_PARALLEL, Engine, round_context
@@ -27,21 +28,23 @@ class DraftLoader:
     """It keeps the last draft model and the last head, so that sessions share them."""
 
     def __init__(self, main: Tokenizer, scheduler: Scheduler) -> None:
-        self._main = main
+        self._main, self._scheduler = main, scheduler
         self._num_users = lambda: scheduler.most_at_once
         self._model: tuple[object, GgufModel, Translator | None] | None = None
         self._runner: DraftModelRunner | None = None
         self._num_ids = 0
-        self._head: tuple[object, HeadRunner] | None = None
+        self._head: tuple[object, DraftRunner] | None = None
 
     def loader_for(
         self, speculation: Speculation, engine: Engine, context_size: int
-    ) -> Callable[[], DraftModelRunner] | None:
+    ) -> Callable[[], DraftRunner] | None:
         """Return a function that loads what `speculation` needs, for the step thread to call."""
         path = speculation.draft_model if speculation.uses_draft_model else None
         head = head_in(Path(path)) if path else self._main.model.head
         batch_size = min(engine.batch_size, speculation.draft_batch_size or engine.batch_size)
-        layers = speculation.draft_gpu_layers or "auto"
+        # A head that reads the main model's KV cache must run where that is.
+        is_beside = head and head.kind.main_architecture
+        layers = engine.gpu_layers if is_beside else speculation.draft_gpu_layers or "auto"
         engine = replace(engine, ctx_size=0, gpu_layers=layers, batch_size=batch_size)
         width = (
             speculation.max_length * (speculation.draft_top_k or 1) if speculation.is_tree else 1
@@ -74,15 +77,20 @@ class DraftLoader:
             self._num_ids = num_ids
         return self._runner
 
-    def _load_head(self, facts: HeadFacts, engine: Engine, size: int, num_ids: int) -> HeadRunner:
+    def _load_head(self, facts: HeadFacts, engine: Engine, size: int, num_ids: int) -> DraftRunner:
         key = file_identity(facts.path), engine, num_ids
         if self._head is None or self._head[0] != key:
-            runner = Runner(HeadContext(self._main.model, facts, engine, size, num_ids))
-            self._head = key, HeadRunner(runner, self._main.size, self._num_users)
+            file, name = facts.kind.runner.split(".")
+            make = getattr(importlib.import_module(f"{__package__}.heads.{file}"), name)
+            weights = HeadWeights(self._main.model, facts, engine)
+            self._head = (
+                key,
+                make(Setting(weights, self._scheduler, self._main.size, size, num_ids)),
+            )
         return self._head[1]
 
 
-def _priced(load: Callable[[], DraftModelRunner], speculation: Speculation) -> DraftModelRunner:
+def _priced(load: Callable[[], DraftRunner], speculation: Speculation) -> DraftRunner:
     runner = load()
     if speculation.method.reads_cost and not runner.costs.pricing.curve:
         runner.costs.measure()

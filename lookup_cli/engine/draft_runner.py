@@ -4,52 +4,36 @@ import contextlib
 import copy
 import time
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Self
 
 from cache_formats.tables import Tokens
-from lookup_cli.drafting.interfaces import ROOT, Draft, States
-from lookup_cli.drafting.knowledge import PassSeconds
+from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, StepLogits
+from lookup_cli.drafting.knowledge import Asking, PassSeconds
 from lookup_cli.engine.draft_costs import DraftCosts
 from lookup_cli.engine.runner import Runner
-from lookup_cli.engine.sequence_kv import BatchPart, SequenceKV
+from lookup_cli.engine.sequence_kv import MAX_CARRIED, BatchPart, SequenceKV
 from lookup_cli.engine.translator import Translator
-from lookup_cli.llama.head_context import HeadContext
-from lookup_cli.llama.logits import NodeLogits
+from lookup_cli.llama.gguf_model import GgufModel
+from lookup_cli.llama.taps import Tap
 
 _MAX_PREFILL = 512  # Tokens in one step.
 
 
-class DraftModelRunner:
-    """It holds no slot between proposals, so all requests can share its one KV cache."""
+class DraftRunner:
+    """What draft models and heads have in common. It is a `DraftModel` to the drafters."""
 
-    reads_states = False
+    tap: Tap | None = None  # A head's, for which the main model must keep hidden states.
+    translator: Translator | None = None
+    max_block = 0
 
-    def __init__(
-        self,
-        runner: Runner,
-        main_vocabulary_size: int,
-        num_users: Callable[[], int],
-        translator: Translator | None = None,
-    ) -> None:
-        self._runner, self._num_users, context = runner, num_users, runner.context
-        self.costs = DraftCosts(
-            self._time_pass, context.model, context.max_batch, context.max_batch
-        )
-        self.translator, self.translation = (
-            translator,
-            translator.translation if translator else None,
-        )
-        self.context_size, self.vocabulary_size = context.size, context.vocabulary_size
-        self.shared_size = (
-            main_vocabulary_size if translator else min(self.vocabulary_size, main_vocabulary_size)
-        )
+    def __init__(self, model: GgufModel, context_size: int, max_batch: int, main_size: int) -> None:
+        self.costs = DraftCosts(self._time_pass, model, max_batch, self.max_block or max_batch)
+        self.reads_states = self.tap is not None
+        self.translation = self.translator.translation if self.translator else None
+        self.context_size, self.vocabulary_size = context_size, model.vocabulary_size
+        self.shared_size = main_size if self.translator else min(self.vocabulary_size, main_size)
         self._salt: str | None = None
-
-    @property
-    def tap(self) -> HeadContext | None:
-        """The head for which the main model must keep its hidden states, if this is one."""
-        context = self._runner.context
-        return context if isinstance(context, HeadContext) else None
 
     def with_salt(self, salt: str | None) -> Self:
         """Return a runner on the same KV cache that shares prefixes only within this salt."""
@@ -62,27 +46,65 @@ class DraftModelRunner:
         return self.costs.seconds(length)
 
     def forget(self) -> None:
-        """Empty the KV cache, so that a timed run has to prefill its prompt."""
-        self._runner.slots.clear()
+        """Empty any KV cache of its own, so that a timed run has to prefill its prompt."""
+
+    def after(self, tokens: Tokens, asking: Asking) -> AbstractContextManager["Exploring | None"]:
+        raise NotImplementedError
+
+    def _time_pass(self, size: int, num_outputs: int) -> float:
+        raise NotImplementedError
+
+
+class DraftModelRunner(DraftRunner):
+    """It holds no slot between proposals, so all requests can share its one KV cache."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        main_size: int,
+        num_users: Callable[[], int],
+        translator: Translator | None = None,
+    ) -> None:
+        self.runner, self._num_users, self.translator = runner, num_users, translator
+        context = runner.context
+        super().__init__(context.model, context.size, context.max_batch, main_size)
+
+    def forget(self) -> None:
+        self.runner.slots.clear()
 
     @contextlib.contextmanager
-    def after(self, tokens: Tokens, states: States) -> Iterator["Exploring | None"]:
-        runner = self._runner
+    def after(self, tokens: Tokens, asking: Asking) -> Iterator["Exploring | None"]:
+        with self._prefilled(tokens) as kv:
+            yield from TreeExploring(self.runner, kv, self.costs).lent() if kv else [None]
+
+    @contextlib.contextmanager
+    def _prefilled(
+        self,
+        tokens: Tokens,
+        before_chunk: Callable[[BatchPart], None] = lambda _: None,
+        *,
+        kind: object = None,
+        max_carried: int = MAX_CARRIED,
+    ) -> Iterator[SequenceKV | None]:
+        """Prefill this step's share, for which all other requests wait. None if more is left."""
+        runner, left = self.runner, _MAX_PREFILL
         runner.slots.capacity = self._num_users()
-        kv = SequenceKV(runner.slots, tokens, salt=self._salt)
+        kv = SequenceKV(runner.slots, tokens, max_carried, kind=kind, salt=self._salt)
         try:
-            for chunk in self._prefill_chunks(kv):
+            while kv.is_restoring:  # Only a recurrent draft model restores, and only from memory.
+                kv.restore()
+            while kv.is_prefilling and left > 0:
+                before_chunk(chunk := kv.next_chunk(min(left, runner.context.prompt_batch)))
                 runner.run([chunk], self.costs.pricing.curve)
-            if kv.is_prefilling:
-                yield None
-            else:
-                yield from self._explore(Exploring(runner, kv, self.costs))
+                kv.note_prefilled(chunk)
+                left -= len(chunk.tokens)
+            yield None if kv.is_prefilling else kv
         finally:
             kv.close()
 
     def _time_pass(self, size: int, num_outputs: int) -> float:
         """The cached texts stay, if there is room."""
-        context, slots = self._runner.context, self._runner.slots
+        context, slots = self.runner.context, self.runner.slots
         fitting, sequence = min(size, context.prompt_batch), slots.take_id()
         try:
             slots.make_room(fitting)
@@ -92,45 +114,52 @@ class DraftModelRunner:
         finally:
             slots.return_id(sequence)
 
-    def _prefill_chunks(self, kv: SequenceKV) -> Iterator[BatchPart]:
-        """Yield this step's chunks for the caller to run. Every other request waits for them."""
-        while kv.is_restoring:  # Only a recurrent draft model restores, and only from memory.
-            kv.restore()
-        left = _MAX_PREFILL
-        while kv.is_prefilling and left > 0:
-            yield (chunk := kv.next_chunk(min(left, self._runner.context.prompt_batch)))
-            kv.note_prefilled(chunk)
-            left -= len(chunk.tokens)
-
-    def _explore(self, exploring: "Exploring") -> Iterator["Exploring"]:
-        yield exploring
-        exploring.keep_trunk()
-        if passes := exploring.pass_seconds:
-            elapsed = time.perf_counter() - exploring.started
-            self.costs.note((elapsed - sum(passes)) / len(passes))
-
 
 class Exploring:
-    def __init__(self, runner: Runner, kv: SequenceKV, costs: DraftCosts) -> None:
-        self.started, self.pass_seconds = time.perf_counter(), list[float]()
-        self._runner, self._kv, self._curve = runner, kv, costs.pricing.curve
-        self.limits = costs.pricing.limits(kv, runner.share(), runner.context.size)
-        self.seconds, self._prices = 0.0, costs.seconds(kv.length)
-        self._draft: Draft | None = None
+    """One proposal's passes, and their time."""
 
-    def evaluate(self, draft: Draft) -> NodeLogits:
-        self._draft, part = draft, self._kv.stage(draft, will_grow=True)
+    def __init__(self, costs: DraftCosts, limits: Limits, length: int) -> None:
+        self._costs, self.limits, self._prices = costs, limits, costs.seconds(length)
+        self.seconds, self._pass_seconds = 0.0, list[float]()
+
+    def evaluate(self, draft: Draft) -> StepLogits:
+        raise NotImplementedError
+
+    def lent(self) -> Iterator[Self]:
+        """Yield it to the drafter, and then note the time that was spent around its passes."""
         started = time.perf_counter()
-        (logits,) = self._runner.run([part], self._curve)
-        self.pass_seconds.append(time.perf_counter() - started)
-        self.seconds += self._prices.first + self._prices.extra * (part.num_outputs - 1)
-        return logits
+        yield self
+        if passes := self._pass_seconds:
+            self._finish()
+            self._costs.note((time.perf_counter() - started - sum(passes)) / len(passes))
 
-    def keep_trunk(self) -> None:
-        """Keep the first branch cached, for the next proposal. A recurrent state keeps none."""
-        if (draft := self._draft) is None:
-            return
-        path = [ROOT]
+    def _finish(self) -> None:
+        """Keep what the next proposal can use."""
+
+    @contextlib.contextmanager
+    def _timed_pass(self, size: int) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._pass_seconds.append(time.perf_counter() - started)
+        self.seconds += self._prices.first + self._prices.extra * (size - 1)
+
+
+class TreeExploring(Exploring):
+    """Each pass adds nodes to the KV cache, where their children attend to them."""
+
+    def __init__(self, runner: Runner, kv: SequenceKV, costs: DraftCosts) -> None:
+        limits = costs.pricing.limits(kv, runner.share(), runner.context.size)
+        super().__init__(costs, limits, kv.length)
+        self._runner, self._kv, self._draft = runner, kv, Draft(0)
+
+    def evaluate(self, draft: Draft) -> StepLogits:
+        self._draft, part = draft, self._kv.stage(draft, will_grow=True)
+        with self._timed_pass(part.num_outputs):
+            return self._runner.run([part], self._costs.pricing.curve)[0]
+
+    def _finish(self) -> None:
+        """Keep the first branch cached. A recurrent state keeps none."""
+        path, draft = [ROOT], self._draft
         for node, parent in enumerate(draft.parents[: draft.size].tolist()):
             path += [node] if parent == path[-1] and not self._kv.rewinds else []
         self._kv.keep(path[1:], draft.tokens[path[1:]].tolist())

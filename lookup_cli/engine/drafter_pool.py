@@ -5,13 +5,13 @@ from collections.abc import Callable
 from cache_formats.learned import Learned
 from cache_formats.tables import NO_TOKENS, Tokens
 from lookup_cli.drafting.interfaces import Drafter, Learner, common_prefix
-from lookup_cli.llama.head_context import HeadContext
+from lookup_cli.llama.taps import Tap
 
 
 class DrafterPool:
     """Only the step thread takes and releases drafters, so the pool needs no lock."""
 
-    def __init__(self, make: Callable[[], Drafter], tap: HeadContext | None = None) -> None:
+    def __init__(self, make: Callable[[], Drafter], tap: Tap | None = None) -> None:
         """`tap` is the head that the drafters use, if any."""
         self._first, self.tap = make(), tap
         self._make = self._first.sibling if isinstance(self._first, Learner) else make

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lookup_cli.llama.context import Context
-from lookup_cli.llama.head_context import HeadContext
 from lookup_cli.llama.identity import arithmetic_of, weights_digest
 from lookup_cli.llama.machine import free_memory
 from lookup_cli.llama.settings import Engine
+from lookup_cli.llama.taps import Tap
 from lookup_cli.prompt_cache.disk import DiskCache
 from lookup_cli.prompt_cache.entries import NOTHING, VERSION, Entry
 from lookup_cli.prompt_cache.eviction import stamp_of
@@ -58,7 +58,7 @@ class KVStore:
         self._identity = ""
         if self.disk:
             self._identity = weights_digest(context.model) + arithmetic_of(context, engine)
-        self._head_names: dict[HeadContext, str] = {}
+        self._head_names: dict[Tap, str] = {}
 
     def keys_for(self, slot: "Slot") -> Keys | None:
         """Return None for a text that no other request may reuse."""
@@ -74,7 +74,7 @@ class KVStore:
             return None
         if self.copies_cells:
             cells = context.save_cells(slot.id, span.start, span.end, self.own_id)
-        if isinstance(slot.kind, HeadContext):
+        if isinstance(slot.kind, Tap):
             rows = slot.kind.inputs_from(slot.states[span.start : span.end])
             hidden = np.array(rows, np.float32).reshape(-1).view(np.uint8)
         state = context.save_state(slot.id) if span.is_checkpoint else NOTHING
@@ -105,11 +105,11 @@ class KVStore:
                 return
 
     def _head_name(self, head: object) -> str:
-        if not isinstance(head, HeadContext):
+        if not isinstance(head, Tap):
             return ""
         if head not in self._head_names:
             weights = weights_digest(head.model) if self.disk else head.model.identity
-            self._head_names = {head: f"{head.facts.kind} {weights}"}
+            self._head_names = {head: f"{head.facts.kind.name} {weights}"}
         return self._head_names[head]
 
 

@@ -12,7 +12,7 @@ from lookup_cli.drafting.method import MAX_BRANCHES
 from lookup_cli.drafting.settings import PLAIN, Speculation
 from lookup_cli.engine.core import EngineCore
 from lookup_cli.engine.draft_loader import DraftLoader
-from lookup_cli.engine.draft_runner import DraftModelRunner
+from lookup_cli.engine.draft_runner import DraftRunner
 from lookup_cli.engine.forms import Forms
 from lookup_cli.engine.kv_store import KVStore, keeps_few_texts
 from lookup_cli.engine.measuring import StoredCurve
@@ -90,9 +90,11 @@ class LoadedModel:
         elif parallel > 1 and not exactness.keeps_branches:
             log.warning(f"Requests share steps, and {NEIGHBOURS.cause}; -np 1 avoids that.")
 
-    def draft_model(self, speculation: Speculation) -> DraftModelRunner | None:
+    def draft_model(self, speculation: Speculation) -> DraftRunner | None:
         """Return the draft model or head that `speculation` uses, if any."""
         load = self._draft_loader.loader_for(speculation, self.engine, self.largest_context)
+        if load:
+            self.reserve(1, 1)  # A head may attend to this model's KV cache.
         return self.core.call(load) if load else None
 
     def curve_for(self, speculation: Speculation) -> CostCurve | None:

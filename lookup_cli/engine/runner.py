@@ -112,6 +112,7 @@ class Pricing:
             plain_seconds,
             end - kv.length,
             states=kv.states,
+            sequence=kv.sequence,
         )
 
     def prices(self, length: int, num_pending: int, share: Share) -> tuple[Doubles, float, float]:

@@ -13,8 +13,8 @@ from lookup_cli.engine.slots import Slots
 from lookup_cli.engine.stored_text import StoredText
 from lookup_cli.llama.context import State
 from lookup_cli.llama.exactness import LLAMA_ATTENTION, Exactness
-from lookup_cli.llama.head_context import HeadContext
 from lookup_cli.llama.logits import Floats
+from lookup_cli.llama.taps import Tap
 
 MAX_CARRIED = 8  # So few tokens ride along with the next step more cheaply than alone.
 
@@ -47,7 +47,7 @@ class SequenceKV:
         max_carried: int = MAX_CARRIED,
         num_answered: int = 0,
         *,
-        tap: HeadContext | None = None,
+        tap: Tap | None = None,
         kind: object = None,
         salt: object = None,
         end_tokens: Sequence[int] = (),
@@ -120,6 +120,11 @@ class SequenceKV:
     @property
     def length(self) -> int:
         return self._slot.length + len(self.pending)
+
+    @property
+    def sequence(self) -> int:
+        """llama.cpp's id for it."""
+        return self._slot.id
 
     @property
     def states(self) -> list[Floats]:

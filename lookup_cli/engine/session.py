@@ -17,7 +17,7 @@ from lookup_cli.engine.accounting import StepAccounting
 from lookup_cli.engine.answer import Answer
 from lookup_cli.engine.detokenizer import StopChecker
 from lookup_cli.engine.draft_files import DraftFiles, open_knowledge
-from lookup_cli.engine.draft_runner import DraftModelRunner
+from lookup_cli.engine.draft_runner import DraftRunner
 from lookup_cli.engine.drafter_pool import DrafterPool
 from lookup_cli.engine.generation import Generation, Notify
 from lookup_cli.engine.history import UnsavedHistory
@@ -137,7 +137,7 @@ class Session:
 def _drafter_pool(
     speculation: Speculation,
     knowledge: Knowledge,
-    draft_runner: DraftModelRunner | None,
+    draft_runner: DraftRunner | None,
     salt: str | None,
 ) -> DrafterPool:
     """Requests with a salt draw nothing from the dynamic cache, which holds others' history."""

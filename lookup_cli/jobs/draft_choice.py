@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lookup_base.errors import InputError, UsageError
+from lookup_cli.drafting.head_kinds import TITLES
 from lookup_cli.drafting.settings import Speculation
-from lookup_cli.llama.heads import NAMES, HeadFacts, check_fit, head_in
+from lookup_cli.llama.heads import HeadFacts, check_fit, head_in
 from lookup_cli.llama.opening import open_tokenizer
 from lookup_cli.llama.shards import weights_size
 from lookup_cli.models.hub import fetch_model
@@ -34,11 +35,11 @@ def with_draft_file(speculation: Speculation, main: "Tokenizer", *, offline: boo
         path = fetch_model(speculation.draft_repo, offline=offline)
     elif speculation.draft_model:
         path = model_file(Path(speculation.draft_model))
-    elif head_of(speculation, main.model.path):
-        return speculation
+    elif head := head_of(speculation, main.model.path):
+        return _within(speculation, head)
     elif kind := speculation.method.head:
         raise InputError(
-            f"{main.model.path}: has no {NAMES[kind]} head of its own; give -md FILE or -hfd REPO"
+            f"{main.model.path}: has no {TITLES[kind]} head of its own; give -md FILE or -hfd REPO"
         )
     else:
         raise UsageError("--spec-type draft-model needs a draft model; give -md FILE or -hfd REPO")
@@ -58,9 +59,9 @@ def _checked(speculation: Speculation, path: Path, main: "Tokenizer") -> Specula
     )
     head, other = head_in(path), open_tokenizer(path)
     if head and head.is_alone and speculation.spec_type == "draft-model":
-        speculation = replace(speculation, spec_type=f"draft-{head.kind}")
-    if (kind := speculation.method.head) and not (head and head.kind == kind):
-        raise InputError(f"{path}: cannot draft for {model}: it is not an {NAMES[kind]} head")
+        speculation = replace(speculation, spec_type=f"draft-{head.kind.name}")
+    if (kind := speculation.method.head) and not (head and head.kind.runs_as(kind)):
+        raise InputError(f"{path}: cannot draft for {model}: it is no {TITLES[kind]} head")
     if head and (kind or head.is_alone):
         check_fit(head, model)
     if head and (kind or head.is_alone) and not _is_sibling(other, main):
@@ -68,6 +69,15 @@ def _checked(speculation: Speculation, path: Path, main: "Tokenizer") -> Specula
             f"{path}: cannot draft for {model}: "
             f"its tokenizer is that of {other.vocabulary}, not of {main.vocabulary}"
         )
+    return _within(speculation, head) if head and (kind or head.is_alone) else speculation
+
+
+def _within(speculation: Speculation, head: HeadFacts) -> Speculation:
+    """Say so if the head cannot guess as far as it is asked to."""
+    if (
+        speculation.draft_n_max or speculation.draft_steps or 0
+    ) > head.max_length and speculation.method.head:
+        _log.warning(f"{head.path} guesses {head.max_length} tokens at most, so drafts end there.")
     return speculation
 
 

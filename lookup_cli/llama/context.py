@@ -52,9 +52,7 @@ class Context:
         self.num_snapshots: int = llama.llama_n_rs_seq(self.handle)
         self.max_batch: int = llama.llama_n_batch(self.handle)
         self.prompt_batch: int = llama.llama_n_ubatch(self.handle)
-        self.vocabulary_size: int = llama.llama_vocab_n_tokens(
-            llama.llama_model_get_vocab(model.handle)
-        )
+        self.vocabulary_size = model.vocabulary_size
         self.num_decoded = 0
         self._exposed: set[int | None] = set()
         self._allocate_batch()
@@ -133,9 +131,12 @@ class Context:
         """Cut a sequence short, and say whether it has all that the next token attends to."""
         if not self.truncate(length, sequence):
             return False
-        if llama.llama_memory_seq_pos_max(self._memory, sequence) != length - 1:
+        if self.length_of(sequence) != length:
             return False
         return self.has_cells_from(sequence, max(0, length - self.window + 1))
+
+    def length_of(self, sequence: int) -> int:
+        return int(llama.llama_memory_seq_pos_max(self._memory, sequence)) + 1
 
     def has_cells_from(self, sequence: int, position: int) -> bool:
         """Cells that have left a sliding window may have been written over, the earliest first."""

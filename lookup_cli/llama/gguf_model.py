@@ -110,6 +110,10 @@ class GgufModel:
         return int(self.metadata(f"{self.metadata('general.architecture')}.context_length") or 0)
 
     @property
+    def vocabulary_size(self) -> int:
+        return int(llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self.handle)))
+
+    @property
     def num_parameters(self) -> int:
         return int(llama.llama_model_n_params(self.handle))
 

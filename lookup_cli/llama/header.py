@@ -11,12 +11,8 @@ from typing import Any
 from lookup_cli.llama.native import llama
 from lookup_cli.llama.native_context import ggml
 
-_INTEGERS, _BOOL, _TEXT, _ARRAY = (
-    (4, 5),
-    7,
-    8,
-    9,
-)  # Among GGUF's types of value. The integers have 32 bits.
+# Among GGUF's types of value. The integers have 32 bits.
+_INTEGERS, _BOOL, _TEXT, _ARRAY = (4, 5), 7, 8, 9
 
 
 class _Params(ctypes.Structure):
@@ -41,6 +37,8 @@ class Header:
         kind = self._get("kv_type", c_int32, index) if index >= 0 else None
         if kind in _INTEGERS:
             return [c_int32.from_address(self._get("val_data", c_void_p, index)).value]
+        if kind == _BOOL:
+            return [int(c_bool.from_address(self._get("val_data", c_void_p, index)).value)]
         inner = self._get("arr_type", c_int32, index) if kind == _ARRAY else None
         if inner not in (*_INTEGERS, _BOOL):
             return []

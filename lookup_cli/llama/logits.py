@@ -33,11 +33,11 @@ def logprobs_of(logits: Floats, token: int, count: int) -> Logprobs:
 
 class NodeLogits:
     def __init__(self, logits: Floats, first_node: int) -> None:
-        self._logits = logits
+        self.rows = logits
         self._first_node = first_node
 
     def logits(self, node: int) -> Floats:
-        row: Floats = self._logits[node - self._first_node]
+        row: Floats = self.rows[node - self._first_node]
         return row
 
     def top(self, nodes: Sequence[int], count: int) -> tuple[Tokens, Floats]:

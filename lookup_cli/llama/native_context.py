@@ -15,7 +15,6 @@ from lookup_cli.llama.settings import CACHE_TYPES, Engine
 
 ggml = Ggml(llama.llama_cpp._lib._name)
 
-EAGLE3, MTP = "eagle3", "mtp"
 _FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
 _RESERVE_GRAPH = "_Z19llama_graph_reserveP13llama_contextjjj"
 _SOFT_PAUSE, _HARD_PAUSE = 1, 2
@@ -41,7 +40,7 @@ def dismiss_workers() -> None:
 class Role(NamedTuple):
     """The role of a context that runs a draft head."""
 
-    kind: str
+    is_mtp: bool
     lender: int | None  # A context of the main model, if the head borrows its weights.
 
 
@@ -69,7 +68,7 @@ def new_context(
     params.no_perf = True
     if role:
         params.ctx_other = role.lender
-        params.ctx_type = llama.LLAMA_CONTEXT_TYPE_MTP if role.kind == MTP else params.ctx_type
+        params.ctx_type = llama.LLAMA_CONTEXT_TYPE_MTP if role.is_mtp else params.ctx_type
     elif llama.llama_model_is_hybrid(model) and params.n_ubatch > 2 * num_snapshots:
         params.n_rs_seq = num_snapshots  # llama.cpp keeps none where the architecture lacks them.
     if not role and (llama.llama_model_has_encoder(model) or llama.llama_model_is_diffusion(model)):

@@ -10,16 +10,19 @@ from pathlib import Path
 from lookup_base.errors import InputError, UsageError, blaming, one_line
 from lookup_base.folders import user_cache_folder
 from lookup_base.threads import start_thread
+from lookup_cli.drafting.head_kinds import ANY_NAME
 from lookup_cli.llama.shards import shards
 
 # Files that go beside a model: vision projectors, draft heads, and importance matrices.
-# A head's kind begins or ends its name, or names its folder. "MTP" in the middle of a name marks a
-# whole model that has its MTP layer.
-_HEAD_NAME = r"(?:^|/)({0})[-/]|[-_.]({0})\.gguf$|(?-i:({0})-)(?!.*/)"
-_COMPANIONS = re.compile(
-    r"(mmproj|imatrix)[^/]*$|" + _HEAD_NAME.format("mtp|eagle3|dflash|dspark"), re.I
+# A head has its kind as a word of its name, or as its folder. But "MTP" in the middle of a name
+# marks a whole model that has its MTP layer.
+_OTHER_KINDS = "|".join(name for name in ANY_NAME.split("|") if name != "mtp")
+_HEADS = re.compile(
+    rf"(?:^|/)({ANY_NAME})[-/]|[-_.]({ANY_NAME})\.gguf$|(?-i:(mtp)-)(?!.*/)"
+    rf"|[-_.]({_OTHER_KINDS}|(?<=-it-)assistant)[-_.](?!.*/)",
+    re.I,
 )
-_HEADS = re.compile(_HEAD_NAME.format("mtp|eagle3"), re.I)
+_COMPANIONS = re.compile(rf"(mmproj|imatrix)[^/]*$|{_HEADS.pattern}", re.I)
 _REFERENCE = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]*)?")
 _CONVERTED_QUANT = "Q8_0"
 _DOWNLOADED_QUANT, _SECOND_CHOICE = "Q4_K_M", "Q8_0"
@@ -125,7 +128,7 @@ def _first_shards(names: list[str]) -> list[str]:
 
 def _head_kind(name: str) -> str | None:
     found = _HEADS.search(name)
-    return next(filter(None, found.groups())).lower() if found else None
+    return next(filter(None, found.groups())).lower().replace("assistant", "mtp") if found else None
 
 
 def _note_head(repo: str, names: list[str], chosen: str) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 
 from lookup_cli.drafting.auto.draft_probs import INITIAL_WEIGHTS
 
-_PRIOR_YIELD = 0.6
+_PRIOR_YIELD, _BLOCKS_PRIOR_YIELD = 0.6, 3.0  # Tokens for each miss. A block goes on past it.
 _PRIOR_MISSES = 8.0  # The prior weighs as much as this many observed misses.
 # Observations decay with each step, and faster while the model is not asked. So one that did badly
 # is tried again within an answer.
@@ -12,7 +12,8 @@ _MEMORY, _IDLE_MEMORY = 0.995, 0.95
 
 
 class DraftModelStats:
-    def __init__(self) -> None:
+    def __init__(self, *, has_block: bool = False) -> None:
+        self._prior = _BLOCKS_PRIOR_YIELD if has_block else _PRIOR_YIELD
         self.weights = np.array(INITIAL_WEIGHTS, np.float32)
         self._expected_misses = self._gained = 0.0
 
@@ -28,6 +29,6 @@ class DraftModelStats:
 
     @property
     def tokens_per_miss(self) -> float:
-        return (self._gained + _PRIOR_MISSES * _PRIOR_YIELD) / (
+        return (self._gained + _PRIOR_MISSES * self._prior) / (
             self._expected_misses + _PRIOR_MISSES
         )

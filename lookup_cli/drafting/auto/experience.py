@@ -26,7 +26,8 @@ class Experience:
     def __init__(self, knowledge: Knowledge) -> None:
         self.weights = _initial_weights(knowledge)
         self.expectations = recycling.new_expectations(knowledge.learned.expected)
-        self.draft_model_stats = DraftModelStats()
+        has_block = bool(knowledge.draft_model and knowledge.draft_model.max_block)
+        self.draft_model_stats = DraftModelStats(has_block=has_block)
         self.spelling = knowledge.spelling()
         self._recent = RecentTexts()
         common = knowledge.common()

@@ -18,7 +18,7 @@ from lookup_cli.drafting.knowledge import Exploring, Knowledge
 from lookup_cli.drafting.settings import Speculation
 
 _MAX_ASKED = 48  # The most nodes that the draft model evaluates in one step.
-_MIN_ASKED_PROB = 0.25
+_MIN_ASKED_PROB, _MIN_FREE_PROB = 0.25, 0.04  # The second holds once a block has run.
 # The expected saving decays slowly, since an answer often opens with new words and then copies.
 # It starts from so many tokens that saved nothing.
 _OUTLOOK_MEMORY, _PRIOR_GAIN = 0.95, 16.0
@@ -27,6 +27,8 @@ _PRIOR_REMAINING = 100
 # This share of the expected saving on the remaining tokens may be spent on prefill. It is less for
 # a window, since the answer to a long prompt draws on text that the draft model will not see.
 _PREFILL_SHARE, _WINDOW_PREFILL_SHARE = 0.8, 0.15
+# A block has at least so many places, and more while verifying them all takes so many plain steps.
+_MIN_BLOCK, _BLOCK_STEP_COST = 3, 2.4
 
 
 def make_auto(speculation: Speculation, knowledge: Knowledge) -> AutoDrafter:
@@ -70,16 +72,19 @@ class AutoWithModel(AutoDrafter):
             return draft
         seconds = self._model.seconds(self._view.length)
         pass_cost, token_cost, prefill_cost = (part / limits.plain_seconds for part in seconds)
+        if depth := self._block_depth(limits):
+            pass_cost, token_cost = pass_cost + token_cost * depth, 0.0
         guesses, saving = self._worth_asking(pass_cost, token_cost)
         self._saving = _OUTLOOK_MEMORY * self._saving + saving
         self._gain = _OUTLOOK_MEMORY * self._gain + self.gain
         if not (guesses and self._prefill_pays(saving, prefill_cost, limits.num_left)):
             return draft
         self._alone, self._alone_rate = draft.edges(), self.rate
-        with self._view.explore(_MAX_ASKED, limits) as exploring:
+        with self._view.explore(_MAX_ASKED, limits, depth) as exploring:
             while exploring and guesses and self._ask(exploring, guesses):
                 self._plan(limits, exploring.seconds / limits.plain_seconds)
-                guesses, _ = self._worth_asking(pass_cost, token_cost)
+                # A block has answered for every node already.
+                guesses, _ = self._worth_asking(0.0 if depth else pass_cost, token_cost)
         return draft
 
     def commit(self, tokens: Tokens, logits: StepLogits | None) -> None:
@@ -96,14 +101,20 @@ class AutoWithModel(AutoDrafter):
         super().commit(tokens, logits)
         self._view.extend(tokens)
 
+    def _block_depth(self, limits: Limits) -> int:
+        """Return a block head's places for this step: as many as are cheap enough to verify."""
+        affordable = int(np.searchsorted(limits.cost, _BLOCK_STEP_COST * limits.cost[0])) - 1
+        return min(self._model.max_block, self._max_depth, max(affordable, _MIN_BLOCK))
+
     def _worth_asking(self, pass_cost: float, token_cost: float) -> tuple[list[int], float]:
         """Return the guesses to evaluate in one more pass, and the plain steps it should save."""
         tree = self._tree
         # A guess that is not drafted yet counts too, since the pass may make it likely.
-        likely = np.flatnonzero(tree.probs[: tree.size[0]] > _MIN_ASKED_PROB)
+        least = _MIN_ASKED_PROB if pass_cost else _MIN_FREE_PROB
+        likely = np.flatnonzero(tree.probs[: tree.size[0]] > least)
         likely = likely[np.argsort(-tree.probs[likely], kind="stable")]
         unasked = likely[tree.guesses[likely, planner.PROBS_ROW] == NOT_ASKED]
-        if self._model.reads_states:
+        if self._model.reads_states and not self._model.max_block:
             parents = tree.guesses[unasked, planner.PARENT]
             unasked = unasked[
                 (unasked == 0) | (tree.guesses[parents, planner.PROBS_ROW] != NOT_ASKED)
@@ -158,5 +169,6 @@ class AutoWithModel(AutoDrafter):
         is_usable = (tokens < self._model.shared_size) & (probs >= self._p_min)
         draft_probs.tokens[new], draft_probs.probs[new] = tokens, probs * is_usable
         draft_probs.num_weighed[new], draft_probs.size[0] = 0, new.stop
-        self._misses_asked += float(tree.miss_probs[taken].sum())
+        if not (first and self._model.max_block):  # Only what decided on a pass counts.
+            self._misses_asked += float(tree.miss_probs[taken].sum())
         return len(taken)

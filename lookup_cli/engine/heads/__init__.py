@@ -1,0 +1,1 @@
+"""The runners of draft heads. `drafting/head_kinds.py` says which kind has which."""
