@@ -3,14 +3,14 @@
 import argparse
 import contextlib
 import itertools
-import time
-from unittest.mock import patch
 import statistics
 import sys
 import tempfile
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import gguf
 import numpy as np
@@ -88,7 +88,9 @@ def timings(peer: Path) -> None:
         session = model.session(way if length else Speculation(spec_type="none"))
         flags = ["-md", head, "--spec-type", "draft-dflash", "--spec-draft-n-max", length]
         ours, theirs, own = [], [], []
-        with running(peer, "-m", main, "-c", 512, "-np", 1, "-t", 2, *flags * bool(length)) as server:
+        with running(
+            peer, "-m", main, "-c", 512, "-np", 1, "-t", 2, *flags * bool(length)
+        ) as server:
             for _ in range(ROUNDS + 1):
                 steps = _our_steps(session, prompt, greedy)
                 ours.append(statistics.median(seconds for seconds, _ in steps))
@@ -99,7 +101,10 @@ def timings(peer: Path) -> None:
         rows.append(
             [
                 length,
-                *(f"{1e3 * side:.0f} ms, {side / one:.2f}" for side, one in zip(step, plain, strict=True)),
+                *(
+                    f"{1e3 * side:.0f} ms, {side / one:.2f}"
+                    for side, one in zip(step, plain, strict=True)
+                ),
                 spread([a / b for a, b in zip(ours[1:], theirs[1:], strict=True)]),
                 f"{statistics.median(own[1:]):.1%}",
             ]
@@ -132,7 +137,9 @@ def _our_steps(session: Any, prompt: list[int], sampling: Sampling) -> list[tupl
 def _their_step(http: Any, body: dict[str, Any]) -> float:
     """Return the median time between the bursts of a stream, each of which is a step."""
     times: list[float] = []
-    with http.stream("POST", "/completion", json=body | {"stream": True, "n_predict": 400}) as stream:
+    with http.stream(
+        "POST", "/completion", json=body | {"stream": True, "n_predict": 400}
+    ) as stream:
         for line in stream.iter_lines():
             if line and (not times or time.perf_counter() - times[-1] > 0.02):
                 times.append(time.perf_counter())

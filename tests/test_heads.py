@@ -1,4 +1,4 @@
-"""EAGLE-3 and MTP heads with random weights, on tiny models."""
+"""Each kind of head, with random weights, on tiny models."""
 
 import copy
 import itertools
@@ -203,7 +203,6 @@ def test_a_head_that_does_not_fit_is_refused(lookup, model_path):
     refused(main, write_assistant("s.gguf"), "draft-mtp", "gemma4")
     other = write_assistant("s.gguf", shape=Shape(width=32, head_size=64))
     refused(write_model("g.gguf", "gemma4"), other, "auto", "KV cache")
-    refused(write_model("q.gguf", "qwen3", mtp="inside"), None, "draft-mtp", "no MTP head")
     for head in (alone, "h.gguf", "b.gguf", other):
         refused(head, None, "none", "-md")
 
@@ -262,3 +261,12 @@ def test_an_assistant_reads_our_cache_as_llama_cpps():
         seen.append(watching.seen[len(PROMPT)])
     np.testing.assert_allclose(*seen, atol=0.1)
     assert seen[0].std() > 0.1
+
+
+def test_an_assistant_follows_a_kv_cache_that_grows():
+    model, chain = loaded("mtp assistant")
+    before, plain = generate(model, chain), generate(model, PLAIN).tokens
+    model.reserve(1, 1, 64)
+    after = generate(model, chain)
+    assert before.tokens == after.tokens == plain
+    assert 0 < after.figures.num_drafted == before.figures.num_drafted

@@ -100,6 +100,8 @@ def _finished(writer, path, tensors, output=None):
         values = np.random.default_rng(number).normal(0, 0.15, sizes).astype(np.float32)
         if name == output:
             values[: LETTERS[0]] = values[LETTERS[-1] + 1 :] = 0
+        if name == "markov_w2":  # So that the guesses lean to the letters.
+            values[LETTERS] *= 30
         is_one = "norm" in name or name.endswith(("scale", "freqs"))
         add_tensor(writer, name, np.ones_like(values) if is_one else values, "F32")
     write_gguf(writer)

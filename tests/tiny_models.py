@@ -129,10 +129,16 @@ def unusual_blocks(shape):
         "gemma3n": [usual["gemma3"][0] | alternating | {name: [width] for name in norms}] * 21,
         "mistral4": [kept | latent] * LAYERS,
         "gemma4": [usual["gemma3"][0], usual["gemma3"][0] | {"/rope_freqs": [size // 2]}],
-        "mimo2": usual["llama"],
+        "mimo2": [_with_fused_qkv(block) for block in usual["llama"]],
         "qwen3": [usual["llama"][0] | {"attn_q_norm": [size], "attn_k_norm": [size]}]
         * shape.layers,
     }
+
+
+def _with_fused_qkv(block):
+    apart = ("attn_q", "attn_k", "attn_v")
+    fused = [sum(block[name][0] for name in apart), block["attn_q"][1]]
+    return {name: sizes for name, sizes in block.items() if name not in apart} | {"attn_qkv": fused}
 
 
 ARCHITECTURES = list(blocks(Shape()))

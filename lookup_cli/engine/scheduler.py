@@ -2,7 +2,8 @@
 
 import math
 import time
-from typing import NamedTuple
+import weakref
+from typing import NamedTuple, Protocol
 
 from lookup_cli.drafting.interfaces import common_prefix
 from lookup_cli.engine.runner import Runner, Share
@@ -29,11 +30,17 @@ class Plan(NamedTuple):
     has_restored: bool = False  # Whether cells came from the KV store, so that more may be ready.
 
 
+class Follower(Protocol):
+    def follow(self, runner: Runner | None) -> None:
+        """The KV cache is about to be freed, or a new and empty one has been made."""
+
+
 class Scheduler:
     """Requests rank by their priority, and then by arrival. Only the step thread schedules."""
 
     def __init__(self) -> None:
         self._runner: Runner | None = None
+        self.followers: weakref.WeakSet[Follower] = weakref.WeakSet()
         self.parallel = DEFAULT_PARALLEL
         self.is_parallel_chosen = False  # Then requests share steps even at the cost of exactness.
         self.most_at_once = 1  # So far. That many finished texts are kept for their prefixes,
@@ -53,6 +60,8 @@ class Scheduler:
     def replace_runner(self, runner: Runner | None) -> None:
         self.preempt_all()
         self._runner = runner
+        for follower in list(self.followers):
+            follower.follow(runner)
 
     def add(self, sequence: Sequence) -> None:
         self._sequences.append(sequence)

@@ -101,8 +101,12 @@ def operations(context: int) -> Iterator[Tensor]:
     Only the tensors of weights and of the KV cache stay valid after their graph.
     """
     reserve = ggml.function(_RESERVE_GRAPH, *[ctypes.c_void_p] * 2, *[ctypes.c_uint32] * 3)
+    # Each MTP layer has a graph of its own.
+    num_layers = llama.llama_model_n_layer_nextn(llama.llama_get_model(context))
+    graphs = [(layer, 1) for layer in reversed(range(max(1, num_layers)))]
     # The largest goes last, since the context keeps its plan of the buffers.
-    for size in (1, llama.llama_n_ubatch(context)):
+    for layer, size in (*graphs, (0, llama.llama_n_ubatch(context))):
+        llama.llama_set_nextn_layer_offset(context, layer)
         graph = in_thread(lambda size=size: reserve(context, size, 1, size))  # type: ignore[misc]
         if not graph:
             raise MemoryError

@@ -14,18 +14,40 @@ from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, StepLogits
 from lookup_cli.drafting.knowledge import Asking
 from lookup_cli.engine.draft_runner import DraftRunner, Exploring
 from lookup_cli.engine.heads.base import Setting
-from lookup_cli.llama.head_context import HeadContext
+from lookup_cli.engine.runner import Runner
+from lookup_cli.engine.scheduler import Scheduler
+from lookup_cli.llama.head_context import HeadContext, HeadWeights
 from lookup_cli.llama.logits import Floats, NodeLogits
 from lookup_cli.llama.taps import Tap
 
 _ANY_LENGTH = 1 << 30  # It has no context to overflow.
 
 
+class _Attached:
+    """The head's context on the main model's KV cache. Making one empties that cache."""
+
+    def __init__(self, weights: HeadWeights, scheduler: Scheduler) -> None:
+        self._weights = weights
+        self.context: HeadContext | None = None
+        scheduler.preempt_all()
+        scheduler.runner.slots.clear()
+        self.follow(scheduler.runner)
+        scheduler.followers.add(self)
+
+    def follow(self, runner: Runner | None) -> None:
+        self.context = None
+        if runner:
+            main = runner.context
+            self.context = HeadContext(self._weights, main.size, main.num_sequences, main)
+
+
 class AssistantRunner(DraftRunner):
     def __init__(self, setting: Setting) -> None:
         weights, self._scheduler = setting.weights, setting.scheduler
-        self._weights, self.tap = weights, Tap(weights.facts, weights.model)
-        self._contexts: list[HeadContext] = []  # At most one, which salted copies share.
+        self._attached, self.tap = (
+            _Attached(weights, self._scheduler),
+            Tap(weights.facts, weights.model),
+        )
         max_batch = min(weights.engine.batch_size, weights.engine.ubatch_size)
         super().__init__(weights.model, _ANY_LENGTH, max_batch, setting.main_size)
 
@@ -45,11 +67,8 @@ class AssistantRunner(DraftRunner):
 
     @property
     def context(self) -> HeadContext:
-        """It is made anew when the main model's KV cache has been."""
-        main = self._scheduler.runner.context
-        if not self._contexts or self._contexts[0].lender is not main:
-            self._contexts[:] = [HeadContext(self._weights, main.size, main.num_sequences, main)]
-        return self._contexts[0]
+        assert self._attached.context, "the main model has a KV cache"
+        return self._attached.context
 
     def run(self, tokens: list[int], sequence: int) -> Floats:
         main, size = self._scheduler.runner, len(tokens)
