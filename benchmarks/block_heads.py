@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import itertools
+import re
 import statistics
 import sys
 import tempfile
@@ -16,12 +17,16 @@ import gguf
 import numpy as np
 from clients import running
 from harness import ROOT, print_machine, print_markdown, spread
-from heads import beside_the_peer
 
 from lookup_base.folders import user_cache_folder
 from lookup_cli.api import Model, Sampling, Speculation
 from lookup_cli.decoding import loop
+from lookup_cli.engine.draft_files import DraftFiles
+from lookup_cli.engine.loaded_model import LoadedModel
+from lookup_cli.engine.request import Request
+from lookup_cli.engine.session import Session
 from lookup_cli.llama.native import llama
+from lookup_cli.llama.settings import Engine
 from lookup_cli.models.convert import write_gguf
 
 sys.path.append(str(ROOT / "tests"))
@@ -32,18 +37,66 @@ import weights
 # The published shapes of Qwen3-4B and of z-lab/Qwen3-4B-DFlash-b16.
 QWEN3_4B = tiny_models.Shape(2560, 9728, 32, 8, 128, layers=36)
 VOCABULARY, TARGET_LAYERS, BLOCK = 151_936, (2, 10, 18, 26, 34), 16
-PROMPT, ANSWER, ROUNDS = 64, 9, 3
+PROMPT, ANSWER, ROUNDS, CHAIN = 64, 9, 3, 3
 
 
 def same_drafts(peer: Path) -> None:
-    prompts = np.random.default_rng(0).choice(tiny_heads.LETTERS, (12, 20)).tolist()
+    rows = []
     for name, write in tiny_heads.PAIRS.items():
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             main, head = write()
-            kind, file = f"draft-{name.split()[0]}", head and str(head.resolve())
-            chain = Speculation(spec_type=kind, draft_model=file, draft_n_max=3)
-            print(name, flush=True)
-            beside_the_peer(peer, main.resolve(), chain, prompts, 40)
+            kind, file = f"draft-{name.split()[0]}", head and str(head)
+            chain = Speculation(spec_type=kind, draft_model=file, draft_n_max=CHAIN)
+            rows.append([name, *_compared(peer, main, chain)])
+    print_markdown(["head", "our chains", "that llama-server verified too", "accepted"], rows)
+
+
+def _compared(peer: Path, main: Path, chain: Speculation) -> tuple[int, int, int]:
+    """Both run llama.cpp's kernels. Its server picks a token before it drafts, so we get that."""
+    prompts = np.random.default_rng(0).choice(tiny_heads.LETTERS, (12, 20)).tolist()
+    flags = ["-m", main, "-np", 1, "--spec-type", chain.spec_type, "--spec-draft-n-max", CHAIN]
+    flags += [
+        "-c",
+        512,
+        "-v",
+        "--log-file",
+        "log",
+        *["-md", chain.draft_model] * bool(chain.draft_model),
+    ]
+    # A bias keeps both to the letters, since the other tokens' logits all tie.
+    bias = dict.fromkeys(tiny_heads.LETTERS.tolist(), 50)
+    body = {"n_predict": 45, "temperature": 0, "return_tokens": True, "cache_prompt": False}
+    body["logit_bias"] = list(bias.items())
+    with running("env", "LLAMA_BATCH_DEBUG=2", peer, *flags) as (_, http):
+        replies = [http.post("/completion", json=body | {"prompt": p}).json() for p in prompts]
+        time.sleep(0.5)  # Its log is written by a thread of its own.
+    logs = Path("log").read_text(errors="replace").split("processing task, is_child")[1:]
+    session = Session(LoadedModel(main, Engine(kernels="llama")), chain, DraftFiles())
+    steps, verify, counts = [], loop.verify, np.zeros(3, int)
+
+    def noting(drafter: Any, target: Any, proposal: Any, *rest: Any) -> Any:
+        start, draft = target.kv.length - 1, proposal.draft
+        tokens = [target.kv.pending[-1], *draft.tokens[: draft.size].tolist()]
+        steps.append(
+            (list(enumerate(tokens, start)), step := verify(drafter, target, proposal, *rest))
+        )
+        return step
+
+    for prompt, reply, log in zip(prompts, replies, logs, strict=True):
+        found = re.findall(r"id = +(\d+) .*?pos = +(\d+)", log, re.DOTALL)
+        theirs, sampling = [(int(at), int(token)) for token, at in found], Sampling(temperature=0)
+        request = Request(prompt=np.array(prompt + reply["tokens"][:1], np.int32), max_tokens=40)
+        steps.clear()
+        with patch.object(loop, "verify", noting):
+            session.generate(replace(request, sampling=sampling, logit_bias=bias)).finish()
+        text = prompt + reply["tokens"]
+        for batch, step in steps:
+            if text[batch[0][0] + 1 :][: len(step.tokens)] != step.tokens:
+                break  # A near tie in the main model has fallen the other way.
+            if len(batch) > CHAIN:
+                is_there = any(theirs[n : n + len(batch)] == batch for n in range(len(theirs)))
+                counts += 1, is_there, len(step.accepted_sources)
+    return tuple(counts.tolist())
 
 
 def _write(writer: gguf.GGUFWriter, tensors: dict[str, list[int]], kind: str) -> None:
@@ -129,8 +182,8 @@ def _our_steps(session: Any, prompt: list[int], sampling: Sampling) -> list[tupl
 
     with patch.object(llama, "llama_decode", timed_decode), patch.object(loop, "verify", marking):
         generation = session.generate(prompt, max_tokens=400, sampling=sampling)
-        with contextlib.closing(generation):
-            next(_ for _ in generation if len(marks) >= ANSWER)
+        next(_ for _ in generation if len(marks) >= ANSWER)
+        del generation  # Dropping it ends it.
     return [(b - a, b - a - (y - x)) for (a, x), (b, y) in itertools.pairwise(marks[:ANSWER])]
 
 
