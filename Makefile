@@ -5,14 +5,25 @@ READY := .venv/.ready
 # Leaves out the half of llama.cpp that the Python package never loads.
 SHORT_BUILD := -DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/scripts/engine-only.cmake
 
-.PHONY: demo test lint setup peer docs
+# `make setup WHEELS=cpu` (or metal, cu124, ...) takes llama.cpp from its makers' wheels, and needs no
+# compiler. WHEELS may also be a folder that holds such a wheel.
+WHEELS ?=
+WHEEL_SOURCE := $(if $(wildcard $(WHEELS)/*.whl),--no-index --find-links "$(WHEELS)",\
+	--index-url https://abetlen.github.io/llama-cpp-python/whl/$(WHEELS))
+ENGINE = $(shell grep -o 'llama-cpp-python==[0-9.]*' pyproject.toml)
+
+.PHONY: demo test test-arm lint setup peer docs
 
 demo: $(READY)
 	@$(BIN)/python scripts/demo.py
 
 test: $(READY)
-	@echo "The first run fetches SmolLM2-135M (270 MB) and compiles the kernels."
+	@echo "The first run fetches SmolLM2-135M (270 MB) and compiles more kernels."
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+
+# The Arm kernels under emulation. It needs qemu-user, g++-aarch64-linux-gnu and micromamba.
+test-arm: $(READY)
+	@SHORT_BUILD="$(SHORT_BUILD)" scripts/test-arm.sh
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -36,10 +47,20 @@ peer: .peer/bin/llama-lookup
 $(READY): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || \
 		{ echo "$(PYTHON) is missing or older than 3.11. Try: make PYTHON=python3.12" >&2; exit 1; }
+ifeq ($(WHEELS),)
 	@command -v $(firstword $(CC)) >/dev/null && command -v $(firstword $(CXX)) >/dev/null || \
 		{ echo "A C and C++ compiler ($(CC), $(CXX)) is missing. Install build-essential" \
-			"(Debian, Ubuntu), or run xcode-select --install (macOS)." >&2; exit 1; }
+			"(Debian, Ubuntu), run xcode-select --install (macOS), or add WHEELS=cpu." >&2; exit 1; }
 	@echo "Making .venv and installing. Compiling llama.cpp takes 3 to 9 minutes, once."
 	$(PYTHON) -m venv .venv
+else
+	$(PYTHON) -m venv .venv
+	@$(BIN)/python -m pip install --quiet --force-reinstall --no-deps --only-binary :all: $(WHEEL_SOURCE) $(ENGINE) || \
+		{ echo "WHEELS=$(WHEELS): has no wheel of $(ENGINE) for this system. Leave it out to compile." >&2; exit 1; }
+endif
 	@CMAKE_ARGS="$(SHORT_BUILD) $$CMAKE_ARGS" $(BIN)/python -m pip install --quiet --editable ".[dev]"
+	@echo "Compiling lookup itself, which takes up to a minute."
+	@$(BIN)/python -m compileall -q lookup_cli lookup_base cache_formats
+	@$(BIN)/python -m lookup_cli.jobs.precompile products caches & \
+		$(BIN)/python -m lookup_cli.jobs.precompile drafter && wait $$!
 	@touch $@

@@ -9,7 +9,7 @@ import copy
 import json
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,6 +27,7 @@ from lookup_cli.llama.settings import Engine, Sampling
 
 KINDS = ("maths", "conversation", "reasoning", "passages", "summaries", "rewriting")
 LARGER = 3  # The modelled main model's steps take so many times as long.
+PLAIN_TOKENS = 24
 
 
 def prompts_of(folder: Path, count: int) -> dict[str, list[str]]:
@@ -58,6 +59,13 @@ class Side:
         if self._draft:
             self._model.core.call(self._draft.forget)
         return Session(self._model, self._choice, DraftFiles()).generate(request).finish()
+
+
+class PlainSide(Side):
+    """Its speed hardly changes within an answer, so it gives only the beginning."""
+
+    def answer(self, request: Request) -> Answer:
+        return super().answer(replace(request, max_tokens=PLAIN_TOKENS))
 
 
 class BusySide(Side):
@@ -100,23 +108,30 @@ def modelled_seconds(answer: Answer) -> float:
     return LARGER * (answer.decode_seconds - own) + own
 
 
-def cell(pairs: list[tuple[Answer, Answer]]) -> str:
-    """Speed over all answers, as a multiple of the first side's, and its range by prompt."""
-    each = [base.decode_seconds / other.decode_seconds for base, other in pairs]
-    bases, others = zip(*pairs, strict=True)
-    seconds = [sum(answer.decode_seconds for answer in side) for side in (bases, others)]
-    return f"{seconds[0] / seconds[1]:.2f} ({min(each):.2f}–{max(each):.2f})"
+def speed(answers: Sequence[Answer]) -> float:
+    return sum(len(a.tokens) for a in answers) / sum(a.decode_seconds for a in answers)
+
+
+def cell(bases: Sequence[Answer], others: Sequence[Answer]) -> str:
+    """Speed over all answers, as a multiple of that of `bases`, and its range by prompt."""
+    each = [speed([other]) / speed([base]) for base, other in zip(bases, others, strict=True)]
+    return f"{speed(others) / speed(bases):.2f} ({min(each):.2f}–{max(each):.2f})"
 
 
 def row_of(trials: list[list[Answer]]) -> list[object]:
-    alone, helped, *_ = sides = list(zip(*trials, strict=True))
+    alone, helped, *others, plain = zip(*trials, strict=True)
     num_tokens = sum(len(answer.tokens) for answer in alone)
     steps = (sum(answer.figures.num_steps for answer in side) for side in (alone, helped))
     larger = sum(map(modelled_seconds, alone)) / sum(map(modelled_seconds, helped))
-    num_same = sum(all(a.tokens == trial[0].tokens for a in trial) for trial in trials)
+    num_same = sum(
+        all(a.tokens == first.tokens for a in rest) and last.tokens == first.tokens[:PLAIN_TOKENS]
+        for first, *rest, last in trials
+    )
     return [
-        f"{num_tokens / sum(answer.decode_seconds for answer in alone):.1f}",
-        *(cell(list(zip(alone, side, strict=True))) for side in sides[1:]),
+        f"{speed(alone):.1f}",
+        *(cell(alone, side) for side in (helped, *others)),
+        f"{speed(plain):.1f}",
+        *(cell(plain, side) for side in (alone, helped)),
         " and ".join(f"{num_tokens / count:.2f}" for count in steps),
         f"{larger:.2f}",
         f"{num_same} of {len(trials)}",
@@ -147,6 +162,7 @@ def main() -> None:
     for length in options.chains:
         chain = replace(helped, spec_type="draft-model", draft_n_max=length, draft_p_min=0.0)
         sides[f"a chain of {length}"] = Side(model, chain)
+    sides["plain, tokens/s"] = PlainSide(model, PLAIN)
 
     def rows() -> Iterator[list[object]]:
         for kind in options.kinds:
@@ -170,7 +186,8 @@ def main() -> None:
                     )
             yield from ([kind, temp, *row_of(found)] for temp, found in trials.items())
 
-    rest = ["tokens a step, without and with", f"modelled, {LARGER}× as large", "identical"]
+    rest = ["`auto`, times plain", "with `-md`"]
+    rest += ["tokens a step, without and with", f"modelled, {LARGER}× as large", "identical"]
     print_markdown(["prompts", "temperature", *sides, *rest], rows())
 
 

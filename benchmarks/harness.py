@@ -82,12 +82,16 @@ def ours(*args: object) -> Run:
     return run(sys.executable, "-m", "lookup_cli", *args, "--json")
 
 
-def peer(program: str, *args: object) -> Run:
+def peer_path(program: str) -> str:
     folders = [os.environ.get("LLAMA_CPP_BIN", ""), str(ROOT / ".peer/bin"), os.environ["PATH"]]
     path = shutil.which(program, path=os.pathsep.join(folders))
     if path is None:
         sys.exit(f"{program} is missing: run `make peer`, or set LLAMA_CPP_BIN to its folder")
-    return run(path, *args)
+    return path
+
+
+def peer(program: str, *args: object) -> Run:
+    return run(peer_path(program), *args)
 
 
 def peer_replay(model: Path, text: Path, *flags: object) -> dict[str, float]:

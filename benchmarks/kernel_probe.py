@@ -17,7 +17,7 @@ from lookup_cli.kernels import hook
 from lookup_cli.kernels.code import Code, Module
 from lookup_cli.kernels.compiling import compiled
 from lookup_cli.kernels.ggml import Op, Tensor, ThreadParams
-from lookup_cli.kernels.isa import INSTRUCTION_SETS, InstructionSet
+from lookup_cli.kernels.isa import InstructionSet, of_this_machine
 from lookup_cli.kernels.values import I8, I32, I64, POINTER, VOID, Array, Struct, Value
 from lookup_cli.llama.native_context import ggml
 
@@ -98,7 +98,7 @@ class Probe:
     def __init__(self) -> None:
         hook.install(ggml)
         binding.add_symbol("probed_barrier", ctypes.cast(ggml.library.ggml_barrier, c_void_p).value)
-        probe = compiled(_write_probe, INSTRUCTION_SETS["avx2"], Path(__file__).read_text())
+        probe = compiled(_write_probe, of_this_machine()[0], Path(__file__).read_text())
         binding.add_symbol(hook._BARRIER, probe.address("barrier"))
         hook.methods_of = lambda library: hook._table(
             0, 0, library.address("work_size"), probe.address("compute"), library.address("compute")

@@ -6,7 +6,7 @@ The context is prefilled once. Each answer is greedy, and has no history.
 import json
 from pathlib import Path
 
-from harness import ROOT, arguments, print_machine, print_markdown, spread
+from harness import ROOT, SMALL_MODEL, arguments, model_path, print_machine, print_markdown, spread
 
 from lookup_cli.drafting.settings import PLAIN, Speculation
 from lookup_cli.engine.draft_files import DraftFiles
@@ -40,6 +40,7 @@ def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("prompts", type=Path, help="has rewrite.jsonl and spec_bench.jsonl")
     parser.add_argument("text", type=Path, help="the context")
+    parser.add_argument("--draft-model", type=model_path, default=SMALL_MODEL)
     parser.add_argument("--depth", type=int, default=12_000)
     parser.add_argument("--limit", type=int, default=4, help="prompts of each kind")
     parser.add_argument("--tokens", type=int, default=256)
@@ -55,10 +56,12 @@ def main() -> None:
         "role": "system",
         "content": model.tokenizer.decode(tokens[: options.depth].tolist()),
     }
-    Session(model, Speculation(), DraftFiles()).warm_up()
+    ways = Speculation(), PLAIN, Speculation(draft_model=str(options.draft_model))
+    for way in ways:
+        Session(model, way, DraftFiles()).warm_up()
     rows = []
     for kind in options.sets:
-        pairs = []
+        trials = []
         for number, text in enumerate(tasks(options.prompts, options.limit)[kind]):
             request = Request(
                 prompt=[context, {"role": "user", "content": text}],
@@ -68,19 +71,27 @@ def main() -> None:
             )
             answers = {
                 choice: Session(model, choice, DraftFiles()).generate(request).finish()
-                for choice in (Speculation(), PLAIN)[:: -1 if number % 2 else 1]
+                for choice in ways[:: -1 if number % 2 else 1]
             }
-            pairs.append((answers[Speculation()], answers[PLAIN]))
+            trials.append([answers[way] for way in ways])
         rows.append(
             [
                 kind,
-                spread([plain.tokens_per_second for _, plain in pairs], 1),
-                spread([auto.tokens_per_second / plain.tokens_per_second for auto, plain in pairs]),
-                spread([len(auto.tokens) / auto.figures.num_steps for auto, _ in pairs]),
-                f"{sum(auto.tokens == plain.tokens for auto, plain in pairs)} of {len(pairs)}",
+                spread([plain.tokens_per_second for _, plain, _ in trials], 1),
+                *(
+                    spread([t[n].tokens_per_second / t[1].tokens_per_second for t in trials])
+                    for n in (0, 2)
+                ),
+                spread([len(auto.tokens) / auto.figures.num_steps for auto, *_ in trials]),
+                f"{sum(a.tokens == b.tokens == c.tokens for a, b, c in trials)} of {len(trials)}",
             ]
         )
-    header = [f"after {options.depth:,} tokens", "plain, tokens/s", "`auto`, times plain"]
+    header = [
+        f"after {options.depth:,} tokens",
+        "plain, tokens/s",
+        "`auto`, times plain",
+        "with `-md`",
+    ]
     print_markdown([*header, "tokens a step", "identical"], rows)
 
 

@@ -28,7 +28,7 @@ def write_limits(module: Module, isa: InstructionSet, _source: str) -> None:
     left = code.args[0].load(words)
     for _ in code.range(0, TURNS):
         for total in sums:
-            if isa.has_vnni:
+            if isa.has_byte_dots:
                 total.value = isa.dot_bytes(total.value, left, left).pinned()
             else:
                 left = left.pinned()

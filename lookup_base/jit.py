@@ -1,62 +1,91 @@
-"""Decorators that compile kernels with numba, and a clock that leaves compiling out."""
+"""Decorators that compile kernels with numba, and a clock that leaves compiling out.
 
-import ast
+Importing numba takes longer than a small model's first token, so it waits for a kernel's first
+call.
+"""
+
 import contextlib
 import functools
-import hashlib
 import logging
-import pickle
-import re
+import threading
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import numba
 import numpy as np
-from llvmlite import ir
-from numba.core import caching, cgutils, event
-from numba.extending import intrinsic
 
 from lookup_base.address_space import COMPILER_BYTES, check_address_space
-from lookup_base.folders import user_cache_folder
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Widens a value in a kernel to 64 bits, as Python's int is to a type checker.
 wide = cast(Callable[[Any], int], np.int64)
 
-_ROOT = Path(__file__).parent.parent
-_PACKAGES = ("lookup_base", "cache_formats", "lookup_cli")
-_IMPORT = re.compile(rb"^(?:from [\w.]+ )?import (?:\([^)]*\)|.*)", re.MULTILINE)
-_DIGEST_SIZE = hashlib.sha256().digest_size
-_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+_lock = threading.RLock()
+_namespaces: dict[str, dict[str, Any]] = {}  # Of the modules that have kernels.
+
+
+class _ThreadState(threading.local):
+    compiler_seconds = 0.0  # Spent importing numba, compiling, or loading from the cache.
+    depth = 0
+    started = 0.0
+    interprets = is_inside = False  # The latter: inside a kernel that is being interpreted.
+
+
+_thread = _ThreadState()
+
+
+class _Lazy:
+    """Stands for a function's dispatcher, which is made when it is first needed."""
+
+    def __init__(self, function: Callable[..., Any], make: Callable[[Any], Any]) -> None:
+        self._function, self._make, self._made = function, make, None
+        _namespaces[function.__module__] = function.__globals__
+
+    def __call__(self, *args: Any) -> Any:
+        if self._made is None and _thread.interprets:
+            return self._function(*args) if _thread.is_inside else _interpret(self._function, args)
+        return (self._made or self.dispatcher())(*args)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # Tools that look a module over must not load the compiler.
+            raise AttributeError(name)
+        return getattr(self.dispatcher(), name)
+
+    def dispatcher(self) -> Any:
+        with _lock:
+            self._made = self._made or self._make(load_compiler())
+        return self._made
 
 
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls. It may not allocate, and counts no references."""
-    return _cached(function, _nrt=False)
+    return cast(Function, _Lazy(function, lambda compiler: compiler.cached(function, _nrt=False)))
 
 
 def allocating_kernel(function: Function) -> Function:
-    return _cached(function)
+    return cast(Function, _Lazy(function, lambda compiler: compiler.cached(function)))
 
 
 def subroutine(function: Function) -> Function:
     """Compile a function that only kernels call. Its sums may be reordered, so they vectorize."""
-    options = {"no_cpython_wrapper": True, "fastmath": {"reassoc", "contract", "nsz", "arcp"}}
-    return cast(Function, numba.njit(_nrt=False, **options, **_OPTIONS)(function))
+    return _for_kernels(function, fastmath={"reassoc", "contract", "nsz", "arcp"})
 
 
 def inline(function: Function) -> Function:
     """Compile a small helper into the kernels that call it. Python cannot call it."""
-    compile_ = numba.njit(_nrt=False, forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
-    return cast(Function, compile_(function))
+    return _for_kernels(function, forceinline=True)
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def prefetch(_typing: Any, array: Any, index: Any) -> Any:
-    """In a kernel, `prefetch(array, index)` starts a load. Any index is safe."""
+def _for_kernels(function: Function, **options: Any) -> Function:
+    options |= {"_nrt": False, "no_cpython_wrapper": True}
+    return cast(Function, _Lazy(function, lambda compiler: compiler.uncached(function, **options)))
+
+
+def _prefetch_intrinsic(compiler: Any) -> Any:
+    from llvmlite import ir
+    from numba.core import cgutils
+    from numba.extending import intrinsic
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         data = context.make_array(signature.args[0])(context, builder, args[0]).data
@@ -65,128 +94,83 @@ def prefetch(_typing: Any, array: Any, index: Any) -> Any:
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         builder.call(function, [address, *map(cgutils.int32_t, (0, 3, 1))])  # Read, keep, data.
 
-    return numba.void(array, numba.int64), emit
+    def prefetch(_typing: Any, array: Any, index: Any) -> Any:
+        return compiler.numba.void(array, compiler.numba.int64), emit
+
+    return intrinsic(prefetch)
 
 
-class _CheckedFiles(caching.IndexDataCacheFile):  # type: ignore[misc]
-    """LLVM aborts the process on damaged machine code, so each file of it has a checksum."""
-
-    def _save_data(self, name: str, data: object) -> None:
-        pickled = self._dump(data)
-        with self._open_for_write(self._data_path(name)) as file:
-            file.write(pickled + hashlib.sha256(pickled).digest())
-
-    def _load_data(self, name: str) -> object:
-        content = Path(self._data_path(name)).read_bytes()
-        pickled, digest = content[:-_DIGEST_SIZE], content[-_DIGEST_SIZE:]
-        return pickle.loads(pickled) if hashlib.sha256(pickled).digest() == digest else None
+# In a kernel, `prefetch(array, index)` starts a load. Any index is safe.
+prefetch = _Lazy(lambda _array, _index: None, _prefetch_intrinsic)
 
 
-class _ForgivingCache(caching.FunctionCache):  # type: ignore[misc]
-    """numba's own cache fails the run on a full disk, or on a file that a power cut has damaged."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(function)
-        stamp = self._impl.locator.get_source_stamp()
-        self._cache_file = _CheckedFiles(self._cache_path, self._impl.filename_base, stamp)
-
-    def load_overload(self, signature: object, context: object) -> object:
-        try:
-            return super().load_overload(signature, context)
-        except Exception:  # Unpickling a damaged index can raise anything.
-            with contextlib.suppress(OSError):
-                self.flush()
-            return None
-
-    def save_overload(self, signature: object, compiled: object) -> None:
-        with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):
-            super().save_overload(signature, compiled)
-
-
-def _cached(function: Function, **options: Any) -> Function:
-    dispatcher = numba.njit(**_OPTIONS, **options)(function)
-    previous = numba.config.CACHE_DIR
-    numba.config.CACHE_DIR = str(_kernel_folder(function.__module__))
+@contextlib.contextmanager
+def interpreting(is_wanted: bool) -> Iterator[None]:
+    """Run kernels on whole numbers as plain Python. A small job ends before numba would start."""
+    _thread.interprets = is_wanted and not load_compiler.cache_info().currsize
     try:
-        dispatcher._cache = _ForgivingCache(function)
-    except RuntimeError:
-        pass  # No folder can be written: every run compiles.
+        with np.errstate(over="ignore") if _thread.interprets else contextlib.nullcontext():
+            yield
     finally:
-        numba.config.CACHE_DIR = previous
-    return cast(Function, dispatcher)
+        _thread.interprets = False
+
+
+def _interpret(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    """numba computes in 64 bits, whatever an array holds. So narrower arrays are copied."""
+    narrow = [n for n, arg in enumerate(args) if isinstance(arg, np.ndarray) and arg.itemsize < 8]
+    wider = [arg.astype(np.int64) if n in narrow else arg for n, arg in enumerate(args)]
+    _thread.is_inside = True
+    try:
+        result = function(*wider)
+    finally:
+        _thread.is_inside = False
+    for n in narrow:
+        if args[n].flags.writeable:
+            args[n][...] = wider[n]
+    if isinstance(result, tuple):
+        return tuple(map(int, result))
+    return result.item() if isinstance(result, np.generic) else result
 
 
 @functools.cache
-def _kernel_folder(module: str) -> Path:
-    """Name a folder after all that the module's kernels are built from.
+def load_compiler() -> Any:
+    _stop_clock()
+    from lookup_base import compiler
 
-    numba's own key misses a change to an imported helper or constant, and bounds checking.
-    """
-    digest = hashlib.sha256(str(bool(numba.config.BOUNDSCHECK)).encode())
-    modules = [module]
-    for name in modules:
-        source, imported = _read_module(name)
-        digest.update(source)
-        modules += [found for found in imported if found not in modules]
-    return user_cache_folder() / "kernels" / digest.hexdigest()[:16]
+    _start_clock()
+    compiler.listen("numba:compiler_lock", _stop_clock, _start_clock)
+    compiler.listen("numba:compile", _before_compiling, lambda: None)
+    return compiler
+
+
+def _before_compiling() -> None:
+    """numba finds what a kernel calls among its module's names, and needs dispatchers there."""
+    check_address_space("compiling kernels", COMPILER_BYTES)
+    _announce()
+    for names in list(_namespaces.values()):
+        lazy = {name: value for name, value in names.copy().items() if isinstance(value, _Lazy)}
+        names.update({name: value.dispatcher() for name, value in lazy.items()})
 
 
 @functools.cache
-def _read_module(name: str) -> tuple[bytes, list[str]]:
-    """Return its source, and our modules that it imports. A missing one is an error."""
-    path = _ROOT.joinpath(*name.split("."))
-    source = (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_bytes()
-    # Parsing only the imports is many times as quick.
-    statements = ast.parse(b"\n".join(_IMPORT.findall(source))).body
-    imported = [found for statement in statements for found in _modules_in(statement)]
-    return source, list(dict.fromkeys(name for name in imported if name.startswith(_PACKAGES)))
+def _announce() -> None:
+    logging.getLogger("lookup").info(
+        "Compiling this job's kernels. That takes up to a minute, the first time only."
+    )
 
 
-def _modules_in(statement: Any) -> Iterator[str]:
-    for alias in statement.names:
-        name = ".".join(filter(None, [getattr(statement, "module", None), alias.name]))
-        is_module = _ROOT.joinpath(*name.split(".")).with_suffix(".py").is_file()
-        yield name if is_module else getattr(statement, "module", name)
+def _stop_clock() -> None:
+    if _thread.depth == 0:
+        _thread.started = time.perf_counter()
+    _thread.depth += 1
 
 
-class _CompileTimer(event.Listener):  # type: ignore[misc]
-    """Adds up the time spent compiling kernels or loading them from numba's cache."""
-
-    seconds = 0.0
-    _depth = 0
-    _started = 0.0
-
-    def on_start(self, _: object) -> None:
-        if self._depth == 0:
-            self._started = time.perf_counter()
-        self._depth += 1
-
-    def on_end(self, _: object) -> None:
-        self._depth -= 1
-        if self._depth == 0:
-            self.seconds += time.perf_counter() - self._started
-
-
-class _CompileNotice(event.Listener):  # type: ignore[misc]
-    _given = False
-
-    def on_start(self, _: object) -> None:
-        check_address_space("compiling kernels", COMPILER_BYTES)
-        if not self._given:
-            self._given = True
-            logging.getLogger("lookup").info(
-                "Compiling this job's kernels. That takes up to a minute, the first time only."
-            )
-
-    def on_end(self, _: object) -> None:
-        """Nothing to add: the notice is given at the start."""
-
-
-_compile_timer = _CompileTimer()
-event.register("numba:compiler_lock", _compile_timer)
-event.register("numba:compile", _CompileNotice())
+def _start_clock() -> None:
+    _thread.depth -= 1
+    if _thread.depth == 0:
+        _thread.compiler_seconds += time.perf_counter() - _thread.started
 
 
 def clock() -> float:
-    """Seconds on a clock that stands still while numba compiles. Every figure is timed by it."""
-    return time.perf_counter() - _compile_timer.seconds
+    """Seconds on a clock that stands still while this thread compiles. Figures are timed by it."""
+    return time.perf_counter() - _thread.compiler_seconds

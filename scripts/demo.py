@@ -23,7 +23,7 @@ def lookup(arguments: str, *, capture: bool = False) -> str:
 
 
 def main() -> None:
-    print("The first run fetches the model (720 MB) and compiles the kernels.")
+    print("The first run fetches the model (720 MB).")
     Path(CACHE).parent.mkdir(exist_ok=True)
     lookup(f"create {MODEL} -f data/corpus.txt -lcs {CACHE}")
     lookup(f"stats {MODEL} -f data/replay.txt -lcs {CACHE}")

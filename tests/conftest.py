@@ -11,10 +11,12 @@ import pytest
 from hypothesis import HealthCheck, settings
 from vocabularies import fetch_from_llama_cpp
 
+from lookup_base.jit import load_compiler
 from lookup_cli.api import Model
 from lookup_cli.commands.main import run
 from lookup_cli.decoding.cost_curve import CostCurve
 from lookup_cli.engine import measuring
+from lookup_cli.engine.drafter_pool import DrafterPool
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.llama.native import llama
 from lookup_cli.llama.settings import Engine
@@ -83,6 +85,19 @@ def fixed_cost_curve():
         patch.setattr(measuring, "load_curve", lambda _: FixedCurve.guess(0.01, 0.02))
         patch.setattr(measuring, "quick_curve", lambda *_: FixedCurve.guess(0.01, 0.02))
         patch.setattr(measuring, "save_curve", lambda *_: None)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def drafter_is_ready():
+    """In this process, no test's drafts depend on how soon the drafter has loaded."""
+
+    def pool(make, tap, in_background):
+        return DrafterPool(make, tap)
+
+    load_compiler()  # Small files would otherwise be read without the kernels under test.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("lookup_cli.engine.session.DrafterPool", pool)
         yield
 
 

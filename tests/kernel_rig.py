@@ -14,24 +14,47 @@ from lookup_cli.kernels.claims import Claims
 from lookup_cli.kernels.code import Code
 from lookup_cli.kernels.ggml import Tensor
 from lookup_cli.kernels.graphs import Graph
-from lookup_cli.kernels.isa import INSTRUCTION_SETS, InstructionSet
+from lookup_cli.kernels.isa import INSTRUCTION_SETS, X86, Arm
 from lookup_cli.kernels.values import I8, I16, I32, Value, bits_of
 from lookup_cli.llama.native_context import ggml
 
 AVX2 = INSTRUCTION_SETS["avx2"]
 THREADS = (1, 2, 3, 16, 64)
 PRESENT = instruction_sets.available()
-needs_kernels = pytest.mark.skipif(not PRESENT, reason="the kernels need x86-64 with AVX2")
+needs_kernels = pytest.mark.skipif(not PRESENT, reason="this processor cannot run our kernels")
 
 
-class Simulated(InstructionSet):
+def _dot(total, kind, left, right, *, is_signed):
+    """As a call, since LLVM takes minutes over thousands of copies."""
+    module, name = total.builder.module, f"dot_{kind}"
+    if name not in module.globals:
+        code = Code(module, name, [total.type] * 3, total.type)
+        sums, one, other = code.args
+        products = one.view(kind).to(I32, signed=is_signed) * other.view(kind).to(I32)
+        each = products.type.count // total.type.count
+        for first in range(each):
+            sums += products.shuffled(range(first, products.type.count, each))
+        code.finish(sums)
+    return total.intrinsic(name, total.type, left.view(I32), right.view(I32))
+
+
+class SimulatedArm(Arm):
+    """Arm's generated code for x86, with its two special instructions spelled out."""
+
+    cpu, register, _table_lookup = AVX2.cpu, AVX2.register, "llvm.x86.ssse3.pshuf.b.128"
+
+    def dot_bytes(self, total, rows, word):
+        return _dot(total, I8, rows, word, is_signed=True)
+
+
+class Simulated(X86):
     """The same generated code, with VNNI and 512 bits spelled out in AVX2's instructions."""
 
-    def dot_bytes(self, total, unsigned, signed):
-        return self._dot(I8, total, unsigned, signed)
+    def dot_bytes(self, total, rows, word):
+        return _dot(total, I8, rows, word, is_signed=False)
 
-    def dot_shorts(self, total, left, right):
-        return self._dot(I16, total, left, right)
+    def dot_shorts(self, total, rows, word):
+        return _dot(total, I16, rows, word, is_signed=True)
 
     def pair_products(self, unsigned, signed):
         return self._by_halves(AVX2.pair_products, unsigned, signed).view(I16)
@@ -46,29 +69,23 @@ class Simulated(InstructionSet):
         ]
         return halves[0].shuffled(range(self.lanes), halves[-1])
 
-    def _dot(self, kind, total, left, right):
-        """As a call, since LLVM takes minutes over thousands of copies."""
-        module, name = total.builder.module, f"dot_{kind}"
-        if name not in module.globals:
-            code = Code(module, name, [total.type] * 3, total.type)
-            sums, one, other = code.args
-            products = one.view(kind).to(I32, signed=kind == I16) * other.view(kind).to(I32)
-            each = products.type.count // self.lanes
-            for first in range(each):
-                sums += products.shuffled(range(first, products.type.count, each))
-            code.finish(sums)
-        return total.intrinsic(name, total.type, left.view(I32), right.view(I32))
+
+def _simulated(isa):
+    kind = Simulated if isinstance(isa, X86) else SimulatedArm
+    return kind(**vars(replace(isa, features=AVX2.features)))
 
 
-EVERY_SET = [
-    isa if isa in PRESENT else Simulated(**vars(replace(isa, features=AVX2.features)))
-    for isa in INSTRUCTION_SETS.values()
-]
+# x86 simulates all that it lacks. Arm runs only its own.
+EVERY_SET = (
+    [isa if isa in PRESENT else _simulated(isa) for isa in INSTRUCTION_SETS.values()]
+    if instruction_sets.is_x86()
+    else [INSTRUCTION_SETS["neon-dotprod"]]
+)
 
 
 def allow_simulated_registers(patch):
     """Without AVX-512, no register can be asked to hold 16 lanes."""
-    if isinstance(EVERY_SET[-1], Simulated):
+    if not any(isa.lanes == 16 for isa in PRESENT):
         pinned = Value.pinned
         patch.setattr(Value, "pinned", lambda it: it if bits_of(it.type) > 256 else pinned(it))
 

@@ -1,5 +1,6 @@
 """The attention kernel beside numpy, and beside itself in other cells, batches and sets."""
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -153,7 +154,7 @@ def test_threads_that_divide_the_cells_give_the_same_bits(name, num_queries):
     text, tokens = Text(LAYERS[name], length, 0, num_queries), np.arange(num_queries)
     alone = text.by_kernel(tokens, np.arange(length))
     assert error(alone, text.by_numpy()) < (0.03 if name == "q8_0" else 7e-4)
-    for isa, threads in zip(EVERY_SET, THREADS[1:], strict=True):
+    for isa, threads in zip(itertools.cycle(EVERY_SET), (*THREADS[1:], 3)):
         cells = random.permutation(length + 700)[:length]
         assert np.array_equal(text.by_kernel(tokens, cells, isa, threads), alone), isa.name
 

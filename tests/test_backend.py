@@ -62,7 +62,7 @@ def test_the_choice_is_reported(generate, monkeypatch):
         ("lookup_cli.llama.backend.free_memory", 10**6, "GB of memory", True),
         ("lookup_cli.llama.backend.self_test", "a trial went wrong", "a trial went wrong", True),
         ("lookup_cli.llama.backend._uses_gpu", True, "GPU", False),
-        ("platform.machine", "arm64", "x86-64", False),
+        ("platform.machine", "riscv64", "x86-64", False),
     ],
 )
 def test_llama_cpps_kernels_step_in(generate, monkeypatch, name, value, cause, says_why):

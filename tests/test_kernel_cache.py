@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from lookup_base import jit
+from lookup_base import kernel_folders
 
 PROGRAM = """
 import numpy as np
@@ -52,9 +52,9 @@ def test_a_kernels_key_follows_every_form_of_import(monkeypatch):
     Path("lookup_cli").mkdir()
     for name, source in sources.items():
         Path(f"lookup_cli/{name}.py").write_text(source)
-    monkeypatch.setattr(jit, "_ROOT", Path())
-    monkeypatch.setattr(jit, "_read_module", jit._read_module.__wrapped__)
-    key, keys = jit._kernel_folder.__wrapped__, set()
+    monkeypatch.setattr(kernel_folders, "_ROOT", Path())
+    monkeypatch.setattr(kernel_folders, "_read_module", kernel_folders._read_module.__wrapped__)
+    key, keys = kernel_folders.kernel_folder.__wrapped__, set()
     for name in "abcd":
         Path(f"lookup_cli/{name}.py").write_text(sources[name] + "Y = 2\n")
         keys.add(key("lookup_cli.a"))

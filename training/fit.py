@@ -1,9 +1,9 @@
 """Adam over shuffled batches, with the kernels that the drafter itself runs."""
 
 import numpy as np
-from numba import njit
 from samples import SCALE
 
+from lookup_base.jit import allocating_kernel
 from lookup_cli.drafting.auto.layout import WIDTH, Floats, Position, new_position
 from lookup_cli.drafting.auto.network import NUM_ROWS, SECOND_BIAS, TRAINED_ROWS, correct, predict
 
@@ -12,7 +12,7 @@ PEAK_RATE = 0.004
 DECAY = 0.05
 
 
-@njit(nogil=True)
+@allocating_kernel
 def _gradient(
     weights: Floats, position: Position, samples: np.ndarray, chosen: np.ndarray, changes: Floats
 ) -> float:

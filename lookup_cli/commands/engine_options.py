@@ -32,7 +32,8 @@ class EngineOptions:
             "-c",
             "--ctx-size",
             metavar="N",
-            help="Context size. 0 is the model's own, up to 8,192 or what the prompt needs.",
+            help="Context size. 0 is the model's own, up to 8,192 or what the prompt needs; "
+            "for `serve`, up to 32,768 as far as memory allows.",
         ),
     ] = Engine.ctx_size
     batch_size: Annotated[

@@ -101,7 +101,7 @@ def generate(
     loaded = LoadedModel(path, settings, template)
     # A bad one is refused before anything is typed.
     loaded.forms.structure_constraint(request.structure)
-    session = Session(loaded, speculation, files)
+    session = Session(loaded, speculation, files, waits=False)
     if corpus:
         shapes, framing = corpus.shapes(loaded.tokenizer.size), Framing(chat, system, text)
         parallel = many.parallel or DEFAULT_PARALLEL

@@ -45,18 +45,21 @@ def inspect(
       lookup inspect corpus.lkc -hf HuggingFaceTB/SmolLM2-360M-Instruct --after " of the"
     """
     from cache_formats.cache import Cache
+    from cache_formats.small_files import uncompiled_if_small
     from lookup_cli.jobs.inspect import describe, followers
 
     check_range("--top", top, 0, 1_000_000)
-    cache = Cache(path)
-    tokenizer = open_tokenizer(model_path) if (model_path := model.find()) else None
-    if tokenizer:
-        cache.check_fits(tokenizer.vocabulary)
-    if check:
-        cache.verify()
-    facts = {**describe(cache, tokenizer, top if after is None else 0), "checked": check}
-    if after is not None:
-        found = [followers(cache, phrase, tokenizer, top) for phrase in _readings(after, tokenizer)]
+    with uncompiled_if_small([path]):
+        cache = Cache(path)
+        tokenizer = open_tokenizer(model_path) if (model_path := model.find()) else None
+        if tokenizer:
+            cache.check_fits(tokenizer.vocabulary)
+        if check:
+            cache.verify()
+        facts = {**describe(cache, tokenizer, top if after is None else 0), "checked": check}
+        phrases = [] if after is None else _readings(after, tokenizer)
+        found = [followers(cache, phrase, tokenizer, top) for phrase in phrases]
+    if found:
         best = max(found, key=lambda key: (key["count"] > 0, len(key["tokens"]), key["count"]))
         shortest, given = (
             min(facts["key_lengths"], default=0),

@@ -1,10 +1,12 @@
 """The `lookup` program: its commands, and how each kind of failure ends."""
 
+import atexit
 import errno
 import importlib
 import io
 import os
 import sys
+import threading
 from collections.abc import Sequence
 from typing import Annotated, NoReturn
 
@@ -13,6 +15,7 @@ import typer
 from lookup_base.address_space import address_space_limit
 from lookup_base.errors import InputError, OutOfMemoryError, UsageError
 from lookup_base.signals import unwind_on_termination
+from lookup_base.threads import LOADING
 from lookup_cli.commands.parsing import (
     LlamaStyleCommand,
     ServerCommand,
@@ -131,6 +134,9 @@ def main(*command: str) -> NoReturn:
         silence(sys.stdout)
     if status == INTERRUPTED:
         os._exit(status)  # A thread may still be inside llama.cpp, whose teardown would crash it.
+    if any(thread.name == LOADING for thread in threading.enumerate()):
+        atexit._run_exitfuncs()
+        os._exit(status)
     sys.exit(status)
 
 

@@ -40,6 +40,7 @@ def merge(
       lookup merge notes.bin code.lkc all.lkc
     """
     from cache_formats.merge import merge_caches
+    from cache_formats.small_files import uncompiled_if_small
     from lookup_cli.outputs import CACHE, check_output
 
     *inputs, result = paths
@@ -47,7 +48,7 @@ def merge(
         raise UsageError(f"{result}: is the only file given; name the inputs, and then the output")
     target = check_output(result, CACHE, [model.model], merged=inputs, force=force)
     limits, model_path = budget.budget(), model.find()
-    with showing_progress() as progress:
+    with showing_progress() as progress, uncompiled_if_small(inputs):
         progress.begin("Merging", len(inputs), in_bytes=False)
         summary = merge_caches(
             inputs,

@@ -143,7 +143,7 @@ def serve(
         loaded = LoadedModel(path, settings, template)
         loaded.fix_context()
         service = Service(
-            Session(loaded, speculation, files),
+            Session(loaded, speculation, files, waits=False),
             defaults,
             name=server.alias or model.hf_repo or _name_of(path, loaded.gguf.name),
             parallel=server.chosen_parallel,

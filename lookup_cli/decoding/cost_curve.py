@@ -17,7 +17,7 @@ that is priced too high would never be sent, so the curve also asks for a larger
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,6 +41,7 @@ _LEAST_PLAUSIBLE = 0.8  # Of a plain step.
 _RENEWED_UNCERTAINTY = 0.4
 _STEPS_BETWEEN_PLAIN = 128
 LARGER_STEP, _STEPS_BEFORE_LARGER, _STEPS_BETWEEN_LARGER = 4, 24, 128
+_NUM_FIRST_STEPS = 3
 _FAR_CHEAPER, _LEAST_SLOPE = math.log(0.65), 0.1
 
 
@@ -66,7 +67,7 @@ class CostCurve:
         self._covariance[PER_STEP, PER_TOKEN] = self._covariance[PER_TOKEN, PER_STEP] = 0.3
 
     @classmethod
-    def guess(cls, one_token: float, eight_tokens: float, even_depth: float = 8000) -> "CostCurve":
+    def guess(cls, one_token: float, eight_tokens: float, even_depth: float = 8000) -> Self:
         """Start from a straight line through two timings.
 
         At `even_depth`, a token's attention is expected to cost as much as the rest of the token.
@@ -212,3 +213,34 @@ class CostCurve:
         self._last_shocks[kind] = shock
         if shock and size == 1:
             self._until_plain = 1
+
+
+class UnmeasuredCurve(CostCurve):
+    """A guess that knows no time yet. An answer's first plain steps set its level."""
+
+    def __init__(self, logs: Sequence[float], *, uncertainty: float) -> None:
+        super().__init__(logs, uncertainty=uncertainty)
+        self.num_drafted_steps = 0
+        self._first_ratios: list[float] = []  # Of real times to guessed ones.
+
+    @property
+    def wants_plain_step(self) -> bool:
+        return not self._has_level or super().wants_plain_step
+
+    def observe(self, size: int, length: int, seconds: float) -> None:
+        if self._has_level:
+            self.num_drafted_steps += size > 1
+            super().observe(size, length, seconds)
+        elif seconds > 0:
+            self._first_ratios.append(seconds / self.seconds(length, min(size, NUM_SIZES))[-1])
+            if self._has_level:
+                self.logs[:NOISE] += math.log(min(self._first_ratios))
+                self.version += 1
+
+    def observe_prefill(self, size: int, length: int, seconds: float) -> None:
+        if self._has_level:
+            super().observe_prefill(size, length, seconds)
+
+    @property
+    def _has_level(self) -> bool:
+        return len(self._first_ratios) == _NUM_FIRST_STEPS

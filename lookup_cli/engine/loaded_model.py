@@ -97,11 +97,13 @@ class LoadedModel:
             self.reserve(1, 1)  # A head may attend to this model's KV cache.
         return self.core.call(load) if load else None
 
-    def curve_for(self, speculation: Speculation) -> CostCurve | None:
-        """Return the cost curve for its drafts, which is measured only if they depend on it."""
+    def curve_for(self, speculation: Speculation, *, measures: bool = True) -> CostCurve | None:
+        """Return the cost curve for its drafts. One that they depend on is measured, or guessed."""
         if speculation.spec_type == PLAIN.spec_type:
             return None
-        return self.cost_curve() if speculation.method.reads_cost else self._curve.known
+        if not speculation.method.reads_cost:
+            return self._curve.known
+        return self.cost_curve() if measures else self._curve.known or self._curve.guessed
 
     def cost_curve(self) -> CostCurve:
         def measure() -> CostCurve:

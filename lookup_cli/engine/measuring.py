@@ -17,7 +17,13 @@ import numpy as np
 from lookup_base.atomic import replacing
 from lookup_base.errors import InputError
 from lookup_base.folders import user_cache_folder
-from lookup_cli.decoding.cost_curve import NOISE, NUM_PARAMETERS, PREFILL, CostCurve
+from lookup_cli.decoding.cost_curve import (
+    NOISE,
+    NUM_PARAMETERS,
+    PREFILL,
+    CostCurve,
+    UnmeasuredCurve,
+)
 from lookup_cli.drafting.interfaces import Draft
 from lookup_cli.engine.runner import Runner
 from lookup_cli.engine.sequence_kv import SequenceKV
@@ -34,6 +40,8 @@ _TIMED_CHUNK = 24
 # Small sizes decide most drafts, and a slow model gets only through the first few of these.
 _SIZES = (2, 4, 3, 16, 5, 8, 6, 2, 12, 7, 32, 4, 9, 3, 24, 10, 2, 20, 14, 48)
 _MAX_STEPS = 400
+_GUESSED_SECONDS = 0.05, 0.1  # For steps of one token and of eight. Only their ratio lasts.
+_STEPS_TO_LEARN = 40  # After so many steps with drafts, a guessed curve counts as measured.
 _ATTENTION_SLOWNESS = 2  # Attention multiplies 16 bits, and the weights' products 8.
 
 
@@ -43,6 +51,7 @@ class StoredCurve:
     def __init__(self, model: GgufModel, engine: Engine) -> None:
         self._model, self._path = model, _curve_path(model, engine)
         self.known = load_curve(self._path)
+        self.guessed = UnmeasuredCurve.guess(*_GUESSED_SECONDS, _even_depth(model))
 
     def get(self, runner: Runner) -> CostCurve:
         """Return the curve. If none is known it is measured, which empties the KV cache."""
@@ -53,6 +62,8 @@ class StoredCurve:
 
     def save(self) -> None:
         """Keep the curve for later runs, unless other programs have disturbed its timings."""
+        if not self.known and self.guessed.num_drafted_steps >= _STEPS_TO_LEARN:
+            self.known = self.guessed
         if self.known and self.known.is_plausible and not self._model.backend.is_crowded:
             save_curve(self._path, self.known)
 

@@ -11,6 +11,9 @@ from lookup_cli.constraints.metering import MeteredConstraint
 from lookup_cli.constraints.pruning import prune
 from lookup_cli.decoding import loop
 from lookup_cli.drafting.interfaces import Draft, Drafter, Predicting, Translating
+from lookup_cli.drafting.knowledge import Knowledge
+from lookup_cli.drafting.plain import PlainDrafter
+from lookup_cli.drafting.settings import PLAIN
 from lookup_cli.engine.accounting import StepAccounting
 from lookup_cli.engine.detokenizer import StopChecker
 from lookup_cli.engine.drafter_pool import DrafterPool
@@ -25,6 +28,7 @@ from lookup_cli.llama.logits import Logprobs, NodeLogits, logprobs_of
 from lookup_cli.llama.sampling import Sampler
 
 _SCORED_CHUNK = 64  # Each of its tokens takes a row of logits.
+_NO_DRAFTS = PlainDrafter(PLAIN, Knowledge())
 
 
 class Sequence:
@@ -60,7 +64,7 @@ class Sequence:
         self.num_overtaken = 0
         self.deferred_until = 0.0
         self._max_length = len(self.prompt) + stop_checker.remaining
-        self._drafter: Drafter | None = None
+        self._drafter: Drafter | None = None  # Until the pool has one.
         self._logprobs: list[Logprobs] = []
         self._end_tokens, self._num_cached, self._num_scored = end_tokens, 0, 0
         self._acceptance = 0.5  # Of its latest drafted tokens.
@@ -72,7 +76,7 @@ class Sequence:
 
     @property
     def has_started(self) -> bool:
-        return self._drafter is not None
+        return bool(self._started)
 
     def take_grammar_seconds(self) -> float:
         """Return the time that the request's grammar or schema has taken since the last call."""
@@ -85,13 +89,8 @@ class Sequence:
     def resume(self, slots: Slots, max_carried: int) -> None:
         """Take a slot with the longest cached prefix, at the start or after a preemption."""
         self.was_preempted = self.has_started
-        if self._drafter is None:
-            self._started, self._drafter = clock(), self._drafters.take(self.prompt)
-            if isinstance(self._drafter, Predicting):
-                self._drafter.expect(self._request.expected_tokens)
-            if isinstance(self._drafter, Translating):
-                self._drafter.set_own_prompt(self._draft_prompt)
-            self._drafter.sync(self.prompt)
+        self._started = self._started or clock()
+        self._ready_drafter()
         self.kv = SequenceKV(
             slots,
             self.tokens,
@@ -129,6 +128,8 @@ class Sequence:
             self.outputs.put(Failure(error))
         elif reason := self._stop_checker.reason:
             cost, why_no_draft = self._accounting.summarize(len(self.prompt))
+            if why_no_draft and not drafter:
+                why_no_draft = "the answer ended before the drafter was ready"
             self.outputs.put(Finish(reason, self._stop_checker.stop_string, cost, why_no_draft))
         self.is_finished = True
 
@@ -152,10 +153,10 @@ class Sequence:
 
     def propose(self, share: Share) -> Proposed:
         """Draft as many tokens as pay within `share`."""
-        assert self.kv and self._drafter
+        assert self.kv
         limits = self._accounting.limits(self.kv, share, self._max_length)
         limits.rules = self._constraint
-        self._proposal = loop.propose(self._drafter, self, limits, self._min_draft)
+        self._proposal = loop.propose(self._ready_drafter(), self, limits, self._min_draft)
         return Proposed(len(self.kv.pending), self._proposal.draft.size, self._acceptance)
 
     def stage(self, share: Share, num_drafted: int) -> BatchPart:
@@ -167,9 +168,10 @@ class Sequence:
 
     def verify(self, logits: NodeLogits) -> None:
         """Accept the drafted tokens that the model picks too, and send them with its next one."""
-        assert self.kv and self._drafter
+        assert self.kv
         self._logits, self._logprobs, stop_checker = logits, [], self._stop_checker
-        step = loop.verify(self._drafter, self, self._proposal, logits, stop_checker.is_last)
+        drafter = self._drafter or _NO_DRAFTS
+        step = loop.verify(drafter, self, self._proposal, logits, stop_checker.is_last)
         self.generated += step.tokens
         if step.drafted_sources:
             accepted = len(step.accepted_sources) / len(step.drafted_sources)
@@ -178,6 +180,19 @@ class Sequence:
         self.outputs.put(Decoded(step, texts, self._logprobs, seconds, self.kv.exactness))
         if stop_checker.reason:
             self.finish()
+
+    def _ready_drafter(self) -> Drafter:
+        """A drafter that becomes ready in mid-answer catches up with it."""
+        if self._drafter is None and (drafter := self._drafters.take(self.prompt)):
+            self._drafter = drafter
+            if isinstance(drafter, Predicting):
+                drafter.expect(self._request.expected_tokens)
+            if isinstance(drafter, Translating):
+                drafter.set_own_prompt(self._draft_prompt)
+            drafter.sync(self.prompt)
+            if self.generated:
+                drafter.commit(np.array(self.generated, np.int32), None)
+        return self._drafter or _NO_DRAFTS
 
     def _note_cached(self) -> None:
         assert self.kv

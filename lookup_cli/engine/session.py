@@ -11,6 +11,7 @@ from cache_formats.dynamic import add_to_dynamic
 from cache_formats.learned import History, Learned
 from cache_formats.packed import Packed
 from lookup_base.signals import uninterrupted
+from lookup_cli.drafting.interfaces import Drafter
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import PLAIN, Speculation, make_drafter
 from lookup_cli.engine.accounting import StepAccounting
@@ -34,9 +35,16 @@ MAX_SALTS = 8  # The cache salts whose history is kept. The least recently used 
 
 class Session:
     def __init__(
-        self, model: LoadedModel, speculation: Speculation, files: DraftFiles, *, saves: bool = True
+        self,
+        model: LoadedModel,
+        speculation: Speculation,
+        files: DraftFiles,
+        *,
+        saves: bool = True,
+        waits: bool = True,
     ) -> None:
-        self.model = model
+        """Unless it `waits`, `auto` gets ready and learns its costs while the model answers."""
+        self.model, self._waits = model, waits
         self._history = UnsavedHistory()
         self._saving = threading.Lock()
         self.reconfigure(speculation, files)
@@ -51,10 +59,9 @@ class Session:
                 f"{self.model.gguf.name} has a recurrent state, so it verifies a chain, not a tree."
             )
         draft_runner = self.model.draft_model(speculation)
-        if speculation.spec_type != PLAIN.spec_type:
-            logits.warm_up()
         pool_for = functools.partial(_drafter_pool, speculation, knowledge, draft_runner)
-        self._drafters = pool_for(None)
+        # Other methods' counts are compared with llama.cpp's, and so must not depend on timing.
+        self._drafters = pool_for(None, not self._waits and speculation.method.reads_cost)
         self._salted_drafters = functools.lru_cache(MAX_SALTS)(pool_for)
         self._translator = draft_runner.translator if draft_runner else None
         self.speculation, self.files = speculation, files
@@ -81,7 +88,9 @@ class Session:
 
     def warm_up(self) -> None:
         """Do what happens only once now, and not in the middle of the first answer."""
-        scratch = Session(self.model, self.speculation, DraftFiles())
+        preparation = self._drafters.preparation
+        is_ready = not preparation or preparation.finish_unless_compiling()
+        scratch = Session(self.model, self.speculation if is_ready else PLAIN, DraftFiles())
         request = Request(prompt=np.zeros(32, np.int32), max_tokens=4, cache_prompt=False)
         scratch.generate(request).finish()
 
@@ -123,7 +132,9 @@ class Session:
             constraint=constraint,
             stop_checker=StopChecker(model.tokenizer, request, answer.form, room),
             drafters=drafters or (self._drafters if salt is None else self._salted_drafters(salt)),
-            accounting=StepAccounting(model.curve_for(speculation), speculation),
+            accounting=StepAccounting(
+                model.curve_for(speculation, measures=self._waits), speculation
+            ),
             min_draft=speculation.draft_n_min or 0,
             end_tokens=model.tokenizer.end_tokens if model.gguf.is_recurrent else (),
             draft_prompt=self._translator.prompt_for(request) if self._translator else None,
@@ -139,6 +150,7 @@ def _drafter_pool(
     knowledge: Knowledge,
     draft_runner: DraftRunner | None,
     salt: str | None,
+    in_background: bool = False,
 ) -> DrafterPool:
     """Requests with a salt draw nothing from the dynamic cache, which holds others' history."""
     if salt is not None:
@@ -146,4 +158,10 @@ def _drafter_pool(
         knowledge = replace(knowledge, dynamic=empty, dynamic_tables=tuple, learned=Learned())
     knowledge = replace(knowledge, draft_model=draft_runner and draft_runner.with_salt(salt))
     tap = draft_runner.tap if draft_runner else None
-    return DrafterPool(lambda: make_drafter(speculation, knowledge), tap)
+
+    def make() -> Drafter:
+        if speculation.spec_type != PLAIN.spec_type:
+            logits.warm_up()
+        return make_drafter(speculation, knowledge)
+
+    return DrafterPool(make, tap, in_background=in_background)

@@ -10,17 +10,27 @@ from lookup_cli.kernels.isa import InstructionSet
 from lookup_cli.kernels.values import F32, I8, I16, I32, I64, POINTER, Value, vector
 
 LARGEST = 127
+LOW_BITS = 7  # Of a group's sum, where it is kept as two bytes.
+# Adding a whole number of up to 22 bits to this float's bits adds it to the float, exactly.
+FLOAT_BASE, _FLOAT_BASE_BITS = 1.5 * 2**23, 0x4B400000
 _TINY = 1e-30  # Below this a block counts as zeros, since its inverse could overflow.
 
 
-def record_size(format_: Format) -> int:
+def record_size(format_: Format, isa: InstructionSet) -> int:
     if isinstance(format_, Floats):
         return 4 * format_.block
-    return sums_offset(format_) + (2 if format_.min else 4) * (format_.block // format_.group)
+    if isa.by_element and not format_.scale:
+        return start_offset(format_) + 4 * isa.lanes
+    return start_offset(format_)
 
 
 def sums_offset(format_: Codes) -> int:
     return format_.block + 4
+
+
+def start_offset(format_: Codes) -> int:
+    """Of the vector that the sums start from, in the records that have one."""
+    return sums_offset(format_) + (2 if format_.min else 4) * (format_.block // format_.group)
 
 
 def write_rounding(module: Module, isa: InstructionSet, format_: Format) -> Code:
@@ -30,7 +40,7 @@ def write_rounding(module: Module, isa: InstructionSet, format_: Format) -> Code
     for block in code.range(0, num_blocks):
         source, record = (
             floats + block * (4 * format_.block),
-            records + block * record_size(format_),
+            records + block * record_size(format_, isa),
         )
         if isinstance(format_, Floats):
             record.store(source.load(vector(F32, format_.block)))
@@ -55,12 +65,21 @@ def _round_block(
     for number, group in enumerate(groups):
         whole = (group * inverse).nearest().to(I32)
         (record + size * number).store(whole.to(I8))
-        if format_.min:
+        if isa.by_element and not format_.scale:
+            start = whole.reduced("add") * -format_.offset(isa) + _FLOAT_BASE_BITS
+            (record + start_offset(format_)).store(start.splat(isa.lanes))
+        if format_.min and isa.by_element:
+            total = whole.reduced("add")
+            (sums + number).store(total.signed_shift(LOW_BITS).to(I8))
+            (sums + len(groups) + number).store((total & 2**LOW_BITS - 1).to(I8))
+        elif format_.min:
             (sums + 2 * number).store(whole.reduced("add").to(I16))
         elif format_.min_factor:
             sums.store(whole.reduced("add").to(F32))
-        elif isa.has_vnni:
-            (sums + 4 * number).store(whole.reduced("add") * -format_.zero)
+        elif isa.by_element:
+            continue  # Its tiles take the zero off the codes of a type with scales.
+        elif isa.has_byte_dots:
+            (sums + 4 * number).store(whole.reduced("add") * -format_.offset(isa))
         elif not format_.is_signed:
             # Without VNNI, the first two of every four products are summed apart from the last two.
             for half in range(2):

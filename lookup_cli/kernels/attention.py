@@ -139,7 +139,8 @@ class _Attention:
             for n in range(32 * num_words // element.width // CHUNK):
                 query[n] = numbers[n].to(element) if n < len(numbers) else 0
             if blocks.keys_in_bytes:
-                self._corrections[row] = sum(numbers[1:], numbers[0]).reduced("add") * -128
+                total = sum(numbers[1:], numbers[0]).reduced("add")
+                self._corrections[row] = total * -self._isa.bias
             self._query_steps[row], self._slopes[row] = step * scale, 1
             with code.when(self._max_bias > 0):
                 self._slopes[row] = self._slope(head)

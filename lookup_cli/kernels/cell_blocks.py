@@ -18,7 +18,7 @@ from lookup_cli.kernels.cache_rows import (
 )
 from lookup_cli.kernels.code import Code, Module
 from lookup_cli.kernels.ggml import F16_TYPE
-from lookup_cli.kernels.isa import InstructionSet
+from lookup_cli.kernels.isa import InstructionSet, Words
 from lookup_cli.kernels.prefetching import Prefetcher
 from lookup_cli.kernels.values import (
     F16,
@@ -89,11 +89,11 @@ class Product:
             for start in code.range(0, self.num_words, _UNROLLED):
                 prefetcher.tick()
                 pairs = Array(lanes + 4 * (first * self.num_words + start * 2 * width), words)
-                own = Array(rows + 4 * start, I32)
+                own = Words(self._isa, rows + 4 * start)
                 for word in range(_UNROLLED):
                     pair = pairs[2 * word].pinned(), pairs[2 * word + 1].pinned()
                     for row in range(count):
-                        factor = own[row * self.num_words + word].splat(width)
+                        factor = own[row * self.num_words + word]
                         for half, total in zip(pair, sums[2 * row :], strict=False):
                             total.value = self._dot(total.value, half, factor).pinned()
             for place, total in zip(places, sums, strict=True):
@@ -106,8 +106,9 @@ class CellBlocks:
     def __init__(self, module: Module, isa: InstructionSet, keys: Head, values: Head) -> None:
         self._isa, self.keys, self.values = isa, keys, values
         self.writer = RowWriter(module, keys, values)
-        # Without VNNI, bytes are widened: their sums are the same, and no quicker as bytes.
-        self.keys_in_bytes = keys.element == I8 and isa.has_vnni
+        # Without dot products of bytes, bytes are widened: their sums are the same, and no quicker
+        # as bytes.
+        self.keys_in_bytes = keys.element == I8 and isa.has_byte_dots
         self._per_word = 4 if self.keys_in_bytes else 2
         num_words = -(-keys.size // (CHUNK * self._per_word)) * CHUNK
         self.scoring = Product(
@@ -188,8 +189,8 @@ class CellBlocks:
         numbers = load_padded(
             row, head.element, head.stored_size, start * each, self._isa.lanes * each
         )
-        # VNNI takes one side unsigned. The queries' sums make up for the 128 that this adds.
-        return (numbers ^ -128 if self.keys_in_bytes else numbers.to(I16)).view(I32)
+        # The queries' sums make up for the bias that this adds.
+        return (numbers ^ -self._isa.bias if self.keys_in_bytes else numbers.to(I16)).view(I32)
 
     def _codes(self, code: Code, rows: Array, corner: Value) -> Value:
         """Return each cell's two codes, as the halves of a word."""

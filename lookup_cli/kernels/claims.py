@@ -118,7 +118,7 @@ class Claims:
     def _claim_packed(self, weights: Tensor, packed: int) -> Library:
         name = _TUNED[weights.type]
         library = compiled(write_products, self._isa, name)
-        block, size = FORMATS[name].block, record_size(FORMATS[name])
+        block, size = FORMATS[name].block, record_size(FORMATS[name], self._isa)
         self._attach(
             weights, WeightClaim(hook.methods_of(library), Serves.PRODUCTS, block, size, packed)
         )

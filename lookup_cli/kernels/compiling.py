@@ -42,22 +42,26 @@ class Library:
 @functools.cache
 def compiled(write: Callable[..., None], isa: InstructionSet, *settings: Hashable) -> Library:
     """Load what `write(module, isa, *settings)` writes. The settings must have a stable repr."""
-    key = repr((sources_digest(), llvmlite.__version__, write.__name__, isa, settings))
+    compiler = llvmlite.__version__, binding.get_process_triple()
+    key = repr((sources_digest(), compiler, write.__name__, isa, settings))
     path = user_cache_folder() / "kernels" / f"{hashlib.sha256(key.encode()).hexdigest()[:20]}.o"
     with _lock:
         machine_code = _read(path)
         if machine_code is None:
             check_address_space("compiling kernels", COMPILER_BYTES)
             _announce()
-            module = ir.Module()
-            write(module, isa, *settings)
-            machine_code = _compile(module, isa)
+            machine = _machine(isa)
+            machine_code = machine.emit_object(written(machine, write, isa, *settings))
             _save(path, machine_code)
         return Library(machine_code, isa)
 
 
-def _compile(module: Any, isa: InstructionSet) -> bytes:
-    machine, parsed = _machine(isa), binding.parse_assembly(str(module))
+def written(machine: Any, write: Callable[..., None], isa: InstructionSet, *settings: Any) -> Any:
+    """Return the module, ready for `machine` to emit."""
+    module = ir.Module()
+    module.register = isa.register  # For `Value.pinned`.
+    write(module, isa, *settings)
+    parsed = binding.parse_assembly(str(module))
     parsed.data_layout = str(machine.target_data)
     parsed.verify()
     # The generators have unrolled and ordered the code already, so few passes are of use.
@@ -66,19 +70,21 @@ def _compile(module: Any, isa: InstructionSet) -> bytes:
     passes.add_simplify_cfg_pass()
     passes.add_loop_rotate_pass()
     passes.run(parsed, binding.create_pass_builder(machine, binding.PipelineTuningOptions(2)))
-    return machine.emit_object(parsed)
+    return parsed
+
+
+def target_machine(isa: InstructionSet, triple: str) -> Any:
+    features = ",".join(f"+{feature}" for feature in (*isa.features, *isa.tuning))
+    return binding.Target.from_triple(triple).create_target_machine(
+        isa.cpu, features, opt=2, reloc="pic", codemodel="small", jit=True
+    )
 
 
 def _machine(isa: InstructionSet) -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     binding.initialize_native_asmparser()
-    # Without the last, LLVM splits one of VNNI's instructions in two.
-    features = ",".join(f"+{feature}" for feature in (*isa.features, "fast-dpwssd"))
-    target = binding.Target.from_triple(binding.get_process_triple())
-    return target.create_target_machine(
-        "x86-64-v3", features, opt=2, reloc="pic", codemodel="small", jit=True
-    )
+    return target_machine(isa, binding.get_process_triple())
 
 
 def _read(path: Path) -> bytes | None:

@@ -38,8 +38,11 @@ class Block:
         """From each of the four bytes at `offset`, move `count` bits from `first` to `to`."""
         word = self.read(offset)
         if first != to:
+            # Where single bytes can be shifted, the highest bits need no mask.
+            word = word.view(I8) if self.isa.shifts_bytes else word
             word = word >> (first - to) if first > to else word << (to - first)
-        return word & (((1 << count) - 1 << to) * 0x01010101)
+        mask = (1 << count) - 1 << to
+        return (word & mask).view(I32) if word.type.element == I8 else word & mask * 0x01010101
 
 
 @dataclass(frozen=True)
@@ -71,8 +74,12 @@ class Codes:
 
     @property
     def is_signed(self) -> bool:
-        """Codes that fill a byte come signed. VNNI adds their `zero` of 128 itself."""
+        """Codes that fill a byte come signed, as if their `zero` of 128 were taken off."""
         return self.zero == 128
+
+    def offset(self, isa: InstructionSet) -> int:
+        """What each code is too high by, when a dot product of bytes gets it."""
+        return isa.bias if self.is_signed else self.zero
 
 
 Format = Floats | Codes

@@ -6,6 +6,7 @@ from enum import IntEnum
 from typing import Any
 
 F32_TYPE, F16_TYPE, Q8_0_TYPE, I64_TYPE = 0, 1, 8, 27
+ACCELERATOR = 3  # A kind of device, such as a BLAS library.
 
 
 class Op(IntEnum):
@@ -54,6 +55,18 @@ class Tensor(ctypes.Structure):
         return [(index, Tensor.from_address(at)) for index, at in enumerate(self.src) if at]
 
 
+class Device(ctypes.Structure):
+    """A device begins with its functions."""
+
+    _fields_ = (
+        ("describing", c_void_p * 9),
+        ("supports", c_void_p),  # An operation.
+        ("placing", c_void_p * 2),
+        ("new_event", c_void_p),
+        ("free_event", c_void_p),
+    )
+
+
 class ThreadParams(ctypes.Structure):
     _fields_ = (
         ("thread", c_int32),
@@ -92,7 +105,9 @@ _TENSOR = POINTER(Tensor)
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "backend_buffer_get_usage": (c_int32, c_void_p),
     "backend_buffer_name": (c_char_p, c_void_p),
-    "backend_dev_by_type": (c_void_p, c_int32),
+    "backend_dev_count": (c_int64,),
+    "backend_dev_get": (c_void_p, c_int64),
+    "backend_dev_type": (c_int32, c_void_p),
     "build_forward_expand": (None, c_void_p, _TENSOR),
     "free": (None, c_void_p),
     "get_type_traits": (POINTER(TypeTraits), c_int32),

@@ -16,8 +16,8 @@ from llvmlite import binding
 
 from lookup_cli.kernels.code import Code, Module
 from lookup_cli.kernels.compiling import Library, compiled
-from lookup_cli.kernels.ggml import Ggml, Op, Tensor, ThreadParams
-from lookup_cli.kernels.isa import INSTRUCTION_SETS, InstructionSet
+from lookup_cli.kernels.ggml import ACCELERATOR, Device, Ggml, Op, Tensor, ThreadParams
+from lookup_cli.kernels.isa import InstructionSet, of_this_machine
 from lookup_cli.kernels.values import I8, I32, I64, POINTER, VOID, Struct, Value
 
 _BARRIER = "lookup_ggml_barrier"
@@ -88,6 +88,7 @@ def install(ggml: Ggml) -> None:
     """Put our entry first in ggml's list. It stays for the life of the process."""
     binding.add_symbol(_BARRIER, ctypes.cast(ggml.library["ggml_barrier"], c_void_p).value)
     _settle_the_loaders_list(ggml)
+    _keep_from_accelerators(ggml)
     entry = _table(_table(0, 0, 0, ctypes.cast(_finder(), c_void_p).value or 0))
     buffer_type = _table(*[0] * 9, entry)  # Eight functions and a device come first.
     # A std::vector: where it begins, where it ends, and where its room ends.
@@ -111,8 +112,26 @@ def runs(node: Tensor) -> bool:
 
 @functools.cache
 def _finder() -> Any:
-    address = compiled(_write_finder, INSTRUCTION_SETS["avx2"]).address("find_claim")
-    return ctypes.CFUNCTYPE(c_void_p, c_void_p, c_void_p)(address)
+    return ctypes.CFUNCTYPE(c_void_p, c_void_p, c_void_p)(_finder_code().address("find_claim"))
+
+
+def _finder_code() -> Library:
+    return compiled(_write_finder, of_this_machine()[0])
+
+
+def _keep_from_accelerators(ggml: Ggml) -> None:
+    """A BLAS library takes large products before the CPU sees them. It must decline ours."""
+    devices = [ggml.backend_dev_get(index) for index in range(ggml.backend_dev_count())]
+    for address in devices:
+        if ggml.backend_dev_type(address) == ACCELERATOR:
+            decline_claims(Device.from_address(address))
+
+
+def decline_claims(device: Device) -> None:
+    """An accelerator has no events, so the place of their function can keep its own judgement."""
+    if device.new_event:
+        raise OSError("its accelerator would take our products")
+    device.free_event, device.supports = device.supports, _finder_code().address("supports")
 
 
 def _settle_the_loaders_list(ggml: Ggml) -> None:
@@ -153,4 +172,11 @@ def _write_finder(module: Module, _: InstructionSet) -> None:
                 offer(op.address, Serves.DELTA_NET.value)
         else:
             offer(op.address if number == Op.SET_ROWS else op.src[1], Serves.ATTENTION.value)
-    code.finish(found.value)
+    find = code.finish(found.value)
+
+    code = Code(module, "supports", [POINTER, POINTER], I32)
+    supports = code.variable(code.constant(I32, 0))
+    with code.when(find(*code.args).equals(0)):
+        own = Struct(code.args[0], Device).free_event
+        supports.value = own.call(I8, *code.args).to(I32, signed=False)
+    code.finish(supports.value)

@@ -18,7 +18,8 @@ from lookup_cli.kernels.isa import InstructionSet
 from lookup_cli.kernels.values import F32, I32, I64, Array, Struct, Value, vector
 
 _LOWEST = -1e30
-_TOP_BITS = 28  # The likeliest cell counts 2**28 in a total, so eight of them still fit 32 bits.
+# The likeliest cell counts 2**28 in a total, so eight of them still fit 32 bits.
+_TOP_BITS, _MOST_SUMMED = 28, 8
 # At this mean, rounding the weights errs less than F16 does, and two blocks fit a sum of 32 bits.
 _MEAN_WEIGHT, _MAX_COUNTED = 1920, 1 << 20
 
@@ -87,14 +88,16 @@ class Softmax:
         """Replace a block's scores by their weights."""
         own, scores = self._row(row), Array(kept, self._floats)
         top, factor = own.top, own.factor
-        totals = [kept.zeros(vector(I32, self._lanes))] * 2
-        for n in range(BLOCK // self._lanes):
-            share = power_of_two(scores[n] - top, times_two_to=_TOP_BITS, terms=QUICK_TERMS)
-            scores[n] = weight = share * Array(steps, self._floats)[n] * factor
-            totals = [totals[0] + (share + 0.5).to(I32), totals[1] + weight.to(I32)]
-        for which, total in enumerate(totals):
-            pairs = total.view(I64)
-            self._totals[2 * row + which] += (pairs & 0xFFFFFFFF) + (pairs >> 32)
+        num_vectors = BLOCK // self._lanes
+        for first in range(0, num_vectors, _MOST_SUMMED):
+            totals = [kept.zeros(vector(I32, self._lanes))] * 2
+            for n in range(first, min(first + _MOST_SUMMED, num_vectors)):
+                share = power_of_two(scores[n] - top, times_two_to=_TOP_BITS, terms=QUICK_TERMS)
+                scores[n] = weight = share * Array(steps, self._floats)[n] * factor
+                totals = [totals[0] + (share + 0.5).to(I32), totals[1] + weight.to(I32)]
+            for which, total in enumerate(totals):
+                pairs = total.view(I64)
+                self._totals[2 * row + which] += (pairs & 0xFFFFFFFF) + (pairs >> 32)
 
     def publish_totals(self, row: Value) -> None:
         for which, name in enumerate(("own_total", "own_weighted_total")):

@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from lookup_cli.kernels import activations
-from lookup_cli.kernels.code import Code, Module
+from lookup_cli.kernels.code import Code, Module, Variable
+from lookup_cli.kernels.element_tiles import ElementStep
 from lookup_cli.kernels.formats import Block, Byte, Codes, Floats, Format
-from lookup_cli.kernels.isa import InstructionSet
+from lookup_cli.kernels.isa import X86, InstructionSet
 from lookup_cli.kernels.values import F32, I8, I16, I32, I64, POINTER, Array, Value, vector
 
 
@@ -37,22 +38,29 @@ def write_tile(module: Module, isa: InstructionSet, format_: Format, num_tokens:
     block = code.variable(weights)
     records = [code.variable(Array(columns, POINTER)[token]) for token in range(num_tokens)]
     next_ahead = code.variable(ahead)
+    sums = [Variable(totals.at(index), floats) for index in range(num_tokens * num_parts)]
+    # With short blocks, results stay in registers where there are enough of those.
+    is_kept = isa.by_element and isinstance(format_, Codes) and not format_.scale
+    if is_kept:
+        sums = [code.variable(code.constant(floats, 0)) for _ in sums]
     for _ in code.range(0, num_blocks):
-        step = _Step(
-            code,
-            isa,
-            [Block(isa, block.value, part) for part in range(num_parts)],
-            [record.value for record in records],
-            _prefetches(next_ahead.value, pace, size, format_.block // 4),
-        )
-        if isinstance(format_, Floats):
-            step.add_floats(format_, totals)
+        blocks = [Block(isa, block.value, part) for part in range(num_parts)]
+        own = [record.value for record in records]
+        num_turns = format_.block // 4 * (num_parts if isa.by_element else 1)
+        prefetches = _prefetches(next_ahead.value, pace, size, num_turns)
+        if isa.by_element:
+            for part, rows in enumerate(blocks):
+                ElementStep(rows, own, sums[part::num_parts], prefetches, results).add(format_)
+        elif isinstance(format_, Floats):
+            _Step(code, isa, blocks, own, prefetches).add_floats(format_, totals)
         else:
-            step.add_codes(format_, totals)
+            _Step(code, isa, blocks, own, prefetches).add_codes(format_, totals)
         block.value += size
         next_ahead.value += pace * size >> 6
         for record in records:
-            record.value += activations.record_size(format_)
+            record.value += activations.record_size(format_, isa)
+    for index, total in enumerate(sums if is_kept else ()):
+        totals[index] = total.value
     return code.finish()
 
 
@@ -67,7 +75,7 @@ def _prefetches(ahead: Value, pace: Value, size: int, num_turns: int) -> Iterato
 
 
 class _Step:
-    """One block of a tile."""
+    """One block of a tile, where each product needs its word in all lanes."""
 
     def __init__(
         self,
@@ -94,7 +102,7 @@ class _Step:
             totals[index] += sums[at]
 
     def add_codes(self, format_: Codes, totals: Array) -> None:
-        sum_group = self._sum_with_vnni if self._isa.has_vnni else self._sum_in_pairs
+        sum_group = self._sum_with_vnni if self._isa.has_byte_dots else self._sum_in_pairs
         sums = dict.fromkeys(self._places, self._zeros)
         for group in range(format_.block // format_.group):
             sums = sum_group(format_, group, sums)
@@ -127,6 +135,7 @@ class _Step:
         if format_.scale:
             scales = [_as_shorts(*[format_.scale(block, group)] * 2) for block in self._blocks]
         totals, isa = dict(totals), self._isa
+        assert isinstance(isa, X86)
         for i, rows in self._codes(format_, group):
             sizes = [isa.with_signs(row, row) for row in rows] if format_.is_signed else rows
             for at, word in self._words(4 * i):

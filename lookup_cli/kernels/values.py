@@ -165,7 +165,8 @@ class Value:
     def pinned(self) -> "Value":
         """The same vector, at a fixed place in the code. LLVM's own order spills registers."""
         kind = ir.FunctionType(self.type, [self.type])
-        return self._new(self.builder.asm(kind, "", "=v,0", [self.raw], True))
+        constraints = f"={self.builder.module.register},0"
+        return self._new(self.builder.asm(kind, "", constraints, [self.raw], True))
 
     def to(self, element: Type, *, signed: bool = True) -> "Value":
         """Convert each element's value."""
@@ -237,6 +238,14 @@ class Value:
     def _compare(self, sign: str, other: "Operand") -> "Value":
         emit = self.builder.fcmp_ordered if self._is_float else self.builder.icmp_signed
         return self._new(emit(sign, self.raw, self.like(other).raw))
+
+
+class Lane(Value):
+    """One lane of `source`, in every lane. Some instructions can take it from there themselves."""
+
+    def __init__(self, source: Value, place: int) -> None:
+        super().__init__(source.builder, source.shuffled([place] * source.type.count).raw)
+        self.source, self.place = source, place
 
 
 Operand = Value | int | float

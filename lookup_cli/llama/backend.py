@@ -26,7 +26,6 @@ from lookup_cli.llama.settings import DEFAULT_CONTEXT, Engine, layers_of
 LLAMA = "llama"
 _TRIAL_CONTEXT = 256
 _OTHER_MEMORY = 256 << 20  # Work buffers, logits, and the drafter.
-_ACCELERATOR = 3  # A kind of ggml device.
 _NO_DEVICES = (ctypes.c_void_p * 1)()
 _log = logging.getLogger("lookup")
 
@@ -45,7 +44,7 @@ def own_kernels_for(engine: Engine) -> InstructionSet | None:
     if _uses_gpu(engine):
         obstacle = "the model is on a GPU (-ngl 0 keeps it off)"
     elif not choices:
-        obstacle = "they need an x86-64 processor with AVX2"
+        obstacle = "they need x86-64 with AVX2, or Arm64 with dot products"
     elif obstacle := _obstacle_in_the_build(choices[-1]):
         obstacle, is_expected = f"their self-test failed: {obstacle}", False
     else:
@@ -148,9 +147,12 @@ class Backend:
     def exactness_of(self, context: int) -> Exactness:
         if not self.isa and _uses_gpu(self._engine):
             return exactness.unknown("a GPU")
-        if not instruction_sets.is_x86() or not can_read_graphs():
-            return exactness.unknown("llama.cpp on this processor or system")
-        return exactness.judge(operations(context), has_own_kernels=bool(self.isa))
+        if can_read_graphs():
+            found = exactness.judge(operations(context), has_own_kernels=bool(self.isa))
+            # The limits of llama.cpp's products and attention are known only for x86.
+            if instruction_sets.is_x86() or found.keeps_branches or found.is_in_doubt:
+                return found
+        return exactness.unknown("llama.cpp on this processor or system")
 
     def _has_room(self, model: int, added: int) -> bool:
         default_size = min(llama.llama_model_n_ctx_train(model) or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
@@ -179,8 +181,6 @@ def _uses_gpu(engine: Engine) -> bool:
 def _obstacle_in_the_build(isa: InstructionSet) -> str | None:
     if not can_read_graphs():
         return "this build of llama.cpp hides its graphs"
-    if ggml.backend_dev_by_type(_ACCELERATOR):
-        return "this build of llama.cpp gives large batches to a BLAS library"
     return self_test(ggml, isa)
 
 

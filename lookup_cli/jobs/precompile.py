@@ -1,0 +1,69 @@
+"""Compiling ahead: `python -m lookup_cli.jobs.precompile [drafter] [products] [caches]`."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from cache_formats.cache import Cache, write_cache
+from cache_formats.identity import Format
+from cache_formats.merge import merge_caches
+from cache_formats.tables import count_ngrams
+from lookup_cli.drafting.auto.with_model import make_auto
+from lookup_cli.drafting.knowledge import Knowledge
+from lookup_cli.drafting.settings import Speculation
+from lookup_cli.engine.preparation import compiled_mark
+from lookup_cli.kernels import isa as instruction_sets
+from lookup_cli.kernels.attention import write_attention
+from lookup_cli.kernels.cache_rows import Head
+from lookup_cli.kernels.compiling import compiled
+from lookup_cli.kernels.ggml import F16_TYPE
+from lookup_cli.kernels.products import write_products
+from lookup_cli.llama import logits, pieces
+
+_USUAL_WEIGHTS = ("F32", "Q8_0", "Q5_0", "Q4_K", "Q6_K")
+_USUAL_HEADS = (64, 128)
+
+
+def drafter() -> None:
+    """Several commands may start this at once. One compiles, and the others find it done."""
+    (mark := compiled_mark()).parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(mark.with_suffix(".lock")):
+        if not mark.exists():
+            logits.warm_up()
+            pieces.read_spelling(0, 0)
+            make_auto(Speculation(), Knowledge()).sync(np.zeros(2, np.int32))
+            mark.touch()
+
+
+def products() -> None:
+    for isa in instruction_sets.available()[-1:]:
+        for name in _USUAL_WEIGHTS:
+            compiled(write_products, isa, name)
+        for size in _USUAL_HEADS:
+            compiled(write_attention, isa, *[Head(F16_TYPE, size, 2 * size, True)] * 2)
+
+
+def caches() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, name) for name in ("a.bin", "b.lkc", "c.lkc")]
+        for path in paths[:2]:
+            table = count_ngrams(np.arange(9, dtype=np.int32), 2)
+            write_cache(path, Format.for_name(path), [table])
+        merge_caches(
+            paths[:2], paths[2], Format.MAPPED, vocabulary=None, memory_bytes=1 << 26, scratch=None
+        )
+        Cache(paths[2]).all_packed().followers(np.zeros(2, np.int32))
+
+
+_JOBS = {job.__name__: job for job in (drafter, products, caches)}
+
+if __name__ == "__main__":
+    if unknown := [name for name in sys.argv[1:] if name not in _JOBS]:
+        sys.exit(f"{unknown[0]}: is not one of {', '.join(_JOBS)}")
+    os.nice(19)  # A model may be answering meanwhile.
+    for name in sys.argv[1:] or _JOBS:
+        _JOBS[name]()
