@@ -45,33 +45,42 @@ def same_drafts(peer: Path) -> None:
     for name, write in tiny_heads.PAIRS.items():
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             main, head = write()
+            for path in filter(None, (main, head)):
+                _untie(path)
             kind, file = f"draft-{name.split()[0]}", head and str(head)
             chain = Speculation(spec_type=kind, draft_model=file, draft_n_max=CHAIN)
             rows.append([name, *_compared(peer, main, chain)])
     print_markdown(["head", "our chains", "that llama-server verified too", "accepted"], rows)
 
 
+def _untie(path: Path) -> None:
+    """The tests' models give most tokens a logit of 0, and the programs break ties differently."""
+    for tensor in gguf.GGUFReader(path, "r+").tensors:
+        if tensor.name in ("output.weight", "token_embd.weight"):
+            rows = tensor.data
+            is_zero, ramp = ~rows.any(axis=1), np.arange(len(rows), dtype=np.float32)
+            rows[is_zero] = np.outer(ramp * 1e-5, rows[is_zero.argmin()])[is_zero]
+
+
 def _compared(peer: Path, main: Path, chain: Speculation) -> tuple[int, int, int]:
     """Both run llama.cpp's kernels. Its server picks a token before it drafts, so we get that."""
-    prompts = np.random.default_rng(0).choice(tiny_heads.LETTERS, (12, 20)).tolist()
+    prompts = np.random.default_rng(0).choice(tiny_heads.LETTERS, (8, 20)).tolist()
     flags = ["-m", main, "-np", 1, "--spec-type", chain.spec_type, "--spec-draft-n-max", CHAIN]
-    flags += [
-        "-c",
-        512,
-        "-v",
-        "--log-file",
-        "log",
-        *["-md", chain.draft_model] * bool(chain.draft_model),
-    ]
-    # A bias keeps both to the letters, since the other tokens' logits all tie.
+    flags += ["-md", chain.draft_model] if chain.draft_model else []
+    # Its checkpoints split a prompt, which changes what its EAGLE-3 drafts for a hybrid model.
+    flags += ["-t", 1, "-c", 512, "--ctx-checkpoints", 0, "-v", "--log-file", "log"]
+    # A bias keeps both main models to the letters.
     bias = dict.fromkeys(tiny_heads.LETTERS.tolist(), 50)
     body = {"n_predict": 45, "temperature": 0, "return_tokens": True, "cache_prompt": False}
     body["logit_bias"] = list(bias.items())
-    with running("env", "LLAMA_BATCH_DEBUG=2", peer, *flags) as (_, http):
-        replies = [http.post("/completion", json=body | {"prompt": p}).json() for p in prompts]
-        time.sleep(0.5)  # Its log is written by a thread of its own.
-    logs = Path("log").read_text(errors="replace").split("processing task, is_child")[1:]
-    session = Session(LoadedModel(main, Engine(kernels="llama")), chain, DraftFiles())
+    replies, logs = [], []
+    # A server pairs the first token of a prompt with the last MTP state of the request before.
+    for prompt in prompts:
+        with running("env", "LLAMA_BATCH_DEBUG=2", peer, *flags) as (_, http):
+            replies.append(http.post("/completion", json=body | {"prompt": prompt}).json())
+            time.sleep(0.2)  # Its log is written by a thread of its own.
+        logs.append(Path("log").read_text(errors="replace").split("processing task, is_child")[1])
+    session = Session(LoadedModel(main, Engine(kernels="llama", threads=1)), chain, DraftFiles())
     steps, verify, counts = [], loop.verify, np.zeros(3, int)
 
     def noting(drafter: Any, target: Any, proposal: Any, *rest: Any) -> Any:

@@ -4,18 +4,23 @@ import gc
 import os
 import subprocess
 import sys
+from ctypes import byref, c_bool, c_int, c_void_p
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
-from kernel_rig import PRESENT, needs_kernels
+from kernel_rig import PRESENT, Rig, needs_kernels
 from prompts import REPETITIVE
 from tiny_models import WIDE, Shape, write_model
 
+from lookup_cli.kernels import hook
+from lookup_cli.kernels.ggml import Device
 from lookup_cli.llama import machine
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.gguf_model import GgufModel
+from lookup_cli.llama.native_context import ggml
 from lookup_cli.llama.settings import Engine
 
 pytestmark = needs_kernels
@@ -141,3 +146,15 @@ def test_bench_prints_the_curve(lookup, model_path):
     assert "plain steps" in lookup(*flags).out
     lookup(*flags, "-d", 600).assert_refused("-d 600", "512", status=2)
     lookup("bench", "-m", model_path, "-p", REPETITIVE, "-d", 5).assert_refused("--curve", status=2)
+
+
+def test_an_accelerator_declines_only_our_products():
+    """`make test-arm` has a real BLAS library. This device is the CPU's, which takes any product."""
+    cpu = Device.from_address(ggml.function("ggml_backend_dev_by_type", c_void_p, c_int)(0))
+    rig, rows = Rig(PRESENT[-1]), np.ones((64, 64), np.float32)
+    ours, other, inputs = (rig.graph.tensor(0, rows.shape, rows) for _ in range(3))
+    rig.pack([ours], [], 1)
+    hook.decline_claims(device := Device.from_buffer_copy(cpu))
+    supports = ggml.function("ggml_backend_dev_supports_op", c_bool, c_void_p, c_void_p)
+    products = [rig.op("mul_mat", weights, inputs).address for weights in (ours, other)]
+    assert [supports(byref(device), product) for product in products] == [False, True]
