@@ -29,6 +29,7 @@ class _ThreadState(threading.local):
     compiler_seconds = 0.0  # Spent importing numba, compiling, or loading from the cache.
     depth = 0
     started = 0.0
+    before_compiling: Callable[[], None] | None = None
     interprets = is_inside = False  # The latter: inside a kernel that is being interpreted.
 
 
@@ -143,10 +144,15 @@ def load_compiler() -> Any:
     return compiler
 
 
+def call_before_compiling(function: Callable[[], None]) -> None:
+    """On this thread, it takes the place of the usual notice."""
+    _thread.before_compiling = function
+
+
 def _before_compiling() -> None:
     """numba finds what a kernel calls among its module's names, and needs dispatchers there."""
     check_address_space("compiling kernels", COMPILER_BYTES)
-    _announce()
+    (_thread.before_compiling or _announce)()
     for names in list(_namespaces.values()):
         lazy = {name: value for name, value in names.copy().items() if isinstance(value, _Lazy)}
         names.update({name: value.dispatcher() for name, value in lazy.items()})

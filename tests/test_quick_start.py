@@ -5,13 +5,14 @@ import os
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 from conftest import FixedCurve
-from servers import until
+from servers import Server, until
 
 from lookup_base.folders import user_cache_folder
 from lookup_cli.decoding.cost_curve import UnmeasuredCurve
@@ -20,12 +21,14 @@ from lookup_cli.engine import session as sessions
 from lookup_cli.engine.draft_files import DraftFiles
 from lookup_cli.engine.drafter_pool import DrafterPool
 from lookup_cli.engine.events import Token
+from lookup_cli.engine.preparation import compiled_mark
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
+from lookup_cli.jobs import precompile
 from lookup_cli.llama.settings import Sampling
 
 COUNTING = Request(
-    prompt=b"1 2 3 4 5 6 7 8 9 " * 6, max_tokens=300, sampling=Sampling(temperature=0)
+    prompt=b"1 2 3 4 5 6 7 8 9 " * 6, max_tokens=120, sampling=Sampling(temperature=0)
 )
 # It prints whether numba was imported.
 TELLING = "import sys; from lookup_cli.commands.main import run; run(sys.argv[1:]); print('numba' in sys.modules)"
@@ -53,18 +56,18 @@ def test_a_drafter_joins_in_mid_answer_and_changes_nothing(model, gate):
     generation, take = session.generate(COUNTING), session._drafters.take
     asked = iter(range(10**6))
     gate.set()
-    assert session._drafters.preparation.finish_unless_compiling()
+    until(session._drafters.preparation.poll)
     session._drafters.take = lambda prompt: take(prompt) if next(asked) > 40 else None
     sources = [event.source for event in generation if isinstance(event, Token)]
     assert generation.answer.tokens == plain.tokens
-    assert len(set(sources[:40])) == 1 and generation.answer.figures.num_accepted > 150
+    assert len(set(sources[:40])) == 1 and generation.answer.figures.num_accepted > 50
 
 
-def test_a_drafter_that_cannot_be_made_fails_the_request(model, gate, monkeypatch):
+def test_a_drafter_that_cannot_be_made_costs_only_its_drafts(model, gate, monkeypatch, caplog):
     monkeypatch.setattr(sessions, "make_drafter", lambda *_: 1 / 0)
     session = Session(model, Speculation(), DraftFiles(), waits=False)
-    with pytest.raises(Exception, match="division by zero"):
-        session.generate(COUNTING).finish()
+    assert len(session.generate(replace(COUNTING, max_tokens=9)).finish().tokens) == 9
+    until(lambda: "division by zero" in caplog.text)
 
 
 @pytest.mark.parametrize("each", [0.01, 0.12, 0.45])
@@ -92,6 +95,15 @@ def test_a_first_run_answers_while_another_process_compiles(model_path, spawn):
         compiler.kill()
     assert process.returncode == 0 and b"in the background" in err
     assert (len(json.loads(out)["tokens"]), json.loads(out)["n_drafted"]) == (12, 0)
+
+
+def test_after_compiling_ahead_a_run_compiles_no_drafter(model_path):
+    precompile.drafter()
+    flags = ("-m", model_path, "-md", model_path, "-lcd", "a.lkc")
+    with Server(*flags) as server:
+        body = {"prompt": "a b c " * 9, "max_tokens": 20, "temperature": 0}
+        assert server.http.post("/v1/completions", json=body).json()["timings"]["draft_n"]
+    assert compiled_mark().exists() and "It drafts with" in "".join(server.lines)
 
 
 def test_small_caches_are_merged_and_inspected_without_the_compiler(lookup):

@@ -130,7 +130,7 @@ def serve(
         from lookup_cli.jobs.configs import plan_run, prepared
         from lookup_cli.server import running
         from lookup_cli.server.guard import Access
-        from lookup_cli.server.service import Service
+        from lookup_cli.server.service import PROGRESS_SECONDS, Service
 
         defaults, template = answer.defaults(sampling.sampling()), answer.template(Reading())
         files, url = caches.files(Reading()), url_of(listener)
@@ -148,9 +148,13 @@ def serve(
             name=server.alias or model.hf_repo or _name_of(path, loaded.gguf.name),
             parallel=server.chosen_parallel,
             max_queue=server.max_queue,
-            on_answer=_summarize if log.verbose or sys.stderr.isatty() else lambda _: None,
+            on_answer=partial(
+                _summarize, 0 if log.verbose or sys.stderr.isatty() else PROGRESS_SECONDS
+            ),
         )
         ready = f"Serving {service.name} at {url}/v1, with a context of {loaded.largest_context}."
+        if speculation.uses_draft_model and speculation.draft_model:
+            ready += f" It drafts with {Path(speculation.draft_model).name}."
         access = Access(is_loopback(listener), keys, origins, hosts)
         status = running.serve(service, listener, access, server.save_seconds, lambda: note(ready))
     os._exit(status)  # All is saved. Python's own exit would wait for the step under way.
@@ -171,5 +175,7 @@ def _name_of(path: Path, own_name: str) -> str:
     return path.stem if path.suffix == ".gguf" else own_name
 
 
-def _summarize(answer: "Answer") -> None:
-    quiet_note(summary_of(replace(answer, structure=None).as_json()))
+def _summarize(least_seconds: float, answer: "Answer") -> None:
+    """A log that has shown a prompt's progress shows its end too."""
+    if answer.prompt_seconds >= least_seconds:
+        quiet_note(summary_of(replace(answer, structure=None).as_json()))

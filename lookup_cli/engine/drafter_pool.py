@@ -21,6 +21,10 @@ class DrafterPool:
         self._first = None if in_background else make()
         self._idle: list[tuple[Drafter, Tokens]] = [(self._first, NO_TOKENS)] if self._first else []
 
+    @property
+    def is_preparing(self) -> bool:
+        return self._first is None
+
     def take(self, prompt: Tokens) -> Drafter | None:
         """Return the drafter that last saw most of `prompt`, since it has the least to index.
 

@@ -50,6 +50,11 @@ class LoadedModel:
         self.forms, self.recommended = Forms(self.tokenizer, template), Recommended(self.gguf)
         self.scheduler = Scheduler()
         self.core = EngineCore(self.scheduler)
+        if engine.ctx_size > (trained := self.gguf.trained_context) > 0:
+            logging.getLogger("lookup").warning(
+                f"-c {engine.ctx_size}: {self.gguf.name} was trained on {trained:,} tokens, "
+                "and may answer badly past them."
+            )
         self._size, self._num_ids = 0, 1 if self.gguf.is_recurrent else DEFAULT_IDS
         self._draft_loader = DraftLoader(self.tokenizer, self.scheduler)
         self._curve = StoredCurve(self.gguf, engine)

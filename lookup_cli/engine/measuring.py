@@ -41,7 +41,7 @@ _TIMED_CHUNK = 24
 _SIZES = (2, 4, 3, 16, 5, 8, 6, 2, 12, 7, 32, 4, 9, 3, 24, 10, 2, 20, 14, 48)
 _MAX_STEPS = 400
 _GUESSED_SECONDS = 0.05, 0.1  # For steps of one token and of eight. Only their ratio lasts.
-_STEPS_TO_LEARN = 40  # After so many steps with drafts, a guessed curve counts as measured.
+_STEPS_TO_LEARN = 40  # After so many steps with drafts, a guessed curve is worth keeping.
 _ATTENTION_SLOWNESS = 2  # Attention multiplies 16 bits, and the weights' products 8.
 
 
@@ -51,7 +51,11 @@ class StoredCurve:
     def __init__(self, model: GgufModel, engine: Engine) -> None:
         self._model, self._path = model, _curve_path(model, engine)
         self.known = load_curve(self._path)
-        self.guessed = UnmeasuredCurve.guess(*_GUESSED_SECONDS, _even_depth(model))
+        # A curve that only answers have taught is kept apart, since they never send some sizes.
+        self._learned_path = self._path.with_suffix(".learned")
+        self.guessed = load_curve(self._learned_path) or UnmeasuredCurve.guess(
+            *_GUESSED_SECONDS, _even_depth(model)
+        )
 
     def get(self, runner: Runner) -> CostCurve:
         """Return the curve. If none is known it is measured, which empties the KV cache."""
@@ -62,10 +66,11 @@ class StoredCurve:
 
     def save(self) -> None:
         """Keep the curve for later runs, unless other programs have disturbed its timings."""
-        if not self.known and self.guessed.num_drafted_steps >= _STEPS_TO_LEARN:
-            self.known = self.guessed
-        if self.known and self.known.is_plausible and not self._model.backend.is_crowded:
-            save_curve(self._path, self.known)
+        curve = self.known or self.guessed
+        if isinstance(curve, UnmeasuredCurve) and curve.num_drafted_steps < _STEPS_TO_LEARN:
+            return
+        if curve.is_plausible and not self._model.backend.is_crowded:
+            save_curve(self._path if self.known else self._learned_path, curve)
 
 
 def _curve_path(model: GgufModel, engine: Engine) -> Path:

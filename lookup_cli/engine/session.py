@@ -62,7 +62,10 @@ class Session:
         pool_for = functools.partial(_drafter_pool, speculation, knowledge, draft_runner)
         # Other methods' counts are compared with llama.cpp's, and so must not depend on timing.
         self._drafters = pool_for(None, not self._waits and speculation.method.reads_cost)
-        self._salted_drafters = functools.lru_cache(MAX_SALTS)(pool_for)
+        usual = self._drafters
+        self._salted_drafters = functools.lru_cache(MAX_SALTS)(
+            lambda salt: pool_for(salt, usual.is_preparing)
+        )
         self._translator = draft_runner.translator if draft_runner else None
         self.speculation, self.files = speculation, files
 

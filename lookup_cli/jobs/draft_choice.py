@@ -95,14 +95,20 @@ def _with_found(speculation: Speculation, main: "Tokenizer") -> Speculation:
                 break
             best = best or ((model, found) if _can_draft(other) and other.merges_bytes else None)
     if best:
-        _log.info(f"-md auto: drafting with {best[0].name} ({best[0].path}).")
+        _log.info(f"-md auto: drafting with {best[0].name} in {best[0].path.parent}.")
         return best[1]
-    cause = "-md auto: no head here fits the model, and no model is a third of its size or less"
+    cause = (
+        "-md auto: no head here fits the model, and no model's file is a third of its size or less"
+    )
     is_large = _MAX_SHARE * weights_size(main.model.path) >= _SUGGESTED_BYTES
-    remedy = f"`lookup models --fetch {_SUGGESTED}` fetches one" if is_large else "give -md FILE"
+    remedy = (
+        f"`lookup models --fetch {_SUGGESTED}` fetches one"
+        if is_large
+        else "-md FILE or -hfd REPO takes any"
+    )
     if alone.uses_draft_model:
         raise InputError(f"{cause}; {remedy}")
-    _log.warning(f"{cause}, so none is used." + f" {remedy}." * is_large)
+    _log.warning(f"{cause}, so none is used; {remedy}.")
     return alone
 
 

@@ -1,21 +1,23 @@
 """Compiling ahead: `python -m lookup_cli.jobs.precompile [drafter] [products] [caches]`."""
 
-import os
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
 from cache_formats.cache import Cache, write_cache
+from cache_formats.expectations import RECORD
 from cache_formats.identity import Format
+from cache_formats.learned import Learned
 from cache_formats.merge import merge_caches
 from cache_formats.tables import count_ngrams
+from lookup_cli.drafting.auto.draft_probs import learn_weights, new_draft_probs
+from lookup_cli.drafting.auto.layout import new_position
 from lookup_cli.drafting.auto.with_model import make_auto
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation
-from lookup_cli.engine.preparation import compiled_mark
+from lookup_cli.engine.preparation import compiled_mark, compiler_lock
 from lookup_cli.kernels import isa as instruction_sets
 from lookup_cli.kernels.attention import write_attention
 from lookup_cli.kernels.cache_rows import Head
@@ -30,12 +32,13 @@ _USUAL_HEADS = (64, 128)
 
 def drafter() -> None:
     """Several commands may start this at once. One compiles, and the others find it done."""
-    (mark := compiled_mark()).parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(mark.with_suffix(".lock")):
-        if not mark.exists():
+    with compiler_lock(timeout=-1):
+        if not (mark := compiled_mark()).exists():
             logits.warm_up()
             pieces.read_spelling(0, 0)
-            make_auto(Speculation(), Knowledge()).sync(np.zeros(2, np.int32))
+            tokens, learned = np.zeros(2, np.int32), Learned(expected=np.zeros(1, RECORD))
+            make_auto(Speculation(), Knowledge(learned=learned)).sync(tokens)
+            learn_weights(new_draft_probs(1), tokens, new_position().probs)
             mark.touch()
 
 
@@ -64,6 +67,5 @@ _JOBS = {job.__name__: job for job in (drafter, products, caches)}
 if __name__ == "__main__":
     if unknown := [name for name in sys.argv[1:] if name not in _JOBS]:
         sys.exit(f"{unknown[0]}: is not one of {', '.join(_JOBS)}")
-    os.nice(19)  # A model may be answering meanwhile.
     for name in sys.argv[1:] or _JOBS:
         _JOBS[name]()

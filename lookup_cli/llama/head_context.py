@@ -20,6 +20,9 @@ _FLOATS, _INTEGERS = ctypes.POINTER(ctypes.c_float), ctypes.POINTER(ctypes.c_int
 
 class HeadWeights:
     def __init__(self, main: GgufModel, facts: HeadFacts, engine: Engine) -> None:
+        # Our kernels would claim the weights that the head borrows, and so change the model's
+        # logits.
+        engine = engine if main.backend.isa else replace(engine, kernels="llama")
         self.facts, self.engine = facts, engine
         # The head reaches the main model's weights through a context, which must outlive it.
         small = replace(engine, batch_size=2, ubatch_size=2)

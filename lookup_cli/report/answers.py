@@ -94,6 +94,8 @@ def summary_of(result: Mapping[str, Any]) -> str:
     if num_drafted := result["n_drafted"]:
         num_accepted = result["n_accept"]
         parts.append(f"accepted {num_accepted} of {num_drafted} ({num_accepted / num_drafted:.0%})")
+    if result["sources"].get("draft_model", {}).get("n_drafted"):
+        parts.append(f"{result['sources']['draft_model']['n_accept']} from the draft model")
     if num_drafted and result["estimated_speedup"]:
         parts.append(f"about {result['estimated_speedup']:.2f}x plain")
     if cause := result.get("why_no_draft"):
