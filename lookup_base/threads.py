@@ -9,7 +9,7 @@ from lookup_base.errors import OutOfMemoryError
 
 Result = TypeVar("Result")
 
-LOADING = "loading"  # The name of a thread that loads code, which Python's teardown would crash.
+_LOADING = "loading"
 _stack_size_lock = threading.Lock()
 
 
@@ -18,21 +18,28 @@ def in_thread(function: Callable[[], Result], stack_bytes: int = 16 << 20) -> Re
     return start_thread(function, stack_bytes).result()
 
 
-def start_thread(
-    function: Callable[[], Result], stack_bytes: int = 16 << 20, name: str | None = None
-) -> Future[Result]:
+def start_thread(function: Callable[[], Result], stack_bytes: int = 16 << 20) -> Future[Result]:
     """The thread does not delay the program's exit."""
     future: Future[Result] = Future()
     future.set_running_or_notify_cancel()
     with _stack_size_lock:
         previous = threading.stack_size(stack_bytes)
         try:
-            threading.Thread(target=fulfil, name=name, args=(future, function), daemon=True).start()
+            threading.Thread(target=fulfil, args=(future, function), daemon=True).start()
         except RuntimeError as error:
             raise OutOfMemoryError(f"a thread's stack of {stack_bytes >> 20} MiB") from error
         finally:
             threading.stack_size(previous)
     return future
+
+
+def is_loading() -> bool:
+    return any(thread.name == _LOADING for thread in threading.enumerate())
+
+
+def mark_as_loading() -> None:
+    """This thread loads code until it ends. It needs a core, and a teardown would crash it."""
+    threading.current_thread().name = _LOADING
 
 
 def fulfil(future: Future[Result], function: Callable[[], Result]) -> None:

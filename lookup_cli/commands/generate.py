@@ -89,7 +89,6 @@ def generate(
     from lookup_cli.engine.draft_files import warn_of_unused
     from lookup_cli.engine.loaded_model import LoadedModel
     from lookup_cli.engine.session import Session
-    from lookup_cli.jobs.batch import Batch
     from lookup_cli.jobs.configs import plan_run, prepared
     from lookup_cli.jobs.prompts import Framing
 
@@ -103,6 +102,8 @@ def generate(
     loaded.forms.structure_constraint(request.structure)
     session = Session(loaded, speculation, files, waits=False)
     if corpus:
+        from lookup_cli.jobs.batch import Batch
+
         shapes, framing = corpus.shapes(loaded.tokenizer.size), Framing(chat, system, text)
         parallel = many.parallel or DEFAULT_PARALLEL
         batch = Batch(session, shapes, request, parallel, framing, check, bool(many.parallel))

@@ -2,11 +2,11 @@
 
 import atexit
 import errno
+import gc
 import importlib
 import io
 import os
 import sys
-import threading
 from collections.abc import Sequence
 from typing import Annotated, NoReturn
 
@@ -15,7 +15,7 @@ import typer
 from lookup_base.address_space import address_space_limit
 from lookup_base.errors import InputError, OutOfMemoryError, UsageError
 from lookup_base.signals import unwind_on_termination
-from lookup_base.threads import LOADING
+from lookup_base.threads import is_loading
 from lookup_cli.commands.parsing import (
     LlamaStyleCommand,
     ServerCommand,
@@ -35,6 +35,7 @@ _COMMANDS: dict[str, type[LlamaStyleCommand]] = {
 }
 _OWN_FLAGS = ("-h", "--help", "--version", "--install-completion", "--show-completion")
 INTERRUPTED = 130
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def _print_version(wanted: bool) -> None:
@@ -123,6 +124,8 @@ def _reopen_closed_streams() -> None:
 def main(*command: str) -> NoReturn:
     # We never multiply matrices with numpy, and its idle threads would compete with the model's.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Imports make many objects and little garbage, and collecting took a tenth of the start.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     unwind_on_termination()
     _reopen_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -134,7 +137,7 @@ def main(*command: str) -> NoReturn:
         silence(sys.stdout)
     if status == INTERRUPTED:
         os._exit(status)  # A thread may still be inside llama.cpp, whose teardown would crash it.
-    if any(thread.name == LOADING for thread in threading.enumerate()):
+    if is_loading():
         atexit._run_exitfuncs()
         os._exit(status)
     sys.exit(status)

@@ -1,7 +1,7 @@
 """Opening the caches and references that a drafter draws on."""
 
 import logging
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,9 +11,7 @@ from cache_formats.cache import open_for
 from cache_formats.tables import Tokens
 from lookup_base.errors import InputError
 from lookup_base.jit import clock
-from lookup_cli.corpus.documents import Corpus
 from lookup_cli.corpus.encoder import Encoder
-from lookup_cli.corpus.reader import Reader
 from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.settings import Speculation, flag_of
@@ -89,8 +87,13 @@ def open_knowledge(files: DraftFiles, tokenizer: "Tokenizer | None") -> Knowledg
 
 
 def _read_references(
-    paths: Iterable[Path], reading: Reading, encoder: Encoder | None
+    paths: Collection[Path], reading: Reading, encoder: Encoder | None
 ) -> tuple[Tokens, ...]:
+    if not paths:  # Most runs have none, and start sooner without the readers.
+        return ()
+    from lookup_cli.corpus.documents import Corpus
+    from lookup_cli.corpus.reader import Reader
+
     reader, references, total = Reader(encoder), [], 0
     for path in paths:
         for tokens in reader.documents(

@@ -22,7 +22,7 @@ from llvmlite import binding
 from lookup_base import jit
 from lookup_base.errors import one_line
 from lookup_base.kernel_folders import kernel_folder
-from lookup_base.threads import LOADING, start_thread
+from lookup_base.threads import mark_as_loading, start_thread
 from lookup_cli.drafting.interfaces import Drafter
 
 _COMPILER = "lookup_cli.jobs.precompile"
@@ -40,9 +40,9 @@ class Preparation:
     def poll(self) -> Drafter | None:
         """Return the drafter if it is ready. The first call starts the work.
 
-        That call comes as the prefill begins. Earlier, the work would slow the model's loading.
+        That call comes with the first steps. Earlier, the work would slow the model's loading.
         """
-        self._result = self._result or start_thread(self._prepare, name=LOADING)
+        self._result = self._result or start_thread(self._prepare)
         return self._result.result() if self._result.done() else None
 
     def finish_unless_compiling(self) -> bool:
@@ -56,6 +56,7 @@ class Preparation:
         if not compiled_mark().exists():
             with contextlib.suppress(OSError), compiler_lock(_PATIENCE_SECONDS):
                 pass  # Another command's process has been compiling.
+        mark_as_loading()
         usual = sys.getswitchinterval()
         sys.setswitchinterval(min(usual, _SWITCH_SECONDS))
         jit.call_before_compiling(_remove_mark)

@@ -28,6 +28,7 @@ from lookup_cli.llama.logits import Logprobs, NodeLogits, logprobs_of
 from lookup_cli.llama.sampling import Sampler
 
 _SCORED_CHUNK = 64  # Each of its tokens takes a row of logits.
+_SHORT_PROMPT = 256
 _NO_DRAFTS = PlainDrafter(PLAIN, Knowledge())
 
 
@@ -183,6 +184,9 @@ class Sequence:
 
     def _ready_drafter(self) -> Drafter:
         """A drafter that becomes ready in mid-answer catches up with it."""
+        # Loading a drafter slows the steps beside it, and only a long prefill can hide that.
+        if self._drafters.is_preparing and not self.generated and len(self.prompt) < _SHORT_PROMPT:
+            return _NO_DRAFTS
         if self._drafter is None and (drafter := self._drafters.take(self.prompt)):
             self._drafter = drafter
             if isinstance(drafter, Predicting):

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import psutil
 
+from lookup_base.threads import is_loading
+
 CGROUP = Path("/sys/fs/cgroup")
 _WINDOW_SECONDS = 0.2  # The system counts in ticks of 10 ms.
 # A program that competes with our threads gets at least half a core. Less is background noise.
@@ -40,7 +42,7 @@ class FreeCores:
             taken = (others - self._others) / (now - self._looked)
             self._count = max(1, len(self._cores) - math.ceil(taken - _NOISE_CORES))
             self._looked, self._others = now, others
-        return self._count
+        return max(1, self._count - is_loading())
 
     def _seconds_of_others(self) -> float:
         """Programs that were made nice give way by themselves, and are not counted."""
