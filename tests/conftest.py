@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -39,6 +40,7 @@ settings.load_profile("seeded")
 
 def pytest_configure():
     """Each of xdist's workers keeps to its own cores, since llama.cpp's threads wait by spinning."""
+    gc.set_threshold(50_000)  # As the program does. Writing a kernel makes millions of objects.
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # Some tests ask a worker for more threads.
     if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
         cores, count = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
@@ -103,7 +105,8 @@ def drafter_is_ready():
 
 @pytest.fixture(autouse=True, scope="session")
 def ctrl_c_works():
-    """A shell starts a background job with Ctrl-C ignored, and its children inherit that."""
+    """A shell's background job ignores Ctrl-C, and nohup SIGHUP. Their children inherit that."""
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 

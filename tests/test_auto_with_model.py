@@ -37,7 +37,7 @@ def helped(monkeypatch):
             for choice in (PLAIN, speculation)
         )
         assert answer.tokens == plain.tokens
-        return answer.figures, model.draft_model(speculation)._runner.context.num_decoded
+        return answer.figures, model.draft_model(speculation).runner.context.num_decoded
 
     return run
 

@@ -159,7 +159,7 @@ def test_a_model_that_reasons_by_default_may_do_so_under_a_schema(
     ],
 )
 def test_stop_strings_apply_to_content(tokenizer, text, stop, kept):
-    request = Request(stop=[stop], is_chat=True)
+    request = Request(stop=[stop], messages=[])
     checker = StopChecker(tokenizer, request, Form(THINK, False, HERMES, ["f"]), 999)
     any(map(checker.is_last, [*tokenizer.encode(text.encode()).tolist(), tokenizer.eos]))
     assert ("".join(checker.take_texts()), checker.reason) == (

@@ -88,7 +88,7 @@ def test_a_draft_model_prefills_a_long_prompt_over_several_steps(session):
         Session(session.model, speculation, DraftFiles()),
         greedy(letters(1800, 0), 30),
     )
-    context, sizes = session.model.draft_model(speculation)._runner.context, [0]
+    context, sizes = session.model.draft_model(speculation).runner.context, [0]
     with stepping(session.model) as stepper:
         generation = started(drafting, request)
         while not generation.is_done:

@@ -1,18 +1,22 @@
 """Adam over shuffled batches, with the kernels that the drafter itself runs."""
 
 import numpy as np
+from numba import njit
 from samples import SCALE
 
-from lookup_base.jit import allocating_kernel
+from lookup_base.jit import load_compiler
+from lookup_cli.drafting.auto import network
 from lookup_cli.drafting.auto.layout import WIDTH, Floats, Position, new_position
-from lookup_cli.drafting.auto.network import NUM_ROWS, SECOND_BIAS, TRAINED_ROWS, correct, predict
+from lookup_cli.drafting.auto.network import NUM_ROWS, SECOND_BIAS, TRAINED_ROWS
 
 BATCH = 256
 PEAK_RATE = 0.004
 DECAY = 0.05
 
+load_compiler()  # From then on, numba finds the kernels of `network`.
 
-@allocating_kernel
+
+@njit(nogil=True)
 def _gradient(
     weights: Floats, position: Position, samples: np.ndarray, chosen: np.ndarray, changes: Floats
 ) -> float:
@@ -26,8 +30,8 @@ def _gradient(
             for column in range(position.features.shape[1]):
                 position.features[candidate, column] = sample["features"][candidate, column] / SCALE
         size, truth = np.int64(sample["size"]), np.int32(sample["truth"])
-        predict(weights, position, size, np.int32(0))
-        correct(weights, position, size, np.int32(0), truth, changes, (1.0, 0.0))
+        network.predict(weights, position, size, np.int32(0))
+        network.correct(weights, position, size, np.int32(0), truth, changes, (1.0, 0.0))
         prob = position.probs[truth] if truth >= 0 else 1 - position.probs[:size].sum()
         loss -= np.log(max(prob, 1e-6))
     return loss

@@ -23,7 +23,7 @@ class DrafterPool:
 
     @property
     def is_preparing(self) -> bool:
-        return self._first is None
+        return self.preparation is not None and not self.preparation.is_done
 
     def take(self, prompt: Tokens) -> Drafter | None:
         """Return the drafter that last saw most of `prompt`, since it has the least to index.

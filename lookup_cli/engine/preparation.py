@@ -37,6 +37,10 @@ class Preparation:
         self._make, self._compiler = make, _start_compiling()
         self._result: Future[Drafter | None] | None = None
 
+    @property
+    def is_done(self) -> bool:
+        return self._result is not None and self._result.done()
+
     def poll(self) -> Drafter | None:
         """Return the drafter if it is ready. The first call starts the work.
 
