@@ -27,7 +27,10 @@ class Library:
     """Loaded machine code. `compiled` keeps each for the life of the process."""
 
     def __init__(self, machine_code: bytes, isa: InstructionSet) -> None:
-        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine(isa))
+        # LLVM's own memory manager may map code and constants on two sides of a model's weights,
+        # too far apart to reach each other, and then aborts. llvmlite's keeps them together.
+        empty = binding.parse_assembly("")
+        self._engine = binding.create_mcjit_compiler(empty, _machine(isa), use_lmm=True)
         self._engine.add_object_file(binding.ObjectFileRef.from_data(machine_code))
         self._engine.finalize_object()
 
