@@ -18,6 +18,7 @@ from lookup_base.atomic import replacing
 from lookup_base.errors import InputError
 from lookup_base.folders import user_cache_folder
 from lookup_cli.kernels.isa import InstructionSet
+from lookup_cli.kernels.values import I64
 
 _DIGEST_SIZE = hashlib.sha256().digest_size
 _lock = threading.Lock()
@@ -63,6 +64,9 @@ def written(machine: Any, write: Callable[..., None], isa: InstructionSet, *sett
     """Return the module, ready for `machine` to emit."""
     module = ir.Module()
     module.register = isa.register  # For `Value.pinned`.
+    # A variable makes the memory manager reserve a writable page. The table of called functions
+    # needs one, and is not counted.
+    ir.GlobalVariable(module, I64, "reserved").initializer = I64(1)
     write(module, isa, *settings)
     parsed = binding.parse_assembly(str(module))
     parsed.data_layout = str(machine.target_data)
