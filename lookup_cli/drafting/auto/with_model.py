@@ -31,10 +31,10 @@ _PRIOR_REMAINING = 100
 # a window, since the answer to a long prompt draws on text that the draft model will not see.
 _PREFILL_SHARE, _WINDOW_PREFILL_SHARE = 0.8, 0.15
 # So many tokens show whether an answer copies, and then gains too little to repay a prefill.
-_TELLING_TOKENS = 12
+_TELLING_TOKENS = 8
 # A draft model's usual yield holds at this rate, and about so many nodes are sent for each added
 # token.
-_USUAL_RATE, _VERIFIED_PER_TOKEN = 1.4, 2
+_USUAL_RATE, _VERIFIED_PER_TOKEN = 1.8, 2
 # A block has at least so many places, and more while verifying them all takes so many plain steps.
 _MIN_BLOCK, _BLOCK_STEP_COST = 3, 2.4
 
