@@ -61,7 +61,7 @@ def test_a_long_prompt_is_prefilled_only_if_that_is_repaid(helped):
     prompt = np.random.default_rng(0).integers(3, 250, 400, np.int32)
     assert helped((0.001, 0.002), prompt)[1] > 200
     assert helped((0.001, 0.008), prompt, max_tokens=3)[1] == 0
-    assert helped((0.005, 0.025), prompt)[1] == 0 < helped((0.005, 0.025))[1]
+    assert helped((0.002, 0.012), prompt)[1] == 0 < helped((0.002, 0.012))[1]
 
 
 def test_a_draft_model_that_was_timed_in_a_busy_spell_is_asked_again(monkeypatch):
