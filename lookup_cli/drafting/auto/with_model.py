@@ -12,6 +12,7 @@ from lookup_cli.drafting.auto.draft_probs import NOT_ASKED, learn_weights, new_d
 from lookup_cli.drafting.auto.drafter import AutoDrafter
 from lookup_cli.drafting.auto.experience import Experience
 from lookup_cli.drafting.auto.layout import NUM_MODEL_CANDIDATES
+from lookup_cli.drafting.auto.outlook import Outlook
 from lookup_cli.drafting.byte_view import view_of
 from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, Source, StepLogits
 from lookup_cli.drafting.knowledge import Exploring, Knowledge
@@ -19,22 +20,6 @@ from lookup_cli.drafting.settings import Speculation
 
 _MAX_ASKED = 48  # The most nodes that the draft model evaluates in one step.
 _MIN_ASKED_PROB, _MIN_FREE_PROB = 0.25, 0.04  # The second holds once a block has run.
-# The expected saving decays slowly, since an answer often opens with new words and then copies.
-# It starts from so many tokens that saved nothing.
-_OUTLOOK_MEMORY, _PRIOR_GAIN = 0.95, 16.0
-# The tokens that the n-grams' recent drafts promised, and their cost in plain steps, start from
-# these.
-_PRIOR_STEPS = 3.0, 3.0
-# An answer is assumed to go on for this many tokens, or for its length so far if that is more.
-_PRIOR_REMAINING = 100
-# This share of the expected saving on the remaining tokens may be spent on prefill. It is less for
-# a window, since the answer to a long prompt draws on text that the draft model will not see.
-_PREFILL_SHARE, _WINDOW_PREFILL_SHARE = 0.8, 0.15
-# So many tokens show whether an answer copies, and then gains too little to repay a prefill.
-_TELLING_TOKENS = 8
-# A draft model's usual yield holds at this rate, and about so many nodes are sent for each added
-# token.
-_USUAL_RATE, _VERIFIED_PER_TOKEN = 1.8, 2
 # A block has at least so many places, and more while verifying them all takes so many plain steps.
 _MIN_BLOCK, _BLOCK_STEP_COST = 3, 2.4
 
@@ -59,9 +44,7 @@ class AutoWithModel(AutoDrafter):
         self._alone: dict[tuple[int, int], int] = {}  # The edges of the n-grams' own draft.
         self._alone_rate = 1.0
         self._misses_asked = 0.0
-        # The plain steps that asking should have saved lately, and the tokens of those steps.
-        self._saving, self._gain = 0.0, _PRIOR_GAIN
-        self._recent = np.array(_PRIOR_STEPS)
+        self._outlook = Outlook()
         learn_weights(self._draft_probs, self._asked.tokens, self.position.probs)
 
     def set_own_prompt(self, tokens: Tokens | None) -> None:
@@ -70,8 +53,7 @@ class AutoWithModel(AutoDrafter):
     def sync(self, tokens: Tokens) -> None:
         super().sync(tokens)
         self._view.sync(tokens, self._own_prompt)
-        self._saving, self._gain = 0.0, _PRIOR_GAIN
-        self._recent = np.array(_PRIOR_STEPS)
+        self._outlook = Outlook()
 
     def propose(self, limits: Limits) -> Draft:
         self._draft_probs.size[0], self._asked.size, self._misses_asked = 0, 0, 0.0
@@ -84,10 +66,9 @@ class AutoWithModel(AutoDrafter):
         pass_cost, token_cost, prefill_cost = (part / limits.plain_seconds for part in seconds)
         if depth := self._block_depth(limits):
             pass_cost, token_cost = pass_cost + token_cost * depth, 0.0
-        self._recent = _OUTLOOK_MEMORY * self._recent + (self.gain, self.gain / self.rate)
+        self._outlook.note_draft(self.gain, self.gain / self.rate)
         guesses, saving = self._worth_asking(pass_cost, token_cost)
-        self._saving = _OUTLOOK_MEMORY * self._saving + saving
-        self._gain = _OUTLOOK_MEMORY * self._gain + self.gain
+        self._outlook.note_saving(saving)
         if not (guesses and self._prefill_pays(saving, prefill_cost, limits.num_left)):
             return draft
         self._alone, self._alone_rate = draft.edges(), self.rate
@@ -133,38 +114,23 @@ class AutoWithModel(AutoDrafter):
         unasked = unasked[: _MAX_ASKED - self._asked.size]
         if not len(unasked):
             return [], 0.0
-        worth = tree.miss_probs[unasked] * (self._stats.tokens_per_miss * self._token_worth())
+        node_cost = (self._cost[min(8, len(self._cost) - 1)] - self._cost[0]) / 8
+        miss_worth = self._stats.tokens_per_miss * self._outlook.token_worth(self.rate, node_cost)
+        worth = tree.miss_probs[unasked] * miss_worth
         savings = np.cumsum(worth - token_cost) + token_cost - pass_cost
         best = int(savings.argmax())
         return (unasked[: best + 1].tolist(), savings[best]) if savings[best] > 0 else ([], 0.0)
 
-    def _token_worth(self) -> float:
-        """Return the plain steps that one more accepted token saves.
-
-        That is a token's average time, which is short while the answer copies. Most of it then goes
-        to verifying, which the added token needs too.
-        """
-        rate = max(self.rate, self._recent[0] / self._recent[1])
-        each = (self._cost[min(8, len(self._cost) - 1)] - self._cost[0]) / 8
-        return max(0.0, 1 - _VERIFIED_PER_TOKEN * each * max(0.0, rate - _USUAL_RATE)) / rate
-
     def _prefill_pays(self, saving: float, token_cost: float, num_left: int) -> bool:
         """Whether the draft model should save more time than its remaining prefill takes."""
-        num_seen = len(self._text()) - self._answer_start
-        rest = min(num_left, max(_PRIOR_REMAINING, num_seen))
-        cost = (self._view.num_to_prefill - 1) * token_cost
-        share = _PREFILL_SHARE if self._view.sees_all else _WINDOW_PREFILL_SHARE
-        share *= num_seen >= _TELLING_TOKENS
-        return cost <= saving + share * self._saving / self._gain * rest
+        num_answered = len(self._text()) - self._answer_start
+        budget = self._outlook.prefill_budget(num_answered, num_left, sees_all=self._view.sees_all)
+        return (self._view.num_to_prefill - 1) * token_cost <= saving + budget
 
     def _ask(self, exploring: Exploring, guesses: list[int]) -> int:
         """Run the draft model on as many of these guesses as fit, and return how many that was."""
-        tree, draft_probs, asked, room = (
-            self._tree,
-            self._draft_probs,
-            self._asked,
-            exploring.limits,
-        )
+        tree, draft_probs, asked = self._tree, self._draft_probs, self._asked
+        room = exploring.limits
         first, rows = int(draft_probs.size[0]), tree.guesses[:, planner.PROBS_ROW]
         taken: list[int] = []
         for guess in guesses:
