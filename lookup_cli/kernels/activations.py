@@ -61,27 +61,41 @@ def _round_block(
     top = top.reduced("smax").view(F32)
     inverse = (top > _TINY).choose(top.like(LARGEST) / top, 0)
     (record + format_.block).store(top / LARGEST)
-    sums = record + sums_offset(format_)
+    write_sums = _sums_for_element_tiles if isa.by_element else _sums_for_tiles
     for number, group in enumerate(groups):
         whole = (group * inverse).nearest().to(I32)
         (record + size * number).store(whole.to(I8))
-        if isa.by_element and not format_.scale:
-            start = whole.reduced("add") * -format_.offset(isa) + _FLOAT_BASE_BITS
-            (record + start_offset(format_)).store(start.splat(isa.lanes))
-        if format_.min and isa.by_element:
-            total = whole.reduced("add")
-            (sums + number).store(total.signed_shift(LOW_BITS).to(I8))
-            (sums + len(groups) + number).store((total & 2**LOW_BITS - 1).to(I8))
-        elif format_.min:
-            (sums + 2 * number).store(whole.reduced("add").to(I16))
-        elif format_.min_factor:
-            sums.store(whole.reduced("add").to(F32))
-        elif isa.by_element:
-            continue  # Its tiles take the zero off the codes of a type with scales.
-        elif isa.has_byte_dots:
-            (sums + 4 * number).store(whole.reduced("add") * -format_.offset(isa))
-        elif not format_.is_signed:
-            # Without VNNI, the first two of every four products are summed apart from the last two.
-            for half in range(2):
-                part = whole.shuffled([at for at in range(size) if at // 2 % 2 == half])
-                (sums + 4 * number + 2 * half).store((part.reduced("add") * -format_.zero).to(I16))
+        write_sums(isa, format_, record, number, whole)
+
+
+def _sums_for_tiles(
+    isa: InstructionSet, format_: Codes, record: Value, number: int, whole: Value
+) -> None:
+    """Write what tiles.py needs of one group, whose rounded activations are `whole`."""
+    sums = record + sums_offset(format_)
+    if format_.min:
+        (sums + 2 * number).store(whole.reduced("add").to(I16))
+    elif format_.min_factor:
+        sums.store(whole.reduced("add").to(F32))
+    elif isa.has_byte_dots:
+        (sums + 4 * number).store(whole.reduced("add") * -format_.offset(isa))
+    elif not format_.is_signed:
+        # Without VNNI, the first two of every four products are summed apart from the last two.
+        for half in range(2):
+            part = whole.shuffled([at for at in range(format_.group) if at // 2 % 2 == half])
+            (sums + 4 * number + 2 * half).store((part.reduced("add") * -format_.zero).to(I16))
+
+
+def _sums_for_element_tiles(
+    isa: InstructionSet, format_: Codes, record: Value, number: int, whole: Value
+) -> None:
+    """Likewise for element_tiles.py, which itself takes the zero off a type with scales."""
+    sums, total = record + sums_offset(format_), whole.reduced("add")
+    if not format_.scale:
+        start = total * -format_.offset(isa) + _FLOAT_BASE_BITS
+        (record + start_offset(format_)).store(start.splat(isa.lanes))
+    if format_.min:
+        (sums + number).store(total.signed_shift(LOW_BITS).to(I8))
+        (sums + format_.block // format_.group + number).store((total & 2**LOW_BITS - 1).to(I8))
+    elif format_.min_factor:
+        sums.store(total.to(F32))
