@@ -1,5 +1,6 @@
 """Running a function on a thread of its own."""
 
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -10,6 +11,7 @@ from lookup_base.errors import OutOfMemoryError
 Result = TypeVar("Result")
 
 _LOADING = "loading"
+_SWITCH_SECONDS = 1e-4
 _stack_size_lock = threading.Lock()
 
 
@@ -31,6 +33,15 @@ def start_thread(function: Callable[[], Result], stack_bytes: int = 16 << 20) ->
         finally:
             threading.stack_size(previous)
     return future
+
+
+def switch_promptly() -> None:
+    """Keep a thread that computes in Python from slowing the model's steps.
+
+    A step takes Python's lock back after each call into llama.cpp, dozens of times, and each time
+    waits for as long as the switch interval.
+    """
+    sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_SECONDS))
 
 
 def is_loading() -> bool:

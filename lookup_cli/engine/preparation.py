@@ -22,13 +22,11 @@ from llvmlite import binding
 from lookup_base import jit
 from lookup_base.errors import one_line
 from lookup_base.kernel_folders import kernel_folder
-from lookup_base.threads import mark_as_loading, start_thread
+from lookup_base.threads import mark_as_loading, start_thread, switch_promptly
 from lookup_cli.drafting.interfaces import Drafter
 
 _COMPILER = "lookup_cli.jobs.precompile"
 _PATIENCE_SECONDS = 600  # With another process that compiles.
-# The step thread needs Python's lock dozens of times in a step, and each time waits this long.
-_SWITCH_SECONDS = 1e-4
 _log = logging.getLogger("lookup")
 
 
@@ -61,17 +59,13 @@ class Preparation:
             with contextlib.suppress(OSError), compiler_lock(_PATIENCE_SECONDS):
                 pass  # Another command's process has been compiling.
         mark_as_loading()
-        usual = sys.getswitchinterval()
-        sys.setswitchinterval(min(usual, _SWITCH_SECONDS))
+        switch_promptly()
         jit.call_before_compiling(_remove_mark)
         try:
             return self._make()
         except Exception as error:
             _log.warning(f"The drafter cannot start, so answers have no drafts: {one_line(error)}")
             return None
-        finally:
-            if sys.getswitchinterval() <= _SWITCH_SECONDS:
-                sys.setswitchinterval(usual)
 
 
 @functools.cache

@@ -5,7 +5,6 @@ import contextlib
 import logging
 import os
 import socket
-import sys
 import threading
 from collections.abc import Callable
 
@@ -13,6 +12,7 @@ import uvicorn
 
 from lookup_base.errors import InputError
 from lookup_base.signals import uninterrupted
+from lookup_base.threads import switch_promptly
 from lookup_cli.prompt_cache.disk import flush_all
 from lookup_cli.server.errors import ApiError, describe_fault
 from lookup_cli.server.guard import Access
@@ -22,9 +22,6 @@ from lookup_cli.server.service import PROGRESS_SECONDS, Service
 # After a signal, answers under way get the first of these, and the process ends by the second,
 # within the ten seconds that `docker stop` allows.
 _GRACE_SECONDS, _EXIT_SECONDS = 3, 9
-# A step takes Python's lock back after each call into llama.cpp, and waits so long for it each
-# time while another thread parses a large request.
-_SWITCH_SECONDS = 0.0002
 _TICKS_A_SECOND = 10  # Of uvicorn.
 _FLUSH_SECONDS = 3  # For the prompt cache.
 _log = logging.getLogger("lookup")
@@ -40,7 +37,7 @@ def serve(
     """Return the exit status. A step or a request's preparation may still be running by then."""
     for name in ("lookup.request", "uvicorn"):  # These logs may quote a request.
         logging.getLogger(name).setLevel(logging.CRITICAL)
-    sys.setswitchinterval(_SWITCH_SECONDS)
+    switch_promptly()  # A thread may parse a large request beside the steps.
     config = uvicorn.Config(
         make_app(service, access),
         log_config=None,
