@@ -8,16 +8,13 @@ from lookup_base.errors import InputError
 from lookup_cli.config.deployments import BLOCKS, all_names, find_block
 from lookup_cli.config.documents import parse_document
 from lookup_cli.config.fields import Config, Fields, short, suggestion
-from lookup_cli.drafting.head_kinds import ANY_NAME, TITLES
+from lookup_cli.drafting.head_kinds import ANY_NAME, ANY_NAME_BUT_MTP, TITLES
 
 _VLLM_NGRAMS = ("ngram", "[ngram]", "ngram_gpu")
 _VLLM_METHODS = ("ngram", "ngram_gpu", "suffix", "draft_model", *TITLES)
 # These methods need weights that were trained for one main model, or the user's own code.
 _HEADS = re.compile(f"eagle|medusa|mlp_speculator|extract_hidden|custom_class|{ANY_NAME}", re.I)
-_NAMED_HEAD = re.compile(
-    "|".join([*(n for n in ANY_NAME.split("|") if n != "mtp"), "eagle|medusa|(?<=-it-)assistant"]),
-    re.I,
-)
+_NAMED_HEAD = re.compile(f"{ANY_NAME_BUT_MTP}|eagle|medusa|(?<=-it-)assistant", re.I)
 _LOOKAHEAD, _EXTERNAL = "LOOKAHEAD_DECODING", "DRAFT_TOKENS_EXTERNAL"
 
 

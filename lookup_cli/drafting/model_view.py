@@ -18,6 +18,10 @@ class _Window(NamedTuple):
     end: int
     most: int  # Past this length, attention costs more than the text is worth, and it starts again.
 
+    @property
+    def size(self) -> int:
+        return self.opening + self.end
+
 
 # A head's states carry what came before them, and its prefill is cheap.
 _MODELS_WINDOW, _HEADS_WINDOW = _Window(48, 208, 2048), _Window(0, 1024, 8192)
@@ -37,15 +41,13 @@ class ModelView:
 
     @property
     def num_to_prefill(self) -> int:
-        most = (
-            self._model.context_size if self._reads_all else self._window.opening + self._window.end
-        )
+        most = self._model.context_size if self._reads_all else self._window.size
         return min(self._end - self._prefilled, most)
 
     @property
     def sees_all(self) -> bool:
         """Whether the model would know the whole text, as a head always does from its states."""
-        fits = self._end - self._prefilled <= self._window.opening + self._window.end
+        fits = self._end - self._prefilled <= self._window.size
         return self._reads_all or self._model.reads_states or (fits and not self._start)
 
     def sync(self, tokens: Tokens, own_prompt: Tokens | None) -> None:

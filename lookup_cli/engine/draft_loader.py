@@ -83,10 +83,8 @@ class DraftLoader:
             file, name = facts.kind.runner.split(".")
             make = getattr(importlib.import_module(f"{__package__}.heads.{file}"), name)
             weights = HeadWeights(self._main.model, facts, engine)
-            self._head = (
-                key,
-                make(Setting(weights, self._scheduler, self._main.size, size, num_ids)),
-            )
+            setting = Setting(weights, self._scheduler, self._main.size, size, num_ids)
+            self._head = key, make(setting)
         return self._head[1]
 
 

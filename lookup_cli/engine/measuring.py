@@ -1,6 +1,7 @@
 """Measuring a model's cost curve, and keeping it in the user's cache folder."""
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import json
@@ -53,9 +54,12 @@ class StoredCurve:
         self.known = load_curve(self._path)
         # A curve that only answers have taught is kept apart, since they never send some sizes.
         self._learned_path = self._path.with_suffix(".learned")
-        self.guessed = load_curve(self._learned_path) or UnmeasuredCurve.guess(
-            *_GUESSED_SECONDS, _even_depth(model)
-        )
+
+    @functools.cached_property
+    def guessed(self) -> CostCurve:
+        """It stands in while no curve has been measured."""
+        learned = load_curve(self._learned_path)
+        return learned or UnmeasuredCurve.guess(*_GUESSED_SECONDS, _even_depth(self._model))
 
     def get(self, runner: Runner) -> CostCurve:
         """Return the curve. If none is known it is measured, which empties the KV cache."""

@@ -12,12 +12,7 @@ from lookup_base.errors import FieldError
 from lookup_cli.chat.capabilities import reasoning_options
 from lookup_cli.chat.messages import Message
 from lookup_cli.constraints.structure import Structure, Tools
-from lookup_cli.llama.settings import (
-    MAX_CONTEXT,
-    Sampling,
-    check_choice,
-    check_range,
-)
+from lookup_cli.llama.settings import MAX_CONTEXT, Sampling, check_choice, check_range
 
 NUM_SEEDS = 2**32 - 1  # To llama.cpp, the next number asks for a random seed.
 Prompt = bytes | Tokens | list[Message]  # Raw text, token ids, or a chat.

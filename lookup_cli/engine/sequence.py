@@ -184,19 +184,22 @@ class Sequence:
 
     def _ready_drafter(self) -> Drafter:
         """A drafter that becomes ready in mid-answer catches up with it."""
+        if self._drafter:
+            return self._drafter
         # Loading a drafter slows the steps beside it, and only a long prefill can hide that.
         if self._drafters.is_preparing and not self.generated and len(self.prompt) < _SHORT_PROMPT:
             return _NO_DRAFTS
-        if self._drafter is None and (drafter := self._drafters.take(self.prompt)):
-            self._drafter = drafter
-            if isinstance(drafter, Predicting):
-                drafter.expect(self._request.expected_tokens)
-            if isinstance(drafter, Translating):
-                drafter.set_own_prompt(self._draft_prompt)
-            drafter.sync(self.prompt)
-            if self.generated:
-                drafter.commit(np.array(self.generated, np.int32), None)
-        return self._drafter or _NO_DRAFTS
+        self._drafter = drafter = self._drafters.take(self.prompt)
+        if drafter is None:
+            return _NO_DRAFTS
+        if isinstance(drafter, Predicting):
+            drafter.expect(self._request.expected_tokens)
+        if isinstance(drafter, Translating):
+            drafter.set_own_prompt(self._draft_prompt)
+        drafter.sync(self.prompt)
+        if self.generated:
+            drafter.commit(np.array(self.generated, np.int32), None)
+        return drafter
 
     def _note_cached(self) -> None:
         assert self.kv

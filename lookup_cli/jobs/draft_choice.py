@@ -62,21 +62,21 @@ def _checked(speculation: Speculation, path: Path, main: "Tokenizer") -> Specula
         speculation = replace(speculation, spec_type=f"draft-{head.kind.name}")
     if (kind := speculation.method.head) and not (head and head.kind.runs_as(kind)):
         raise InputError(f"{path}: cannot draft for {model}: it is no {TITLES[kind]} head")
-    if head and (kind or head.is_alone):
-        check_fit(head, model)
-    if head and (kind or head.is_alone) and not _is_sibling(other, main):
+    if not (head and (kind or head.is_alone)):
+        return speculation  # A whole model drafts, with any tokenizer.
+    check_fit(head, model)
+    if not _is_sibling(other, main):
         raise InputError(
             f"{path}: cannot draft for {model}: "
             f"its tokenizer is that of {other.vocabulary}, not of {main.vocabulary}"
         )
-    return _within(speculation, head) if head and (kind or head.is_alone) else speculation
+    return _within(speculation, head)
 
 
 def _within(speculation: Speculation, head: HeadFacts) -> Speculation:
     """Say so if the head cannot guess as far as it is asked to."""
-    if (
-        speculation.draft_n_max or speculation.draft_steps or 0
-    ) > head.max_length and speculation.method.head:
+    asked = speculation.draft_n_max or speculation.draft_steps or 0
+    if speculation.method.head and asked > head.max_length:
         _log.warning(f"{head.path} guesses {head.max_length} tokens at most, so drafts end there.")
     return speculation
 

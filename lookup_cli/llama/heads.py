@@ -86,10 +86,8 @@ def _own_layers(kind: HeadKind, path: Path, header: Header) -> HeadFacts | None:
         and runs_mtp(path, header.architecture, num_mtp)
     ):
         return None
-    is_alone, width = (
-        not (has("0.attn_norm") or has("0.hc_attn_norm")),
-        header.number("{}.embedding_length"),
-    )
+    is_alone = not (has("0.attn_norm") or has("0.hc_attn_norm"))
+    width = header.number("{}.embedding_length")
     facts = HeadFacts(kind, path, header.architecture, is_alone, width, width)
     return facts._replace(max_length=num_mtp) if num_mtp > 1 else facts
 

@@ -16,10 +16,8 @@ from lookup_cli.kernels.formats import FORMATS
 from lookup_cli.kernels.ggml import Tensor
 from lookup_cli.llama.native_context import ggml
 
-_WIDE, _NARROW = (
-    [FORMATS[name].type_id for name in ("Q8_0", "F16", "BF16")],
-    FORMATS["Q5_0"].type_id,
-)
+_WIDE = [FORMATS[name].type_id for name in ("Q8_0", "F16", "BF16")]
+_NARROW = FORMATS["Q5_0"].type_id
 _CONVERSION = CFUNCTYPE(None, c_void_p, c_void_p, c_int64)
 _PIECE = 1 << 17  # Weights that are converted at a time.
 

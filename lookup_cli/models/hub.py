@@ -10,16 +10,14 @@ from pathlib import Path
 from lookup_base.errors import InputError, UsageError, blaming, one_line
 from lookup_base.folders import user_cache_folder
 from lookup_base.threads import start_thread
-from lookup_cli.drafting.head_kinds import ANY_NAME
+from lookup_cli.drafting.head_kinds import ANY_NAME, ANY_NAME_BUT_MTP
 from lookup_cli.llama.shards import shards
 
 # Files that go beside a model: vision projectors, draft heads, and importance matrices.
-# A head has its kind as a word of its name, or as its folder. But "MTP" in the middle of a name
-# marks a whole model that has its MTP layer.
-_OTHER_KINDS = "|".join(name for name in ANY_NAME.split("|") if name != "mtp")
+# A head has its kind as a word of its name, or as its folder.
 _HEADS = re.compile(
     rf"(?:^|/)({ANY_NAME})[-/]|[-_.]({ANY_NAME})\.gguf$|(?-i:(mtp)-)(?!.*/)"
-    rf"|[-_.]({_OTHER_KINDS}|(?<=-it-)assistant)[-_.](?!.*/)",
+    rf"|[-_.]({ANY_NAME_BUT_MTP}|(?<=-it-)assistant)[-_.](?!.*/)",
     re.I,
 )
 _COMPANIONS = re.compile(rf"(mmproj|imatrix)[^/]*$|{_HEADS.pattern}", re.I)

@@ -44,10 +44,8 @@ class _Attached:
 class AssistantRunner(DraftRunner):
     def __init__(self, setting: Setting) -> None:
         weights, self._scheduler = setting.weights, setting.scheduler
-        self._attached, self.tap = (
-            _Attached(weights, self._scheduler),
-            Tap(weights.facts, weights.model),
-        )
+        self._attached = _Attached(weights, self._scheduler)
+        self.tap = Tap(weights.facts, weights.model)
         max_batch = min(weights.engine.batch_size, weights.engine.ubatch_size)
         super().__init__(weights.model, _ANY_LENGTH, max_batch, setting.main_size)
 
