@@ -75,12 +75,18 @@ def _simulated(isa):
     return kind(**vars(replace(isa, features=AVX2.features)))
 
 
+def _with_small_tiles(isa):
+    """A tile is compiled for each number of tokens, though all of them repeat one token's code."""
+    return isa if isa in PRESENT else replace(isa, tile=(isa.tile[0], 2), attention_rows=2)
+
+
 # x86 simulates all that it lacks. Arm runs only its own.
-EVERY_SET = (
+FULL_SIZE = (
     [isa if isa in PRESENT else _simulated(isa) for isa in INSTRUCTION_SETS.values()]
     if instruction_sets.is_x86()
     else [INSTRUCTION_SETS["neon-dotprod"]]
 )
+EVERY_SET = [FULL_SIZE[0], *map(_with_small_tiles, FULL_SIZE[1:])]
 
 
 def allow_simulated_registers(patch):

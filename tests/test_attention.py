@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernel_rig import EVERY_SET, THREADS, Rig, allow_simulated_registers, needs_kernels
+from kernel_rig import EVERY_SET, FULL_SIZE, THREADS, Rig, allow_simulated_registers, needs_kernels
 from weights import TYPES, dequantized, quantized
 
 from lookup_cli.kernels import hook
@@ -139,7 +139,7 @@ def test_attention_is_right_and_the_same_everywhere(name, length, seed):
     layer = text.layer
     tolerance = (0.02 if layer.cache == "Q8_0" else 5e-4) * max(1, layer.spread / 2)
     assert error(whole, text.by_numpy()) < tolerance
-    for isa in EVERY_SET:
+    for isa in FULL_SIZE if name == "plain" else EVERY_SET:
         tokens = random.permutation(length)[: random.choice([1, 3, 9, 40])]
         cells = random.permutation(length + seed)[:length]
         threads = THREADS[seed % len(THREADS)]

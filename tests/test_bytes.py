@@ -35,36 +35,22 @@ from lookup_cli.llama.settings import Engine, Sampling
 from lookup_cli.llama.tokenizer import Tokenizer
 
 PAIRS = [("llama-bpe", "smollm"), ("llama-spm", "qwen2"), ("qwen2", "llama-spm")]
-WORDS = (
-    *(
-        "Oslo",
-        " Tromsø",
-        " naïve",
-        " the",
-        " unbelievably",
-        "Москва",
-        " 東京タワー",
-        " مرحبا",
-        "नमस्ते",
-    ),
-    *(
-        " 한국어",
-        "🦔",
-        "👩‍🔬",
-        " 1234567",
-        "48",
-        ".",
-        ",",
-        "**",
-        " ",
-        "    ",
-        "\t",
-        "\n",
-        "\n\n",
-        "_id",
-    ),
-    *("<|im_end|>", "</s>"),
-)
+WORDS = [
+    "Oslo",
+    " Tromsø",
+    " naïve",
+    " the",
+    " unbelievably",
+    "Москва",
+    " 東京タワー",
+    " مرحبا",
+    "नमस्ते",
+    " 한국어",
+    "🦔",
+    "👩\u200d🔬",
+]
+WORDS += [" 1234567", "48", ".", ",", "**", " ", "    ", "\t", "\n", "\n\n", "_id"]
+WORDS += ["<|im_end|>", "</s>"]
 TEXTS = st.lists(st.sampled_from(WORDS), min_size=3, max_size=12).map("".join)
 ROOM = Limits(200, 200, 64, linear_cost(0))
 

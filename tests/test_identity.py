@@ -14,9 +14,8 @@ from lookup_cli.engine.session import Session
 from lookup_cli.llama.settings import Sampling
 
 GREEDY = Sampling(temperature=0)
-DRAFTERS = [
-    name for name, method in METHODS.items() if name != "none" and not method.head
-]  # test_heads.py has those.
+# Heads have test_heads.py.
+DRAFTERS = [name for name, method in METHODS.items() if name != "none" and not method.head]
 
 
 @pytest.fixture(scope="module")

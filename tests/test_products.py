@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernel_rig import EVERY_SET, THREADS, Rig, allow_simulated_registers, needs_kernels
+from kernel_rig import EVERY_SET, FULL_SIZE, THREADS, Rig, allow_simulated_registers, needs_kernels
 from weights import TYPES, block_of, dequantized, quantized
 
 from lookup_cli.kernels import hook
@@ -121,7 +121,9 @@ def test_a_stack_of_matrices_is_shared_between_heads(name):
         assert np.array_equal(result[head], multiply(name, rows[head // 3], inputs[head]))
 
 
-def test_a_long_prompt_passes_over_many_chunks():
-    rows, inputs = quantized(normal(0, 700, 1024), "Q4_K"), normal(1, 150, 1024)
-    for isa in EVERY_SET:
-        assert_close("Q4_K", multiply("Q4_K", rows, inputs, isa=isa, threads=3), rows, inputs)
+@pytest.mark.parametrize("name", ["Q4_K", "Q8_0"])
+def test_a_long_prompt_passes_over_many_chunks_of_the_largest_tiles(name):
+    rows, inputs = quantized(normal(0, 700, 1024), name), normal(1, 150, 1024)
+    results = [multiply(name, rows, inputs, isa=isa, threads=3) for isa in FULL_SIZE]
+    assert_close(name, results[0], rows, inputs)
+    assert all(np.array_equal(results[0], result) for result in results)

@@ -7,7 +7,7 @@ import re
 import jsonschema
 import pytest
 from families import CALLS, FAMILIES, TOOLS, described, record
-from tiny_models import write_model
+from tiny_models import Shape, write_model
 
 from lookup_cli.api import Engine, Model, Sampling, Speculation
 from lookup_cli.chat.calls import Call
@@ -121,9 +121,20 @@ WEATHER = record(
 )
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_a_required_call_parses_validates_and_equals_plain(model_path, real_template, name):
-    model = Model(model_path, engine=Engine(ctx_size=2048), chat_template=real_template(name))
+@pytest.fixture(scope="module")
+def random_weights(model_path, tmp_path_factory):
+    path = tmp_path_factory.mktemp("models") / "a.gguf"
+    return write_model(path, "llama", shape=Shape(32), vocabulary=model_path, context=2048)
+
+
+@pytest.mark.parametrize(
+    ("name", "weights"),
+    [*((name, "random_weights") for name in FAMILIES), ("Qwen3.5-4B", "model_path")],
+)
+def test_a_required_call_parses_validates_and_equals_plain(request, real_template, name, weights):
+    """Random weights read a template's long prompt quickly, and try more of the grammar."""
+    path = request.getfixturevalue(weights)
+    model = Model(path, engine=Engine(ctx_size=2048), chat_template=real_template(name))
     drafted, plain = (
         model.session(Speculation(spec_type=spec_type))
         .generate(

@@ -1,6 +1,7 @@
 """Real GGUF models with random weights, a few hundred kilobytes each."""
 
 import re
+from ctypes import POINTER, c_char_p, c_float, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +9,8 @@ import gguf
 import numpy as np
 from weights import TYPES, block_of, quantized
 
+from lookup_cli.llama.header import Header
+from lookup_cli.llama.native_context import ggml
 from lookup_cli.models.convert import write_gguf
 
 LAYERS, STATE, CONV, RANK, EXPERTS = 2, 16, 4, 4, 8
@@ -305,9 +308,32 @@ def add_bytes(writer, padding, template, tags, controls):
 
 
 def copy_vocabulary(writer, source):
-    fields = gguf.GGUFReader(source).fields
-    for name, field in fields.items():
-        if name.startswith("tokenizer."):
-            kind, *inner = field.types
-            writer.add_key_value(name, field.contents(), kind, *inner)
-    return len(fields["tokenizer.ggml.tokens"].data)
+    """With ggml's reader, since the gguf package's takes many seconds over a large vocabulary."""
+    header = Header.read(Path(source))
+    for key in ("model", "pre"):
+        if value := header.text(f"tokenizer.ggml.{key}"):
+            writer.add_string(f"tokenizer.ggml.{key}", value)
+    if template := header.text("tokenizer.chat_template"):
+        writer.add_chat_template(template)
+    for kind in ("bos", "eos", "unknown", "padding"):
+        for token in header.numbers(f"tokenizer.ggml.{kind}_token_id"):
+            writer.add_uint32(f"tokenizer.ggml.{kind}_token_id", token)
+    for key in ("add_bos_token", "add_eos_token", "add_space_prefix"):
+        for flag in header.numbers(f"tokenizer.ggml.{key}"):
+            writer.add_bool(f"tokenizer.ggml.{key}", bool(flag))
+    writer.add_token_types(header.numbers("tokenizer.ggml.token_type"))
+    writer.add_token_list(tokens := _array(header, "tokens"))
+    writer.add_token_merges(_array(header, "merges"))
+    writer.add_token_scores(_array(header, "scores"))
+    return len(tokens)
+
+
+def _array(header, name):
+    """Texts, or scores. It is empty where the file has none."""
+    if (key := header._find("key", f"tokenizer.ggml.{name}")) < 0:
+        return []
+    size = header._get("arr_n", c_size_t, key)
+    if name == "scores":
+        return header._get("arr_data", POINTER(c_float), key)[:size]
+    text_at = ggml.function("gguf_get_arr_str", c_char_p, c_void_p, c_int64, c_size_t)
+    return [text_at(header._handle, key, index) for index in range(size)]
