@@ -17,6 +17,7 @@ from lookup_cli.api import Model
 from lookup_cli.commands.main import run
 from lookup_cli.decoding.cost_curve import CostCurve
 from lookup_cli.engine import measuring
+from lookup_cli.engine.common_text import common_tokens
 from lookup_cli.engine.drafter_pool import DrafterPool
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.llama.native import llama
@@ -100,6 +101,22 @@ def drafter_is_ready():
     load_compiler()  # Small files would otherwise be read without the kernels under test.
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("lookup_cli.engine.session.DrafterPool", pool)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def common_text_is_tokenized_once():
+    """Hundreds of models load, with a few vocabularies. One that spells in bytes takes longest."""
+    known = {}
+
+    def shared(tokenizer):
+        key = tokenizer.size, tokenizer.encode(b"A sample of 12 words, or so.").tobytes()
+        if key not in known:
+            known[key] = common_tokens(tokenizer)
+        return known[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("lookup_cli.engine.draft_files.common_tokens", shared)
         yield
 
 

@@ -153,7 +153,9 @@ def test_many_threads(subject, threads):
         subject.assert_plain(tokens[:stop], rows)
 
 
+@pytest.mark.parametrize("subject", [name for name in CASES if name not in TYPES], indirect=True)
 def test_each_instruction_set(subject, monkeypatch):
+    """test_products.py has every type of weights on each."""
     allow_simulated_registers(monkeypatch)
     tokens = some_tokens(np.random.default_rng(0), 11)
     for isa in EVERY_SET:

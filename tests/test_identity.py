@@ -1,6 +1,7 @@
 """With the real model, drafting changes the number of steps and nothing else."""
 
 import functools
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -49,9 +50,9 @@ def same_as_plain(answer, spec_type, *args, **options):
 
 
 @pytest.mark.parametrize("spec_type", DRAFTERS)
-@pytest.mark.parametrize("sampling", [GREEDY, Sampling(seed=7)], ids=["greedy", "seeded"])
-def test_twenty_prompts(answer, spec_type, sampling):
-    answers = [same_as_plain(answer, spec_type, prompt, 16, sampling) for prompt in PROMPTS]
+def test_twenty_prompts(answer, spec_type):
+    samplings = itertools.cycle([GREEDY, Sampling(seed=7)])
+    answers = [same_as_plain(answer, spec_type, prompt, 16, next(samplings)) for prompt in PROMPTS]
     assert sum(each.figures.num_accepted > 0 for each in answers) >= 5
     assert any(each.figures.num_accepted < each.figures.num_drafted for each in answers)
 

@@ -1,5 +1,6 @@
 """Hybrid models, and llama.cpp's kernels, with several texts in turn and at once."""
 
+import functools
 import re
 from pathlib import Path
 
@@ -56,6 +57,13 @@ def three_chats(model, *, drops_reasoning):
     return reused, asked
 
 
+@functools.cache
+def reused_by_a_plain_model(drops_reasoning):
+    plain = loaded("llama")
+    plain.scheduler.least_kept = 16
+    return three_chats(plain, drops_reasoning=drops_reasoning)[0]
+
+
 @pytest.mark.parametrize("drops_reasoning", [False, True])
 @pytest.mark.parametrize(
     ("architecture", "options"),
@@ -68,9 +76,7 @@ def three_chats(model, *, drops_reasoning):
     ],
 )
 def test_chats_in_turn_reuse_as_much_as_on_a_plain_model(architecture, options, drops_reasoning):
-    plain = loaded("llama")
-    plain.scheduler.least_kept = 16
-    most = three_chats(plain, drops_reasoning=drops_reasoning)[0]
+    most = reused_by_a_plain_model(drops_reasoning)
     reused, asked = three_chats(loaded(architecture, **options), drops_reasoning=drops_reasoning)
     print(f"{reused / most:.1%}")
     # Without checkpoints at turns, what two texts share is reused only in whole blocks.

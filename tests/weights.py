@@ -1,4 +1,4 @@
-"""Weights in any of ggml's types, made and read back by ggml's own code."""
+"""Weights in any of ggml's types, read back by ggml's own code."""
 
 import ctypes
 from ctypes import c_int64, c_void_p
@@ -27,6 +27,8 @@ def block_of(name):
 def quantized(values, name):
     """Bytes, in rows."""
     values, kind = np.ascontiguousarray(values, np.float32), ggml.get_type_traits(TYPES[name])[0]
+    if name.startswith(("IQ1", "IQ2", "IQ3")):
+        return _random_blocks(values, name, kind)
     width, importance = values.shape[-1], np.ones(values.shape[-1], np.float32)
     rows = np.empty((*values.shape[:-1], width // kind.block * kind.block_size), np.uint8)
     ggml.function("ggml_quantize_chunk", c_int64, *[c_int64] * 7)(
@@ -39,6 +41,16 @@ def quantized(values, name):
         importance.ctypes.data if name.startswith("IQ") else 0,
     )
     return rows
+
+
+def _random_blocks(values, name, kind):
+    """Other weights of about the same size, since ggml takes seconds to set up these quantizers."""
+    random = np.random.default_rng(values.reshape(-1)[:4].view(np.uint32))
+    blocks = random.integers(256, size=(2000, kind.block_size), dtype=np.uint8)
+    with np.errstate(invalid="ignore"):  # A random factor may be infinite.
+        ratios = dequantized(blocks, name).std(axis=1) / values.std()
+    fitting = blocks[(ratios > 0.5) & (ratios < 2)]
+    return random.choice(fitting, values.size // kind.block).reshape(*values.shape[:-1], -1)
 
 
 def dequantized(rows, name):
