@@ -83,7 +83,7 @@ class BusySide(Side):
             for spinner in spinners:
                 spinner.kill()
         self._busy_pricing, self._costs.pricing = self._costs.pricing, usual
-        self._busy_wait = self._costs._idle_seconds
+        self._busy_wait = self._costs._wait
 
     def start(self) -> None:
         self._own = copy.deepcopy((self._busy, self._busy_pricing, self._busy_wait))
@@ -95,12 +95,12 @@ class BusySide(Side):
     @contextlib.contextmanager
     def _own_costs(self) -> Iterator[None]:
         stored, costs = self._model._curve, self._costs
-        usual = stored.known, costs.pricing, costs._idle_seconds
-        stored.known, costs.pricing, costs._idle_seconds = self._own
+        usual = stored.known, costs.pricing, costs._wait
+        stored.known, costs.pricing, costs._wait = self._own
         costs.note(0.0)  # As if they had just been measured.
         yield
-        self._own = stored.known, costs.pricing, costs._idle_seconds
-        stored.known, costs.pricing, costs._idle_seconds = usual
+        self._own = stored.known, costs.pricing, costs._wait
+        stored.known, costs.pricing, costs._wait = usual
 
 
 def modelled_seconds(answer: Answer) -> float:

@@ -11,7 +11,7 @@ from tiny_models import write_model
 from lookup_cli.drafting.auto.draft_model_stats import DraftModelStats
 from lookup_cli.drafting.interfaces import Source
 from lookup_cli.drafting.settings import PLAIN, Speculation
-from lookup_cli.engine import measuring
+from lookup_cli.engine import draft_costs, measuring
 from lookup_cli.engine.draft_files import DraftFiles
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
@@ -69,17 +69,32 @@ def test_a_draft_model_that_was_timed_in_a_busy_spell_is_asked_again(monkeypatch
         [FixedCurve.guess(1, 2)], itertools.repeat(FixedCurve.guess(1e-4, 2e-4))
     )
     monkeypatch.setattr(measuring, "quick_curve", lambda *_: next(curves))
-    now = [0.0]
-    monkeypatch.setattr(
-        "lookup_cli.engine.draft_costs.time", SimpleNamespace(perf_counter=lambda: now[0])
-    )
+    pace, now = [0.0], [0.0]
+
+    def clock():
+        now[0] += pace[0]
+        return now[0]
+
+    monkeypatch.setattr(draft_costs, "time", SimpleNamespace(perf_counter=clock))
     model = LoadedModel(path := write_model("a.gguf", "llama"), Engine())
     session = Session(model, Speculation(draft_model=str(path)), DraftFiles())
     request, drafted = Request(prompt=SHORT, max_tokens=20, sampling=Sampling(seed=1)), []
-    for now[0] in (0.0, 10.0):
+    for pace[0] in (0.0, 0.2):  # The seconds of a step.
         answer = session.generate(request.seeded(offset=len(drafted))).finish()
         drafted.append(answer.figures.drafted_by_source[Source.DRAFT_MODEL])
     assert drafted[0] == 0 < drafted[1]
+
+
+def test_pauses_between_answers_cause_no_timing(monkeypatch):
+    timings, hours = [], itertools.count(0, 3600)
+    curve = FixedCurve.guess(1, 2)
+    monkeypatch.setattr(measuring, "quick_curve", lambda *_: timings.append(1) or curve)
+    monkeypatch.setattr(draft_costs, "time", SimpleNamespace(perf_counter=hours.__next__))
+    costs = draft_costs.DraftCosts(None, None, 8, 8)
+    costs.measure()
+    for _ in range(20):
+        costs.refresh()
+    assert 1 < len(timings) < 5
 
 
 def test_a_draft_model_that_did_badly_is_tried_again_within_an_answer():
