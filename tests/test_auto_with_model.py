@@ -85,7 +85,7 @@ def test_a_draft_model_that_was_timed_in_a_busy_spell_is_asked_again(monkeypatch
     assert drafted[0] == 0 < drafted[1]
 
 
-def test_pauses_between_answers_cause_no_timing(monkeypatch):
+def test_pauses_between_answers_cause_few_timings(monkeypatch):
     timings, hours = [], itertools.count(0, 3600)
     curve = FixedCurve.guess(1, 2)
     monkeypatch.setattr(measuring, "quick_curve", lambda *_: timings.append(1) or curve)

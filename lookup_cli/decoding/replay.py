@@ -10,7 +10,15 @@ from cache_formats.tables import NO_TOKENS, Tokens
 from lookup_base.jit import clock
 from lookup_cli.decoding.figures import Figures
 from lookup_cli.decoding.loop import Step, propose, verify
-from lookup_cli.drafting.interfaces import Draft, Drafter, Limits, Predicting, Source, num_in_place
+from lookup_cli.drafting.interfaces import (
+    Draft,
+    Drafter,
+    Limits,
+    Predicting,
+    Source,
+    cost_per_node,
+    num_in_place,
+)
 from lookup_cli.drafting.method import MAX_DRAFT
 from lookup_cli.drafting.ngram_cache import NgramCacheDrafter
 
@@ -54,7 +62,7 @@ def decode(drafter: Drafter, target: ReplayTarget, min_draft: int = 0) -> Iterat
 
 def replay_limits(cost: NDArray[np.float64]) -> Limits:
     most = MAX_DRAFT
-    return Limits(most, most, most, cost, refeed_cost=float(cost[8] - cost[0]) / 8)
+    return Limits(most, most, most, cost, refeed_cost=cost_per_node(cost))
 
 
 def replay(

@@ -39,6 +39,7 @@ HEAD_KINDS = (
 )
 TITLES = {kind.name: kind.title for kind in HEAD_KINDS}
 # For a regex. A longer name comes before its own beginning.
-ANY_NAME = "|".join(sorted(TITLES, key=len, reverse=True))
+_NAMES = sorted(TITLES, key=len, reverse=True)
+ANY_NAME = "|".join(_NAMES)
 # "MTP" within a file's or repository's name is no sign of a head: whole models have such layers.
-ANY_NAME_BUT_MTP = "|".join(name for name in ANY_NAME.split("|") if name != "mtp")
+ANY_NAME_BUT_MTP = "|".join(name for name in _NAMES if name != "mtp")

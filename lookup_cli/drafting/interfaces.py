@@ -106,6 +106,11 @@ class Limits:
     sequence: int = 0  # Its id in the main model's KV cache, which one kind of head reads.
 
 
+def cost_per_node(cost: NDArray[np.float64]) -> float:
+    """Return what a drafted token adds to a step, on average over a draft of the usual size."""
+    return float(cost[min(8, len(cost) - 1)] - cost[0]) / 8
+
+
 class TopTokens(Protocol):
     def top(self, nodes: Sequence[int], count: int) -> tuple[Tokens, NDArray[np.float32]]:
         """Return the likeliest tokens after each node, best first, and their probabilities."""

@@ -80,9 +80,9 @@ class ModelView:
         and the nodes overflow the context, the window shrinks to the latest half of that context.
         """
         size, num_unread = self._model.context_size, self._end - self._prefilled
-        opening, end, most = self._window
-        if not self._reads_all and (num_unread > opening + end or self.length > most):
-            self._gap, self._start = opening, self._end - end
+        window = self._window
+        if not self._reads_all and (num_unread > window.size or self.length > window.most):
+            self._gap, self._start = window.opening, self._end - window.end
         if self.length + min(num_nodes, size // 4) >= size:
             self._gap, self._start = 0, self._end - size // 2
         self._prefilled = self._end

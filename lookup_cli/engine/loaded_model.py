@@ -108,7 +108,7 @@ class LoadedModel:
             return None
         if not speculation.method.reads_cost:
             return self._curve.known
-        return self.cost_curve() if measures else self._curve.known or self._curve.guessed
+        return self.cost_curve() if measures else self._curve.known_or_guessed()
 
     def cost_curve(self) -> CostCurve:
         def measure() -> CostCurve:

@@ -1,7 +1,6 @@
 """Measuring a model's cost curve, and keeping it in the user's cache folder."""
 
 import contextlib
-import functools
 import hashlib
 import itertools
 import json
@@ -54,12 +53,18 @@ class StoredCurve:
         self.known = load_curve(self._path)
         # A curve that only answers have taught is kept apart, since they never send some sizes.
         self._learned_path = self._path.with_suffix(".learned")
+        self._guessed: CostCurve | None = None
 
-    @functools.cached_property
-    def guessed(self) -> CostCurve:
-        """It stands in while no curve has been measured."""
-        learned = load_curve(self._learned_path)
-        return learned or UnmeasuredCurve.guess(*_GUESSED_SECONDS, _even_depth(self._model))
+    def known_or_guessed(self) -> CostCurve:
+        """Return the curve without measuring it. Until it is measured, a guess stands in."""
+        if self.known:
+            return self.known
+        self._guessed = (
+            self._guessed
+            or load_curve(self._learned_path)
+            or UnmeasuredCurve.guess(*_GUESSED_SECONDS, _even_depth(self._model))
+        )
+        return self._guessed
 
     def get(self, runner: Runner) -> CostCurve:
         """Return the curve. If none is known it is measured, which empties the KV cache."""
@@ -70,10 +75,10 @@ class StoredCurve:
 
     def save(self) -> None:
         """Keep the curve for later runs, unless other programs have disturbed its timings."""
-        curve = self.known or self.guessed
+        curve = self.known or self._guessed
         if isinstance(curve, UnmeasuredCurve) and curve.num_drafted_steps < _STEPS_TO_LEARN:
             return
-        if curve.is_plausible and not self._model.backend.is_crowded:
+        if curve and curve.is_plausible and not self._model.backend.is_crowded:
             save_curve(self._path if self.known else self._learned_path, curve)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lookup_cli.decoding.cost_curve import CostCurve, Doubles, linear_cost
-from lookup_cli.drafting.interfaces import Limits
+from lookup_cli.drafting.interfaces import Limits, cost_per_node
 from lookup_cli.drafting.method import MAX_DRAFT
 from lookup_cli.engine.kv_store import MIN_SAVED, KVStore
 from lookup_cli.engine.sequence_kv import MAX_CARRIED, BatchPart, SequenceKV
@@ -123,5 +123,5 @@ class Pricing:
             cost = seconds / seconds[0]
             self._key = key
             plain_seconds = float(seconds[0]) * curve.slowdown
-            self._prices = cost[num_pending - 1 :], float(cost[8] - 1) / 8, plain_seconds
+            self._prices = cost[num_pending - 1 :], cost_per_node(cost), plain_seconds
         return self._prices

@@ -14,7 +14,7 @@ from lookup_cli.drafting.auto.experience import Experience
 from lookup_cli.drafting.auto.layout import NUM_MODEL_CANDIDATES
 from lookup_cli.drafting.auto.outlook import Outlook
 from lookup_cli.drafting.byte_view import view_of
-from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, Source, StepLogits
+from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, Source, StepLogits, cost_per_node
 from lookup_cli.drafting.knowledge import Exploring, Knowledge
 from lookup_cli.drafting.settings import Speculation
 
@@ -114,9 +114,8 @@ class AutoWithModel(AutoDrafter):
         unasked = unasked[: _MAX_ASKED - self._asked.size]
         if not len(unasked):
             return [], 0.0
-        node_cost = (self._cost[min(8, len(self._cost) - 1)] - self._cost[0]) / 8
-        miss_worth = self._stats.tokens_per_miss * self._outlook.token_worth(self.rate, node_cost)
-        worth = tree.miss_probs[unasked] * miss_worth
+        token_worth = self._outlook.token_worth(self.rate, cost_per_node(self._cost))
+        worth = tree.miss_probs[unasked] * (self._stats.tokens_per_miss * token_worth)
         savings = np.cumsum(worth - token_cost) + token_cost - pass_cost
         best = int(savings.argmax())
         return (unasked[: best + 1].tolist(), savings[best]) if savings[best] > 0 else ([], 0.0)
