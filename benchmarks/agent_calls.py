@@ -1,15 +1,20 @@
 """An agent's long calls: how well a copied file is drafted, and what streaming a call costs."""
 
+import itertools
 import json
 import time
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from harness import arguments, print_machine, print_markdown, spread
+from live import REFERENCE_COSTS
 
 from lookup_cli.api import Model, Sampling
 from lookup_cli.chat.splitting import Form
 from lookup_cli.chat.syntaxes import SYNTAXES
 from lookup_cli.constraints.structure import Tools
+from lookup_cli.decoding.cost_curve import NUM_SIZES, CostCurve
 from lookup_cli.engine.answer import Answer
 from lookup_cli.engine.events import Finish, Token
 from lookup_cli.engine.output_parser import OutputParser
@@ -50,40 +55,56 @@ def streaming() -> None:
     print_markdown(["syntax", "a call of 20,000 tokens, ms", "times one of 2,000"], rows)
 
 
+class HeldCurve(CostCurve):
+    """Real steps do not correct it, so that two answers plan their drafts by the same prices."""
+
+    wants_plain_step = wants_larger_step = False
+
+    def observe(self, size: int, length: int, seconds: float) -> None:
+        pass
+
+    observe_prefill = observe
+
+
+def copy(model: Model, instruction: str, text: str, **fields: Any) -> dict[str, Any]:
+    chat = [{"role": "user", "content": f"{instruction}\n\n{text}"}]
+    settings = {"sampling": Sampling(temperature=0), "reasoning": "off", "max_tokens": 1000}
+    return model.session().generate(chat, **settings, **fields).result()
+
+
+def reference_curve() -> CostCurve:
+    curve, sizes = HeldCurve.guess(0.04, 0.05), np.arange(1, NUM_SIZES + 1)
+    costs = np.interp(sizes, list(REFERENCE_COSTS), list(REFERENCE_COSTS.values()))
+    curve.logs[:NUM_SIZES] = np.log(0.04 * costs)
+    return curve
+
+
 def copying(model: Model, files: list[Path]) -> None:
-    rows = []
-    for file in files:
+    """With AVX2, steps of 5 and of 8 cost about the same for each token, so chance picks the size.
+
+    Tokens a step are therefore also counted at fixed costs, and speed at the machine's own.
+    """
+    rows, curves = [], {"VNNI's": reference_curve(), "this machine's": model._loaded.cost_curve()}
+    for file, (name, curve) in itertools.product(files, curves.items()):
+        model._loaded._curve.known = curve
         text = "".join(file.read_text().splitlines(keepends=True)[:60])
-        asked = {
-            "plain": ("Repeat this file exactly, with no other words.", {}),
-            "call": (
-                "Write this file out exactly, with the tool.",
-                {"tools": [WRITE], "tool_choice": "write"},
-            ),
-        }
-        found = []
-        for instruction, fields in asked.values():
-            chat = [{"role": "user", "content": f"{instruction}\n\n{text}"}]
-            settings = {"sampling": Sampling(temperature=0), "reasoning": "off", "max_tokens": 1000}
-            found.append(model.session().generate(chat, **settings, **fields).result())
-        plain, call = (result["n_predict"] / result["n_steps"] for result in found)
-        written = [json.loads(c["function"]["arguments"])["text"] for c in found[1]["tool_calls"]]
-        kept = (
-            sum(line in copy for line in text.splitlines())
-            for copy in (found[0]["text"], "".join(written))
+        tool = {"tools": [WRITE], "tool_choice": "write"}
+        plain = copy(model, "Repeat this file exactly, with no other words.", text)
+        call = copy(model, "Write this file out exactly, with the tool.", text, **tool)
+        steps, speeds = (
+            [result["n_predict"] / result[key] for result in (plain, call)]
+            for key in ("n_steps", "t_decode_ms")
         )
+        written = "".join(
+            json.loads(c["function"]["arguments"])["text"] for c in call["tool_calls"]
+        )
+        kept = (sum(line in own for line in text.splitlines()) for own in (plain["text"], written))
+        shares = (f"{pair[1] / pair[0]:.0%}" for pair in (steps, speeds))
         rows.append(
-            [
-                file.name,
-                f"{plain:.2f}",
-                f"{call:.2f}",
-                f"{call / plain:.0%}",
-                "{} and {}".format(*kept),
-            ]
+            [file.name, name, *(f"{n:.2f}" for n in steps), *shares, "{} and {}".format(*kept)]
         )
-    print_markdown(
-        ["60 lines of", "tokens a step: a plain copy", "in a call", "share", "lines copied"], rows
-    )
+    tokens = ["tokens a step: a plain copy", "in a call", "share"]
+    print_markdown(["60 lines of", "costs", *tokens, "of its tokens/s", "lines copied"], rows)
 
 
 def main() -> None:
