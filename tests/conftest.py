@@ -43,6 +43,8 @@ def pytest_configure():
     """Each of xdist's workers keeps to its own cores, since llama.cpp's threads wait by spinning."""
     gc.set_threshold(50_000)  # As the program does. Writing a kernel makes millions of objects.
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # Some tests ask a worker for more threads.
+    # Hundreds of models load. With huge pages, the workers' malloc causes far fewer page faults.
+    os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
     if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
         cores, count = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
         os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) % len(cores) :: count])

@@ -55,4 +55,6 @@ if __name__ == "__main__":
     llama.llama_decode = lambda *args: -3 if "llama.cpp" in faults() else decode(*args)
     if "impatient" in faults():
         pkgutil.resolve_name("lookup_cli.engine.core").MAX_STEP_SECONDS = 0.5
+    if "hasty" in faults():
+        pkgutil.resolve_name("lookup_cli.server.running")._EXIT_SECONDS = 2
     main()

@@ -5,6 +5,7 @@ import signal
 import threading
 from pathlib import Path
 
+import dask
 import numpy as np
 import pytest
 from distributed import Client, LocalCluster
@@ -14,9 +15,13 @@ from lookup_cli.jobs import cluster as cluster_job
 
 @pytest.fixture(scope="module")
 def cluster():
-    with LocalCluster(
-        n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
-    ) as running:
+    """By default, Dask may try for 30 seconds to fetch a result from a worker that was killed."""
+    with (
+        dask.config.set({"distributed.comm.timeouts.connect": "5s"}),
+        LocalCluster(
+            n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
+        ) as running,
+    ):
         yield running
 
 

@@ -64,13 +64,15 @@ def test_a_fault_is_a_logged_500_and_the_server_goes_on(lasting, tiny, stage):
 
 
 def test_a_failed_save_is_tried_again(lasting):
+    """Tokens are counted, since a save that began during the answer stores it in two parts."""
     server, folder = lasting
     (folder / "faults").write_text("saving")
+    wanted = sum(answer_lengths(folder / "d.lkc")) + 37
     server.http.post(CHAT, json=ENDLESS | {"max_tokens": 37})
     until(lambda: "Saving failed: RuntimeError" in "".join(server.lines))
-    assert 37 not in answer_lengths(folder / "d.lkc")
+    assert sum(answer_lengths(folder / "d.lkc")) < wanted
     (folder / "faults").unlink()
-    until(lambda: 37 in answer_lengths(folder / "d.lkc"))
+    until(lambda: sum(answer_lengths(folder / "d.lkc")) >= wanted)
     assert "secret" not in "".join(server.lines)
 
 
@@ -105,6 +107,7 @@ def test_sigterm_does_not_wait_for_a_request_that_is_being_prepared(tiny):
 
 
 def test_sigterm_ends_a_server_whose_save_hangs(tiny):
+    Path("faults").write_text("hasty")
     with Server(tiny, "-t", 1, "-lcd", "d.lkc", program=FAULTY) as server:
         text(server)
         Path("faults").write_text("hang saving")

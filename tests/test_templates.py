@@ -1,5 +1,6 @@
 """Every chat template in llama.cpp's source takes a chat, and loses none of its text."""
 
+import functools
 from pathlib import Path
 
 import pytest
@@ -28,7 +29,9 @@ NOT_FOR_CHAT = {
 @pytest.fixture(scope="module")
 def template_of(tmp_path_factory):
     tokenizer = Tokenizer.open(write_model(tmp_path_factory.mktemp("models") / "a.gguf", "llama"))
-    return lambda path: ChatTemplate(tokenizer, TemplateSource(path.read_text(), path.stem))
+    return functools.cache(
+        lambda path: ChatTemplate(tokenizer, TemplateSource(path.read_text(), path.stem))
+    )
 
 
 def test_every_template_renders_three_turns_and_a_system_message(template_of):
