@@ -12,7 +12,7 @@ WHEEL_SOURCE := $(if $(wildcard $(WHEELS)/*.whl),--no-index --find-links "$(WHEE
 	--index-url https://abetlen.github.io/llama-cpp-python/whl/$(WHEELS))
 ENGINE = $(shell grep -o 'llama-cpp-python==[0-9.]*' pyproject.toml)
 
-.PHONY: demo test test-arm lint setup peer docs
+.PHONY: demo test test-archs test-arm lint setup peer docs
 
 demo: $(READY)
 	@$(BIN)/python scripts/demo.py
@@ -20,6 +20,10 @@ demo: $(READY)
 test: $(READY)
 	@echo "The first run fetches SmolLM2-135M (270 MB) and compiles more kernels."
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+
+# A tiny random model of each of llama.cpp's architectures. It keeps 1.3 GB in the cache folder.
+test-archs: $(READY)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal tests/every_architecture.py
 
 # The Arm kernels under emulation. It needs qemu-user, g++-aarch64-linux-gnu and micromamba.
 test-arm: $(READY)

@@ -190,8 +190,10 @@ def api_model(model_path):
     return Model(model_path, engine=Engine(ctx_size=1024))
 
 
-def requantized(source, path, kind):
+def requantized(source, path, kind, *, in_f32=None):
+    """`in_f32` is a pattern for tensors that stay as they are."""
     params = llama.llama_model_quantize_default_params()
+    params.tt_overrides = (llama.llama_model_tensor_override * 2)((in_f32, 0))
     params.ftype, params.allow_requantize = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{kind}"), True
     assert llama.llama_model_quantize(bytes(source), bytes(path), params) == 0
     return path

@@ -5,8 +5,9 @@ from arm_listings import functions, instructions, loop_of, spills
 
 from lookup_cli.kernels.cache_rows import Head
 from lookup_cli.kernels.cell_blocks import CellBlocks
-from lookup_cli.kernels.formats import FORMATS, Codes
+from lookup_cli.kernels.formats import FORMATS
 from lookup_cli.kernels.tiles import write_tile
+from lookup_cli.kernels.weight_blocks import Codes
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -22,8 +23,5 @@ def test_attentions_products_spill_no_vector(head):
     for name, text in functions(CellBlocks, head, head).items():
         if name.startswith(("score", "mix")):
             lines = instructions(text)
-            assert (
-                sum(line.endswith("]") and ("smlal" in line or "sdot" in line) for line in lines)
-                >= 16
-            )
+            assert sum(line.endswith("]") and "smlal" in line for line in lines) >= 16
             assert not [line for line in spills(lines) if "\tq" in line], name

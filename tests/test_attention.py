@@ -11,6 +11,7 @@ from kernel_rig import EVERY_SET, FULL_SIZE, THREADS, Rig, allow_simulated_regis
 from weights import TYPES, dequantized, quantized
 
 from lookup_cli.kernels import hook
+from lookup_cli.kernels.cache_rows import SMALLEST_HEADS
 from lookup_cli.kernels.ggml import I64_TYPE
 
 pytestmark = needs_kernels
@@ -28,6 +29,7 @@ class Layer:
     has_sinks: bool = False
     spread: float = 1.0  # Of the queries.
     is_private: bool = True
+    latent: int = 0  # The values are so many of the keys' first numbers.
 
     @property
     def scale(self):
@@ -46,6 +48,10 @@ LAYERS = {
     "small q8_0": Layer(size=32, cache="Q8_0", spread=3.0),
     "odd size": Layer(size=72, heads=3, kv_heads=1),
     "written by ggml": Layer(size=72, heads=3, kv_heads=1, is_private=False),
+    "q8_0 of 96": Layer(size=96, heads=3, kv_heads=3, cache="Q8_0"),
+    "q8_0 of 64": Layer(cache="Q8_0"),
+    "latent": Layer(size=96, heads=5, kv_heads=1, latent=64),
+    "latent q8_0": Layer(size=160, heads=5, kv_heads=1, latent=128, cache="Q8_0"),
     "heavy cells": Layer(spread=3.0),
 }
 
@@ -65,6 +71,7 @@ class Text:
         random, self.layer = np.random.default_rng(seed), layer
         self.queries = layer.spread * normal(num_queries or length, layer.heads, layer.size)
         self.keys, self.values = normal(2, length, layer.kv_heads * layer.size)
+        self.values = self.keys if layer.latent else self.values
         self.sinks = 2 * normal(layer.heads)
         distance = np.subtract.outer(range(length - len(self.queries), length), range(length))
         is_seen = (distance >= 0) & (distance < layer.window)
@@ -73,7 +80,8 @@ class Text:
     @property
     def _is_rounded(self):
         """Whether ggml writes the cache, whose rounding is then no error of ours."""
-        return not (self.layer.is_private and self.layer.cache in ("F16", "Q8_0"))
+        smallest = SMALLEST_HEADS.get(TYPES[self.layer.cache], np.inf)
+        return not (self.layer.is_private and self.layer.size >= smallest)
 
     def by_numpy(self):
         layer = self.layer
@@ -93,14 +101,14 @@ class Text:
         top = np.maximum(scores.max(-1, keepdims=True), sinks)
         weights = np.exp(scores - top)
         weights /= weights.sum(-1, keepdims=True) + np.exp(sinks - top)
-        return np.einsum("htc,chd->thd", weights, values)
+        return np.einsum("htc,chd->thd", weights, values[..., : layer.latent or None])
 
     def by_kernel(self, tokens, cells, isa=EVERY_SET[0], threads=1, rewrites=0, is_ours=True):
         """Keep each token in its cell. Before that, junk is written over all cells."""
         layer, rig, num_cells = self.layer, Rig(isa, at_start=threads % 2), int(max(cells)) + 1
         tensor, views = rig.graph.tensor, []
         order = np.array([*[*range(num_cells)] * rewrites, *cells], np.int64)
-        for rows in (self.keys, self.values):
+        for rows in (self.keys,) if layer.latent else (self.keys, self.values):
             junk = np.full((num_cells * max(1, rewrites), rows.shape[1]), 99, np.float32)
             empty = junk[:num_cells]
             cache = tensor(TYPES[layer.cache], empty.shape, quantized(empty, layer.cache))
@@ -112,6 +120,8 @@ class Text:
             views.append(
                 rig.op("view_3d", cache, layer.size, num_cells, layer.kv_heads, *strides, 0)
             )
+        if layer.latent:
+            views.append(rig.op("view_3d", views[0], layer.latent, num_cells, 1, *strides, 0))
         if is_ours:
             rig.claim_cache(*views, is_private=layer.is_private)
         queries = self.queries[tokens].transpose(1, 0, 2)
@@ -145,6 +155,7 @@ def test_attention_is_right_and_the_same_everywhere(name, length, seed):
         threads = THREADS[seed % len(THREADS)]
         part = text.by_kernel(tokens, cells, isa, threads, rewrites=seed % 3 * 2)
         assert np.array_equal(part, whole[tokens]), isa.name
+        assert text.by_kernel(tokens[:0], cells, isa, threads).size == 0
 
 
 @pytest.mark.parametrize("name", ["plain", "window and sinks", "q8_0", "heavy cells", "q4_0"])
@@ -205,11 +216,44 @@ def test_outliers_that_the_queries_ignore_cost_some_precision():
     assert ours < 2.5 * theirs
 
 
-def errors_after(change, length):
+def with_key_biases(text):
+    """As in Qwen2.5, whose first layers' keys are mostly their bias."""
+    text.keys += np.random.default_rng(1).normal(0, 8, text.keys.shape[1]).astype(np.float32)
+
+
+def with_large_channels(text):
+    text.keys[:, 3] += 60
+    text.keys[:, 40] *= 8
+    text.values[:, 7] *= 20
+
+
+def with_one_cell_ahead(text):
+    """Only the rounding of the values counts."""
+    text.queries *= 30
+
+
+@pytest.mark.parametrize("size", [64, 96, 128, 256])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda text: None,
+        with_key_biases,
+        with_large_channels,
+        with_near_equal_weights,
+        with_one_cell_ahead,
+    ],
+    ids=["plain", "key biases", "large channels", "near-equal weights", "one cell ahead"],
+)
+def test_a_q8_0_caches_error_is_no_larger_than_llama_cpps_without_its_rotation(size, change):
+    ours, theirs = errors_after(change, 1000, Layer(size, 16, 4, "Q8_0"), num_queries=16)
+    assert ours < theirs
+
+
+def errors_after(change, length, layer=Layer(size=128, heads=2, kv_heads=1), num_queries=4):
     """Return our error and llama.cpp's, against arithmetic in doubles on the unrounded floats."""
-    text = Text(Layer(size=128, heads=2, kv_heads=1), length, 0, num_queries=4)
+    text = Text(layer, length, 0, num_queries)
     change(text)
-    exact, places = text.by_numpy(), (np.arange(4), np.arange(length))
+    exact, places = text.by_numpy(), (np.arange(num_queries), np.arange(length))
     found = [error(text.by_kernel(*places, is_ours=flag), exact) for flag in (True, False)]
     print("{:.1e} against {:.1e}".format(*found))
     return found

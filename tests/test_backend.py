@@ -64,7 +64,6 @@ def test_the_choice_is_reported(generate, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "value", "cause", "says_why"),
     [
-        ("lookup_cli.llama.backend.free_memory", 10**6, "GB of memory", True),
         ("lookup_cli.llama.backend.self_test", "a trial went wrong", "a trial went wrong", True),
         ("lookup_cli.llama.backend._uses_gpu", True, "GPU", False),
         ("platform.machine", "riscv64", "x86-64", False),
@@ -76,12 +75,6 @@ def test_llama_cpps_kernels_step_in(generate, monkeypatch, name, value, cause, s
     assert (outcome.json["kernels"], len(outcome.json["tokens"])) == ("llama", 4)
     assert (cause in outcome.err.partition("in place of ours")[2]) == says_why
     generate("--kernels", "own").assert_refused("--kernels own", cause)
-
-
-def test_the_general_path_says_when_prompts_are_slow(lookup):
-    for weights, is_slow in (("IQ3_S", True), ("Q3_K", False)):
-        path = write_model(weights, "llama", shape=WIDE, weights=weights)
-        assert ("--kernels llama" in lookup("-m", path, "-p", "a", "-n", 1).err) == is_slow
 
 
 def test_a_llama_in_the_same_process_is_untouched():

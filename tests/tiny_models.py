@@ -7,7 +7,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from weights import TYPES, block_of, quantized
+from weights import TYPES, block_of, quantized, random_rows
 
 from lookup_cli.llama.header import Header
 from lookup_cli.llama.native_context import ggml
@@ -205,7 +205,13 @@ def write_model(
     for number, (name, sizes) in enumerate(tensors.items()):
         if name.startswith(skipped):
             continue
-        values = np.random.default_rng([seed, number]).normal(0, 0.15, sizes).astype(np.float32)
+        random = np.random.default_rng([seed, number])
+        if np.prod(sizes) >= 1 << 20 and name.startswith("blk."):
+            add_rows(
+                writer, f"{name}.weight", random_rows(sizes, weights, 0.15, random), sizes, weights
+            )
+            continue
+        values = random.normal(0, 0.15, sizes).astype(np.float32)
         if name == "output" and not vocabulary:  # It writes a few letters, so that they recur.
             values[: 3 + ord("a")] = values[3 + ord("g") :] = 0
         values = np.ones_like(values) if name.endswith(("norm", "freqs")) else values
@@ -226,9 +232,12 @@ def add_tensor(writer, name, values, weights):
     if stays or values.shape[-1] % block_of(weights):
         writer.add_tensor(full_name, values)
     else:
-        # As signed bytes, so that the gguf package need not know the type.
-        rows = quantized(values, weights).view(np.int8)
-        writer.add_tensor(full_name, rows, raw_shape=values.shape, raw_dtype=TYPES[weights])
+        add_rows(writer, full_name, quantized(values, weights), values.shape, weights)
+
+
+def add_rows(writer, name, rows, sizes, weights):
+    """As signed bytes, so that the gguf package need not know the type."""
+    writer.add_tensor(name, rows.view(np.int8), raw_shape=sizes, raw_dtype=TYPES[weights])
 
 
 def add_shape(writer, architecture, shape, context, num_layers):

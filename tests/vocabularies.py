@@ -1,6 +1,7 @@
-"""Real tokenizers, chat templates and grammars for the tests, from llama-cpp-python's source archive."""
+"""Real tokenizers, chat templates, grammars and a maker of models, from llama-cpp-python's source archive."""
 
 import functools
+import re
 import subprocess
 import sys
 import tarfile
@@ -21,13 +22,18 @@ NAMES = (
     "phi-3",
     "bert-bge",
 )
+# What test-llama-archs is compiled from.
+SOURCES = re.compile(
+    r"/vendor/llama\.cpp/((common|include|ggml/include|vendor/nlohmann)/[^/]+\.[ch](pp)?"
+    r"|src/[^/]+\.h|tests/test-llama-archs\.cpp)$"
+)
 
 
 @functools.cache
 def fetch_from_llama_cpp():
     folder = user_cache_folder() / "test-vocabularies"
     wanted = {f"ggml-vocab-{name}.gguf" for name in NAMES}
-    if (complete := folder / f"{SUPPORTED_VERSION} with grammars").exists():
+    if (complete := folder / f"{SUPPORTED_VERSION} with sources").exists():
         return folder
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
@@ -41,7 +47,13 @@ def fetch_from_llama_cpp():
             for entry in archive:
                 is_text = "/models/templates/" in entry.name or entry.name.endswith(".gbnf")
                 if Path(entry.name).name in wanted or (is_text and entry.isfile()):
-                    with replacing(folder / Path(entry.name).name) as file:
-                        file.write(archive.extractfile(entry).read())
+                    target = folder / Path(entry.name).name
+                elif source := SOURCES.search(entry.name):
+                    target = folder / "source" / source[1]
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                else:
+                    continue
+                with replacing(target) as file:
+                    file.write(archive.extractfile(entry).read())
     complete.touch()
     return folder

@@ -43,6 +43,13 @@ def quantized(values, name):
     return rows
 
 
+def random_rows(sizes, name, deviation, random):
+    """Bytes for a tensor too large to quantize quickly. Its pieces come from a pool."""
+    piece = max(block_of(name), 32)
+    pool = quantized(random.normal(0, deviation, (1024, piece)), name)
+    return pool[random.integers(1024, size=np.prod(sizes) // piece)].reshape(*sizes[:-1], -1)
+
+
 def _random_blocks(values, name, kind):
     """Other weights of about the same size, since ggml takes seconds to set up these quantizers."""
     random = np.random.default_rng(values.reshape(-1)[:4].view(np.uint32))

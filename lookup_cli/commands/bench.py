@@ -86,7 +86,8 @@ def bench(
         for name, choice in speculations.items()
     }
     loaded = LoadedModel(path, settings)
-    result: dict[str, Any] = {"kernels": loaded.gguf.backend.name}
+    backend = loaded.gguf.backend
+    result: dict[str, Any] = {"kernels": backend.name, "packing": backend.packing}
     with showing_progress() as progress:
         if corpus:
             chat = loaded.tokenizer.model.has_chat_template if chat is None else chat
@@ -105,4 +106,4 @@ def bench(
     if corpus and curve:
         print()
     if curve:
-        print_curve(result["curve"], result["kernels"])
+        print_curve(result["curve"], result["kernels"], result["packing"])

@@ -78,6 +78,15 @@ class EngineOptions:
         ),
     ] = False
     kernels: Kernels = Engine.kernels
+    packing: Annotated[
+        str,
+        _engine(
+            "--packing",
+            metavar="auto|wide|compact|none",
+            help="How our kernels hold the weights, which changes no answer. wide takes more "
+            "memory for IQ1 to IQ3, compact keeps the file's size, and none copies nothing.",
+        ),
+    ] = Engine.packing
     mlock: Annotated[bool, _engine("--mlock", help="Keep the weights from being swapped out.")] = (
         False
     )

@@ -94,11 +94,13 @@ def _curve_path(model: GgufModel, engine: Engine) -> Path:
         prompt_cache_size=Engine.prompt_cache_size,
         cache_ram=Engine.cache_ram,
         kernels="auto",
+        packing="auto",
         threads=engine.num_threads,
         threads_batch=engine.num_batch_threads,
     )
     machine = (platform.node(), platform.machine(), system_info())
-    key = repr((model.name, file.st_size, file.st_mtime_ns, settings, model.backend.name, machine))
+    kernels = model.backend.name, model.backend.packing
+    key = repr((model.name, file.st_size, file.st_mtime_ns, settings, kernels, machine))
     digest = hashlib.sha256(key.encode()).hexdigest()[:20]
     return user_cache_folder() / "costs" / f"{digest}.json"
 

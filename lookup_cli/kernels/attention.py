@@ -20,7 +20,7 @@ from lookup_cli.kernels.hook import Thread, write_methods
 from lookup_cli.kernels.isa import InstructionSet
 from lookup_cli.kernels.prefetching import Prefetcher, PrefetchState
 from lookup_cli.kernels.value_sums import ValueSums
-from lookup_cli.kernels.values import F32, I8, I16, I32, I64, POINTER, Array, Struct, Value, vector
+from lookup_cli.kernels.values import F32, I16, I32, I64, POINTER, Array, Struct, Value, vector
 from lookup_cli.kernels.visibility import Visible, group_end
 
 _NUM_BARRIERS = 3  # In a unit that a team shares.
@@ -71,7 +71,6 @@ class _Attention:
         self._sums = ValueSums(code, isa, blocks, scratch, rows)
         self._queries = scratch.take(rows * 4 * scoring.num_words)
         self._query_steps, self._slopes = (Array(scratch.take(4 * rows), F32) for _ in range(2))
-        self._corrections = Array(scratch.take(4 * rows), I32)
         self._dots = scratch.take(4 * BLOCK * split.max_tokens * split.share)
         self._laid_out = scratch.take(BLOCK * max(4 * scoring.num_words, 2 * mixing.num_lanes))
         self._converted = scratch.take(blocks.converted_bytes)
@@ -128,19 +127,15 @@ class _Attention:
     def _start_rows(self) -> None:
         code, q, blocks = self._code, self._q, self._blocks
         scale = self._cap.differs(0).choose(self._scale / self._cap, self._scale * LOG2_E)
-        element = I8 if blocks.keys_in_bytes else I16
         for row in code.range(0, self._num_rows):
             head, token = self._head_and_token(row)
             floats = q.data + token * q.nb[1] + head * q.nb[2] + self._slice * q.nb[3]
             chunks = load_chunks(floats, F32, blocks.keys.size)
-            step = least_step(chunks, blocks.keys.element).at_least(_FINEST_STEP)
+            step = least_step(chunks).at_least(_FINEST_STEP)
             numbers, num_words = rounded(chunks, step), blocks.scoring.num_words
-            query = Array(self._queries + row * (4 * num_words), vector(element, CHUNK))
-            for n in range(32 * num_words // element.width // CHUNK):
-                query[n] = numbers[n].to(element) if n < len(numbers) else 0
-            if blocks.keys_in_bytes:
-                total = sum(numbers[1:], numbers[0]).reduced("add")
-                self._corrections[row] = total * -self._isa.bias
+            query = Array(self._queries + row * (4 * num_words), vector(I16, CHUNK))
+            for n in range(2 * num_words // CHUNK):
+                query[n] = numbers[n].to(I16) if n < len(numbers) else 0
             self._query_steps[row], self._slopes[row] = step * scale, 1
             with code.when(self._max_bias > 0):
                 self._slopes[row] = self._slope(head)
@@ -173,8 +168,6 @@ class _Attention:
         lanes, query_step = self._isa.lanes, self._query_steps[row]
         stored = Array(self._dots + number * (4 * BLOCK), vector(I32, lanes))
         dots = [stored[n] for n in range(BLOCK // lanes)]
-        if self._blocks.keys_in_bytes:
-            dots = [dot + self._corrections[row] for dot in dots]
         key_steps = Array(steps, vector(F32, lanes))
         return [dot.to(F32) * key_steps[n] * query_step for n, dot in enumerate(dots)]
 
@@ -238,7 +231,7 @@ class _Attention:
         code, num_heads, row_bytes = self._code, self._num_heads, cache.nb[2]
         prefetcher = Prefetcher(code, code.stack(ctypes.sizeof(PrefetchState)), 0)
         num_ticks = num_heads * (product.num_ticks(self._rows_a_head) + num_layout_ticks)
-        first_row, stride = cache.data + self._first_head * row_bytes, cache.nb[1]
+        first_row, stride = self._first_row(cache, 0), cache.nb[1]
         for block in code.range(0, self._num_blocks):
             for index in code.range(0, BLOCK):
                 row = first_row + self._visible.cells[(block + 1) * BLOCK + index].to(I64) * stride
@@ -253,10 +246,15 @@ class _Attention:
     def _rows_of(self, cache: Struct, block: Value, head: Value) -> Array:
         """Return the addresses of one head's rows in a block."""
         cells = self._visible.cells.at(block * BLOCK).load(vector(I32, BLOCK)).to(I64, signed=False)
-        first_row = cache.data + (self._first_head + head) * cache.nb[2]
+        first_row = self._first_row(cache, head)
         stride = cache.nb[1].to(I32).splat(BLOCK).to(I64, signed=False)
         (rows := self._code.stack(8 * BLOCK)).store(cells * stride + first_row.to(I64))
         return Array(rows, POINTER)
+
+    def _first_row(self, cache: Struct, head: Value | int) -> Value:
+        """Slices share the cache, or each has a part of it, as in MiniMax-M3."""
+        plane = self._slice * cache.ne[3] // self._q.ne[3]
+        return cache.data + plane * cache.nb[3] + (self._first_head + head) * cache.nb[2]
 
     def _convert(self, keys: Array | None, values: Array) -> None:
         widen = self._claim.widen_keys, self._claim.widen_values

@@ -1,16 +1,22 @@
 """How we store a head of keys or values: whole numbers, which are multiples of one step.
 
-They take the bytes that llama.cpp set aside for F16 or Q8_0, as 16 or 8 bits each. A step is a
-float with two bits of mantissa, whose *code* is one byte. A row of keys carries its own code and
-that of its cell's values, which the softmax needs before any value is read. In 16 bits the two
-codes replace the lowest bits of the first 16 numbers, in turns. In 8 bits they follow the numbers.
+They take the bytes that llama.cpp set aside for F16 or Q8_0. In F16's room a number has 16 bits. In
+Q8_0's it is a byte times a *multiplier*, which each 16 numbers share and which follows them all.
+
+A step is a float with two bits of mantissa, whose *code* is one byte. A row of keys carries its own
+code and that of its cell's values, which the softmax needs before any value is read. In 16 bits the
+two codes replace the lowest bits of the first 16 numbers, in turns. In 8 bits they take the highest
+bits of the first multipliers.
 
 A cell thus holds all that it means, wherever it is copied.
 """
 
 import ctypes
+from collections.abc import Sequence
 from ctypes import c_int64, c_void_p
 from dataclasses import dataclass
+
+from llvmlite import ir
 
 from lookup_cli.kernels.code import Code, Module
 from lookup_cli.kernels.ggml import F16_TYPE, Q8_0_TYPE, Tensor
@@ -30,11 +36,14 @@ from lookup_cli.kernels.values import (
 )
 
 CHUNK = 16  # Floats that are rounded at a time. It fixes the order of sums on every processor.
-OUR_TYPES = (F16_TYPE, Q8_0_TYPE)
+# The smallest head that has room for the two codes, in each type that we write ourselves.
+SMALLEST_HEADS = {F16_TYPE: CHUNK, Q8_0_TYPE: 4 * CHUNK}
+LARGEST_VALUE = 8191  # Three bits stay unused, so that weighted sums overflow less often.
+_MULTIPLIER_BITS = 6  # With a byte, that stays within LARGEST_VALUE.
 _CODE_SHIFT, _FIRST_CODE = 21, (127 - 32) * 4  # Steps run from 2**-32 to 2**32.
 _LARGEST_SHORT = 32700
 # Two vectors of this length have a dot product that fits 32 bits, with room for their rounding.
-_LONGEST = 46000
+_LONGEST, _LONGEST_IN_BYTES = 46000, 44000
 
 
 class CacheClaim(ctypes.Structure):
@@ -57,6 +66,7 @@ class Head:
     size: int
     num_bytes: int
     is_ours: bool  # Whether we write it. Otherwise each row is converted when it is read.
+    is_latent: bool = False  # Whether these values are the first numbers of the keys' row.
 
     @property
     def element(self) -> Type:
@@ -67,10 +77,80 @@ class Head:
         """The numbers in a row of our form."""
         return self.size if self.is_ours else -(-self.size // CHUNK) * CHUNK
 
+
+@dataclass(frozen=True)
+class RowForm:
+    """How one row holds a head's numbers."""
+
+    head: Head
+    has_codes: bool
+
     @property
-    def largest_value(self) -> int:
-        """Values leave three bits unused, so that their weighted sums overflow less often."""
-        return 127 if self.element == I8 else 8191
+    def code_bits(self) -> int:
+        """The bits that each of the first multipliers gives up for the codes."""
+        needed = -(-16 * CHUNK // self.head.size) if self.has_codes else 0
+        return max(needed, 8 - _MULTIPLIER_BITS)
+
+    @property
+    def largest_multiplier(self) -> int:
+        return 255 >> self.code_bits
+
+    def load(self, row: Value, start: int, count: int) -> Value:
+        """Return some numbers, in 16 bits. Those past the row's end are zeros."""
+        head = self.head
+        numbers = load_padded(row, head.element, head.stored_size, start, count).to(I16)
+        if head.element == I16 or start >= head.size:
+            return numbers
+        own = (row + head.size + start // CHUNK).load(vector(I8, -(-count // CHUNK)))
+        twice = own.shuffled([at // (2 * CHUNK) for at in range(2 * count)])
+        return numbers * (twice.view(I16) & self.largest_multiplier)
+
+    def store(self, row: Value, chunks: list[Value], finest_step: Value) -> Value:
+        """Round floats into the row, and return the code of their step."""
+        head, most = self.head, self.largest_multiplier
+        if head.element == I8:
+            finest_step = finest_step.at_least(_largest(chunks) / (127 * most))
+        step = step_of(own_code := _code_of(finest_step))
+        for number, chunk in enumerate(chunks):
+            own_step = step
+            if head.element == I8:
+                multiplier = ((_largest([chunk]) / (step * 127)).to(I32) + 1).at_most(most)
+                (row + head.size + number).store(multiplier.to(I8))
+                own_step = step * multiplier.to(F32)
+            whole = rounded([chunk], own_step)[0].to(head.element)
+            count = min(CHUNK, head.stored_size - number * CHUNK)
+            Array(row, head.element).at(number * CHUNK).store(whole.shuffled(range(count)))
+        return own_code
+
+    def put_code(self, row: Value, own_code: Value, which: int) -> None:
+        """`which` is 0 for the keys' code, and 1 for the values'."""
+        if self.head.element == I16:
+            pairs = row.load(vector(I32, 8))
+            bits = (own_code.splat(8) >> pairs.like(range(8))) & 1
+            row.store(pairs & ~(1 << 16 * which) | bits << 16 * which)
+            return
+        for number, (first, to) in enumerate(self._code_pieces()):
+            mask = 255 << 8 * which >> first << to & 255
+            piece = (own_code << 8 * which >> first << to).to(I8) & mask
+            place = row + self.head.size + number
+            place.store(place.load(I8) & ~mask | piece)
+
+    def codes_in_multipliers(self, rows: Sequence[Value]) -> Value:
+        """Return the two codes of each row of bytes, as the halves of a word."""
+        both = rows[0].zeros(vector(I32, len(rows)))
+        pieces = self._code_pieces()
+        for start in range(0, len(pieces), 4):
+            count, words = min(4, len(pieces) - start), both.like(0)
+            for lane, row in enumerate(rows):
+                word = (row + self.head.size + start).load(ir.IntType(8 * count))
+                words = words.with_element(lane, word.to(I32, signed=False))
+            for number, (first, to) in enumerate(pieces[start : start + 4]):
+                both |= (words >> 8 * number + to & 255 >> to) << first
+        return both & 255 | both << 8 & 255 << 16
+
+    def _code_pieces(self) -> list[tuple[int, int]]:
+        """For each multiplier with a piece of the codes' 16 bits: its first bit there, and here."""
+        return [(first, 8 - self.code_bits) for first in range(0, 16, self.code_bits)]
 
 
 class RowWriter:
@@ -78,21 +158,27 @@ class RowWriter:
 
     def __init__(self, module: Module, keys: Head, values: Head) -> None:
         self._keys, self._values = keys, values
+        self.key_form = RowForm(keys, has_codes=True)
+        self.value_form = self.key_form if values.is_latent else RowForm(values, has_codes=False)
 
         code = Code(module, "store_keys", [POINTER, POINTER])
         floats, row = code.args
         chunks = load_chunks(floats, F32, keys.size)
-        own_code = _code_of(least_step(chunks, keys.element))
-        _store(row, keys, rounded(chunks, step_of(own_code)))
-        self._put_code(row, own_code, 0)
+        step = least_step(chunks, _LONGEST_IN_BYTES if keys.element == I8 else _LONGEST)
+        if values.is_latent:  # Writing the codes may move a number by 1.
+            largest = _largest(load_chunks(floats, F32, values.size))
+            step = step.at_least(largest / (LARGEST_VALUE - 1))
+        own_code = self.key_form.store(row, chunks, step)
+        for which in (0, 1) if values.is_latent else (0,):
+            self.key_form.put_code(row, own_code, which)
         self.store_keys = code.finish()
 
         code = Code(module, "store_values", [POINTER, POINTER, POINTER])
         floats, row, row_of_keys = code.args
-        chunks = load_chunks(floats, F32, values.size)
-        own_code = _code_of(_largest(chunks) / values.largest_value)
-        _store(row, values, rounded(chunks, step_of(own_code)))
-        self._put_code(row_of_keys, own_code, 1)
+        if not values.is_latent:
+            chunks = load_chunks(floats, F32, values.size)
+            own_code = self.value_form.store(row, chunks, _largest(chunks) / LARGEST_VALUE)
+            self.key_form.put_code(row_of_keys, own_code, 1)
         self.store_values = code.finish()
 
     def set_rows(self, code: Code, claim: Value, thread: Thread, op: Struct) -> None:
@@ -112,14 +198,6 @@ class RowWriter:
                 else:
                     self.store_keys(floats, row)
 
-    def _put_code(self, row_of_keys: Value, own_code: Value, which: int) -> None:
-        if self._keys.element == I8:
-            (row_of_keys + self._keys.size + which).store(own_code.to(I8))
-            return
-        pairs = row_of_keys.load(vector(I32, 8))
-        bits = (own_code.splat(8) >> pairs.like(range(8))) & 1
-        row_of_keys.store(pairs & ~(1 << 16 * which) | bits << 16 * which)
-
 
 def step_of(own_code: Value) -> Value:
     return (own_code + _FIRST_CODE << _CODE_SHIFT).view(F32)
@@ -130,17 +208,15 @@ def log_step_of(own_code: Value) -> Value:
     return own_code.to(F32) * 0.25 + (_FIRST_CODE // 4 - 127)
 
 
-def least_step(chunks: list[Value], element: Type) -> Value:
+def least_step(chunks: list[Value], longest: int = _LONGEST) -> Value:
     """Return the finest step for a key or a query whose dot products cannot overflow."""
-    if element == I8:
-        return _largest(chunks) / 127
     squares = chunks[0] * chunks[0]
     for chunk in chunks[1:]:
         squares = chunk.fma(chunk, squares)
     for half in (8, 4, 2, 1):
         squares = squares.shuffled(range(half)) + squares.shuffled(range(half, 2 * half))
     length = squares.view(F32).intrinsic("llvm.sqrt.f32", F32)
-    return (length / _LONGEST).at_least(_largest(chunks) / _LARGEST_SHORT)
+    return (length / longest).at_least(_largest(chunks) / _LARGEST_SHORT)
 
 
 def rounded(chunks: list[Value], step: Value) -> list[Value]:
@@ -161,12 +237,6 @@ def load_padded(address: Value, element: Type, size: int, start: int, count: int
     if num_real == count:
         return real
     return real.shuffled([min(place, num_real) for place in range(count)], real.like(0))
-
-
-def _store(row: Value, head: Head, chunks: list[Value]) -> None:
-    for start, chunk in zip(range(0, head.size, CHUNK), chunks, strict=True):
-        whole = chunk.to(head.element).shuffled(range(min(CHUNK, head.stored_size - start)))
-        Array(row, head.element).at(start).store(whole)
 
 
 def _largest(chunks: list[Value]) -> Value:

@@ -1,6 +1,6 @@
 """One head of a block of cells, laid out for whole-number dot products, and those products.
 
-Both of attention's products take *words* of 32 bits, which hold two or four numbers. For keys a
+Both of attention's products take *words* of 32 bits, which hold two numbers. For keys a
 lane is a cell, and a word holds neighbouring dimensions. For values a lane is a dimension, and a
 word holds two cells. Each row of the other side brings one word at a time, to all lanes.
 """
@@ -12,7 +12,6 @@ from lookup_cli.kernels.cache_rows import (
     Head,
     RowWriter,
     load_chunks,
-    load_padded,
     log_step_of,
     step_of,
 )
@@ -31,6 +30,7 @@ from lookup_cli.kernels.values import (
     VOID,
     Array,
     Value,
+    transposed_fours,
     vector,
 )
 
@@ -50,12 +50,10 @@ class Product:
         *,
         num_words: int,
         num_lanes: int,
-        in_bytes: bool = False,
         accumulates: bool = False,
     ) -> None:
         """Lanes are laid out as [pair of vectors][word][lane], and results as [row][lane]."""
         self._isa, self.num_words, self.num_lanes = isa, num_words, num_lanes
-        self._dot = isa.dot_bytes if in_bytes else isa.dot_shorts
         self._functions = {}
         for count in range(1, isa.attention_rows + 1):
             code = Code(module, f"{name}_{count}", [POINTER] * 4)
@@ -95,7 +93,7 @@ class Product:
                     for row in range(count):
                         factor = own[row * self.num_words + word]
                         for half, total in zip(pair, sums[2 * row :], strict=False):
-                            total.value = self._dot(total.value, half, factor).pinned()
+                            total.value = self._isa.dot_shorts(total.value, half, factor).pinned()
             for place, total in zip(places, sums, strict=True):
                 place.store(total.value)
 
@@ -106,20 +104,8 @@ class CellBlocks:
     def __init__(self, module: Module, isa: InstructionSet, keys: Head, values: Head) -> None:
         self._isa, self.keys, self.values = isa, keys, values
         self.writer = RowWriter(module, keys, values)
-        # Without dot products of bytes, bytes are widened: their sums are the same, and no quicker
-        # as bytes.
-        self.keys_in_bytes = keys.element == I8 and isa.has_byte_dots
-        self._per_word = 4 if self.keys_in_bytes else 2
-        num_words = -(-keys.size // (CHUNK * self._per_word)) * CHUNK
-        self.scoring = Product(
-            module,
-            isa,
-            keys,
-            "score",
-            num_words=num_words,
-            num_lanes=BLOCK,
-            in_bytes=self.keys_in_bytes,
-        )
+        num_words = -(-keys.size // (2 * CHUNK)) * CHUNK
+        self.scoring = Product(module, isa, keys, "score", num_words=num_words, num_lanes=BLOCK)
         num_lanes = -(-values.size // (2 * CHUNK)) * 2 * CHUNK
         self.mixing = Product(
             module, isa, values, "mix", num_words=BLOCK // 2, num_lanes=num_lanes, accumulates=True
@@ -167,6 +153,7 @@ class CellBlocks:
         """
         (rows, lanes, steps, ahead), head, width = code.args, self.keys, self._isa.lanes
         prefetcher, num_words = Prefetcher(code, ahead, head.num_bytes), self.scoring.num_words
+        form = self.writer.key_form
         for first in code.range(0, BLOCK, width):
             own = Array(Array(rows, POINTER).at(first), POINTER)
             corner = lanes + 4 * (
@@ -174,36 +161,26 @@ class CellBlocks:
             )
             for start in range(0, num_words, width):
                 prefetcher.tick()
-                columns = _transposed([self._key_words(own[n], start) for n in range(width)])
+                loaded = [form.load(own[n], 2 * start, 2 * width).view(I32) for n in range(width)]
+                columns = _transposed(loaded)
                 for n, column in enumerate(columns):
                     (corner + 8 * width * (start + n)).store(column)
-            codes = self._codes(code, own, corner)
+            codes = self._codes(own, corner)
             key_code, value_code = codes & 255, codes >> 16
             found = step_of(key_code), step_of(value_code), log_step_of(value_code)
             for kind, floats in enumerate(found):
                 Array(steps, F32).at(kind * BLOCK + first).store(floats)
         return code.finish()
 
-    def _key_words(self, row: Value, start: int) -> Value:
-        head, each = self.keys, self._per_word
-        numbers = load_padded(
-            row, head.element, head.stored_size, start * each, self._isa.lanes * each
-        )
-        # The queries' sums make up for the bias that this adds.
-        return (numbers ^ -self._isa.bias if self.keys_in_bytes else numbers.to(I16)).view(I32)
-
-    def _codes(self, code: Code, rows: Array, corner: Value) -> Value:
+    def _codes(self, rows: Array, corner: Value) -> Value:
         """Return each cell's two codes, as the halves of a word."""
-        words = vector(I32, self._isa.lanes)
-        if self.keys.element == I16:
-            codes = corner.zeros(words)
-            for bit in range(8):
-                codes |= (Array(corner, words)[2 * bit] & 0x10001) << bit
-            return codes
-        pairs = corner.zeros(vector(I16, self._isa.lanes))
-        for cell in range(self._isa.lanes):
-            pairs = pairs.with_element(cell, (rows[cell] + self.keys.size).load(I16))
-        return pairs.view(I8).to(I16, signed=False).view(I32)
+        lanes = self._isa.lanes
+        if self.keys.element == I8:
+            return self.writer.key_form.codes_in_multipliers([rows[n] for n in range(lanes)])
+        codes = corner.zeros(vector(I32, lanes))
+        for bit in range(8):
+            codes |= (Array(corner, codes.type)[2 * bit] & 0x10001) << bit
+        return codes
 
     def _write_values(self, code: Code) -> Code:
         """lay_out_values(rows, lanes, prefetcher)"""
@@ -213,10 +190,7 @@ class CellBlocks:
             prefetcher.tick()
             both = [Array(rows, POINTER)[2 * pair + n] for n in (0, 1)]
             for first in range(0, self.mixing.num_lanes, 2 * width):
-                one, other = (
-                    load_padded(row, head.element, head.stored_size, first, 2 * width).to(I16)
-                    for row in both
-                )
+                one, other = (self.writer.value_form.load(row, first, 2 * width) for row in both)
                 in_turns = [place // 2 + place % 2 * 2 * width for place in range(4 * width)]
                 self._value_place(lanes, pair, first).store(one.shuffled(in_turns, other))
         return code.finish()
@@ -238,19 +212,7 @@ def _widen(code: Code, head: Head, function: Value, row: Value, floats: Value) -
 def _transposed(rows: list[Value]) -> list[Value]:
     """First within each four lanes, and then between them, as the processor's shuffles go."""
     lanes = len(rows)
-    fours = range(0, lanes, 4)
-
-    def mix(one: Value, other: Value, pattern: tuple[int, ...]) -> Value:
-        return one.shuffled(
-            [four + at % 4 + at // 4 * lanes for four in fours for at in pattern], other
-        )
-
-    mixed: list[Value] = []
-    for first in fours:
-        a, b, c, d = rows[first : first + 4]
-        for pattern in ((0, 4, 1, 5), (2, 6, 3, 7)):
-            left, right = mix(a, b, pattern).pinned(), mix(c, d, pattern).pinned()
-            mixed += [mix(left, right, half).pinned() for half in ((0, 1, 4, 5), (2, 3, 6, 7))]
+    mixed = [row for at in range(0, lanes, 4) for row in transposed_fours(rows[at : at + 4])]
     for _ in range(lanes.bit_length() - 3):
         mixed = [
             mixed[first + n]

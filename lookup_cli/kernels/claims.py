@@ -2,17 +2,19 @@
 
 import contextlib
 import ctypes
+import math
 import mmap
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_int64
-from typing import Any
+from dataclasses import replace
+from typing import NamedTuple
 
 from lookup_base.errors import needing_memory
 from lookup_cli.kernels import hook
 from lookup_cli.kernels.activations import record_size
 from lookup_cli.kernels.attention import write_attention
-from lookup_cli.kernels.cache_rows import CHUNK, OUR_TYPES, CacheClaim, Head
+from lookup_cli.kernels.cache_rows import SMALLEST_HEADS, CacheClaim, Head
 from lookup_cli.kernels.compiling import Library, compiled
 from lookup_cli.kernels.delta_net import write_delta_net
 from lookup_cli.kernels.formats import FORMATS
@@ -27,18 +29,39 @@ _PIECE = 4 << 20  # Bytes that a thread packs at a time.
 _TUNED = {format_.type_id: name for name, format_ in FORMATS.items()}
 
 
+class _Piece(NamedTuple):
+    """The arguments of a kernel's `pack`."""
+
+    rows: int
+    stride: int
+    num_rows: int
+    num_blocks: int
+    tiles: int
+
+
+def is_tuned(type_id: int, width: int) -> bool:
+    """Only floats can have rows that end inside one of our blocks."""
+    return type_id in _TUNED and width % FORMATS[_TUNED[type_id]].block == 0
+
+
+def is_widened(weights: Tensor) -> bool:
+    """Whether packing makes these weights larger than the file has them."""
+    return bool(_packed_row_size(weights) > weights.nb[1])
+
+
+def _packed_row_size(weights: Tensor) -> int:
+    format_ = FORMATS[_TUNED[weights.type]]
+    return weights.ne[0] // format_.block * sum(format_.units)
+
+
 class Claims:
     """Owns the claims and their memory. It must outlive every graph that uses the tensors."""
 
     def __init__(self, ggml: Ggml, isa: InstructionSet) -> None:
         hook.install(ggml)
-        self._ggml, self._isa = ggml, isa
+        self._ggml, self.isa = ggml, isa
         self._kept: list[object] = []
         self._arenas: list[tuple[int, int]] = []
-
-    def can_pack(self, weights: Tensor) -> bool:
-        name = _TUNED.get(weights.type)
-        return name is not None and weights.ne[0] % FORMATS[name].block == 0
 
     def packed_size(self, weights: Tensor) -> int:
         return -(-self._matrix_size(weights) * weights.ne[2] * weights.ne[3] // 64) * 64
@@ -46,33 +69,37 @@ class Claims:
     def pack(
         self, all_weights: Sequence[Tensor], spent: Iterable[Tensor], num_threads: int
     ) -> None:
-        """Claim weights for the tuned path. Those in `spent` give their old pages back."""
+        """Claim weights, and keep a packed copy. Those in `spent` give their old pages back."""
         arena = self._allocate(size := sum(map(self.packed_size, all_weights)))
         self._arenas.append((arena, size))
         spent_addresses = {weights.address for weights in spent}
         pieces = []
         for weights in all_weights:
-            library = self._claim_packed(weights, arena)
-            pack = library.function("pack", *[c_int64] * 4)
+            library = self._claim_tuned(weights, Serves.PRODUCTS, arena)
+            pack = library.function("pack", *[c_int64] * 5)
             is_spent = weights.address in spent_addresses
             pieces += [(pack, piece, is_spent) for piece in self._pieces(weights, arena)]
             arena += self.packed_size(weights)
 
-        def run(piece: tuple[Any, tuple[int, int, int, int], bool]) -> None:
-            pack, (rows, row_size, num_rows, packed), is_spent = piece
-            pack(rows, row_size, num_rows, packed)
+        def run(job: tuple[Callable[..., None], _Piece, bool]) -> None:
+            pack, piece, is_spent = job
+            pack(*piece)
             if is_spent:
-                self._give_back(rows, row_size * num_rows)
+                self._give_back(piece.rows, piece.stride * piece.num_rows)
 
         with ThreadPoolExecutor(num_threads) as pool:
             list(pool.map(run, pieces))
+
+    def claim_in_place(self, weights: Tensor) -> None:
+        """Claim weights where they lie. Each product packs them anew, and gives the same bits."""
+        self._claim_tuned(weights, Serves.PRODUCTS | Serves.PRODUCTS_OF_VIEWS, None)
 
     def claim_general(self, weights: Tensor) -> None:
         ggml = self._ggml
         traits = ggml.get_type_traits_cpu(weights.type).contents
         record = ggml.get_type_traits(traits.dot_type).contents
         claim = WeightClaim(
-            hook.methods_of(compiled(write_products, self._isa, None)),
+            hook.methods_of(compiled(write_products, self.isa, None)),
             Serves.PRODUCTS | Serves.PRODUCTS_OF_VIEWS,
             record.block,
             record.block_size,
@@ -98,52 +125,50 @@ class Claims:
         views = keys, values
         types = [self._ggml.get_type_traits(view.type).contents for view in views]
         is_ours = is_private and all(
-            view.type in OUR_TYPES and view.ne[0] >= CHUNK for view in views
+            view.ne[0] >= SMALLEST_HEADS.get(view.type, math.inf) for view in views
         )
-        heads = (
+        key_head, value_head = (
             Head(view.type, view.ne[0], view.ne[0] // kind.block * kind.block_size, is_ours)
             for view, kind in zip(views, types, strict=True)
         )
-        methods = hook.methods_of(compiled(write_attention, self._isa, *heads))
+        is_latent = is_ours and keys.root.address == values.root.address
+        value_head = replace(value_head, is_latent=is_latent)
+        methods = hook.methods_of(compiled(write_attention, self.isa, key_head, value_head))
         fields = methods, Serves.ATTENTION, keys.root.address, types[0].to_float, types[1].to_float
         self._attach(keys.root, CacheClaim(*fields))
-        if is_ours:
+        if is_ours and not is_latent:
             self._attach(values.root, CacheClaim(*fields, is_on_values=True))
 
     def claim_states(self, cache: Tensor, size: int) -> None:
         """`cache` holds one layer's states of the delta rule, `size` squared for each head."""
-        methods = hook.methods_of(compiled(write_delta_net, self._isa, size))
+        methods = hook.methods_of(compiled(write_delta_net, self.isa, size))
         self._attach(cache, hook.Claim(methods, Serves.DELTA_NET))
 
-    def _claim_packed(self, weights: Tensor, packed: int) -> Library:
+    def _claim_tuned(self, weights: Tensor, serves: Serves, packed: int | None) -> Library:
         name = _TUNED[weights.type]
-        library = compiled(write_products, self._isa, name)
-        block, size = FORMATS[name].block, record_size(FORMATS[name], self._isa)
-        self._attach(
-            weights, WeightClaim(hook.methods_of(library), Serves.PRODUCTS, block, size, packed)
-        )
+        library = compiled(write_products, self.isa, name)
+        block, size = FORMATS[name].block, record_size(FORMATS[name], self.isa)
+        self._attach(weights, WeightClaim(hook.methods_of(library), serves, block, size, packed))
         return library
 
     def _attach(self, tensor: Tensor, claim: ctypes.Structure) -> None:
         self._kept.append(claim)
         tensor.claim = ctypes.addressof(claim)
 
-    @property
-    def _tile_rows(self) -> int:
-        return self._isa.tile[0] * self._isa.lanes
-
     def _matrix_size(self, weights: Tensor) -> int:
-        return -(-weights.ne[1] // self._tile_rows) * self._tile_rows * weights.nb[1]
+        tile_rows = self.isa.tile_rows
+        return -(-weights.ne[1] // tile_rows) * tile_rows * _packed_row_size(weights)
 
-    def _pieces(self, weights: Tensor, packed: int) -> Iterable[tuple[int, int, int, int]]:
-        num_rows, row_size = weights.ne[1], weights.nb[1]
-        step = max(1, _PIECE // row_size // self._tile_rows) * self._tile_rows
+    def _pieces(self, weights: Tensor, packed: int) -> Iterator[_Piece]:
+        num_rows, stride, tile_rows = weights.ne[1], weights.nb[1], self.isa.tile_rows
+        num_blocks = weights.ne[0] // FORMATS[_TUNED[weights.type]].block
+        step = max(1, _PIECE // stride // tile_rows) * tile_rows
         for matrix in range(weights.ne[2] * weights.ne[3]):
-            source = weights.data + matrix * num_rows * row_size
+            source = weights.data + matrix * num_rows * stride
             target = packed + matrix * self._matrix_size(weights)
             for row in range(0, num_rows, step):
-                count = min(step, num_rows - row)
-                yield source + row * row_size, row_size, count, target + row * row_size
+                count, tiles = min(step, num_rows - row), target + row * _packed_row_size(weights)
+                yield _Piece(source + row * stride, stride, count, num_blocks, tiles)
 
     def _allocate(self, size: int) -> int:
         with needing_memory(f"the model's packed weights ({size / 1e6:,.0f} MB)"):

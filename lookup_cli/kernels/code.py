@@ -69,6 +69,15 @@ class Code:
     def stack(self, size: int) -> Value:
         return self._allocate(ir.ArrayType(I8, size), 64)
 
+    def table(self, name: str, content: bytes) -> Value:
+        """Return the address of constant bytes, which the module holds once under their name."""
+        if (table := self.module.globals.get(name)) is None:
+            kind = ir.ArrayType(I8, len(content))
+            table = ir.GlobalVariable(self.module, kind, name)
+            table.initializer, table.global_constant = kind(bytearray(content)), True
+            table.linkage, table.align, table.type = "private", 64, POINTER
+        return Value(self._builder, table)
+
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
         with self._builder.if_then(condition.raw):

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 
 from lookup_cli.kernels import activations
 from lookup_cli.kernels.code import Variable
-from lookup_cli.kernels.formats import Block, Codes, Floats, Format
 from lookup_cli.kernels.isa import Words
 from lookup_cli.kernels.values import F32, I8, I32, Lane, Value, vector
+from lookup_cli.kernels.weight_blocks import Block, Codes, Floats, Format
 
 
 class ElementStep:
@@ -32,8 +32,8 @@ class ElementStep:
     def add(self, format_: Format) -> None:
         if isinstance(format_, Floats):
             self._add_floats(format_)
-        elif format_.scale:
-            self._add_scaled_groups(format_)
+        elif format_.num_groups > 1:
+            self._add_groups(format_)
         else:
             self._add_one_group(format_)
 
@@ -69,24 +69,23 @@ class ElementStep:
                 value = min_factor.fma(self._float(record, activations.sums_offset(format_)), value)
             total.value = value.fma(self._float(record, format_.block), total.value).pinned()
 
-    def _add_scaled_groups(self, format_: Codes) -> None:
+    def _add_groups(self, format_: Codes) -> None:
         """A token's dot products run on through the groups, which saves clearing them.
 
         So each group's running sum is weighed by its scale less the next group's.
         """
-        block, num_groups = self._block, format_.block // format_.group
+        block, num_groups = self._block, format_.num_groups
         running = [record.zeros(self._words) for record in self._records]
-        sums, scales = running.copy(), self._scales(format_)
-        scale = next(scales)
+        sums = running.copy() if format_.scale else running
+        changes = self._scale_changes(format_)
         for group in range(num_groups):
-            change = scale
-            if group + 1 < num_groups:
-                change = (change - (scale := next(scales))).pinned()
+            change = next(changes, None)
             rows = self._codes(format_, group, format_.offset(self._isa))
             for token, record in enumerate(self._records):
                 running[token] = self._dot(running[token], rows, record + group * format_.group)
-                scaled = running[token] * change
-                sums[token] = (sums[token] + scaled if group else scaled).pinned()
+                if change is not None:
+                    scaled = running[token] * change
+                    sums[token] = (sums[token] + scaled if group else scaled).pinned()
         factor = format_.factor(block).pinned()
         if format_.min and format_.min_factor:
             mins = [format_.min(block, group)[0].pinned() for group in range(0, num_groups, 4)]
@@ -97,13 +96,20 @@ class ElementStep:
                 value = self._sum_mins(format_, mins, record).fma(min_factor, value)
             total.value = value.fma(self._float(record, format_.block), total.value).pinned()
 
-    def _scales(self, format_: Codes) -> Iterator[Value]:
-        assert format_.scale
-        for group in range(format_.block // format_.group):
+    def _scale_changes(self, format_: Codes) -> Iterator[Value]:
+        """Yield each group's scale less the next one's. A type without scales yields nothing."""
+        if not format_.scale:
+            return
+        earlier = None
+        for group in range(format_.num_groups):
             word, place = format_.scale(self._block, group)
             if not place:  # The groups after it have their scales in the same word.
                 shared = word.pinned()
-            yield (shared << 24 - 8 * place).signed_shift(24).pinned()
+            scale = (shared << 24 - 8 * place).signed_shift(24).pinned()
+            if earlier is not None:
+                yield (earlier - scale).pinned()
+            earlier = scale
+        yield scale
 
     def _sum_mins(self, format_: Codes, mins: list[Value], record: Value) -> Value:
         """The record has the groups' sums as bytes: first the high ones, and then the low."""

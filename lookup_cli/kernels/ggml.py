@@ -6,6 +6,7 @@ from enum import IntEnum
 from typing import Any
 
 F32_TYPE, F16_TYPE, Q8_0_TYPE, I64_TYPE = 0, 1, 8, 27
+NUM_SOURCES = 10
 ACCELERATOR = 3  # A kind of device, such as a BLAS library.
 
 
@@ -30,7 +31,7 @@ class Tensor(ctypes.Structure):
         ("op", c_int32),
         ("op_params", c_int32 * 16),
         ("flags", c_int32),
-        ("src", c_void_p * 10),
+        ("src", c_void_p * NUM_SOURCES),
         ("view_src", c_void_p),
         ("view_offs", c_int64),
         ("data", c_void_p),
@@ -47,6 +48,10 @@ class Tensor(ctypes.Structure):
     def root(self) -> "Tensor":
         """The tensor that owns the data."""
         return Tensor.from_address(self.view_src) if self.view_src else self
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in self.ne
 
     def source(self, index: int) -> "Tensor":
         return Tensor.from_address(self.src[index])

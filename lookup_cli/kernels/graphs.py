@@ -1,9 +1,10 @@
-"""A small ggml graph over numpy's memory, and the self-test that runs one."""
+"""A small ggml graph over numpy's memory, and the trials that run one."""
 
 import ctypes
 import functools
+import timeit
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from lookup_cli.kernels.isa import InstructionSet
 
 Allocate = Callable[[int], NDArray[np.uint8]]
 _OBJECT_HEADER = 32
+_MOST_PRODUCTS = 256  # That fit a graph.
 
 
 class Graph:
@@ -33,16 +35,30 @@ class Graph:
         self._back(tensor)[:] = np.frombuffer(content.tobytes(), np.uint8)
         return tensor
 
+    def alias(self, tensor: Tensor) -> Tensor:
+        """Return a tensor over the same data, which can take a claim of its own."""
+        twin: Tensor = self._ggml.new_tensor(self.context, tensor.type, 4, tensor.ne).contents
+        twin.data = tensor.data
+        return twin
+
     def run(self, result: Tensor, num_threads: int = 1) -> NDArray[np.float32]:
+        output = self._back(result)
+        self.planned([result], num_threads)()
+        return output.view(np.float32).reshape(result.ne[::-1])
+
+    def planned(self, results: Sequence[Tensor], num_threads: int) -> Callable[[], object]:
+        """Return a function that computes the results."""
         ggml = self._ggml
         graph = ggml.new_graph(self.context)
-        ggml.build_forward_expand(graph, result)
-        output = self._back(result)
+        for result in results:
+            ggml.build_forward_expand(graph, result)
+        for node in ggml.nodes(graph):
+            if not node.data and not node.view_src:
+                self._back(node)
         plan = ggml.graph_plan(graph, num_threads, None)
-        work = self._allocate(plan.work_size)
+        self._buffers.append(work := self._allocate(plan.work_size))
         plan.work = work.ctypes.data
-        ggml.graph_compute(graph, plan)
-        return output.view(np.float32).reshape(result.ne[::-1])
+        return functools.partial(ggml.graph_compute, graph, plan)
 
     def _back(self, tensor: Tensor) -> NDArray[np.uint8]:
         self._buffers.append(buffer := self._allocate(self._ggml.nbytes(tensor)))
@@ -68,3 +84,22 @@ def self_test(ggml: Ggml, isa: InstructionSet) -> str | None:
     product = graph.run(ggml.mul_mat(graph.context, weights, inputs).contents)[0, 0]
     is_right = np.array_equal(product, (numbers[:3, None] * numbers).sum(axis=2))
     return None if is_right else "a trial product came out wrong"
+
+
+def is_quicker_packed(
+    ggml: Ggml, isa: InstructionSet, sample: Sequence[Tensor], num_threads: int
+) -> bool:
+    """Time one token's products with some weights: packed, and in place, in turns."""
+    claims, graphs = Claims(ggml, isa), (Graph(ggml), Graph(ggml))
+    packed, in_place = ([graph.alias(w) for w in sample[:_MOST_PRODUCTS]] for graph in graphs)
+    claims.pack(packed, spent=[], num_threads=num_threads)
+    for weights in in_place:
+        claims.claim_in_place(weights)
+    passes = []
+    for graph, side in zip(graphs, (packed, in_place), strict=True):
+        shapes = [(weights.ne[3], weights.ne[2], 1, weights.ne[0]) for weights in side]
+        inputs = [graph.tensor(F32_TYPE, shape, np.ones(shape, np.float32)) for shape in shapes]
+        products = [ggml.mul_mat(graph.context, *pair) for pair in zip(side, inputs, strict=True)]
+        passes.append(graph.planned([product.contents for product in products], num_threads))
+    seconds = np.min([[timeit.timeit(run, number=1) for run in passes] for _ in range(3)], axis=0)
+    return bool(seconds[0] <= seconds[1])

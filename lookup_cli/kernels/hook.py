@@ -16,9 +16,18 @@ from llvmlite import binding
 
 from lookup_cli.kernels.code import Code, Module
 from lookup_cli.kernels.compiling import Library, compiled
-from lookup_cli.kernels.ggml import ACCELERATOR, Device, Ggml, Op, Tensor, ThreadParams
+from lookup_cli.kernels.ggml import (
+    ACCELERATOR,
+    F32_TYPE,
+    NUM_SOURCES,
+    Device,
+    Ggml,
+    Op,
+    Tensor,
+    ThreadParams,
+)
 from lookup_cli.kernels.isa import InstructionSet, of_this_machine
-from lookup_cli.kernels.values import I8, I32, I64, POINTER, VOID, Struct, Value
+from lookup_cli.kernels.values import I8, I32, I64, POINTER, VOID, Struct, Value, vector
 
 _BARRIER = "lookup_ggml_barrier"
 _kept_for_ever: list[object] = []
@@ -60,21 +69,41 @@ def write_methods(
     compute: Callable[[Code, Value, Thread, Struct], None],
     set_rows: Callable[[Code, Value, Thread, Struct], None] | None = None,
 ) -> None:
-    """Write a claim's two methods. Without `set_rows`, ggml writes the KV cache itself."""
+    """Write a claim's two methods. Without `set_rows`, ggml writes the KV cache itself.
+
+    No kernel ever sees an empty tensor. llama.cpp makes those for the layers that follow its
+    pruning of the tokens without outputs, and ggml knows what to do with them.
+    """
     code = Code(module, "work_size", [POINTER, I32, POINTER, POINTER], I8)
     claim, num_threads, op, size = code.args
-    is_ours = Struct(op, Tensor).op.differs(Op.SET_ROWS.value)
+    is_ours = Struct(op, Tensor).op.differs(Op.SET_ROWS.value) & _has_work(code, op)
     with code.when(is_ours):
         size.store(work_size(code, claim, num_threads.to(I64), Struct(op, Tensor)))
     code.finish(is_ours.to(I8, signed=False))
 
     code = Code(module, "compute", [POINTER, POINTER, POINTER], I8)
     claim, params, op = code.args
-    is_ours = Struct(op, Tensor).op.differs(Op.SET_ROWS.value)
-    for computes in code.branches(is_ours):
-        if write := compute if computes else set_rows:
-            write(code, claim, Thread(params), Struct(op, Tensor))
-    code.finish(code.constant(I8, 1) if set_rows else is_ours.to(I8, signed=False))
+    computes, is_ours = Struct(op, Tensor).op.differs(Op.SET_ROWS.value), _has_work(code, op)
+    is_ours = is_ours if set_rows else is_ours & computes
+    with code.when(is_ours):
+        for is_computing in code.branches(computes):
+            if write := compute if is_computing else set_rows:
+                write(code, claim, Thread(params), Struct(op, Tensor))
+    code.finish(is_ours.to(I8, signed=False))
+
+
+def _has_work(code: Code, op: Value) -> Value:
+    """Whether the result and all of its sources have elements."""
+
+    def sizes(tensor: Value) -> Value:
+        return Struct(tensor, Tensor).place("ne").load(vector(I64, 4))
+
+    least = code.variable(sizes(op))
+    for index in code.range(0, NUM_SOURCES):
+        source = Struct(op, Tensor).src[index]
+        with code.when(source.differs(0)):
+            least.value = least.value.at_most(sizes(source))
+    return least.value.reduced("smin") > 0
 
 
 @functools.cache
@@ -163,7 +192,11 @@ def _write_finder(module: Module, _: InstructionSet) -> None:
         if number in (Op.MUL_MAT, Op.MUL_MAT_ID):
             is_view = Struct(op.src[0], Tensor).view_src.differs(0)
             of_views = code.integer(Serves.PRODUCTS_OF_VIEWS.value)
-            offer(op.src[0], is_view.choose(of_views, Serves.PRODUCTS.value))
+            is_product = Struct(op.src[1], Tensor).type.equals(F32_TYPE)
+            if number == Op.MUL_MAT:  # A hint marks a Hadamard transform.
+                is_product &= op.op_params[1].equals(0)
+            with code.when(is_product):
+                offer(op.src[0], is_view.choose(of_views, Serves.PRODUCTS.value))
         elif number == Op.GATED_DELTA_NET:  # Its state has been gathered from the cache.
             with code.when((gathered := root(op.src[5])).op.equals(Op.GET_ROWS.value)):
                 offer(gathered.src[0], Serves.DELTA_NET.value)

@@ -35,6 +35,10 @@ class InstructionSet(ABC):
     by_element: ClassVar[bool]
     shifts_bytes: ClassVar[bool]
 
+    @property
+    def tile_rows(self) -> int:
+        return self.tile[0] * self.lanes
+
     @abstractmethod
     def is_supported(self) -> bool:
         """Whether this processor, which is one of `machines`, has the features."""

@@ -6,11 +6,12 @@ from typing import Protocol
 
 from lookup_cli.kernels import activations
 from lookup_cli.kernels.code import Code, Module
-from lookup_cli.kernels.formats import Format
 from lookup_cli.kernels.hook import CLAIM_FIELDS
 from lookup_cli.kernels.isa import InstructionSet
+from lookup_cli.kernels.packing import write_packing
 from lookup_cli.kernels.tiles import write_tile
 from lookup_cli.kernels.values import F32, I32, POINTER, VOID, Array, Struct, Value
+from lookup_cli.kernels.weight_blocks import Format
 
 
 class WeightClaim(ctypes.Structure):
@@ -18,7 +19,7 @@ class WeightClaim(ctypes.Structure):
         *CLAIM_FIELDS,
         ("block", c_int64),  # Activations that are rounded together,
         ("record_size", c_int64),  # and the bytes that they become.
-        ("packed", c_void_p),
+        ("packed", c_void_p),  # Null for weights that stay as the file has them.
         ("round", c_void_p),  # This and the next are ggml's, for the general path.
         ("dot", c_void_p),
     )
@@ -27,11 +28,12 @@ class WeightClaim(ctypes.Structure):
 class Multiplier(Protocol):
     num_rows: int
     max_tokens: int
+    pack_tile: Code | None  # What the file's rows need before `multiply` can take them.
+
+    def row_size(self, weights: Struct) -> Value:
+        """Return the bytes from one row to the next, as `multiply` takes them."""
 
     def round(self, claim: Struct, floats: Value, records: Value, num_blocks: Value) -> None: ...
-
-    def matrix(self, claim: Struct, weights: Struct, number: Value) -> Value:
-        """The address of one matrix of the weights."""
 
     def multiply(
         self,
@@ -48,18 +50,19 @@ class Multiplier(Protocol):
 
 class Tuned:
     def __init__(self, module: Module, isa: InstructionSet, format_: Format) -> None:
-        self.num_rows, self.max_tokens = isa.tile[0] * isa.lanes, isa.tile[1]
-        self._block = format_.block
+        self.num_rows, self.max_tokens = isa.tile_rows, isa.tile[1]
+        self.pack_tile: Code | None = write_packing(module, isa, format_)
+        self._format = format_
         self._round = activations.write_rounding(module, isa, format_)
         self._tiles = {
             count: write_tile(module, isa, format_, count) for count in range(1, isa.tile[1] + 1)
         }
 
+    def row_size(self, weights: Struct) -> Value:
+        return weights.ne[0] // self._format.block * sum(self._format.units)
+
     def round(self, claim: Struct, floats: Value, records: Value, num_blocks: Value) -> None:
         self._round(floats, records, num_blocks)
-
-    def matrix(self, claim: Struct, weights: Struct, number: Value) -> Value:
-        return claim.packed + number * weights.ne[1].rounded_up(self.num_rows) * weights.nb[1]
 
     def multiply(
         self,
@@ -71,22 +74,22 @@ class Tuned:
         results: Value,
         prefetch: tuple[Value, Value],
     ) -> None:
-        num_blocks = weights.ne[0] // self._block
+        num_blocks = weights.ne[0] // self._format.block
         for count in code.cases(tokens[1], self._tiles):
             self._tiles[count](rows[0], num_blocks, tokens[0], results, *prefetch)
 
 
 class General:
-    """Any type and shape, unpacked. It makes the very calls of a plain step, whatever the batch."""
+    """For rows that end inside a block. It makes the calls of a plain step, whatever the batch."""
 
     num_rows, max_tokens = 16, 8
+    pack_tile: Code | None = None
+
+    def row_size(self, weights: Struct) -> Value:
+        return weights.nb[1]
 
     def round(self, claim: Struct, floats: Value, records: Value, num_blocks: Value) -> None:
         claim.round.call(VOID, floats, records, num_blocks * claim.block)
-
-    def matrix(self, claim: Struct, weights: Struct, number: Value) -> Value:
-        depth = weights.ne[2]
-        return weights.data + number % depth * weights.nb[2] + number // depth * weights.nb[3]
 
     def multiply(
         self,

@@ -1,6 +1,7 @@
-"""Fetching the next block of the KV cache evenly, while the arithmetic of this one goes on."""
+"""Fetching the next weights, or cells of the KV cache, evenly while the arithmetic goes on."""
 
 import ctypes
+from collections.abc import Iterator
 from ctypes import c_int64, c_void_p
 
 from lookup_cli.kernels.code import Code
@@ -9,12 +10,22 @@ from lookup_cli.kernels.values import POINTER, Array, Struct, Value
 _FRACTION_BITS = 16
 
 
+def spread_prefetches(ahead: Value, pace: Value, size: int, num_turns: int) -> Iterator[None]:
+    """Prefetch for `size` bytes of weights over so many turns. A burst would stall the work."""
+    num_lines = -(-size // 64)
+    for turn in range(num_turns):
+        for _ in range(turn * num_lines // num_turns, (turn + 1) * num_lines // num_turns):
+            ahead.prefetch(2)  # To the second-level cache: a fifth faster than the first, on Zen 4.
+            ahead = (ahead + pace).pinned()  # Or LLVM keeps each multiple of the pace on the stack.
+        yield
+
+
 class PrefetchState(ctypes.Structure):
     _fields_ = (("rows", c_void_p), ("num_done", c_int64), ("due", c_int64), ("pace", c_int64))
 
 
 class Prefetcher:
-    """A burst of prefetches would stall the arithmetic, so a few are issued at each `tick`."""
+    """For the rows of a block of cells, which lie apart. A few are fetched at each `tick`."""
 
     def __init__(self, code: Code, state: Value, row_bytes: int) -> None:
         self._code, self._row_bytes = code, row_bytes

@@ -12,7 +12,6 @@ from lookup_cli.kernels.ggml import Op, Tensor
 from lookup_cli.kernels.hook import Thread, write_methods
 from lookup_cli.kernels.isa import InstructionSet
 from lookup_cli.kernels.multipliers import General, Multiplier, Tuned, WeightClaim
-from lookup_cli.kernels.packing import write_packing
 from lookup_cli.kernels.values import F32, I32, I64, POINTER, Array, Struct, Value, vector
 
 _AHEAD = 6144  # Bytes of prefetching that hide the memory's delay.
@@ -23,29 +22,34 @@ _LINE = 8  # In counters. Each thread's has a cache line to itself.
 
 def write_products(module: Module, isa: InstructionSet, type_name: str | None) -> None:
     """Without a type, write the general path."""
-    multiplier: Multiplier = General()
-    if type_name:
-        multiplier = Tuned(module, isa, FORMATS[type_name])
-        write_packing(module, isa, FORMATS[type_name])
+    multiplier: Multiplier = Tuned(module, isa, FORMATS[type_name]) if type_name else General()
 
     def work_size(code: Code, claim: Value, num_threads: Value, op: Struct) -> Value:
-        return _Product(code, claim, op, code.constant(POINTER, 0), num_threads).work_size
+        nowhere = code.constant(POINTER, 0)
+        return _Product(code, multiplier, claim, op, nowhere, num_threads).work_size
 
     def compute(code: Code, claim: Value, thread: Thread, op: Struct) -> None:
-        product = _Product(code, claim, op, thread.work, thread.count)
+        product = _Product(code, multiplier, claim, op, thread.work, thread.count)
         with code.when(thread.number.equals(0)):
             product.sort_slots()
-        product.round_inputs(multiplier, thread)
+        product.round_inputs(thread)
         thread.wait_for_all()
-        product.multiply(multiplier, thread)
+        product.multiply(thread)
 
     write_methods(module, work_size, compute)
 
 
 class _Product:
     def __init__(
-        self, code: Code, claim: Value, op: Struct, work: Value, num_threads: Value
+        self,
+        code: Code,
+        multiplier: Multiplier,
+        claim: Value,
+        op: Struct,
+        work: Value,
+        num_threads: Value,
     ) -> None:
+        self._multiplier = multiplier
         self._code, self._claim, self._op = code, Struct(claim, WeightClaim), op
         self._weights, self._inputs = weights, inputs = [Struct(op.src[n], Tensor) for n in (0, 1)]
         self._num_slots = op.ne[1] * op.ne[2] * op.ne[3]
@@ -53,6 +57,8 @@ class _Product:
         self._num_inputs = inputs.ne[1] * inputs.ne[2] * inputs.ne[3]
         self._num_blocks = weights.ne[0] // self._claim.block
         self._input_size = self._num_blocks * self._claim.record_size
+        self._row_size = multiplier.row_size(weights)
+        self._is_packed = self._claim.packed.differs(0)
 
         scratch = Scratch(work)
         self._taken = Array(scratch.take(8 * _LINE * num_threads), I64)
@@ -64,6 +70,10 @@ class _Product:
             Array(scratch.take(8 * self._num_slots), POINTER) for _ in range(2)
         )
         self._records = scratch.take(self._num_inputs * self._input_size)
+        # Weights that stay as the file has them are packed here, a chunk for each thread.
+        room = (self._row_size * multiplier.num_rows).at_least(_CHUNK).rounded_up(64)
+        self._room_size = self._is_packed.choose(code.integer(0), room)
+        self._rooms = scratch.take(self._room_size * num_threads)
         self.work_size = scratch.size
 
     def sort_slots(self) -> None:
@@ -92,7 +102,7 @@ class _Product:
                 self._results[ends[matrix]] = result
                 ends[matrix] += 1
 
-    def round_inputs(self, multiplier: Multiplier, thread: Thread) -> None:
+    def round_inputs(self, thread: Thread) -> None:
         code, inputs, num_blocks = self._code, self._inputs, self._num_blocks
         self._taken[_LINE * thread.number] = 0
         first, last = thread.share_of(self._num_inputs * num_blocks)
@@ -104,21 +114,23 @@ class _Product:
                 inputs, number % inputs.ne[1], plane % inputs.ne[2], plane // inputs.ne[2]
             )
             record = self._records + number * self._input_size + start * self._claim.record_size
-            multiplier.round(self._claim, row + 4 * start * self._claim.block, record, stop - start)
+            floats = row + 4 * start * self._claim.block
+            self._multiplier.round(self._claim, floats, record, stop - start)
 
-    def multiply(self, multiplier: Multiplier, thread: Thread) -> None:
+    def multiply(self, thread: Thread) -> None:
         """Each thread works through an equal share of the tiles, and then helps its neighbours.
 
         A narrow matrix has too few tiles for that, so its tokens are split into parts as well.
         """
         code, num_rows, num_used = self._code, self._op.ne[0], self._num_used[0]
-        tile_rows = multiplier.num_rows
+        multiplier, tile_rows = self._multiplier, self._multiplier.num_rows
+        room = self._rooms + thread.number * self._room_size
         per_matrix = num_rows.divided_up(tile_rows)
         num_tiles = (per_matrix * num_used).at_least(1)
         most_parts = (self._num_slots // (num_used.at_least(1) * multiplier.max_tokens)).at_least(1)
         num_parts = (_TURNS * thread.count).divided_up(num_tiles).at_most(most_parts)
         total = per_matrix * num_used * num_parts
-        fitting = code.integer(_CHUNK) // (self._weights.nb[1] * tile_rows)
+        fitting = code.integer(_CHUNK) // (self._row_size * tile_rows)
         chunk = fitting.at_most(total // (_TURNS * thread.count)).at_least(1)
         for first, last in self._chunks(thread, total, chunk):
             tile = code.variable(first)
@@ -132,7 +144,7 @@ class _Product:
                 slots = [self._starts[matrix] + ((part + n) * each).at_most(size) for n in (0, 1)]
                 rows = start * tile_rows, (stop * tile_rows).at_most(num_rows)
                 with code.when(slots[0] < slots[1]):
-                    self._multiply_chunk(multiplier, matrix, *rows, *slots)
+                    self._multiply_chunk(room, matrix, *rows, *slots)
                 tile.value += stop - start
 
     def _chunks(self, thread: Thread, total: Value, size: Value) -> Iterator[tuple[Value, Value]]:
@@ -154,39 +166,53 @@ class _Product:
             turn.value += 1
 
     def _multiply_chunk(
-        self,
-        multiplier: Multiplier,
-        matrix: Value,
-        start: Value,
-        stop: Value,
-        first: Value,
-        last: Value,
+        self, room: Value, matrix: Value, start: Value, stop: Value, first: Value, last: Value
     ) -> None:
-        """Multiply the rows from `start` to `stop` with the slots from `first` to `last`."""
-        code, row_size, tile_rows = self._code, self._weights.nb[1], multiplier.num_rows
-        weights = multiplier.matrix(self._claim, self._weights, matrix)
+        """Multiply the rows from `start` to `stop` with the slots from `first` to `last`.
+
+        Rows that are not packed yet are packed into `room` on the first pass over them.
+        """
+        code, multiplier, tile_rows = self._code, self._multiplier, self._multiplier.num_rows
+        weights, stride = self._rows_of(matrix)
         num_passes = (last - first).divided_up(multiplier.max_tokens)
         each = (last - first).divided_up(num_passes)
         # One pass prefetches just ahead of itself. Several fetch the next chunk between them.
-        pace = code.integer(64).divided_up(num_passes)
-        distance = (num_passes > 1).choose((stop - start) * row_size, _AHEAD)
-        ahead = code.variable(weights + start * row_size + distance)
+        # Packing counts as a pass, and needs the start of all of a tile's rows at once.
+        num_fetching = num_passes + self._is_packed.choose(code.integer(0), 1)
+        pace = (64 * stride).divided_up(self._row_size * num_fetching)
+        nearest = self._is_packed.choose(code.integer(0), tile_rows * stride) + _AHEAD
+        distance = (num_passes > 1).choose((stop - start) * stride, nearest)
+        ahead = code.variable(weights + start * stride + distance)
         results = code.stack(4 * tile_rows * multiplier.max_tokens)
         for slot in code.range(first, last, each):
-            num_tokens = (last - slot).at_most(each)
+            tokens = self._sources.at(slot), (last - slot).at_most(each)
             for row in code.range(start, stop, tile_rows):
-                count = (stop - row).at_most(tile_rows)
-                rows, tokens = (
-                    (weights + row * row_size, count),
-                    (self._sources.at(slot), num_tokens),
-                )
+                count, rows = (stop - row).at_most(tile_rows), weights + row * stride
+                if multiplier.pack_tile:
+                    # A single pass packs each tile into the same, quickest, place.
+                    tile = room + (num_passes > 1).choose(row - start, 0) * self._row_size
+                    with code.when(self._claim.packed.equals(0) & slot.equals(first)):
+                        own_pace = code.integer(64) // num_fetching
+                        source = rows, stride, count, self._num_blocks
+                        multiplier.pack_tile(*source, tile, ahead.value, own_pace)
+                        ahead.value += tile_rows * stride * own_pace >> 6
+                    rows = self._is_packed.choose(rows, tile)
+                prefetch = ahead.value, pace
                 multiplier.multiply(
-                    code, self._claim, self._weights, rows, tokens, results, (ahead.value, pace)
+                    code, self._claim, self._weights, (rows, count), tokens, results, prefetch
                 )
-                ahead.value += tile_rows * row_size * pace >> 6
-                for token in code.range(0, num_tokens):
-                    source = results + token * (4 * tile_rows)
-                    self._copy(source, self._results[slot + token] + 4 * row, count, tile_rows)
+                ahead.value += tile_rows * self._row_size * pace >> 6
+                for token in code.range(0, tokens[1]):
+                    result = results + token * (4 * tile_rows)
+                    self._copy(result, self._results[slot + token] + 4 * row, count, tile_rows)
+
+    def _rows_of(self, matrix: Value) -> tuple[Value, Value]:
+        """Return where a matrix starts, and the bytes from one of its rows to the next."""
+        weights, is_packed = self._weights, self._is_packed
+        num_rows = weights.ne[1].rounded_up(self._multiplier.num_rows)
+        packed = self._claim.packed + matrix * num_rows * self._row_size
+        in_file = _address(weights, 0, matrix % weights.ne[2], matrix // weights.ne[2])
+        return is_packed.choose(packed, in_file), is_packed.choose(self._row_size, weights.nb[1])
 
     def _copy(self, source: Value, target: Value, count: Value, whole: int) -> None:
         for is_whole in self._code.branches(count.equals(whole)):
@@ -215,5 +241,5 @@ class _Product:
                     yield matrix.value, number, _address(op, inner, middle, outer)
 
 
-def _address(tensor: Struct, *indices: Value) -> Value:
+def _address(tensor: Struct, *indices: Value | int) -> Value:
     return sum((index * tensor.nb[n] for n, index in enumerate(indices, 1)), tensor.data)

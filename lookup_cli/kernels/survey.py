@@ -1,5 +1,6 @@
 """What a model's graph does with its weights and its KV cache, and how much of it we can run."""
 
+import math
 from collections import defaultdict
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ class Use:
     """Of one tensor of weights."""
 
     weights: Tensor
-    in_products: bool = False
+    width: int = 0  # The greatest common divisor of the rows' widths in products, if there are any.
     as_a_view: bool = False
     elsewhere: bool = False  # As embeddings are, which may be the output layer too.
 
@@ -37,15 +38,15 @@ def multiplied_weights(ggml: Ggml, nodes: Iterable[Tensor]) -> list[Use]:
     uses: dict[int, Use] = {}
     for node in nodes:
         for index, source in node.sources():
-            if not holds_weights(ggml, root := source.root):
+            if source.is_empty or not holds_weights(ggml, root := source.root):
                 continue
             use = uses.setdefault(root.address, Use(root))
             if index == 0 and is_product(node) and node.source(1).type == F32_TYPE:
-                use.in_products = True
+                use.width = math.gcd(use.width, source.ne[0])
                 use.as_a_view |= bool(source.view_src)
             else:
                 use.elsewhere = True
-    return [use for use in uses.values() if use.in_products]
+    return [use for use in uses.values() if use.width]
 
 
 class CachedAttention(NamedTuple):
@@ -55,9 +56,13 @@ class CachedAttention(NamedTuple):
 
 
 def cached_attention(ggml: Ggml, nodes: Iterable[Tensor]) -> list[CachedAttention]:
-    """Return each attention that reads one cache, with one mask for all heads."""
+    """Return an attention for each cache whose attentions we can all run, with one kernel.
+
+    A claim is on the cache, so it takes every attention whose keys lie there.
+    """
     writes: dict[int, int] = {}  # The place of the first write to each tensor.
     pairs: dict[int, tuple[Tensor, Tensor]] = {}
+    kernels: dict[int, set[object]] = defaultdict(set)  # That a tensor of keys needs, or None.
     uses: dict[int, set[object]] = defaultdict(set)  # The ways in which each tensor is read.
     for place, node in enumerate(nodes):
         if node.op == Op.SET_ROWS and node.source(1).type == I64_TYPE:
@@ -65,11 +70,15 @@ def cached_attention(ggml: Ggml, nodes: Iterable[Tensor]) -> list[CachedAttentio
             if node.source(0).type == F32_TYPE and _is_whole(node) and node.source(0).ne[2] == 1:
                 continue
         way: object = ggml.op_name(node.op)
-        if node.op == Op.FLASH_ATTN_EXT and _can_run(node, writes):
+        if node.op == Op.FLASH_ATTN_EXT:
             # The views are copied, since they end with their graph.
-            keys, values = (Tensor.from_buffer_copy(node.source(n)) for n in (1, 2))
-            pairs.setdefault(keys.root.address, (keys, values))
-            way = tuple((view.root.address, view.ne[0], view.view_offs) for view in (keys, values))
+            views = keys, values = [Tensor.from_buffer_copy(node.source(n)) for n in (1, 2)]
+            root, kernel = node.source(1).root.address, None
+            if _can_run(node, writes):
+                pairs.setdefault(root, (keys, values))
+                way = tuple((view.root.address, view.ne[0], view.view_offs) for view in views)
+                kernel = tuple((view.type, view.ne[0]) for view in views)
+            kernels[root].add(kernel)
         for _, source in node.sources() if way not in _VIEWS else ():
             uses[source.root.address].add(way)
 
@@ -79,10 +88,12 @@ def cached_attention(ggml: Ggml, nodes: Iterable[Tensor]) -> list[CachedAttentio
             not view.view_offs and view.nb[2] * view.ne[2] == view.root.nb[1] == view.nb[1]
             for view in (keys, values)
         )
-        is_in_order = writes[roots[0]] < writes.get(roots[1], -1)
+        # Latent attention has one tensor, and its values are the first numbers of its keys.
+        is_in_order = writes[roots[0]] <= writes.get(roots[1], -1)
         return is_packed and is_in_order and len(uses[roots[0]] | uses[roots[1]]) == 1
 
-    return [CachedAttention(*pair, is_private(*pair)) for pair in pairs.values()]
+    runnable = [pair for root, pair in pairs.items() if len(kernels[root]) == 1]
+    return [CachedAttention(*pair, is_private(*pair)) for pair in runnable]
 
 
 def delta_net_states(ggml: Ggml, nodes: Iterable[Tensor]) -> list[tuple[Tensor, int]]:

@@ -10,9 +10,10 @@ from typing import NamedTuple
 from lookup_cli.kernels import activations
 from lookup_cli.kernels.code import Code, Module, Variable
 from lookup_cli.kernels.element_tiles import ElementStep
-from lookup_cli.kernels.formats import Block, Byte, Codes, Floats, Format
 from lookup_cli.kernels.isa import X86, InstructionSet
+from lookup_cli.kernels.prefetching import spread_prefetches
 from lookup_cli.kernels.values import F32, I8, I16, I32, I64, POINTER, Array, Value, vector
+from lookup_cli.kernels.weight_blocks import Block, Byte, Codes, Floats, Format
 
 
 class Place(NamedTuple):
@@ -31,7 +32,7 @@ def write_tile(module: Module, isa: InstructionSet, format_: Format, num_tokens:
     code = Code(module, f"tile_{num_tokens}", [POINTER, I64, POINTER, POINTER, POINTER, I64])
     weights, num_blocks, columns, results, ahead, pace = code.args
     num_parts, floats = isa.tile[0], vector(F32, isa.lanes)
-    size = sum(format_.units) * num_parts * isa.lanes
+    size = sum(format_.units) * isa.tile_rows
     totals = Array(results, floats)
     for index in range(num_tokens * num_parts):
         totals[index] = 0
@@ -40,14 +41,14 @@ def write_tile(module: Module, isa: InstructionSet, format_: Format, num_tokens:
     next_ahead = code.variable(ahead)
     sums = [Variable(totals.at(index), floats) for index in range(num_tokens * num_parts)]
     # With short blocks, results stay in registers where there are enough of those.
-    is_kept = isa.by_element and isinstance(format_, Codes) and not format_.scale
+    is_kept = isa.by_element and isinstance(format_, Codes) and format_.num_groups == 1
     if is_kept:
         sums = [code.variable(code.constant(floats, 0)) for _ in sums]
     for _ in code.range(0, num_blocks):
         blocks = [Block(isa, block.value, part) for part in range(num_parts)]
         own = [record.value for record in records]
         num_turns = format_.block // 4 * (num_parts if isa.by_element else 1)
-        prefetches = _prefetches(next_ahead.value, pace, size, num_turns)
+        prefetches = spread_prefetches(next_ahead.value, pace, size, num_turns)
         if isa.by_element:
             for part, rows in enumerate(blocks):
                 ElementStep(rows, own, sums[part::num_parts], prefetches, results).add(format_)
@@ -62,16 +63,6 @@ def write_tile(module: Module, isa: InstructionSet, format_: Format, num_tokens:
     for index, total in enumerate(sums if is_kept else ()):
         totals[index] = total.value
     return code.finish()
-
-
-def _prefetches(ahead: Value, pace: Value, size: int, num_turns: int) -> Iterator[None]:
-    """Spread a block's prefetches over its arithmetic. In a burst they would stall it."""
-    num_lines = -(-size // 64)
-    for turn in range(num_turns):
-        for _ in range(turn * num_lines // num_turns, (turn + 1) * num_lines // num_turns):
-            ahead.prefetch(2)  # To the second-level cache: a fifth faster than the first, on Zen 4.
-            ahead += pace
-        yield
 
 
 class _Step:
@@ -104,7 +95,7 @@ class _Step:
     def add_codes(self, format_: Codes, totals: Array) -> None:
         sum_group = self._sum_with_vnni if self._isa.has_byte_dots else self._sum_in_pairs
         sums = dict.fromkeys(self._places, self._zeros)
-        for group in range(format_.block // format_.group):
+        for group in range(format_.num_groups):
             sums = sum_group(format_, group, sums)
         mins = self._sum_mins(format_) if format_.min_factor else {}
         factors = [format_.factor(block) for block in self._blocks]
@@ -122,7 +113,7 @@ class _Step:
             for at, word in self._words(4 * i):
                 sums[at] = self._isa.dot_bytes(sums[at], rows[at.part], word).pinned()
         if not format_.scale:
-            return sums
+            return {at: (totals[at] + sums[at]).pinned() for at in sums} if group else sums
         scales = [_as_word(format_.scale(block, group)) for block in self._blocks]
         return {at: (totals[at] + sums[at] * scales[at.part]).pinned() for at in self._places}
 
@@ -130,6 +121,8 @@ class _Step:
         """Sum in 16 bits for as long as the result is sure to fit. On the way it may wrap."""
         run = max(1, 32767 // (2 * format_.largest * activations.LARGEST))
         run, last = 1 << run.bit_length() - 1, (group + 1) * format_.group // 4 - 1
+        if format_.has_zero:  # The rounding of the activations sees to it that a group fits.
+            run = format_.group // 4
         sums = {} if format_.is_signed else self._starts(format_, group)
         scales = [self._zeros.like(0x10001)] * len(self._blocks)
         if format_.scale:
@@ -153,7 +146,7 @@ class _Step:
         if not format_.min:
             return {at: word.view(F32) for at, word in self._words(offset)}
         sums = dict.fromkeys(self._places, self._zeros)
-        for first in range(0, format_.block // format_.group, 2):
+        for first in range(0, format_.num_groups, 2):
             mins = [_as_shorts(*(format_.min(b, first + n) for n in (0, 1))) for b in self._blocks]
             for at, word in self._words(offset + 2 * first):
                 sums[at] = self._isa.dot_shorts(sums[at], mins[at.part], word).pinned()

@@ -5,6 +5,7 @@ carried into 64 bits. A weight that is too heavy for the quick way is added ther
 result is the same whole number, however the cells fall into blocks and threads.
 """
 
+from lookup_cli.kernels.cache_rows import LARGEST_VALUE
 from lookup_cli.kernels.cell_blocks import BLOCK, CellBlocks
 from lookup_cli.kernels.code import Code, Scratch
 from lookup_cli.kernels.isa import InstructionSet
@@ -19,7 +20,7 @@ class ValueSums:
     ) -> None:
         self._code, self._isa, self._blocks = code, isa, blocks
         self._size = blocks.mixing.num_lanes
-        self._limit = (2**31 - 1) // (blocks.values.largest_value + 1)  # For weights, in all.
+        self._limit = (2**31 - 1) // (LARGEST_VALUE + 1)  # For weights, in all.
         self._weights = scratch.take(2 * BLOCK * max_rows)
         self._pending = Array(scratch.take(4 * max_rows), I32)  # The weights in the quick sums.
         self._quick = scratch.take(4 * self._size * max_rows)

@@ -163,9 +163,13 @@ class Value:
         return self._new(self.builder.call(callee, [arg.raw for arg in args]))
 
     def pinned(self) -> "Value":
-        """The same vector, at a fixed place in the code. LLVM's own order spills registers."""
+        """The same value, at a fixed place in the code. LLVM's own order spills registers.
+
+        Of a pinned pointer, LLVM no longer knows where it points.
+        """
         kind = ir.FunctionType(self.type, [self.type])
-        constraints = f"={self.builder.module.register},0"
+        register = self.builder.module.register if isinstance(self.type, vector) else "r"
+        constraints = f"={register},0"
         return self._new(self.builder.asm(kind, "", constraints, [self.raw], True))
 
     def to(self, element: Type, *, signed: bool = True) -> "Value":
@@ -257,6 +261,21 @@ def constant(builder: Any, kind: Type, number: float | Sequence[int]) -> Value:
     if isinstance(kind, vector) and not isinstance(number, Sequence):
         return Value(builder, _Spelled(kind, f"splat ({kind.element(number)})"))
     return Value(builder, kind(list(number) if isinstance(number, Sequence) else number))
+
+
+def transposed_fours(rows: Sequence[Value]) -> list[Value]:
+    """Transpose four vectors within each four of their lanes, as the processor's shuffles go."""
+    lanes = rows[0].type.count
+
+    def mix(one: Value, other: Value, pattern: tuple[int, ...]) -> Value:
+        places = [four + at % 4 + at // 4 * lanes for four in range(0, lanes, 4) for at in pattern]
+        return one.shuffled(places, other).pinned()
+
+    mixed: list[Value] = []
+    for pattern in ((0, 4, 1, 5), (2, 6, 3, 7)):
+        left, right = mix(rows[0], rows[1], pattern), mix(rows[2], rows[3], pattern)
+        mixed += [mix(left, right, half) for half in ((0, 1, 4, 5), (2, 3, 6, 7))]
+    return mixed
 
 
 class Array:

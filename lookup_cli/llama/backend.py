@@ -3,7 +3,6 @@
 import ctypes
 import logging
 import os
-from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,7 @@ from typing import Any
 from lookup_base.errors import InputError, UsageError
 from lookup_cli.kernels import isa as instruction_sets
 from lookup_cli.kernels import survey
-from lookup_cli.kernels.claims import Claims
-from lookup_cli.kernels.ggml import Tensor
+from lookup_cli.kernels.claims import Claims, is_tuned
 from lookup_cli.kernels.graphs import self_test
 from lookup_cli.kernels.isa import InstructionSet
 from lookup_cli.llama import exactness
@@ -21,6 +19,7 @@ from lookup_cli.llama.machine import FreeCores, free_memory
 from lookup_cli.llama.narrowing import narrow
 from lookup_cli.llama.native import llama
 from lookup_cli.llama.native_context import Role, can_read_graphs, ggml, new_context, operations
+from lookup_cli.llama.packing import choose_packing, is_spent
 from lookup_cli.llama.settings import DEFAULT_CONTEXT, Engine, layers_of
 
 LLAMA = "llama"
@@ -64,6 +63,7 @@ class Backend:
         self.free_cores = FreeCores()
         self.isa = own_kernels_for(engine)
         self.cell_size = 0  # A token's bytes in the KV cache, where our kernels have looked.
+        self.packing: str | None = None  # What our kernels chose.
         self._weights: list[object] = []
 
     @property
@@ -94,7 +94,7 @@ class Backend:
             self._prepare_llamas_kernels()
 
     def take_weights(self, model: int, path: Path, role: Role | None = None) -> None:
-        """Repack the weights of matrix products. A trial context's graph shows which they are."""
+        """Claim the weights of matrix products. A trial context's graph shows which they are."""
         if not self.isa:
             return
         small = replace(self._engine, batch_size=2, ubatch_size=2)
@@ -109,25 +109,23 @@ class Backend:
             llama.llama_free(context)
         # A head shares some weights with its model, which has packed them already.
         claims, uses = Claims(ggml, self.isa), [use for use in uses if not use.weights.claim]
-        tuned = [use for use in uses if claims.can_pack(use.weights) and not use.as_a_view]
-        # A mapped file's pages come back if they are needed. Others would be lost.
-        spent = [use.weights for use in tuned if _is_mapped(use.weights) or not use.elsewhere]
-        added = sum(claims.packed_size(use.weights) for use in tuned if _is_mapped(use.weights))
-        if not role and not self._has_room(model, added):
-            self.isa = None
-            self._prepare_llamas_kernels()
-            return
+        whole = [use for use in uses if is_tuned(use.weights.type, use.width) and not use.as_a_view]
         if self._is_draft:
             self._weights += narrow(
-                [use.weights for use in tuned if not use.elsewhere], self._engine.num_threads
+                [use.weights for use in whole if not use.elsewhere], self._engine.num_threads
             )
-        claims.pack([use.weights for use in tuned], spent, self._engine.num_threads)
-        general = [use.weights for use in uses if not use.weights.claim]
-        for weights in general:
-            claims.claim_general(weights)
-        if self._engine.mlock and not claims.lock(general):
+        packing = choose_packing(whole, claims, self._engine, self._room_for_weights(model))
+        spent = [use.weights for use in packing.uses if is_spent(use)]
+        claims.pack([use.weights for use in packing.uses], spent, self._engine.num_threads)
+        self.packing = self.packing or packing.name
+        unpacked = [use for use in uses if not use.weights.claim]
+        for use in unpacked:
+            if is_tuned(use.weights.type, use.width):
+                claims.claim_in_place(use.weights)
+            else:
+                claims.claim_general(use.weights)
+        if self._engine.mlock and not claims.lock(use.weights for use in unpacked):
             _log.warning("--mlock: the system refused to lock the weights; raise `ulimit -l`.")
-        _note_slow_prompts(general, [use.weights for use in uses])
         self._weights.append(claims)
         Backend._has_loaded_weights = True
 
@@ -154,17 +152,10 @@ class Backend:
                 return found
         return exactness.unknown("llama.cpp on this processor or system")
 
-    def _has_room(self, model: int, added: int) -> bool:
+    def _room_for_weights(self, model: int) -> int:
         default_size = min(llama.llama_model_n_ctx_train(model) or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
-        needed = added + self.cell_size * (self._engine.ctx_size or default_size) + _OTHER_MEMORY
-        if not added or needed <= (free := free_memory()):
-            return True
-        obstacle = (
-            f"packed weights and the KV cache need {needed / 1e9:.1f} GB of memory, "
-            f"and {free / 1e9:.1f} GB are free"
-        )
-        _fall_back(self._engine, obstacle, says_why=True)
-        return False
+        cache_size = self.cell_size * (self._engine.ctx_size or default_size)
+        return free_memory() - cache_size - _OTHER_MEMORY
 
     def _prepare_llamas_kernels(self) -> None:
         if self._engine.exact:
@@ -187,12 +178,8 @@ def _obstacle_in_the_build(isa: InstructionSet) -> str | None:
 def _fall_back(engine: Engine, obstacle: str, *, says_why: bool) -> None:
     if engine.kernels == "own":
         raise InputError(f"--kernels own: cannot run: {obstacle}")
-    if says_why:
+    if says_why or engine.packing != Engine.packing:  # That option is for our kernels alone.
         _log.warning(f"llama.cpp's kernels run in place of ours: {obstacle}.")
-
-
-def _is_mapped(weights: Tensor) -> bool:
-    return ggml.backend_buffer_name(weights.buffer) == b"CPU_Mapped"
 
 
 def _cell_sizes(context: int) -> dict[int, int]:
@@ -201,15 +188,3 @@ def _cell_sizes(context: int) -> dict[int, int]:
         view for found in survey.cached_attention(ggml, operations(context)) for view in found[:2]
     )
     return {view.root.address: view.root.nb[1] for view in views}
-
-
-def _note_slow_prompts(general: list[Tensor], all_weights: list[Tensor]) -> None:
-    sizes: Counter[str] = Counter()
-    for weights in general:
-        if exactness.TILED_TYPES.fullmatch(name := ggml.type_name(weights.type)):
-            sizes[name] += ggml.nbytes(weights)
-    if 4 * sizes.total() > sum(map(ggml.nbytes, all_weights)):
-        _log.warning(
-            f"{', '.join(sorted(sizes))} weights take the general path, which is exact, but "
-            "slow on long prompts; --kernels llama reads them faster."
-        )

@@ -12,7 +12,15 @@ from lookup_base.errors import EngineError, UsageError
 from lookup_cli.llama.exactness import EXACT, passes_trial
 from lookup_cli.llama.gguf_model import GgufModel
 from lookup_cli.llama.native import first_error, llama
-from lookup_cli.llama.native_context import HAS_OPENMP, Role, has_plain_memory, new_context
+from lookup_cli.llama.native_context import (
+    HAS_OPENMP,
+    Role,
+    check_elementwise_weights,
+    has_plain_memory,
+    ignores_outputs,
+    new_context,
+    small_graph,
+)
 from lookup_cli.llama.settings import Engine
 from lookup_cli.llama.thread_pool import ThreadPool
 
@@ -40,6 +48,9 @@ class Context:
         self._pool = None if HAS_OPENMP else ThreadPool(self.handle, most)
         weakref.finalize(self, _free, self.handle, model, self._pool).atexit = False
         self._memory = llama.llama_get_memory(self.handle)
+        nodes = [] if role else small_graph(self.handle)
+        check_elementwise_weights(nodes, model.path)
+        self._ignores_outputs = ignores_outputs(nodes)
         self._claims = model.backend.take_cache(self.handle)
         self.exactness = model.backend.exactness_of(self.handle)
         self.threads = self._most_threads = (engine.num_threads, engine.num_batch_threads)
@@ -84,6 +95,8 @@ class Context:
         if isinstance(outputs, int):
             outputs = [False] * (size - outputs) + [True] * outputs
         self._wants_logits[:size], num_outputs = outputs, sum(outputs)
+        if picks_rows := self._ignores_outputs and 0 < num_outputs < size:
+            self._wants_logits[:size], num_outputs = True, size
         self._num_sequences[:size] = 1
         self._sequences[:size, 0] = [ids[0] for ids in sequences] if sequences else 0
         for row, ids in enumerate(sequences or ()):
@@ -101,7 +114,8 @@ class Context:
         if not num_outputs:
             llama.llama_synchronize(self.handle)
             return np.empty((0, self.vocabulary_size), np.float32)
-        return float_rows(llama.llama_get_logits(self.handle), num_outputs, self.vocabulary_size)
+        rows = float_rows(llama.llama_get_logits(self.handle), num_outputs, self.vocabulary_size)
+        return rows[np.flatnonzero(outputs)] if picks_rows else rows
 
     def expose(self, layer: int | None) -> None:
         """From now on keep a layer's input for each token. None is the state after the last."""

@@ -29,7 +29,7 @@ _BATCHED_TYPES = ("F32", "F16", "BF16", "IQ4_NL")
 # Repacked, these keep their sums. Others change them from a batch of 4.
 _SAME_WHEN_REPACKED = ("Q4_0", "IQ4_NL", "MXFP4")
 # Operations of llama.cpp's that work on one token after another, with the same code in any batch.
-_TOKEN_BY_TOKEN = frozenset(
+TOKEN_BY_TOKEN = frozenset(
     b"""NONE VIEW RESHAPE PERMUTE TRANSPOSE CONT CPY DUP CONCAT REPEAT PAD FILL SET GET_ROWS
     SET_ROWS ADD ADD_ID SUB MUL DIV SQR SQRT LOG SIN COS SCALE CLAMP UNARY GLU NORM RMS_NORM L2_NORM
     SUM_ROWS MEAN ROPE SOFT_MAX ARGSORT TOP_K ARANGE SSM_CONV SSM_SCAN GATED_DELTA_NET""".split()
@@ -102,11 +102,13 @@ def passes_trial(context: "Context") -> bool:
 
 def _limit_of(node: Tensor) -> Limit | None:
     """For an operation that llama.cpp runs."""
+    if node.is_empty or any(source.is_empty for _, source in node.sources()):
+        return None
     if node.op == Op.FLASH_ATTN_EXT:
         return LLAMA_ATTENTION
     if node.op in (Op.MUL_MAT, Op.MUL_MAT_ID):
         return _limit_of_product(node) if survey.is_product(node) else None
-    if (name := ggml.op_name(node.op)) in _TOKEN_BY_TOKEN:
+    if (name := ggml.op_name(node.op)) in TOKEN_BY_TOKEN:
         return None
     return Limit(
         1, f"llama.cpp's {name.decode()} is not known to be exact; --check tells", is_certain=False
@@ -115,8 +117,9 @@ def _limit_of(node: Tensor) -> Limit | None:
 
 def _limit_of_product(node: Tensor) -> Limit | None:
     matrix = node.source(0).root
-    if matrix.name.startswith(b"cache_"):
-        return Limit(1, "attention with -fa off is not exact; use --exact instead")
+    if matrix.name.startswith((b"cache_k_l", b"cache_v_l")):
+        remedy = "use --exact instead, unless the model has no flash attention"
+        return Limit(1, f"attention with -fa off is not exact; {remedy}")
     if not survey.holds_weights(ggml, matrix):
         return Limit(1, "llama.cpp's product of two activations is not exact", is_certain=False)
     kind = ggml.type_name(matrix.type)

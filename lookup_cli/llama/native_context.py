@@ -3,7 +3,7 @@
 import ctypes
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -84,11 +84,15 @@ def new_context(
 
 
 def has_plain_memory(context: int) -> bool:
-    """llama.cpp has no call for its kind of memory, so this reads the C++ object's type name."""
+    return bool(_PLAIN_MEMORY.fullmatch(memory_kind(context)))
+
+
+def memory_kind(context: int) -> bytes:
+    """llama.cpp has no call for this, so it is read from the C++ object's type name."""
     methods = ctypes.c_void_p.from_address(llama.llama_get_memory(context)).value or 0
     type_info = ctypes.c_void_p.from_address(methods - 8).value or 0
     name = ctypes.c_uint64.from_address(type_info + 8).value % 2**63  # Apple flags the top bit.
-    return bool(_PLAIN_MEMORY.fullmatch(ctypes.string_at(name)))
+    return ctypes.string_at(name)
 
 
 def can_read_graphs() -> bool:
@@ -100,14 +104,44 @@ def operations(context: int) -> Iterator[Tensor]:
 
     Only the tensors of weights and of the KV cache stay valid after their graph.
     """
-    reserve = ggml.function(_RESERVE_GRAPH, *[ctypes.c_void_p] * 2, *[ctypes.c_uint32] * 3)
     # Each MTP layer has a graph of its own.
     num_layers = llama.llama_model_n_layer_nextn(llama.llama_get_model(context))
     graphs = [(layer, 1) for layer in reversed(range(max(1, num_layers)))]
     # The largest goes last, since the context keeps its plan of the buffers.
     for layer, size in (*graphs, (0, llama.llama_n_ubatch(context))):
         llama.llama_set_nextn_layer_offset(context, layer)
-        graph = in_thread(lambda size=size: reserve(context, size, 1, size))  # type: ignore[misc]
-        if not graph:
-            raise MemoryError
-        yield from ggml.nodes(graph)
+        yield from graph_nodes(context, size, size)
+
+
+def graph_nodes(context: int, num_tokens: int, num_outputs: int) -> list[Tensor]:
+    reserve = ggml.function(_RESERVE_GRAPH, *[ctypes.c_void_p] * 2, *[ctypes.c_uint32] * 3)
+    if not (graph := in_thread(lambda: reserve(context, num_tokens, 1, num_outputs))):
+        raise MemoryError
+    return ggml.nodes(graph)
+
+
+def small_graph(context: int) -> list[Tensor]:
+    """Return the nodes for two tokens and one output, where this build shows them."""
+    size = min(2, llama.llama_n_ubatch(context))
+    return graph_nodes(context, size, 1) if can_read_graphs() else []
+
+
+def ignores_outputs(nodes: Iterable[Tensor]) -> bool:
+    """Whether a `small_graph` gives logits for all tokens, whichever are wanted, as CogVLM's does.
+
+    llama.cpp then takes the first rows for the wanted ones, which are other tokens' logits.
+    """
+    return any(node.name == b"result_output" and node.ne[1] > 1 for node in nodes)
+
+
+def check_elementwise_weights(nodes: Iterable[Tensor], path: Path) -> None:
+    """llama-quantize takes a few models' norms for matrices, and ggml would abort on those."""
+    for node in nodes:
+        if ggml.op_name(node.op) in (b"ADD", b"SUB", b"MUL", b"DIV"):
+            weights = node.source(1).root
+            if ggml.get_type_traits(weights.type).contents.is_quantized:
+                name = weights.name.decode(errors="replace")
+                raise InputError(
+                    f"{path}: {name} is in {ggml.type_name(weights.type)}, and llama.cpp can only "
+                    "run it in F32; quantize the model again with --tensor-type NAME=f32"
+                )

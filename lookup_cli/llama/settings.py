@@ -49,6 +49,7 @@ class Engine:
     cache_type_v: str = "f16"
     exact: bool = False
     kernels: str = "auto"
+    packing: str = "auto"
     mlock: bool = False
     prompt_cache: str | os.PathLike[str] | None = None
     prompt_cache_size: str | int = "8G"
@@ -63,6 +64,9 @@ class Engine:
         check_range("-tb", self.threads_batch or 0, -1, MAX_THREADS)
         check_choice("-fa", self.flash_attn, ("on", "off", "auto"))
         check_choice("--kernels", self.kernels, ("auto", "own", "llama"))
+        check_choice("--packing", self.packing, ("auto", "wide", "compact", "none"))
+        if self.kernels == "llama" and self.packing != Engine.packing:
+            raise UsageError("--packing: is for our kernels, which --kernels llama turns off")
         check_choice("-ctk", self.cache_type_k, tuple(CACHE_TYPES))
         check_choice("-ctv", self.cache_type_v, tuple(CACHE_TYPES))
         layers_of("-ngl", self.gpu_layers)

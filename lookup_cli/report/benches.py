@@ -40,8 +40,9 @@ def print_bench(result: Mapping[str, Any]) -> None:
             print(f"Without them: {', '.join(rest)}.")
 
 
-def print_curve(curve: Mapping[str, Any], kernels: str) -> None:
-    print(f"Kernels: {kernels}. Threads: {curve['threads']}.")
+def print_curve(curve: Mapping[str, Any], kernels: str, packing: str | None) -> None:
+    how = f" Packing: {packing}." if packing else ""
+    print(f"Kernels: {kernels}.{how} Threads: {curve['threads']}.")
     if depth := curve["n_depth"]:
         print(
             f"A prompt of {depth} tokens ran at {curve['prompt_tokens_per_second']:.0f} tokens/s."
