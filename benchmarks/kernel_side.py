@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 from kernel_probe import Mode, Probe
 
 from lookup_cli.kernels.ggml import Op
@@ -23,11 +24,18 @@ from lookup_cli.llama.tokenizer import Tokenizer
 
 
 class Side:
-    def __init__(self, model: str, text: str, size: int, settings: dict[str, object]) -> None:
+    def __init__(
+        self, model: str, text: str | None, size: int, settings: dict[str, object]
+    ) -> None:
+        """Without a text, the tokens are random."""
         self._probe, engine = Probe(), Engine(**settings)
         self._model = GgufModel(Path(model), engine)
-        self._context = Context(self._model, engine, size, 64)
-        self._tokens = Tokenizer(self._model).encode(Path(text).read_bytes()[: 8 * size]).tolist()
+        self._context = Context(self._model, engine, size, 1 if self._model.is_recurrent else 64)
+        if text:
+            tokens = Tokenizer(self._model).encode(Path(text).read_bytes()[: 8 * size])
+        else:
+            tokens = np.random.default_rng(0).integers(self._model.vocabulary_size, size=size)
+        self._tokens = tokens.tolist()
         attentions = (n for n in operations(self._context.handle) if n.op == Op.FLASH_ATTN_EXT)
         roots = (node.source(n).root for node in attentions for n in (1, 2))
         self._caches = {root.data: root.nb[1] for root in roots}  # With the bytes of a cell.
@@ -36,11 +44,21 @@ class Side:
     def facts(self) -> dict[str, object]:
         return {
             "kernels": self._model.backend.name,
+            "packing": getattr(self._model.backend, "packing", None),
+            "held": self._bytes_held() / llama.llama_model_size(self._model.handle),
             "weight_bytes": llama.llama_model_size(self._model.handle),
             "parameters": llama.llama_model_n_params(self._model.handle),
             "cell_bytes": sum(self._caches.values()),
             "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3,
         }
+
+    def _bytes_held(self) -> int:
+        """Return the size of the packed weights, and of the file's pages that are in memory."""
+        path = str(self._model.path)
+        packed = sum(size for claims in self._model.backend._weights for _, size in claims._arenas)
+        return packed + sum(
+            part.rss for part in psutil.Process().memory_maps() if part.path == path
+        )
 
     def time(
         self, depth: int, size: int, num_outputs: int, mode: int = Mode.TOGETHER, passes: int = 1

@@ -8,6 +8,7 @@ import os
 import statistics
 import subprocess
 import sys
+import time
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -20,13 +21,14 @@ from lookup_cli.kernels.isa import available
 from lookup_cli.llama.settings import Engine, round_context
 
 CHUNK = 512
+_SPIN_SECONDS = 0.02  # The last side's threads keep their cores for a while after their work.
 Timing = dict[str, float]
 
 
 class Side:
     def __init__(self, name: str, checkout: Path, options: Any, **settings: object) -> None:
         size = round_context(max(options.depths) + CHUNK)
-        given = [str(options.model.resolve()), str(options.text.resolve()), size]
+        given = [str(options.model.resolve()), options.text and str(options.text.resolve()), size]
         settings["threads"] = options.threads
         command = [sys.executable, Path(__file__).with_name("kernel_side.py")]
         self.name, self._process = (
@@ -42,8 +44,12 @@ class Side:
         self.facts = self.ask("facts")
 
     def ask(self, *words: object) -> Any:
+        time.sleep(_SPIN_SECONDS)
         print(json.dumps(words), file=self._process.stdin, flush=True)
         return json.loads(self._process.stdout.readline())
+
+    def close(self) -> None:
+        self._process.communicate()
 
 
 def in_turns(sides: list[Side], number: int) -> list[Side]:
