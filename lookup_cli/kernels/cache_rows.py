@@ -16,8 +16,6 @@ from collections.abc import Sequence
 from ctypes import c_int64, c_void_p
 from dataclasses import dataclass
 
-from llvmlite import ir
-
 from lookup_cli.kernels.code import Code, Module
 from lookup_cli.kernels.ggml import F16_TYPE, Q8_0_TYPE, Tensor
 from lookup_cli.kernels.hook import CLAIM_FIELDS, Thread
@@ -96,14 +94,12 @@ class RowForm:
         return 255 >> self.code_bits
 
     def load(self, row: Value, start: int, count: int) -> Value:
-        """Return some numbers, in 16 bits. Those past the row's end are zeros."""
-        head = self.head
-        numbers = load_padded(row, head.element, head.stored_size, start, count).to(I16)
-        if head.element == I16 or start >= head.size:
-            return numbers
-        own = (row + head.size + start // CHUNK).load(vector(I8, -(-count // CHUNK)))
-        twice = own.shuffled([at // (2 * CHUNK) for at in range(2 * count)])
-        return numbers * (twice.view(I16) & self.largest_multiplier)
+        """Return some numbers as they are stored. Those past the row's end are zeros."""
+        return load_padded(row, self.head.element, self.head.stored_size, start, count)
+
+    def multipliers(self, row: Value, start: int, count: int) -> Value:
+        """Return some of the multipliers' bytes, with any codes still in them."""
+        return load_padded(row + self.head.size, I8, self.head.size // CHUNK, start, count)
 
     def store(self, row: Value, chunks: list[Value], finest_step: Value) -> Value:
         """Round floats into the row, and return the code of their step."""
@@ -135,17 +131,11 @@ class RowForm:
             place = row + self.head.size + number
             place.store(place.load(I8) & ~mask | piece)
 
-    def codes_in_multipliers(self, rows: Sequence[Value]) -> Value:
-        """Return the two codes of each row of bytes, as the halves of a word."""
-        both = rows[0].zeros(vector(I32, len(rows)))
-        pieces = self._code_pieces()
-        for start in range(0, len(pieces), 4):
-            count, words = min(4, len(pieces) - start), both.like(0)
-            for lane, row in enumerate(rows):
-                word = (row + self.head.size + start).load(ir.IntType(8 * count))
-                words = words.with_element(lane, word.to(I32, signed=False))
-            for number, (first, to) in enumerate(pieces[start : start + 4]):
-                both |= (words >> 8 * number + to & 255 >> to) << first
+    def codes_in(self, words: Sequence[Value]) -> Value:
+        """Return the two codes as the halves of a word. `words` hold the multipliers' bytes."""
+        both = words[0].like(0)
+        for number, (first, to) in enumerate(self._code_pieces()):
+            both |= (words[number // 4] >> number % 4 * 8 + to & 255 >> to) << first
         return both & 255 | both << 8 & 255 << 16
 
     def _code_pieces(self) -> list[tuple[int, int]]:

@@ -159,25 +159,41 @@ class CellBlocks:
             corner = lanes + 4 * (
                 first // (2 * width) * 2 * width * num_words + first % (2 * width)
             )
+            multipliers = self._key_multipliers(own)
             for start in range(0, num_words, width):
                 prefetcher.tick()
-                loaded = [form.load(own[n], 2 * start, 2 * width).view(I32) for n in range(width)]
-                columns = _transposed(loaded)
-                for n, column in enumerate(columns):
-                    (corner + 8 * width * (start + n)).store(column)
-            codes = self._codes(own, corner)
+                loaded = [form.load(own[n], 2 * start, 2 * width).to(I16) for n in range(width)]
+                for word, column in enumerate(_transposed([it.view(I32) for it in loaded]), start):
+                    if multipliers and 2 * word < head.size:
+                        column = column.view(I16) * self._in_halves(multipliers, 2 * word // CHUNK)
+                    (corner + 8 * width * word).store(column)
+            codes = form.codes_in(multipliers) if multipliers else self._codes_in_numbers(corner)
             key_code, value_code = codes & 255, codes >> 16
             found = step_of(key_code), step_of(value_code), log_step_of(value_code)
             for kind, floats in enumerate(found):
                 Array(steps, F32).at(kind * BLOCK + first).store(floats)
         return code.finish()
 
-    def _codes(self, rows: Array, corner: Value) -> Value:
+    def _key_multipliers(self, rows: Array) -> list[Value]:
+        """Return the multipliers' bytes, four to a word, with a lane for each cell."""
+        found = []
+        for start in range(0, self.keys.size // CHUNK, 4) if self.keys.element == I8 else ():
+            words = rows.address.zeros(vector(I32, self._isa.lanes))
+            for cell in range(self._isa.lanes):
+                own = self.writer.key_form.multipliers(rows[cell], start, 4)
+                words = words.with_element(cell, own.view(I32))
+            found.append(words)
+        return found
+
+    def _in_halves(self, multipliers: list[Value], number: int) -> Value:
+        """Return each cell's multiplier of that number, in both halves of its lane."""
+        places = [at // 4 * 4 + number % 4 for at in range(4 * self._isa.lanes)]
+        everywhere = multipliers[number // 4].view(I8).shuffled(places)
+        return everywhere.view(I16) & self.writer.key_form.largest_multiplier
+
+    def _codes_in_numbers(self, corner: Value) -> Value:
         """Return each cell's two codes, as the halves of a word."""
-        lanes = self._isa.lanes
-        if self.keys.element == I8:
-            return self.writer.key_form.codes_in_multipliers([rows[n] for n in range(lanes)])
-        codes = corner.zeros(vector(I32, lanes))
+        codes = corner.zeros(vector(I32, self._isa.lanes))
         for bit in range(8):
             codes |= (Array(corner, codes.type)[2 * bit] & 0x10001) << bit
         return codes
@@ -185,14 +201,22 @@ class CellBlocks:
     def _write_values(self, code: Code) -> Code:
         """lay_out_values(rows, lanes, prefetcher)"""
         (rows, lanes, ahead), head, width = code.args, self.values, self._isa.lanes
-        prefetcher = Prefetcher(code, ahead, head.num_bytes)
+        prefetcher, form = Prefetcher(code, ahead, head.num_bytes), self.writer.value_form
+        num_chunks = self.mixing.num_lanes // CHUNK
+        room = code.stack(4 * num_chunks)
         for pair in code.range(0, BLOCK // 2):
             prefetcher.tick()
             both = [Array(rows, POINTER)[2 * pair + n] for n in (0, 1)]
-            for first in range(0, self.mixing.num_lanes, 2 * width):
-                one, other = (self.writer.value_form.load(row, first, 2 * width) for row in both)
-                in_turns = [place // 2 + place % 2 * 2 * width for place in range(4 * width)]
-                self._value_place(lanes, pair, first).store(one.shuffled(in_turns, other))
+            if head.element == I8:  # From memory, a word reaches all lanes without a shuffle.
+                pairs = _in_turns(*(form.multipliers(row, 0, num_chunks) for row in both))
+                room.store(pairs.to(I16) & form.largest_multiplier)
+                multipliers = Array(room.pinned(), I32)
+            each = width if head.element == I8 else 2 * width  # It needs the fewest shuffles.
+            for first in range(0, self.mixing.num_lanes, each):
+                numbers = _in_turns(*(form.load(row, first, each) for row in both)).to(I16)
+                if head.element == I8:
+                    numbers *= multipliers[first // CHUNK].splat(width).view(I16)
+                self._value_place(lanes, pair, first).store(numbers)
         return code.finish()
 
     def _value_place(self, laid_out: Value, pair: Value, dimension: int) -> Value:
@@ -207,6 +231,11 @@ def _widen(code: Code, head: Head, function: Value, row: Value, floats: Value) -
             (floats + 4 * CHUNK * number).store(chunk.view(F16).to(F32))
     else:
         function.call(VOID, row, floats, code.constant(I64, head.size))
+
+
+def _in_turns(one: Value, other: Value) -> Value:
+    count = one.type.count
+    return one.shuffled([place // 2 + place % 2 * count for place in range(2 * count)], other)
 
 
 def _transposed(rows: list[Value]) -> list[Value]:

@@ -16,7 +16,7 @@ def spread_prefetches(ahead: Value, pace: Value, size: int, num_turns: int) -> I
     for turn in range(num_turns):
         for _ in range(turn * num_lines // num_turns, (turn + 1) * num_lines // num_turns):
             ahead.prefetch(2)  # To the second-level cache: a fifth faster than the first, on Zen 4.
-            ahead = (ahead + pace).pinned()  # Or LLVM keeps each multiple of the pace on the stack.
+            ahead += pace
         yield
 
 
