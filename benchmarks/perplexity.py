@@ -16,13 +16,13 @@ CHUNK = 512
 def losses(model: Path, text: Path, engine: Engine, window: int, count: int) -> np.ndarray:
     context = Context(GgufModel(model, engine), engine, window, 1)
     tokens = Tokenizer(context.model).encode(text.read_bytes()[: 8 * window * count])
-    found = []
+    found, size = [], min(CHUNK, window // 2)
     for first in range(0, window * count, window):
         context.clear()
-        for start in range(0, window, CHUNK):
-            chunk = tokens[first + start :][: CHUNK + 1]
-            num_outputs = CHUNK * (start >= window // 2)
-            logits = context.decode(chunk[:-1].tolist(), range(start, start + CHUNK), num_outputs)
+        for start in range(0, window, size):
+            chunk = tokens[first + start :][: size + 1]
+            num_outputs = size * (start >= window // 2)
+            logits = context.decode(chunk[:-1].tolist(), range(start, start + size), num_outputs)
             found += [
                 np.log(np.exp(row - row[t]).sum())
                 for row, t in zip(logits, chunk[1:], strict=False)
@@ -33,7 +33,7 @@ def losses(model: Path, text: Path, engine: Engine, window: int, count: int) -> 
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("text", type=Path)
-    parser.add_argument("--window", type=int, default=8192, help=f"a multiple of {2 * CHUNK}")
+    parser.add_argument("--window", type=int, default=8192, help="a power of two")
     parser.add_argument("--windows", type=int, default=2)
     parser.add_argument("--caches", nargs="+", default=["f16", "q8_0"])
     options = parser.parse_args()
@@ -48,7 +48,9 @@ def main() -> None:
             for engine in engines
         )
         gap = ours - theirs
-        difference = f"{np.expm1(gap.mean()):+.2%} ± {gap.std() / len(gap) ** 0.5:.2%}"
+        if options.windows >= 8:  # A window's tokens share the rounding of its first ones.
+            gap = gap.reshape(options.windows, -1).mean(axis=1)
+        difference = f"{np.expm1(gap.mean()):+.2%} ± {gap.std(ddof=1) / len(gap) ** 0.5:.2%}"
         rows.append([kind, *(f"{np.exp(side.mean()):.3f}" for side in (ours, theirs)), difference])
     print_markdown(["KV cache", "ours", "llama.cpp's", "difference, and its standard error"], rows)
 

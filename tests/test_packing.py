@@ -10,6 +10,8 @@ from test_products import normal
 from tiny_models import WIDE, Shape, write_model
 from weights import TYPES, quantized
 
+from lookup_cli.engine import loaded_model
+from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.kernels.graphs import is_quicker_packed
 from lookup_cli.llama import backend, packing
 from lookup_cli.llama.context import Context
@@ -115,3 +117,16 @@ def test_loading_holds_the_model_once(choice, mmap, most):
     large = write_model("large.gguf", "qwen3", shape=shape, weights="IQ2_XS")
     command = [sys.executable, "-c", PEAK_MEMORY, small, large, choice, str(mmap)]
     assert int(subprocess.check_output(command)) < most * large.stat().st_size
+
+
+def test_the_kv_cache_leaves_room_for_weights_that_run_from_the_file(monkeypatch):
+    path = write_model("tiny.gguf", "llama", shape=WIDE, weights="Q4_K", context=1 << 15)
+    sizes = {}
+    for choice in ("compact", "none"):
+        model = LoadedModel(path, Engine(packing=choice))
+        monkeypatch.setattr(
+            loaded_model, "cache_room", lambda m=model: 2 * m.gguf.backend.cell_size << 14
+        )
+        model.fix_context()
+        sizes[choice] = model.engine.ctx_size
+    assert sizes == {"compact": 1 << 14, "none": 1 << 13}

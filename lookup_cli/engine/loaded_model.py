@@ -74,9 +74,9 @@ class LoadedModel:
         """Choose one size for good, since a KV cache that grows loses all that it holds."""
         if not self.engine.ctx_size:
             size = min(self.gguf.trained_context or DEFAULT_CONTEXT, _LARGEST_FIXED)
-            fitting = cache_room() // max(
-                1, 2 * (self.gguf.backend.cell_size or cell_size(self.gguf.path))
-            )
+            backend = self.gguf.backend
+            room = cache_room() - backend.mapped_size
+            fitting = room // max(1, 2 * (backend.cell_size or cell_size(self.gguf.path)))
             while size > max(DEFAULT_CONTEXT, fitting):
                 size //= 2
             self.engine = replace(self.engine, ctx_size=size)

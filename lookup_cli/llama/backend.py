@@ -19,7 +19,7 @@ from lookup_cli.llama.machine import FreeCores, free_memory
 from lookup_cli.llama.narrowing import narrow
 from lookup_cli.llama.native import llama
 from lookup_cli.llama.native_context import Role, can_read_graphs, ggml, new_context, operations
-from lookup_cli.llama.packing import choose_packing, is_spent
+from lookup_cli.llama.packing import choose_packing, is_spent, mapped_size
 from lookup_cli.llama.settings import DEFAULT_CONTEXT, Engine, layers_of
 
 LLAMA = "llama"
@@ -64,6 +64,7 @@ class Backend:
         self.isa = own_kernels_for(engine)
         self.cell_size = 0  # A token's bytes in the KV cache, where our kernels have looked.
         self.packing: str | None = None  # What our kernels chose.
+        self.mapped_size = 0  # Of weights that run from the file, whose pages count as free memory.
         self._weights: list[object] = []
 
     @property
@@ -119,6 +120,7 @@ class Backend:
         claims.pack([use.weights for use in packing.uses], spent, self._engine.num_threads)
         self.packing = self.packing or packing.name
         unpacked = [use for use in uses if not use.weights.claim]
+        self.mapped_size += mapped_size(unpacked)
         for use in unpacked:
             if is_tuned(use.weights.type, use.width):
                 claims.claim_in_place(use.weights)

@@ -32,6 +32,10 @@ def is_spent(use: Use) -> bool:
     return _is_mapped(use.weights) or not use.elsewhere
 
 
+def mapped_size(uses: Sequence[Use]) -> int:
+    return sum(ggml.nbytes(use.weights) for use in uses if _is_mapped(use.weights))
+
+
 def choose_packing(uses: Sequence[Use], claims: Claims, engine: Engine, free: int) -> Packing:
     """`free` is the memory that the KV cache and the buffers leave. It counts the file's pages."""
 
@@ -40,8 +44,7 @@ def choose_packing(uses: Sequence[Use], claims: Claims, engine: Engine, free: in
 
     wide = [use for use in uses if is_widened(use.weights)]
     compact = [use for use in uses if not is_widened(use.weights)]
-    needed = sum(ggml.nbytes(use.weights) for use in uses if _is_mapped(use.weights))
-    needed += sum(map(growth, compact))
+    needed = mapped_size(uses) + sum(map(growth, compact))
     if engine.packing == "wide":
         if (needed := needed + sum(map(growth, wide))) > free:
             raise InputError(f"--packing wide: {_shortage(needed, free)}; leave the option out")
