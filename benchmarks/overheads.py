@@ -43,7 +43,7 @@ def plain_beside_the_binding(model: LoadedModel) -> str:
         mine = session.generate(
             Request(prompt=prompt, max_tokens=100, sampling=Sampling(temperature=0))
         ).finish()
-        theirs = peer.generate(prompt, 100, Sampling(temperature=0))
+        theirs = peer.generate(prompt, 100, Sampling(temperature=0).values)
         ratios.append(mine.tokens_per_second * theirs.decode_seconds / len(theirs.tokens))
     return f"{statistics.median(ratios):.2f}×"
 

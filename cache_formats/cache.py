@@ -21,6 +21,8 @@ from cache_formats.tally import scratch_file
 from lookup_base.atomic import replacing
 from lookup_base.errors import InputError, blaming
 
+_FILE_FOR_EACH = "keep it, and use a dynamic cache of its own for each tokenizer"
+
 
 @dataclass(frozen=True)
 class CacheSummary:
@@ -66,9 +68,18 @@ class Cache:
         return read_learned(self._container)
 
     def check_fits(self, vocabulary: Vocabulary) -> None:
-        check_same_tokenizer(self.path, self.vocabulary, vocabulary)
+        self.check_tokenizer(vocabulary)
         max_token = max(self._stored.max_token, self.learned.max_token)
         check_ids_fit(self.path, max_token, vocabulary)
+
+    def check_tokenizer(self, wanted: Vocabulary) -> None:
+        if self.vocabulary and self.vocabulary.fingerprint != wanted.fingerprint:
+            # No corpus can give earlier runs back.
+            is_dynamic = bool(self.learned) or 1 in self.packed.orders
+            raise InputError(
+                f"{self.path}: was made with the tokenizer of {self.vocabulary}, not that of "
+                f"{wanted}; {_FILE_FOR_EACH if is_dynamic else 'rebuild it with `lookup create`'}"
+            )
 
     def stored_tables(self) -> Iterator[Table]:
         """Yield the stored counts, without those of the history."""
@@ -120,14 +131,6 @@ def detect_format(path: Path) -> Format:
         with path.open("rb") as file:
             start = file.read(len(MAGIC))
     return Format.MAPPED if start[:4] == MAGIC[:4] else Format.LLAMA
-
-
-def check_same_tokenizer(path: Path, made_with: Vocabulary | None, wanted: Vocabulary) -> None:
-    if made_with and made_with.fingerprint != wanted.fingerprint:
-        raise InputError(
-            f"{path}: was made with the tokenizer of {made_with}, not that of {wanted}; "
-            "rebuild it with `lookup create`"
-        )
 
 
 def check_ids_fit(subject: object, max_token: int, vocabulary: Vocabulary) -> None:

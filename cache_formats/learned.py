@@ -53,6 +53,13 @@ class History:
         lengths = np.diff(np.maximum(ends - excess, 0), prepend=0).astype(np.int32).reshape(-1, 2)
         return History(tokens[excess:], lengths[lengths.any(axis=1)])
 
+    def pushed_out_by(self, later: "History") -> Iterator[Table]:
+        """Count the n-grams that `followed_by` drops, those across the cut too."""
+        if (excess := len(self) + len(later) - MAX_HISTORY_TOKENS) > 0:
+            tokens = np.concatenate([self.with_breaks(), later.with_breaks()])
+            cut = np.flatnonzero(tokens != BREAK)[excess]
+            yield from filter(len, (count_ngrams(tokens[: cut + n], n) for n in DYNAMIC_ORDERS))
+
     @property
     def orders(self) -> list[int]:
         """The key lengths that `tables` has."""

@@ -1,5 +1,6 @@
 """The sum of several caches, of either format, in bounded memory."""
 
+import itertools
 import logging
 import stat
 from collections.abc import Callable, Iterable, Sequence
@@ -9,7 +10,6 @@ from cache_formats.cache import (
     Cache,
     CacheSummary,
     check_ids_fit,
-    check_same_tokenizer,
     detect_format,
     write_cache,
 )
@@ -35,8 +35,7 @@ def merge_caches(
 ) -> CacheSummary:
     """Write the sum of `inputs`, which may include `output`. Later inputs count as newer."""
     vocabulary = _common_vocabulary(inputs, cache_format, vocabulary)
-    learned = Learned()
-    private, num_remembered = False, 0
+    learned, private = Learned(), False
     folder = scratch or output.resolve().parent
     with holding_off_runs(output), Tally(memory_bytes // 2, folder) as tally:
         for path in inputs:
@@ -48,8 +47,9 @@ def merge_caches(
                 tables, private = cache.tables(), private or bool(cache.learned)
             else:
                 cache = Cache(path)
-                num_remembered += len(cache.learned.history)
-                tables, learned = cache.stored_tables(), learned.followed_by(cache.learned)
+                dropped = learned.history.pushed_out_by(cache.learned.history)
+                tables = itertools.chain(cache.stored_tables(), dropped)
+                learned = learned.followed_by(cache.learned)
             seen = Totals()
             for table in tables:
                 seen.add(table)
@@ -57,11 +57,6 @@ def merge_caches(
             if vocabulary:
                 check_ids_fit(path, seen.max_token, vocabulary)
             on_input_done()
-        if num_dropped := num_remembered - len(learned.history):
-            logging.getLogger("lookup").warning(
-                f"{output} leaves out the oldest {num_dropped:,} "
-                "tokens of history, to stay within the history's size limit."
-            )
         if private:
             logging.getLogger("lookup").warning(
                 f"{output} gets only the counts: llama.cpp's format holds no history or weights."
@@ -89,7 +84,7 @@ def _common_vocabulary(
         cache = Cache(path)
         vocabulary = vocabulary or cache.vocabulary
         if vocabulary:
-            check_same_tokenizer(path, cache.vocabulary, vocabulary)
+            cache.check_tokenizer(vocabulary)
         longest = max(cache.packed.orders, default=0)
         if cache_format is Format.LLAMA and longest > KEY_SLOTS:
             raise InputError(

@@ -34,6 +34,12 @@ def holds_runs(path: Path) -> bool:
     return False
 
 
+def is_static(path: Path) -> bool:
+    """Whether the cache has counts, and nothing that a run has left."""
+    has_learned = detect_format(path) is Format.MAPPED and bool(Cache(path).learned)
+    return not (has_learned or holds_runs(path)) and next(_tables(path), None) is not None
+
+
 def runs_are_in(path: Path, others: Iterable[Path]) -> bool:
     """Whether the other caches have every n-gram that runs left in `path`."""
     as_history = _has_history(path)

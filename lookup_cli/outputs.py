@@ -5,13 +5,12 @@ also allows a file of another kind. A cache's earlier runs are never lost, even 
 """
 
 import itertools
-import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from cache_formats.runs import holds_runs, is_cache, runs_are_in
+from cache_formats.runs import holds_runs, is_cache, is_static, runs_are_in
 from lookup_base.atomic import check_writable
 from lookup_base.errors import InputError, UsageError, blaming
 from lookup_cli.corpus.settings import Input, Reading
@@ -84,7 +83,7 @@ def check_output(
 
 
 def check_dynamic(path: Path, inputs: Iterable[Path | None]) -> None:
-    """Check that runs may be saved to `path`, and warn if it is a static cache."""
+    """Check that runs may be saved to `path`. A static cache may be shared, so it takes none."""
     check_output(path, CACHE, inputs, force=None, merged=[path])
     if not path.exists() or not path.stat().st_size:
         return
@@ -92,10 +91,10 @@ def check_dynamic(path: Path, inputs: Iterable[Path | None]) -> None:
         raise InputError(
             f"-lcd {path}: is another user's, and saving would make it yours; to read it, use -lcs"
         )
-    if not holds_runs(path):
-        logging.getLogger("lookup").warning(
-            f"-lcd {path}: is a static cache, and your text will be added to it. "
-            "To only draft from it, use -lcs."
+    if is_static(path):
+        raise InputError(
+            f"-lcd {path}: is a static cache, and would get your text; "
+            "give it as -lcs, and -lcd a new name"
         )
 
 

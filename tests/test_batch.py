@@ -129,7 +129,7 @@ def test_other_ways_point_to_it(batch, lookup, piped):
 
 def test_an_instruction_and_a_file(lookup, monkeypatch):
     flags = ("-m", write_model("a.gguf", "llama"), "--chat", "--temp", 0, "-n", 9, "--json")
-    whole = lookup(*flags, "-p", r"Fix it\n\nabc").json
+    whole = lookup(*flags, "-p", "Fix it\n\nabc").json
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"abc\n")))
     parts = lookup(*flags, "-p", "Fix it", "-f", "-").json
     assert (parts["n_prompt"], parts["tokens"]) == (whole["n_prompt"], whole["tokens"])

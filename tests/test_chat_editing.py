@@ -39,6 +39,26 @@ def test_write_makes_a_file_and_asks_before_replacing_one(piped):
     assert Path("replaced.py").read_bytes() == ("\ufeff" + CODE.replace("\n", "\r\n")).encode()
 
 
+@pytest.mark.parametrize(
+    ("mark", "encoding"), [("\ufeff", "utf-16-le"), ("\ufeff", "utf-32-be"), ("", "utf-16-be")]
+)
+def test_write_keeps_a_files_encoding(piped, mark, encoding):
+    Path("a.py").write_bytes(f"{mark}x = 1\r\n".encode(encoding))
+    assert piped([saved("a.json"), "/write a.py", "y"]).status == 0
+    assert Path("a.py").read_bytes() == (mark + CODE.replace("\n", "\r\n")).encode(encoding)
+
+
+def test_save_asks_before_replacing_another_chat(piped):
+    saved("b.json", "Another.")
+    own = piped([saved("a.json"), "/undo", "/save a.json", "/system Be brief.", "/save a.json"])
+    assert ("Replace" in own.err, messages("a.json")) == (False, [("system", "Be brief.")])
+    assert "another chat" in piped(["/load a.json", "/save b.json", "n"]).err
+    assert "another chat" in piped(["/load b.json", "/reset", "/save b.json"]).err
+    assert messages("b.json")[-1] == ("assistant", "Another.")
+    piped(["/load a.json", "/save b.json", "y"])
+    assert messages("b.json") == messages("a.json")
+
+
 def test_write_needs_a_whole_block(piped):
     piped([saved("a.json", "No code."), "/write a.py"]).assert_refused("no answer has", status=2)
     piped([saved("a.json", "```\nx = ["), "/write a.py"]).assert_refused("cut short", status=2)

@@ -9,6 +9,8 @@ import pytest
 from prompts import REPETITIVE
 from tiny_models import write_model
 
+from lookup_cli.engine.checking import check_against_plain
+
 KEYS = "text tokens stop_reason n_prompt n_predict n_steps n_drafted n_accept t_prompt_ms t_decode_ms tokens_per_second"
 
 
@@ -166,3 +168,25 @@ def test_a_reported_seed_repeats_the_run(lookup, model_path):
     line = ("-m", model_path, "-p", "Once", "-n", 12, "--json")
     first = lookup(*line).json
     assert lookup(*line, "-s", first["seed"], "--spec-type", "none").json["text"] == first["text"]
+
+
+def test_a_message_keeps_its_backslashes_unless_asked(lookup):
+    flags = ("-m", write_model("a.gguf", "llama"), "-n", 1, "--display-prompt")
+    typed = r"C:\new"
+    for where in (("--chat", "-p", typed), ("-sys", typed, "-p", "a")):
+        assert typed in lookup(*flags, *where).out
+        assert "C:\new" in lookup(*flags, *where, "-e").out
+    assert "C:\new" in lookup(*flags, "-p", typed).out
+
+
+def test_an_invalid_answer_or_a_difference_is_exit_status_1(lookup, monkeypatch):
+    flags = ("-m", write_model("a.gguf", "llama"), "-p", "a", "--temp", 0)
+    schema = ("-j", '{"const": "abcdef"}')
+    assert [lookup(*flags, *schema, "-n", count).status for count in (20, 3)] == [0, 1]
+    assert lookup(*flags, "-n", 4, "--check").status == 0
+    monkeypatch.setattr(
+        "lookup_cli.commands.answering.check_against_plain",
+        lambda model, request, tokens: check_against_plain(model, request, [9, *tokens[1:]]),
+    )
+    outcome = lookup(*flags, "-n", 4, "--check")
+    assert (outcome.status, "differs at token 0" in outcome.err) == (1, True)

@@ -28,6 +28,7 @@ def test_recommended_sampling_applies_and_flags_win(lookup):
     assert generation.result()["tokens"] == tokens(own)
     for sampling, flags in (
         (replace(Sampling(), seed=1), ()),
+        (replace(Sampling(), seed=1, top_k=40), ("--top-k", 40)),
         (replace(Sampling(top_k=40), seed=1, temperature=0.8), ("--top-k", 40, "--temp", 0.8)),
     ):
         generation = Model(own).session().generate("abc", max_tokens=40, sampling=sampling)

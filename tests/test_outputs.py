@@ -144,13 +144,21 @@ def test_a_script_can_merge_growing_histories_again(lookup, suffix):
     assert len(list(Path().glob("all.*"))) == 2
 
 
-def test_a_static_cache_given_as_dynamic_is_named_and_keeps_its_owner(lookup):
-    owner = 1234 if os.geteuid() == 0 else os.geteuid()
-    os.chown("a.lkc", owner, -1)
-    line = ("-m", "model.gguf", "-p", "abc", "-n", 2, "-lcd", "a.lkc")
-    assert "-lcs" in lookup(*line).err
-    assert (os.stat("a.lkc").st_uid, len(Cache(Path("a.lkc")).learned.history)) == (owner, 6)
-    assert "-lcs" not in lookup(*line).err
+def test_a_static_cache_takes_no_runs(lookup):
+    assert lookup("merge", "a.lkc", "static.bin").status == 0
+    before = files()
+    for name in ("a.lkc", "static.bin"):
+        line = ("-m", "model.gguf", "-p", "abc", "-n", 2, "-lcd", name)
+        lookup(*line).assert_refused(name, "static", "-lcs")
+    assert files() == before
+
+
+def test_a_dynamic_cache_keeps_its_owner(lookup):
+    owner, line = os.geteuid() or 1234, ("-m", "model.gguf", "-p", "abc", "-n", 2, "-lcd", "d.lkc")
+    assert lookup(*line).status == 0
+    os.chown("d.lkc", owner, -1)
+    assert lookup(*line).status == 0
+    assert (os.stat("d.lkc").st_uid, len(Cache(Path("d.lkc")).learned.history)) == (owner, 12)
 
 
 def test_another_users_cache_is_not_taken_over(lookup, monkeypatch):

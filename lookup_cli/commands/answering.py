@@ -9,7 +9,7 @@ from lookup_cli.engine.checking import check_against_plain
 from lookup_cli.engine.events import Progress, Token
 from lookup_cli.engine.generation import Generation
 from lookup_cli.engine.session import Session
-from lookup_cli.report.answers import AnswerPrinter, check_line, summary_of
+from lookup_cli.report.answers import AnswerPrinter, check_line, differs, summary_of
 from lookup_cli.report.progress import PrefillProgress
 from lookup_cli.report.terminal import note, quiet_note
 
@@ -22,6 +22,7 @@ class Presenter:
     check: bool
     in_chat: bool
     shows_prompts: bool = False
+    has_failed: bool = False  # Whether an answer was invalid, or --check found a difference.
     _said_caveat: bool = False
 
     def show_prompt(self, tokens: Tokens) -> None:
@@ -56,6 +57,7 @@ class Presenter:
             model, tokens = self.session.model, generation.answer.tokens
             result["check"] = check_against_plain(model, generation.request, tokens)
             note(check_line(result["check"]))
+        self.has_failed |= bool(result.get("invalid")) or differs(result)
         return result
 
     def _summarize(self, result: dict[str, Any]) -> None:

@@ -75,7 +75,7 @@ def bench(
     ):
         note("Without prompts, --curve reads only the model's and the engine's options.")
     speculations = drafting.several() if has_prompts else {}
-    corpus = source.corpus(expects_logs=True) if has_prompts else None
+    corpus = source.corpus(expects_logs=True, is_chat=chat is not False) if has_prompts else None
     files = caches.files(source.reading())
     request = Request(max_tokens=max_tokens, sampling=sampling.sampling()).seeded(0)
     warn_of_unused(speculations.values(), files)

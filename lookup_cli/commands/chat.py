@@ -10,7 +10,7 @@ from typing import Any
 from lookup_base.errors import InputError, UsageError
 from lookup_base.signals import Terminated
 from lookup_cli.chat.conversation import Conversation
-from lookup_cli.chat.messages import spoken
+from lookup_cli.chat.messages import Message, spoken
 from lookup_cli.commands.answering import Presenter
 from lookup_cli.commands.chat_settings import settings_of, with_setting
 from lookup_cli.commands.code_writing import write_code
@@ -20,9 +20,9 @@ from lookup_cli.drafting.catalog import METHODS
 from lookup_cli.engine.draft_files import warn_of_unused
 from lookup_cli.engine.request import Request
 from lookup_cli.jobs.configs import prepared
-from lookup_cli.jobs.saved_chats import load_chat, save_chat
+from lookup_cli.jobs.saved_chats import chat_replaced_at, load_chat, save_chat
 from lookup_cli.report.answers import ChatTotals, legend, wants_colour
-from lookup_cli.report.terminal import note, quiet_note, to_stderr, wrapped_note
+from lookup_cli.report.terminal import note, quiet_note, says_yes, to_stderr, wrapped_note
 
 COMMANDS = {
     "/help": "list these commands",
@@ -36,7 +36,7 @@ COMMANDS = {
     "/set [NAME VALUE]": "show or change a setting, such as /set temp 0",
     "/reference PATH": "draft from a file, without showing it to the model",
     "/spec TYPE": "draft in another way",
-    "/save PATH": "write the chat to a file",
+    "/save PATH": "write the chat to a file; it asks before replacing another chat",
     "/load PATH": "go on with a saved chat",
     "/quit": "leave, as Ctrl-D does",
     "/exit": "the same",
@@ -66,6 +66,7 @@ class Chat:
             tools=request.offered_tools,
         )
         self._attached: list[str] = []
+        self._versions: list[list[Message]] = []  # This chat, as it was loaded and saved.
         self.has_input = self._has_quit = False
         self._num_retries = 0
         self._totals = ChatTotals()
@@ -161,7 +162,7 @@ class Chat:
 
     def _reset(self) -> None:
         self._conversation.reset()
-        self._attached = []
+        self._attached, self._versions = [], []
         quiet_note("This is a new chat.")
 
     def _retry(self) -> None:
@@ -214,11 +215,19 @@ class Chat:
         warn_of_unused([session.speculation], session.files)
 
     def _save(self, path: Path) -> None:
-        save_chat(path, self._conversation.messages)
+        messages, old = self._conversation.messages, list(chat_replaced_at(path))
+        if old not in (messages[: len(old)], *self._versions):
+            note(f"{path} holds another chat, of {len(old)} messages. Replace it? [y/N]")
+            if not says_yes(self._reply()):
+                quiet_note(f"{path} stays as it was.")
+                return
+        save_chat(path, messages)
+        self._versions.append(list(load_chat(path)))
         quiet_note(f"Saved to {path}.")
 
     def _load(self, path: Path) -> None:
         self._conversation.replace(load_chat(path))
+        self._versions = [self._conversation.messages.copy()]
         quiet_note(f"Loaded {len(self._conversation.messages)} messages.")
         for message in self._conversation.messages[-_NUM_RECALLED:]:
             said = message["content"] or spoken(message)

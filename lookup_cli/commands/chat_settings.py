@@ -1,16 +1,16 @@
 """`/set`: the settings that a chat can change between turns, by the names of their flags."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 from lookup_base.errors import UsageError
 from lookup_cli.engine.request import Request
-from lookup_cli.llama.settings import Sampling
+from lookup_cli.llama.settings import DEFAULT_SAMPLING
 
 _OF_SAMPLING = {
-    "temp" if field.name == "temperature" else field.name.replace("_", "-"): field.name
-    for field in fields(Sampling)
-    if field.type is not bool
+    "temp" if name == "temperature" else name.replace("_", "-"): name
+    for name, default in DEFAULT_SAMPLING._asdict().items()
+    if not isinstance(default, bool)
 }
 _OF_REQUEST = {"n": "max_tokens", "reasoning": "reasoning", "reasoning-budget": "reasoning_budget"}
 SETTINGS = (*_OF_SAMPLING, *_OF_REQUEST)
@@ -18,9 +18,9 @@ _ALIASES = {"temperature": "temp", "s": "seed", "predict": "n", "n-predict": "n"
 
 
 def settings_of(request: Request) -> dict[str, Any]:
-    return {name: getattr(request.sampling, field) for name, field in _OF_SAMPLING.items()} | {
-        name: getattr(request, field) for name, field in _OF_REQUEST.items()
-    }
+    return {
+        name: getattr(request.sampling.values, field) for name, field in _OF_SAMPLING.items()
+    } | {name: getattr(request, field) for name, field in _OF_REQUEST.items()}
 
 
 def with_setting(request: Request, assignment: str) -> Request:
@@ -39,4 +39,4 @@ def with_setting(request: Request, assignment: str) -> Request:
         raise UsageError(f"/set {name}: {text!r} is not {wanted}") from None
     if name in _OF_REQUEST:
         return replace(request, **{_OF_REQUEST[name]: value})
-    return replace(request, sampling=request.sampling.overridden(**{_OF_SAMPLING[name]: value}))
+    return replace(request, sampling=replace(request.sampling, **{_OF_SAMPLING[name]: value}))

@@ -1,6 +1,5 @@
 """`/write`: a chat's last code block, into a file."""
 
-import codecs
 import difflib
 import sys
 from collections.abc import Callable, Sequence
@@ -11,7 +10,7 @@ from lookup_base.errors import InputError, UsageError, blaming
 from lookup_cli.chat.code_blocks import last_code_block
 from lookup_cli.chat.messages import Message
 from lookup_cli.corpus.settings import Input, Reading
-from lookup_cli.corpus.text import MAX_PROMPT_BYTES, read_small_text
+from lookup_cli.corpus.text import MAX_PROMPT_BYTES, encoding_of, read_small_text
 from lookup_cli.report.answers import styled
 from lookup_cli.report.terminal import (
     colour_is_welcome,
@@ -30,7 +29,7 @@ def write_code(
 ) -> None:
     """Write the last code block to `path`, asking before it replaces a file.
 
-    A replaced file keeps its line ends, and its byte order mark if it is UTF-8.
+    A replaced file keeps its encoding, its byte order mark and its line ends.
     """
     code, mark, line_end = _last_code(messages), b"", "\n"
     check_writable(path)
@@ -48,8 +47,9 @@ def write_code(
         with blaming(path, "read"):
             if path.read_bytes() != before:
                 raise InputError(f"{path}: has changed since the diff; /write it again")
-        mark = codecs.BOM_UTF8 * (before.startswith(codecs.BOM_UTF8) and not encoding)
-        line_end = "\r\n" if b"\r\n" in before else "\n"
+        encoding, mark_size = encoding_of(before, encoding)
+        mark = before[:mark_size]
+        line_end = "\r\n" if "\r\n" in before.decode(encoding, "replace") else "\n"
     try:
         content = mark + code.replace("\n", line_end).encode(encoding or "utf-8")
     except UnicodeError as error:

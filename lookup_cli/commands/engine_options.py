@@ -7,7 +7,8 @@ from typing import Annotated
 
 from typer import Option
 
-from lookup_cli.llama.settings import Engine, Sampling, TracksGiven
+from lookup_cli.commands.options import TracksGiven
+from lookup_cli.llama.settings import DEFAULT_SAMPLING, Engine, Sampling
 
 _engine = partial(Option, rich_help_panel="Engine")
 _sampling = partial(Option, rich_help_panel="Sampling")
@@ -122,22 +123,28 @@ class CachingEngineOptions(EngineOptions):
 
 @dataclass(frozen=True)
 class SamplingOptions(TracksGiven):
-    temperature: _Temperature = Sampling.temperature
+    temperature: _Temperature = DEFAULT_SAMPLING.temperature
     seed: Annotated[int, _sampling("-s", "--seed", metavar="N", help="-1 is random.")] = (
-        Sampling.seed
+        DEFAULT_SAMPLING.seed
     )
-    top_k: Annotated[int, _sampling("--top-k", metavar="N", help="0 is off.")] = Sampling.top_k
-    top_p: Annotated[float, _sampling("--top-p", metavar="X", help="1 is off.")] = Sampling.top_p
-    min_p: Annotated[float, _sampling("--min-p", metavar="X", help="0 is off.")] = Sampling.min_p
+    top_k: Annotated[int, _sampling("--top-k", metavar="N", help="0 is off.")] = (
+        DEFAULT_SAMPLING.top_k
+    )
+    top_p: Annotated[float, _sampling("--top-p", metavar="X", help="1 is off.")] = (
+        DEFAULT_SAMPLING.top_p
+    )
+    min_p: Annotated[float, _sampling("--min-p", metavar="X", help="0 is off.")] = (
+        DEFAULT_SAMPLING.min_p
+    )
     repeat_penalty: Annotated[
         float, _sampling("--repeat-penalty", metavar="X", help="1 is off.")
-    ] = Sampling.repeat_penalty
+    ] = DEFAULT_SAMPLING.repeat_penalty
     presence_penalty: Annotated[
         float, _sampling("--presence-penalty", metavar="X", help="0 is off.")
-    ] = Sampling.presence_penalty
+    ] = DEFAULT_SAMPLING.presence_penalty
     frequency_penalty: Annotated[
         float, _sampling("--frequency-penalty", metavar="X", help="0 is off.")
-    ] = Sampling.frequency_penalty
+    ] = DEFAULT_SAMPLING.frequency_penalty
     repeat_last_n: Annotated[
         int,
         _sampling(
@@ -145,7 +152,7 @@ class SamplingOptions(TracksGiven):
             metavar="N",
             help="Generated tokens that penalties look at. -1 is all.",
         ),
-    ] = Sampling.repeat_last_n
+    ] = DEFAULT_SAMPLING.repeat_last_n
     ignore_eos: Annotated[bool, _sampling("--ignore-eos", help="Never pick an end token.")] = False
 
     def sampling(self) -> Sampling:
@@ -157,4 +164,4 @@ class GreedySamplingOptions(SamplingOptions):
     temperature: _Temperature = 0.0
 
     def sampling(self) -> Sampling:
-        return super().sampling().overridden(temperature=self.temperature)
+        return super().sampling().over(Sampling(temperature=self.temperature))

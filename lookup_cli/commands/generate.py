@@ -6,7 +6,7 @@ import termios
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Exit, Option
 
 from lookup_base.errors import UsageError
 from lookup_cli.commands.answer_options import AnswerOptions
@@ -81,9 +81,12 @@ def generate(
     corpus = many.corpus(source.encoding)
     if corpus and (interactive or source.inputs or display_prompt):
         raise UsageError("--batch holds the prompts, so it takes no -f, -i or --display-prompt")
-    text, template = _read_prompt(source, interactive), answer.template(source.reading())
+    template = answer.template(source.reading())
     chat = chat or template is not None
-    system = None if system is None else source.typed(system).decode(errors="replace")
+    is_message = chat or interactive or system is not None or bool(request.tools)
+    text = _read_prompt(source, interactive, is_message)
+    if system is not None:
+        system = source.typed(system, is_message=True).decode(errors="replace")
 
     from lookup_cli.commands.answering import Presenter
     from lookup_cli.engine.draft_files import warn_of_unused
@@ -126,9 +129,11 @@ def generate(
             note(f"The answer came out empty. {TRY_CHAT}")
     if output.as_json:
         print_json(result)
+    if presenter.has_failed and not (in_chat and sys.stdin.isatty()):
+        raise Exit(1)
 
 
-def _read_prompt(source: InputOptions, interactive: bool) -> bytes | None:
+def _read_prompt(source: InputOptions, interactive: bool, is_message: bool) -> bytes | None:
     from lookup_cli.corpus.log_formats import BY_SUFFIX, recognise
     from lookup_cli.corpus.streams import suffix_of
     from lookup_cli.corpus.text import MAX_PROMPT_BYTES, read_small_text
@@ -142,7 +147,7 @@ def _read_prompt(source: InputOptions, interactive: bool) -> bytes | None:
             text[:4096].decode(errors="replace")
         ):
             note(f"{file} is one prompt here. To answer each of its records, use --batch.")
-    parts = [] if source.prompt is None else [source.typed(source.prompt)]
+    parts = [] if source.prompt is None else [source.typed(source.prompt, is_message=is_message)]
     parts += [b"\n".join(texts)] if texts else []
     return b"\n\n".join(parts) if parts else None
 

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from typer import Option
 
@@ -36,6 +36,17 @@ OutputFormat = Annotated[
         "--format", help="The cache's format. [default: mapped for a .lkc, and otherwise llama]"
     ),
 ]
+
+
+class TracksGiven:
+    """A base for options whose help shows a default, and that must know if the flag was given."""
+
+    _given: frozenset[str]
+
+    def __new__(cls, **arguments: Any) -> Self:
+        options = super().__new__(cls)
+        object.__setattr__(options, "_given", frozenset(arguments))
+        return options
 
 
 @dataclass(frozen=True)
@@ -143,7 +154,7 @@ class InputOptions:
         _input(
             "--escape/--no-escape",
             "-e",
-            help=r"Process escapes such as \n and \t. [default: in -p, not in files]",
+            help=r"Read escapes such as \n and \t. [default: in a raw -p, not in a message]",
         ),
     ] = None
     encoding: Annotated[
@@ -161,11 +172,12 @@ class InputOptions:
     def reading(self) -> Reading:
         return Reading(encoding=self.encoding, escape=bool(self.escape))
 
-    def typed(self, text: str) -> bytes:
-        """Return text from the command line, with its escapes applied."""
+    def typed(self, text: str, *, is_message: bool = False) -> bytes:
+        """Return text from the command line. A message may hold code, so its escapes need -e."""
         from lookup_cli.corpus.text import unescape
 
-        return os.fsencode(text) if self.escape is False else unescape(os.fsencode(text))
+        escapes = not is_message if self.escape is None else self.escape
+        return unescape(os.fsencode(text)) if escapes else os.fsencode(text)
 
 
 @dataclass(frozen=True)
@@ -193,7 +205,9 @@ class CorpusOptions(InputOptions):
         _input("--exclude", metavar="GLOB", help="Skip matching files and folders. Repeatable."),
     ] = None
 
-    def corpus(self, *, expects_logs: bool = False, prompt_field: str | None = None) -> "Corpus":
+    def corpus(
+        self, *, expects_logs: bool = False, prompt_field: str | None = None, is_chat: bool = False
+    ) -> "Corpus":
         if not self.inputs and self.prompt is None:
             raise UsageError("there is nothing to read; give -f FILE")
         if not self.files and self.input_format not in (None, "text"):
@@ -208,7 +222,7 @@ class CorpusOptions(InputOptions):
             include=tuple(self.include or ()),
             exclude=tuple(self.exclude or ()),
         )
-        text = None if self.prompt is None else self.typed(self.prompt)
+        text = None if self.prompt is None else self.typed(self.prompt, is_message=is_chat)
         return Corpus(self.inputs, reading, text, expects_logs=expects_logs)
 
 

@@ -12,9 +12,9 @@ from lookup_base.errors import UsageError
 from lookup_cli.commands.answer_options import TurnOptions
 from lookup_cli.commands.drafting_options import DraftFileOptions, DraftingOptions
 from lookup_cli.commands.engine_options import CachingEngineOptions, SamplingOptions
-from lookup_cli.commands.options import LogOptions, ModelOptions
+from lookup_cli.commands.options import LogOptions, ModelOptions, TracksGiven
 from lookup_cli.corpus.settings import Reading
-from lookup_cli.llama.settings import DEFAULT_PARALLEL, MAX_PARALLEL, TracksGiven, check_range
+from lookup_cli.llama.settings import DEFAULT_PARALLEL, MAX_PARALLEL, check_range
 from lookup_cli.models.hub import looks_like_a_repository
 from lookup_cli.report.answers import summary_of
 from lookup_cli.report.terminal import note, quiet_note

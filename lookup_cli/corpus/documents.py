@@ -84,7 +84,8 @@ class Corpus:
 
     @property
     def is_private(self) -> bool:
-        return any(file.is_private for file in self.files)
+        """Whether any of the text is not in a file that everyone may read."""
+        return bool(self._text) or any(file.is_private for file in self.files)
 
     @property
     def size(self) -> int | None:
@@ -153,7 +154,7 @@ class Corpus:
 
     def _list(self, source: Input, choice: Choice) -> Iterator[File]:
         if source.path == STDIN:
-            yield File(source, None)
+            yield File(source, None, is_private=True)
             return
         with blaming(source, "read"):
             status = source.path.stat()
@@ -170,7 +171,7 @@ class Corpus:
         elif stat.S_ISREG(status.st_mode):
             yield File(source, status.st_size, is_private=not status.st_mode & stat.S_IROTH)
         else:
-            yield File(source, None)
+            yield File(source, None, is_private=True)
 
     def _format_of(self, file: File) -> str:
         reading, by_name = self.reading, log_formats.BY_SUFFIX.get(suffix_of(file.source))

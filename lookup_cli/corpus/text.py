@@ -58,7 +58,7 @@ def decode(
     first = next(blocks, b"")
     if not lenient and (kind := non_text_kind(first)):
         raise InputError(f"{source}: is {kind}")
-    encoding, offset = _detect(first, reading.encoding)
+    encoding, offset = encoding_of(first, reading.encoding)
     decoder = codecs.getincrementaldecoder(encoding)("replace" if lenient else "strict")
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     for block in itertools.chain([first[offset:]], blocks, [None]):
@@ -108,7 +108,7 @@ def looks_binary(start: bytes, reading: Reading) -> bool:
 
 
 def glimpse(start: bytes, reading: Reading) -> str:
-    encoding, offset = _detect(start, reading.encoding)
+    encoding, offset = encoding_of(start, reading.encoding)
     return start[offset:].decode(encoding, errors="ignore")
 
 
@@ -120,7 +120,7 @@ def unescape(text: bytes) -> bytes:
     )
 
 
-def _detect(start: bytes, named: str | None) -> tuple[str, int]:
+def encoding_of(start: bytes, named: str | None) -> tuple[str, int]:
     """Return the encoding, and the length of its byte order mark."""
     for encoding in _MARKED:
         if start.startswith(mark := "\ufeff".encode(encoding)):

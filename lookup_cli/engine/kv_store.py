@@ -7,10 +7,11 @@ cannot keep a text itself: for a recurrent state's checkpoints, and for a text t
 import logging
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lookup_cli.engine.read_ahead import ReadAhead
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.identity import arithmetic_of, weights_digest
 from lookup_cli.llama.machine import free_memory
@@ -43,7 +44,8 @@ class KVStore:
         # Cells pass through this sequence id. llama.cpp saves and loads only whole sequences.
         self.own_id = context.num_sequences - 1
         self.copies_cells = context.copies_cells and context.num_sequences > 1
-        self.disk = disk if self.copies_cells else None
+        self._disk = disk if self.copies_cells else None
+        self._hung: ReadAhead[Any] | None = None
         if disk and not self.disk:
             logging.getLogger("lookup").warning(
                 f"--prompt-cache is not used: llama.cpp cannot copy {context.model.name}'s cells "
@@ -59,6 +61,17 @@ class KVStore:
         if self.disk:
             self._identity = weights_digest(context.model) + arithmetic_of(context, engine)
         self._head_names: dict[Tap, str] = {}
+
+    @property
+    def disk(self) -> DiskCache | None:
+        """There is none while a read hangs, or each request would leave a thread hanging too."""
+        return None if self._hung and self._hung.hangs else self._disk
+
+    def note_hang(self, reading: ReadAhead[Any]) -> None:
+        self._hung = reading
+        logging.getLogger("lookup").warning(
+            "--prompt-cache: a read hangs, so prompts are prefilled until it returns."
+        )
 
     def keys_for(self, slot: "Slot") -> Keys | None:
         """Return None for a text that no other request may reuse."""
@@ -108,7 +121,7 @@ class KVStore:
         if not isinstance(head, Tap):
             return ""
         if head not in self._head_names:
-            weights = weights_digest(head.model) if self.disk else head.model.identity
+            weights = weights_digest(head.model) if self._disk else head.model.identity
             self._head_names = {head: f"{head.facts.kind.name} {weights}"}
         return self._head_names[head]
 

@@ -98,4 +98,4 @@ class Request:
         """Return a copy whose seed is its own, the default or a random one, plus `offset`."""
         seed = self.sampling.seed if self.sampling.has_seed else default_seed
         seed = secrets.randbelow(NUM_SEEDS) if seed is None else seed
-        return replace(self, sampling=self.sampling.overridden(seed=(seed + offset) % NUM_SEEDS))
+        return replace(self, sampling=replace(self.sampling, seed=(seed + offset) % NUM_SEEDS))

@@ -34,7 +34,7 @@ def parse_request(
         values = {name: _READERS[name](name, given[name]) for name in sorted(own)}
         sampling = {name: given[name] for name in given.keys() & SAMPLING_FIELDS}
         _switch("ignore_eos", sampling.get("ignore_eos", False))
-        values["sampling"] = values.get("sampling", defaults.sampling).overridden(**sampling)
+        values["sampling"] = replace(values.get("sampling", defaults.sampling), **sampling)
         values["structure"] = _structure(given, names) or defaults.structure
         return replace(defaults, **values)
     except FieldError as error:

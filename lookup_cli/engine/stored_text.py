@@ -38,7 +38,10 @@ class StoredText:
         """Move the entries that have been read into the slot. Return whether there were any."""
         size = 0
         while self._found and size < _STEP_BYTES:
-            if self._found.is_exhausted:
+            if self._found.hangs:
+                self._store.note_hang(self._found)
+                self._end_attempt()
+            elif self._found.is_exhausted:
                 self._end_attempt()
             elif (found := self._found.take()) is None:
                 break

@@ -18,7 +18,7 @@ from lookup_cli.engine.session import Session
 from lookup_cli.jobs.progress import Progress
 from lookup_cli.jobs.prompts import Framing
 from lookup_cli.llama.binding_peer import BindingPeer
-from lookup_cli.llama.settings import Sampling
+from lookup_cli.llama.settings import DEFAULT_SAMPLING
 
 CONTROL, PEER = "plain (control)", "llama-cpp-python"
 _PEER_DRAFT = 16  # It drafts past the last token, and fails if that passes the context.
@@ -80,8 +80,8 @@ class Bench:
         bare = self.files.baseline_for(speculations)
         if bare:
             contenders[bare.name] = replace(self, files=DraftFiles())._ours(speculations[bare.of])
-        sampling = self.request.sampling
-        if with_peer and (sampling.ignore_eos or sampling.repeat_last_n != Sampling.repeat_last_n):
+        sampling, window = self.request.sampling.values, DEFAULT_SAMPLING.repeat_last_n
+        if with_peer and (sampling.ignore_eos or sampling.repeat_last_n != window):
             logging.getLogger("lookup").warning(
                 f"{PEER} is left out: it is not run with --ignore-eos or --repeat-last-n."
             )
@@ -133,7 +133,7 @@ class Bench:
     def _peer(self, longest: int) -> Contender:
         size = longest + self.request.max_tokens + _PEER_DRAFT
         peer = BindingPeer(self.model.gguf.path, self.model.engine, size, prompt_lookup=True)
-        sampling = self.model.recommended.applied_to(self.request.sampling)
+        sampling = self.model.recommended.applied_to(self.request.sampling).values
         return lambda prompt: Timing(*peer.generate(prompt, self.request.max_tokens, sampling))
 
 

@@ -20,8 +20,13 @@ MAX_CHAT_BYTES = 1 << 26
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-def save_chat(path: Path, messages: Sequence[Message]) -> None:
+def chat_replaced_at(path: Path) -> Sequence[Message]:
+    """Return the chat that saving to `path` would replace. Any other file there is refused."""
     check_output(path, Kind("a saved chat", _is_saved_chat), [], force=None)
+    return load_chat(path) if path.exists() and path.stat().st_size else []
+
+
+def save_chat(path: Path, messages: Sequence[Message]) -> None:
     with replacing(path, private=True) as file:
         # On one line, so that saved chats join into a .jsonl for `stats` and `create`.
         line = json.dumps({"messages": messages}, ensure_ascii=False)

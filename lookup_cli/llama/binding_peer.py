@@ -10,7 +10,7 @@ from typing import NamedTuple
 from cache_formats.tables import Tokens
 from lookup_base.errors import InputError
 from lookup_cli.llama.native import llama
-from lookup_cli.llama.settings import CACHE_TYPES, Engine, Sampling, layers_of
+from lookup_cli.llama.settings import CACHE_TYPES, Engine, SamplingValues, layers_of
 
 
 class PeerAnswer(NamedTuple):
@@ -52,7 +52,7 @@ class BindingPeer:
 
         self._model.eval = counted
 
-    def generate(self, prompt: Tokens, max_tokens: int, sampling: Sampling) -> PeerAnswer:
+    def generate(self, prompt: Tokens, max_tokens: int, sampling: SamplingValues) -> PeerAnswer:
         """As in our loop, the prompt's last token is the first step."""
         model, tokens = self._model, []
         model.set_seed(sampling.seed & llama.LLAMA_DEFAULT_SEED)

@@ -35,6 +35,5 @@ class Recommended:
             )
 
     def applied_to(self, sampling: Sampling) -> Sampling:
-        """Return `sampling` with the model's own value for each setting that was left out."""
-        left_out = self._values.keys() - sampling.given
-        return sampling.overridden(**{name: self._values[name] for name in left_out})
+        """Return `sampling` with the model's own value for each setting that is None."""
+        return sampling.over(Sampling(**self._values))

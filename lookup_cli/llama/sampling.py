@@ -51,14 +51,14 @@ class Sampler:
 
     def __init__(
         self,
-        settings: Sampling,
+        sampling: Sampling,
         tokenizer: Tokenizer,
         context_size: int,
         constraint: Constraint | None = None,
         bias: Mapping[int, float] | None = None,
         order: Sequence[str] | None = None,
     ) -> None:
-        self.constraint, self.size = constraint, tokenizer.size
+        self.constraint, self.size, settings = constraint, tokenizer.size, sampling.values
         banned = tokenizer.suppressed_tokens + (tokenizer.end_tokens if settings.ignore_eos else [])
         bias = {**(bias or {}), **dict.fromkeys(banned, -np.inf)}
         self._biased, self._bias = np.array(list(bias)), np.array(list(bias.values()), np.float32)

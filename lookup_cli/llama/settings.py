@@ -2,9 +2,9 @@
 
 import math
 import os
-from dataclasses import InitVar, dataclass, fields
+from dataclasses import dataclass, fields, replace
 from numbers import Real
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 from lookup_base.errors import FieldError, UsageError
 from lookup_base.sizes import parse_size
@@ -96,17 +96,6 @@ class Engine:
         return threads_or_cores(self.threads_batch, self.threads)
 
 
-class TracksGiven:
-    """A base for dataclasses that must tell a field that was given from one left at its default."""
-
-    _given: frozenset[str]
-
-    def __new__(cls, **arguments: Any) -> Self:
-        settings = super().__new__(cls)
-        object.__setattr__(settings, "_given", frozenset(arguments))
-        return settings
-
-
 # Each numeric field's flag and range.
 _SAMPLING_RANGES = {
     "temperature": ("--temp", -1e6, 1e6),
@@ -121,13 +110,8 @@ _SAMPLING_RANGES = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class Sampling(TracksGiven):
-    """How a token is picked. A seed of -1 is a random one.
-
-    A field that is left out takes the model's own setting if it has one, and else llama.cpp's
-    default, which is the value shown here.
-    """
+class SamplingValues(NamedTuple):
+    """A value for every setting. The defaults are llama.cpp's."""
 
     temperature: float = 0.8
     top_k: int = 40
@@ -139,29 +123,50 @@ class Sampling(TracksGiven):
     repeat_last_n: int = 64
     seed: int = -1
     ignore_eos: bool = False
-    # `dataclasses.replace` passes every field. This argument tells the copy which were left out.
-    _left_out: InitVar[frozenset[str]] = frozenset()
 
-    def __post_init__(self, _left_out: frozenset[str]) -> None:
-        # `replace` hands on the very object of a default, where a caller's own 0.8 is another.
-        unchanged = {name for name in _left_out if getattr(self, name) is getattr(Sampling, name)}
-        left_out = {field.name for field in fields(self)} - vars(self).pop("_given") | unchanged
-        object.__setattr__(self, "_left_out", frozenset(left_out))
+
+DEFAULT_SAMPLING = SamplingValues()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How a token is picked. A seed of -1 is a random one.
+
+    None takes the model's own setting if it has one, and else llama.cpp's default.
+    """
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repeat_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repeat_last_n: int | None = None
+    seed: int | None = None
+    ignore_eos: bool | None = None
+
+    def __post_init__(self) -> None:
         _check_numbers(self)
         for name, (flag, low, high) in _SAMPLING_RANGES.items():
-            check_range(flag, getattr(self, name), low, high, field=name)
+            if (value := getattr(self, name)) is not None:
+                check_range(flag, value, low, high, field=name)
 
     @property
-    def given(self) -> set[str]:
-        return {field.name for field in fields(self)} - vars(self)["_left_out"]
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
 
-    def overridden(self, **settings: Any) -> "Sampling":
-        """Return a copy with these settings, which count as given even where they are defaults."""
-        return Sampling(**{name: getattr(self, name) for name in self.given} | settings)
+    @property
+    def values(self) -> SamplingValues:
+        return SamplingValues(**self.given)
+
+    def over(self, other: "Sampling") -> "Sampling":
+        """Return these settings, with the other's in place of those that are None."""
+        return replace(other, **self.given)
 
     @property
     def has_seed(self) -> bool:
-        return self.seed not in (-1, 2**32 - 1)  # To llama.cpp they are one number.
+        return self.seed not in (None, -1, 2**32 - 1)  # To llama.cpp the last two are one number.
 
 
 def whole_number(name: str, value: Any) -> int:
@@ -178,9 +183,11 @@ def _check_numbers(settings: Any) -> None:
     """The Python API lets any value in, and llama.cpp would fail on it much later."""
     for field in fields(settings):
         value = getattr(settings, field.name)
-        if field.type is int or (field.type == int | None and value is not None):
+        if value is None and field.default is None:
+            continue
+        if field.type in (int, int | None):
             object.__setattr__(settings, field.name, whole_number(field.name, value))
-        elif field.type is float and not _is_number(value):
+        elif field.type == float | None and not _is_number(value):
             raise FieldError(field.name, f"{value!r:.60} is not a number")
 
 

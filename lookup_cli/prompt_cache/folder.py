@@ -6,11 +6,14 @@ the checksums tell which files are whole.
 """
 
 import contextlib
+import logging
 import os
 import re
+import shutil
 import stat
 import struct
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
@@ -25,12 +28,15 @@ _DISK_BLOCK = 4096
 _OWN_BYTES = 2 * _DISK_BLOCK  # For the ledger, and the folder itself.
 _LEDGER = struct.Struct("<qq")  # The bytes in use, and their complement, which shows damage.
 _FUTURE_NS = 60 * 10**9  # A file that is dated later was written by a wrong clock.
+_LOCK_SECONDS = 2
+# Left free for other files, such as the dynamic cache: a tenth of the disk, within these bounds.
+_LEAST_FREE, _MOST_FREE = 16 << 20, 512 << 20
 
 
 class Folder:
     def __init__(self, parent: Path, limit: int) -> None:
         self.parent, self._path = parent, parent.absolute() / SUBFOLDER
-        self._limit = limit - _OWN_BYTES
+        self._limit, self._lock_seconds, self._has_warned = limit - _OWN_BYTES, _LOCK_SECONDS, False
         with blaming(f"--prompt-cache {parent}", "use it"):
             if parent.exists() and not parent.is_dir():
                 raise InputError(f"--prompt-cache {parent}: is a file, not a folder")
@@ -55,9 +61,11 @@ class Folder:
     def read(self, key: bytes) -> Entry | None:
         """A damaged file is deleted, so that it can be written again."""
         with contextlib.suppress(OSError):
-            with open(self._name(key), "rb", buffering=0) as file:
-                size = os.fstat(file.fileno()).st_size
-                if entry := read_entry(file, size, key):
+            with open(self._name(key), "rb", buffering=0, opener=_without_waiting) as file:
+                status = os.fstat(file.fileno())
+                if stat.S_ISREG(status.st_mode) and (
+                    entry := read_entry(file, status.st_size, key)
+                ):
                     return entry
             os.unlink(self._name(key))
         return None
@@ -86,11 +94,22 @@ class Folder:
     def _reserve(self, size: int, stamp: int) -> bool:
         """The ledger is raised before a write, so a kill can only leave it too high."""
         used = self._read_ledger()
-        if used is None or used + size > self._limit:
+        if used is None or size > self._room(used):
             used = self._evict(size, stamp)
-        fits = used + size <= self._limit
+        fits = size <= self._room(used)
         self._write_ledger(used + size * fits)
         return fits
+
+    def _room(self, used: int) -> int:
+        """Return the bytes that may be added, by the limit and by what the disk has free."""
+        disk = shutil.disk_usage(self._path)
+        spare = disk.free - min(max(disk.total // 10, _LEAST_FREE), _MOST_FREE)
+        if used + spare <= 0 and not self._has_warned:
+            self._has_warned = True
+            logging.getLogger("lookup").warning(
+                f"--prompt-cache {self.parent}: its disk is nearly full, so it keeps nothing."
+            )
+        return min(self._limit - used, spare)
 
     def _evict(self, size: int, stamp: int) -> int:
         """Return the bytes that stay in use."""
@@ -105,10 +124,12 @@ class Folder:
                 status = file.stat()
                 used_ns = status.st_mtime_ns * (status.st_mtime_ns < latest)
                 held.append(Held(used_ns, _on_disk(status.st_size), file.path))
-        evicted = victims(held, self._limit, size, stamp)
+        used = sum(entry.size for entry in held)
+        limit = max(0, used + self._room(used))
+        evicted = victims(held, limit, size if size <= limit else 0, stamp)
         for victim in evicted:
             Path(victim.name).unlink(missing_ok=True)
-        return sum(entry.size for entry in held) - sum(entry.size for entry in evicted)
+        return used - sum(entry.size for entry in evicted)
 
     def _read_ledger(self) -> int | None:
         with contextlib.suppress(FileNotFoundError, struct.error):
@@ -120,9 +141,25 @@ class Folder:
         with open(self._path / "size", "wb", opener=_private) as file:
             file.write(_LEDGER.pack(used, ~used))
 
-    def _lock(self) -> filelock.BaseFileLock:
+    @contextlib.contextmanager
+    def _lock(self) -> Iterator[None]:
+        """Past a short wait, go on without it. That can only mislead the ledger, or tear a file."""
         self._make()  # The user may delete the folder at any time.
-        return filelock.FileLock(self._path / "lock", mode=0o600)
+        lock = filelock.FileLock(self._path / "lock", mode=0o600)
+        try:
+            lock.acquire(self._lock_seconds)
+            self._lock_seconds = _LOCK_SECONDS
+        except filelock.Timeout:
+            if self._lock_seconds:
+                logging.getLogger("lookup").warning(
+                    f"--prompt-cache {self.parent}: another process holds {lock.lock_file}, "
+                    "so this one writes without that lock."
+                )
+            self._lock_seconds = 0
+        try:
+            yield
+        finally:
+            lock.release()
 
     def _make(self) -> None:
         self._path.mkdir(0o700, parents=True, exist_ok=True)
@@ -136,4 +173,9 @@ def _on_disk(size: int) -> int:
 
 
 def _private(name: str, flags: int) -> int:
-    return os.open(name, flags | os.O_NOFOLLOW, 0o600)
+    return _without_waiting(name, flags | os.O_NOFOLLOW)
+
+
+def _without_waiting(name: str, flags: int) -> int:
+    """Opening a FIFO would wait for its other end."""
+    return os.open(name, flags | os.O_NONBLOCK, 0o600)

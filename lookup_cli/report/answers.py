@@ -110,6 +110,11 @@ def is_empty(result: Mapping[str, Any]) -> bool:
     return result.get("stop_reason") == "eos" and not result["text"]
 
 
+def differs(result: Mapping[str, Any]) -> bool:
+    """Whether --check has found a difference from plain decoding."""
+    return "check" in result and not result["check"]["identical"]
+
+
 def check_line(check: Mapping[str, Any]) -> str:
     if check["identical"]:
         return "check: identical to plain decoding"

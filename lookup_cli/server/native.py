@@ -1,7 +1,7 @@
 """llama-server's own routes for answers, /completion and /infill, in its field names."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
@@ -189,7 +189,7 @@ class NativeReply(Reply):
 
 
 def settings_of(request: Request, model: LoadedModel) -> Json:
-    sampling = asdict(model.recommended.applied_to(request.sampling))
+    sampling = model.recommended.applied_to(request.sampling).values._asdict()
     limits = {"n_predict": request.max_tokens, "max_tokens": request.max_tokens}
     return {**sampling, **limits, "stop": list(request.stop), "n_ctx": model.largest_context}
 

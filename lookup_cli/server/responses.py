@@ -160,11 +160,11 @@ class ResponsesReply(Reply):
             "previous_response_id": None,
             "reasoning": {"effort": body.reasoning.effort, "summary": None},
             "store": False,
-            "temperature": sampling.temperature,
+            "temperature": sampling.values.temperature,
             "text": {"format": body.text.format or {"type": "text"}},
             "tool_choice": body.tool_choice,
             "tools": body.tools,
-            "top_p": sampling.top_p,
+            "top_p": sampling.values.top_p,
             "truncation": "disabled",
             **self.caveats,
         }
