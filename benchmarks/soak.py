@@ -1,6 +1,7 @@
-"""Many mixed requests at once, some dropped and some malformed; then killing the server."""
+"""Large bodies that are refused; many mixed requests at once for a long time; and kills."""
 
 import contextlib
+import itertools
 import json
 import random
 import tempfile
@@ -45,7 +46,7 @@ def some_bodies(rng: random.Random) -> list[dict[str, Any]]:
         chat(
             f"{'Be brief. ' * rng.randrange(8)}{rng.randrange(99)} facts on {rng.choice(TOPICS)}.",
             seed=number,
-            max_tokens=rng.randint(1, 32),
+            max_tokens=rng.randint(1, 32) * (1 if number % 8 else 4),
             stream=rng.random() < 0.5,
         )
         | rng.choice(EXTRAS)
@@ -70,9 +71,28 @@ def essence(response: httpx.Response) -> object:
     return said
 
 
-def soak(model: Path, cache: Path, num_requests: int) -> None:
+def resident_megabytes(process_id: int) -> str:
+    return f"{psutil.Process(process_id).memory_info().rss / 1e6:.0f}"
+
+
+def refuse(server: tuple[object, ...], num_bodies: int) -> None:
+    text = "word " * 3_000_000
+    image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": text}}]}
+    bodies = [
+        json.dumps(it).encode() for it in (chat(text), {"messages": [image]}, chat(text, n=0))
+    ]
+    with running(*server) as (process, http), ThreadPoolExecutor(4) as pool:
+        rows, size = [[0, 0, resident_megabytes(process.pid)]], num_bodies // NUM_PARTS
+        for end in range(size, num_bodies + 1, size):
+            sent = pool.map(lambda n: http.post(CHAT, content=bodies[n % 3]), range(size))
+            num_refused = sum(response.status_code == 400 for response in sent)
+            rows.append([end, num_refused, resident_megabytes(process.pid)])
+    print_markdown(["bodies of 15 MB", "refused", "memory, MB"], rows)
+
+
+def soak(server: tuple[object, ...], seconds: float) -> None:
     bodies = some_bodies(random.Random(0))
-    with running(*OURS, "-m", model, "--spec-type", "none") as (_, http):
+    with running(*server, "--spec-type", "none") as (_, http):
         alone = [essence(http.post(CHAT, json=body)) for body in bodies]
 
     def send(number: int) -> str:
@@ -89,19 +109,20 @@ def soak(model: Path, cache: Path, num_requests: int) -> None:
         response = http.post(CHAT, json=body)
         return "identical" if response.is_success and essence(response) == alone[which] else "wrong"
 
-    def row(numbers: range) -> list[object]:
-        started, counts = time.perf_counter(), Counter(pool.map(send, numbers))
-        memory = psutil.Process(process.pid).memory_info().rss
-        figures = (f"{time.perf_counter() - started:.0f}", f"{memory / 1e6:.0f}")
-        return [numbers.stop, *(counts[kind] for kind in kinds), *figures]
+    def client(deadline: float) -> Counter[str]:
+        return Counter(
+            map(send, itertools.takewhile(lambda _: time.monotonic() < deadline, numbers))
+        )
 
-    kinds, size = ("identical", "dropped", "refused", "wrong"), num_requests // NUM_PARTS
-    with (
-        running(*OURS, "-m", model, "-lcd", cache, "--save-every", 5) as (process, http),
-        ThreadPoolExecutor(NUM_CLIENTS) as pool,
-    ):
-        parts = (range(start, start + size) for start in range(0, num_requests, size))
-        print_markdown(["requests", *kinds, "seconds", "memory, MB"], map(row, parts))
+    def row(part: int) -> list[object]:
+        deadlines = [time.monotonic() + seconds / NUM_PARTS] * NUM_CLIENTS
+        counts = sum(pool.map(client, deadlines), Counter())
+        minutes = f"{(part + 1) * seconds / NUM_PARTS / 60:g}"
+        return [minutes, *(counts[kind] for kind in kinds), resident_megabytes(process.pid)]
+
+    kinds, numbers = ("identical", "dropped", "refused", "wrong"), itertools.count()
+    with running(*server) as (process, http), ThreadPoolExecutor(NUM_CLIENTS) as pool:
+        print_markdown(["minutes", *kinds, "memory, MB"], map(row, range(NUM_PARTS)))
 
 
 def kill(model: Path, cache: Path, num_kills: int) -> None:
@@ -121,13 +142,20 @@ def kill(model: Path, cache: Path, num_kills: int) -> None:
 
 def main() -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--bodies", type=int, default=500)
+    parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--threads", type=int, default=-1)
     options = parser.parse_args()
     print_machine()
-    with tempfile.TemporaryDirectory() as folder:
-        soak(options.model, Path(folder, "soak.lkc"), options.requests)
-        kill(options.model, Path(folder, "soak.lkc"), options.kills)
+    server = (*OURS, "-m", options.model, "-t", options.threads)
+    if options.bodies:
+        refuse(server, options.bodies)
+    if options.minutes:
+        soak(server, 60 * options.minutes)
+    if options.kills:
+        with tempfile.TemporaryDirectory() as folder:
+            kill(options.model, Path(folder, "soak.lkc"), options.kills)
 
 
 if __name__ == "__main__":

@@ -30,7 +30,6 @@ from lookup_cli.engine.draft_files import warn_of_unused
 from lookup_cli.engine.events import Token
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Prompt
-from lookup_cli.engine.request_fields import of_kind, parse_request
 from lookup_cli.engine.tokenizing import token_ids
 from lookup_cli.jobs import create as _create
 from lookup_cli.jobs.adapter import LlamaDrafter
@@ -42,7 +41,6 @@ from lookup_cli.jobs.arguments import (
     messages,
     record_from,
 )
-from lookup_cli.jobs.batch import Batch
 from lookup_cli.jobs.budget import DEFAULT_MEMORY, Budget
 from lookup_cli.jobs.configs import prepared
 from lookup_cli.llama.settings import (
@@ -55,6 +53,7 @@ from lookup_cli.llama.settings import (
 )
 from lookup_cli.models.hub import fetch_model
 from lookup_cli.outputs import CACHE, check_output
+from lookup_cli.protocol.request_fields import of_kind, parse_request
 
 __all__ = [
     "Cache",
@@ -217,10 +216,13 @@ class Session:
         check_range("parallel", parallel := whole_number("parallel", parallel), 1, MAX_PARALLEL)
         if isinstance(requests, str | Mapping) or not isinstance(requests, Iterable):
             raise UsageError("requests: is not a list of prompts or records")
+        from lookup_cli.jobs.batch import Batch, tasks_of  # The APIs' types take a while to import.
+
         shapes = ShapeReader(Reading(), self._inner.model.tokenizer.size, Counter())
         is_chosen = parallel != DEFAULT_PARALLEL
         batch = Batch(self._inner, shapes, defaults, parallel, is_parallel_chosen=is_chosen)
-        return batch.run(map(record_from, itertools.count(1), requests))
+        tasks = tasks_of(map(record_from, itertools.count(1), requests))
+        return (result for _, result in batch.run(tasks))
 
     def save(self) -> None:
         """Add the requests so far to the dynamic cache. Leaving a `with` block does it too."""

@@ -62,8 +62,10 @@ class Outcome:
 
     @property
     def json(self):
-        assert self.status == 0, self.err
-        return json.loads(self.out)
+        assert self.out, self.err
+        result = json.loads(self.out)
+        assert self.status == (result.get("valid") is False), self.err
+        return result
 
     def assert_refused(self, *words, status=1):
         """One line, which names the subject and the cause."""

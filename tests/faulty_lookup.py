@@ -11,7 +11,7 @@ from pathlib import Path
 from lookup_cli.commands.main import main
 
 PLACES = {
-    "parsing": "lookup_cli.server.requests:parse_request",
+    "parsing": "lookup_cli.protocol.bodies:parse_request",
     "tokenizing": "lookup_cli.engine.loaded_model:tokenized",
     "scheduling": "lookup_cli.engine.scheduler:Scheduler._admit_waiting",
     "admitting": "lookup_cli.drafting.auto.drafter:AutoDrafter.sync",

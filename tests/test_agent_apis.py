@@ -12,7 +12,7 @@ from families import described, record
 from openai.types.responses import Response, ResponseStreamEvent
 from servers import CHAT, PATIENCE, Server, user
 
-from lookup_cli.server.responses import _CustomInput
+from lookup_cli.protocol.responses import _CustomInput
 
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 QUESTION = user("Will it rain in Oslo?")
@@ -318,7 +318,7 @@ def test_each_refusal_has_its_apis_form(server, claude, streams):
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input"),
         ({"input": user([{"type": "input_image", "image_url": "data:,"}])}, "input"),
-        ({"input": "one more " * 3000}, "input"),
+        *[({"input": "one more " * 3000}, "input")] * (not streams),  # A stream has an event.
         ({"text": {"format": {"type": "yaml"}}}, "text.format"),
         ({"tool_choice": "required"}, "tool_choice"),
     ):

@@ -39,7 +39,7 @@ def batch(lookup):
 
 def test_results_come_in_order_with_each_records_own_settings(batch, lookup):
     outcome, results = batch(lines(RECORDS), "-np", 4, "--check")
-    assert outcome.status == 0, outcome.out
+    assert (outcome.status, "1 invalid" in outcome.err) == (1, True)
     assert [result["id"] for result in results] == ["long", "c", 3, 4, 5]
     assert [result["n_predict"] for result in results[:2]] == [40, 2]
     assert json.loads(results[2]["text"]) in SCHEMA["enum"]

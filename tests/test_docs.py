@@ -40,8 +40,11 @@ def test_the_readmes_commands(lookup, monkeypatch):
     with open("stdin") as stdin:
         monkeypatch.setattr(sys, "stdin", stdin)
         for line in lines:
-            outcome = lookup(*line, *["-n", 8] * (line[0] in ("generate", "bench")))
-            assert (outcome.status, bool(outcome.out)) == (0, True), (line, outcome.err)
+            outcome = lookup(
+                *line, *["-n", 8] * (line[0] in ("generate", "bench") and "-j" not in line)
+            )
+            printed = Path(line[line.index("-o") + 1]).read_text() if "-o" in line else outcome.out
+            assert (outcome.status, bool(printed)) == (0, True), (line, outcome.err)
 
 
 def test_the_readmes_server_and_client():

@@ -42,7 +42,11 @@ BODIES = {
         ],
         "tools": [
             {"type": "namespace", "name": "a", "description": "a", "tools": [FUNCTION]},
-            {"type": "custom", "name": "b", "format": {"type": "grammar"}},
+            {
+                "type": "custom",
+                "name": "b",
+                "format": {"type": "grammar", "syntax": "lark", "definition": 'start: "a"+'},
+            },
         ],
         "tool_choice": {
             "type": "allowed_tools",

@@ -1,5 +1,7 @@
 """Who waits for whom, counted in steps and tokens."""
 
+import itertools
+
 import numpy as np
 import pytest
 from kernel_rig import needs_kernels
@@ -99,17 +101,80 @@ def test_a_draft_model_prefills_a_long_prompt_over_several_steps(session):
     assert generation.answer.tokens == session.generate(request).finish().tokens
 
 
-def test_small_requests_pass_one_that_waits_for_cells_but_not_for_ever():
-    session = session_with(1024)
+def endless(session, seed, size=9, **fields):
+    return started(session, greedy(letters(size, seed), -1, **fields))
+
+
+def steps_for_a_short_request(session, stepper, seed=99, **fields):
+    return stepper.until_done(started(session, greedy(letters(20, seed), 4, **fields)))
+
+
+@pytest.mark.parametrize("count", [8, 16, 40])
+def test_a_short_request_gets_in_beside_endless_answers(session, count):
     with stepping(session.model) as stepper:
-        running = started(session, greedy(letters(500, 0), 400))
-        large = started(session, greedy(letters(600, 1), 1))
-        passed = 0
-        while not running.is_done:
-            stepper.until_done(started(session, greedy(letters(20, 2 + passed), 1)))
-            passed += 1
-        stepper.until_done(large)
-    assert passed == 16 + 1
+        others = [endless(session, seed) for seed in range(count)]
+        for seed in range(100, 110):
+            stepper.run(7)
+            assert steps_for_a_short_request(session, stepper, seed) <= 16 + 5
+    assert max(map(len, stepper.batches)) == 8 and not any(other.is_done for other in others)
+
+
+def test_endless_answers_share_the_slots_and_lose_no_cells(session):
+    with stepping(session.model) as stepper:
+        answers = [endless(session, seed) for seed in range(16)]
+        stepper.run(400)
+        counts = [sum(isinstance(it, Token) for it in answer.poll()) for answer in answers]
+        assert min(counts) > 100
+        assert sum(map(sum, stepper.batches)) <= sum(counts) + 16 * 8
+
+
+def test_a_flood_of_higher_priorities_starves_nobody(session):
+    with stepping(session.model) as stepper:
+        flood, seeds = [], itertools.count()
+
+        def steps_for(generation):
+            for count in itertools.count():
+                flood[:] = [other for other in flood if not other.is_done]
+                while len(flood) < 24:
+                    flood.append(started(session, greedy(letters(20, next(seeds)), 60)))
+                if generation.is_done or count == 999:
+                    return count
+                stepper.run()
+            return None
+
+        steps_for(started(session, greedy(letters(9, 0), 40)))
+        assert steps_for(started(session, greedy(letters(20, 998), 4, priority=1))) < 20
+        assert 100 < steps_for(started(session, greedy(letters(20, 999), 100, priority=1))) < 400
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options"),
+    [("llama", {}), ("gemma3", {}), ("qwen35", {}), ("llama", {"kernels": "llama"})],
+)
+@pytest.mark.parametrize("is_apart", [False, True])
+def test_a_full_cache_is_shared_over_time_and_nothing_is_read_twice(
+    architecture, options, is_apart
+):
+    path = write_model("b.gguf", architecture, context=1024, weights="Q8_0")
+    model = LoadedModel(path, Engine(ctx_size=1024, threads=1, **options))
+    session = Session(model, PLAIN, DraftFiles())
+    requests = [
+        greedy(letters(size, size), count, is_apart=is_apart, cache_prompt=size != 601)
+        for size, count in ((601, 400), (700, 100))
+    ]
+    with stepping(model) as stepper:
+        running = started(session, requests[0])
+        stepper.run(20)
+        large, waits = started(session, requests[1]), []
+        while not large.is_done:
+            waits.append(steps_for_a_short_request(session, stepper, 1000 + len(waits)))
+            stepper.run(9)
+        assert not running.is_done and max(waits) < 40
+        stepper.until_done(running)
+    assert sum(map(sum, stepper.batches)) <= 601 + 400 + 700 + 100 + 24 * len(waits)
+    model.core.call(model.runner.slots.clear)
+    alone = [session.generate(request).finish().tokens for request in requests]
+    assert [running.finish().tokens, large.finish().tokens] == alone
 
 
 def test_a_lower_priority_number_goes_first(session):

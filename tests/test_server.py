@@ -15,7 +15,7 @@ from servers import Server, user
 from tiny_models import write_model
 
 from lookup_cli.api import Sampling, Speculation
-from lookup_cli.server.usage import num_found
+from lookup_cli.protocol.usage import num_found
 
 QUESTION = user("Tell me about the sea.")
 CITY = record(city=described("string", enum=["Oslo", "Tromsø"]), days={"enum": [1, 2]})

@@ -3,14 +3,16 @@
 import json
 import os
 import random
+import resource
 import signal
 import socket
 from pathlib import Path
 
 import httpx
 import openai
+import psutil
 import pytest
-from servers import CHAT, Server, until, user
+from servers import CHAT, PATIENCE, Server, until, user
 from test_fuzz import with_odd_value
 from test_server import TOOLS
 from tiny_models import write_model
@@ -22,7 +24,7 @@ from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
 from lookup_cli.llama.settings import Engine
-from lookup_cli.server.errors import ApiError
+from lookup_cli.protocol.errors import ApiError
 from lookup_cli.server.limits import MAX_BODY_BYTES
 from lookup_cli.server.service import Service
 
@@ -182,6 +184,54 @@ def test_a_web_page_cannot_use_it_unasked(server):
         headers = server.http.options(CHAT, headers=asking).headers
         assert headers.get("Access-Control-Allow-Origin") == allowed
     assert status(Origin="https://mine.test") == 200
+
+
+def test_a_refused_origin_gives_the_flag_to_paste(server):
+    asking = {"Origin": "https://notes.test:8443", "Access-Control-Request-Method": "POST"}
+    for method in ("OPTIONS", "POST"):
+        error = server.http.request(method, CHAT, headers=asking).json()["error"]
+        assert error["message"].endswith("--cors-origins https://notes.test:8443")
+    until(lambda: "".join(server.lines).count("--cors-origins https://notes.test:8443") == 1)
+
+
+def test_limits_count_the_bytes_that_were_sent(server):
+    def status(size):
+        body = SHORT | {"json_schema": {"type": "null", "description": "ж" * (size // 2)}}
+        return server.http.post(CHAT, content=json.dumps(body, ensure_ascii=False)).status_code
+
+    assert (status(1_000_000), status(1_100_000)) == (200, 400)
+
+
+def test_refused_bodies_are_not_kept(server):
+    def resident():
+        return psutil.Process(server.process.pid).memory_info().rss
+
+    text = "ab " * 1_000_000
+    bodies = [{"messages": user(text)}, {"messages": user([IMAGE | {"a": text}])}, {"n": text}]
+    sizes = []
+    for body in bodies * 20:
+        assert server.http.post(CHAT, json=body).status_code == 400
+        sizes.append(resident())
+    assert sizes[-1] - sizes[15] < 20 * len(text)
+
+
+def test_silent_connections_lock_nobody_out(tiny):
+    def few_descriptors():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+
+    program = (
+        "import lookup_cli.server.limits as it; it.HEADER_SECONDS = 1; import lookup_cli.__main__"
+    )
+    flags = (tiny, "-t", 1, "-c", 256, "--spec-type", "none")
+    with Server(*flags, program=("-c", program), preexec_fn=few_descriptors) as server:
+        silent = [
+            socket.create_connection(("127.0.0.1", server.port), PATIENCE) for _ in range(200)
+        ]
+        silent[-1].sendall(b"POST /v1/chat/comp")
+        assert server.http.post(CHAT, json=SHORT).status_code == 200
+        assert [connection.recv(1) for connection in silent] == [b""] * 200
+        log = server.stop()[1]
+    assert (log.count("ulimit -n"), "Traceback" in log) == (1, False)
 
 
 def test_a_key_and_a_log_without_the_requests_text(tiny):

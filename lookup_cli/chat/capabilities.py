@@ -50,6 +50,10 @@ class TemplateCapabilities:
         return "offered_name" in self._try_render([_QUESTION], [_TOOL])
 
     @cached_property
+    def shows_names(self) -> bool:
+        return "speakers_name" in self._try_render([{**_QUESTION, "name": "speakers_name"}], None)
+
+    @cached_property
     def syntax(self) -> Syntax | None:
         """The first known syntax that parses a tool call as the template renders it, or None."""
         if not self._call_style:
@@ -129,6 +133,8 @@ class TemplateCapabilities:
     def adapted(self, messages: Sequence[Message], *, reasons: bool = True) -> list[Message]:
         """Return the messages with a polyfill applied for each feature that the template lacks."""
         messages = [{**m, "role": "system"} if m["role"] == "developer" else m for m in messages]
+        if any(m["role"] == "system" for m in messages[1:]) and not self._system_places[1]:
+            messages = polyfills.with_notes_attached(messages)
         if self._thinking:
             messages = [polyfills.with_reasoning_apart(m, self._thinking) for m in messages]
         if any("tool_calls" in m or m["role"] == "tool" for m in messages):
@@ -219,9 +225,13 @@ class TemplateCapabilities:
 
     @cached_property
     def _system_places(self) -> list[bool]:
-        system, answer = {"role": "system", "content": "system_text"}, {"role": "assistant"}
-        chats = [system, _QUESTION], [_QUESTION, answer | {"content": "a"}, system, _QUESTION]
-        return ["system_text" in self._try_render(messages, None) for messages in chats]
+        """Whether a first system message is shown, and whether a later one stays in place."""
+        system = {"role": "system", "content": "system_text"}
+        answer = {"role": "assistant", "content": "said_text"}
+        first = self._try_render([system, _QUESTION], None)
+        later = self._try_render([_QUESTION, answer, system, _QUESTION], None)
+        is_in_place = re.search("(?s)said_text.*system_text.*asked_text", later)
+        return ["system_text" in first, bool(is_in_place)]
 
     def _try_render(
         self, messages: Sequence[Message], tools: Sequence[Tool] | None, reasons: bool | None = None

@@ -10,11 +10,12 @@ import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import SandboxedEnvironment
 
-from lookup_base.errors import InputError, one_line
+from lookup_base.errors import FieldError, InputError, one_line
 from lookup_base.time_limits import check_time
 from lookup_cli.llama.tokenizer import Tokenizer
 
 MAX_TEMPLATE_BYTES = 1 << 20
+DATE_VARIABLE = "chat_template_date"  # It stands in for today, so that prompts stay the same.
 
 
 class TemplateSource(NamedTuple):
@@ -46,7 +47,6 @@ class Jinja:
         )
         environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _raise_template_error
-        environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         try:
             self._template = environment.from_string(source.text)
         except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
@@ -55,12 +55,24 @@ class Jinja:
             ) from error
 
     def render(self, variables: Mapping[str, object]) -> str:
+        clock = {"strftime_now": now_for(variables).strftime}
         try:
-            return self._template.render(copy.deepcopy(variables))  # Some templates change theirs.
+            # Some templates change their variables.
+            return self._template.render({**copy.deepcopy(variables), **clock})
         except Exception as error:  # A template is a program, and can fail in any way.
             raise TemplateError(
                 self._where, f"its chat template failed: {one_line(error)}"
             ) from error
+
+
+def now_for(variables: Mapping[str, object], flag: str | None = None) -> datetime:
+    if (pinned := variables.get(DATE_VARIABLE)) is None:
+        return datetime.now()
+    try:
+        return datetime.fromisoformat(str(pinned))
+    except ValueError:
+        cause = f"{pinned!r:.40} is not a date such as 2026-01-31"
+        raise FieldError(f"chat_template_kwargs.{DATE_VARIABLE}", cause, flag) from None
 
 
 class _TimedSandbox(SandboxedEnvironment):

@@ -4,7 +4,9 @@ Afterwards `content` is always text. An assistant message may have `reasoning_co
 `tool_calls`, whose arguments are JSON text. A tool message has `tool_call_id`.
 """
 
+import base64
 import json
+import re
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -23,7 +25,9 @@ _ROLES = {
 _BODIES = ("content", "value", "parts", "text")
 _TEXTS = ("text", "refusal", "value")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
-_FOR_CLIENTS = ("id", "status", "phase", "cache_control")
+_BOOKKEEPING = ("type", "id", "call_id", "tool_use_id", "status", "phase", "index", "signature")
+_FOR_CLIENTS = ("id", "status", "phase", "cache_control", "refusal")
+_TEXT_FILE = re.compile(r"data:(?:text/[\w.+-]+|application/json)(?:;[\w=-]+)*;base64,")
 _READ = {"role", "from", "type", "tool_calls", "function_call", *_BODIES, *_REASONING}
 
 
@@ -41,17 +45,28 @@ class MessageReader:
     def __init__(
         self, subject: str, unread: Counter[str] | None = None, *, is_live: bool = False
     ) -> None:
-        """In a request that `is_live`, text parts go on lines of their own, as in llama.cpp."""
+        """In a request that `is_live`, text parts go on lines of their own, as in llama.cpp.
+
+        A note stands there for each skipped part, since a client cannot take back its history.
+        """
         self._subject, self._is_live = subject, is_live
         self._separator = "\n" * is_live
         self.unread = Counter() if unread is None else unread
+        self.unread_in_question: list[str] = []  # Those that the user has just sent.
+        self.unused_keys: dict[str, None] = {}  # Of parts and calls.
+        self._skipped: list[str] = []
 
     def read(self, listed: object) -> list[Message]:
         if not isinstance(listed, list | tuple) or not all(map(is_message, listed)):
             raise self._error("is not a list of objects with a 'role'")
         messages: list[Message] = []
         for entry in listed:
+            self._skipped = []
             for message in self._messages(entry):
+                if message["role"] not in ("system", "developer"):
+                    # Clients pass on a tool's attachments in a user message after its result.
+                    is_own = message["role"] == "user" and _role_of(messages[-1:]) != "tool"
+                    self.unread_in_question = self._skipped if is_own else []
                 # Some logs give a turn's reasoning and each of its calls an entry of its own.
                 if messages and _continues(messages[-1], message, entry):
                     message = _joined(messages.pop(), message)
@@ -73,6 +88,7 @@ class MessageReader:
         if named == "function_call" and not isinstance(parsed(body), str):
             calls, body = parsed(body), None
         parts = self._parts(body)
+        self._note_unused({"cache_control": entry.get("cache_control")})
         parts.texts += [entry["refusal"]] if isinstance(entry.get("refusal"), str) else []
         parts.thoughts += [entry[key] for key in _REASONING if isinstance(entry.get(key), str)][:1]
         parts.calls += map(self._call, calls if isinstance(calls, list | tuple) else [calls])
@@ -101,16 +117,30 @@ class MessageReader:
                 take(self, part.get(kind, part) if "type" not in part else part, found)
             elif isinstance(text := next((part[key] for key in _TEXTS if key in part), None), str):
                 (found.thoughts if part.get("thought") else found.texts).append(text)
+                self._note_unused(part, *_TEXTS, "thought")
             else:
-                self.unread[kind[:40]] += 1
+                self._skip(kind, found)
         return found
+
+    def _skip(self, kind: str, found: _Parts) -> None:
+        self.unread[kind := kind[:40]] += 1
+        self._skipped.append(kind)
+        found.texts += [f"(Left out, since only text is read: {kind})"] * self._is_live
+
+    def _note_unused(self, part: object, *read: str) -> None:
+        for key, value in part.items() if self._is_live and isinstance(part, Mapping) else ():
+            if value and key not in read and key not in _BOOKKEEPING:
+                self.unused_keys[str(key)] = None
 
     def _call(self, call: object) -> dict[str, Any]:
         function = call.get("function", call) if isinstance(call, Mapping) else None
         if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
             raise self._error("has a tool call with no 'name'")
         assert isinstance(call, Mapping)
-        given = (function.get(key) for key in ("arguments", "input", "args", "parameters"))
+        keys = ("arguments", "input", "args", "parameters")
+        for level in (call, function):
+            self._note_unused(level, *keys, "function", "name", "namespace")
+        given = map(function.get, keys)
         arguments: object = next(filter(None, given), {})
         if call.get("type") == "custom_tool_call":
             arguments = {CUSTOM_ARGUMENT: call.get("input") or ""}
@@ -127,17 +157,14 @@ class MessageReader:
         if not isinstance(part, Mapping):
             raise self._error("has a tool's result that is not an object")
         body = part.get("content", part.get("output", part.get("response")))
-        # An agent cannot take back an image that its tool returned, so the model is told of it.
-        reader = MessageReader(self._subject) if self._is_live else self
-        text = (
-            self._as_text(body)
-            if isinstance(body, Mapping)
-            else reader.text_of(body, self._separator)
-        )
-        if reader is not self and reader.unread:
-            text = (
-                f"{text}\n(Left out, since only text is read: {', '.join(reader.unread)})".lstrip()
-            )
+        # The name only repeats that of the call.
+        self._note_unused(part, "content", "output", "response", "is_error", "name", "namespace")
+        is_object = isinstance(body, Mapping)
+        text = self._as_text(body) if is_object else self.text_of(body, self._separator)
+        if part.get("is_error") or part.get("status") == "failed":
+            text = f"Error: {text}"
+        elif part.get("status") == "running":
+            text = f"(Still running) {text}"
         call_id = part.get("tool_use_id") or part.get("call_id") or ""
         found.results.append({"role": "tool", "content": text, "tool_call_id": str(call_id)})
 
@@ -145,6 +172,36 @@ class MessageReader:
         keys = ("thinking", "text", "content", "summary")
         given = map(part.get, keys) if isinstance(part, Mapping) else [part]
         found.thoughts.append(self.text_of(next(filter(None, given), "")))
+        self._note_unused(part, *keys)
+
+    def _take_document(self, part: Any, found: _Parts) -> None:
+        """A document, a file, a search's result or a summary of earlier turns, if it is text."""
+        inner = part.get("file", part) if isinstance(part, Mapping) else None
+        if not isinstance(inner, Mapping) or (text := self._document_text(inner)) is None:
+            self._skip(_kind_of(part) if isinstance(part, Mapping) else "file", found)
+            return
+        keys = ("title", "filename", "source", "context")
+        heading = [inner[key] for key in keys if isinstance(inner.get(key), str)]
+        found.texts.append("\n".join(filter(None, [*heading, text])))
+        self._note_unused(part, *keys, "content", "file", "file_data")
+
+    def _document_text(self, document: Mapping[str, Any]) -> str | None:
+        match document:
+            case {"source": {"type": "text", "data": str(text)}}:
+                return text
+            case {"source": {"content": content}} | {"content": content} if content is not None:
+                return self.text_of(content, "\n")
+            case {"file_data": str(data)} if head := _TEXT_FILE.match(data):
+                try:
+                    return base64.b64decode(data[head.end() :]).decode("utf-8-sig")
+                except ValueError:
+                    return None
+        return None
+
+    def _take_tool_reference(self, part: Any, found: _Parts) -> None:
+        name = part.get("tool_name") if isinstance(part, Mapping) else part
+        found.texts.append(f"You can call the tool {name}.")
+        self._note_unused(part, "tool_name")
 
     def _as_text(self, value: object) -> str:
         try:
@@ -166,6 +223,11 @@ _PARTS: dict[str, Callable[[MessageReader, Any, _Parts], None]] = {
         MessageReader._take_result,
     ),
     **dict.fromkeys(("thinking", "reasoning"), MessageReader._take_thought),
+    **dict.fromkeys(
+        ("document", "search_result", "file", "input_file", "compaction"),
+        MessageReader._take_document,
+    ),
+    "tool_reference": MessageReader._take_tool_reference,
 }
 
 
@@ -205,6 +267,10 @@ def spoken(message: Message) -> str:
     """Return a message's reasoning, content and tool calls as one text, in that order."""
     calls = map(call_text, message.get("tool_calls", ()))
     return "\n".join(filter(None, [message.get("reasoning_content"), message["content"], *calls]))
+
+
+def _role_of(messages: list[Message]) -> str | None:
+    return messages[0]["role"] if messages else None
 
 
 def _kind_of(part: Mapping[str, Any]) -> str:

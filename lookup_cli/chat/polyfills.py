@@ -141,6 +141,20 @@ def with_defaults_as_text(value: Any) -> Any:
     }
 
 
+def with_notes_attached(messages: Sequence[Message]) -> list[Message]:
+    """Add each later system message to the question or the result before it.
+
+    So it stays where it was sent, and begins no new turn, at which templates drop old reasoning.
+    """
+    adapted: list[Message] = []
+    for message in messages:
+        if message["role"] == "system" and adapted and adapted[-1]["role"] in ("user", "tool"):
+            last = adapted.pop()
+            message = {**last, "content": f"{last['content']}\n\n{message['content']}"}
+        adapted.append(message)
+    return adapted
+
+
 def without_system(messages: Sequence[Message]) -> list[Message]:
     """Return the messages with each system message's text put before the next user message's."""
     adapted, waiting = [], []

@@ -6,7 +6,6 @@ import logging
 import re
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import date
 from types import MappingProxyType
 from typing import Any
 
@@ -16,7 +15,7 @@ from cache_formats.tables import Tokens
 from lookup_base.errors import InputError
 from lookup_cli.chat import histories, polyfills
 from lookup_cli.chat.capabilities import TemplateCapabilities, complete_tools
-from lookup_cli.chat.jinja import Jinja, TemplateError, TemplateSource
+from lookup_cli.chat.jinja import Jinja, TemplateError, TemplateSource, now_for
 from lookup_cli.chat.messages import Message
 from lookup_cli.chat.syntaxes import HERMES, Syntax
 from lookup_cli.chat.thinking import thinking_in
@@ -241,6 +240,6 @@ class ChatTemplate:
         try:
             return self._template.render(variables)
         except InputError:  # Those made only for tools need a list, and FireFunction's two more.
-            listed, today = list(tools or ()), date.today().isoformat()
+            listed, today = list(tools or ()), now_for(options).date().isoformat()
             more = {"tools": listed, "functions": json.dumps(listed), "datetime": today}
             return self._template.render(variables | more)

@@ -62,6 +62,9 @@ def flattened_tools(listed: Sequence[Any]) -> tuple[list[Any], list[str]]:
                 "required": [CUSTOM_ARGUMENT],
                 "additionalProperties": False,
             }
+        if examples := tool.get("input_examples"):
+            shown = json.dumps(examples, ensure_ascii=False, default=str)
+            function["description"] = f"{tool.get('description') or ''}\nExamples: {shown}".lstrip()
         functions.append(function | {"name": qualified_name(tool)})
     return functions, list(hosted)[:_MAX_NAMED]
 

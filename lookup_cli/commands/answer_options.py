@@ -60,6 +60,14 @@ class TurnOptions:
             help="A Jinja template in place of the model's own.",
         ),
     ] = None
+    chat_template_date: Annotated[
+        str | None,
+        _answer(
+            "--chat-template-date",
+            metavar="YYYY-MM-DD",
+            help="The day that a template prints, so that prompts stay cached. [default: today]",
+        ),
+    ] = None
 
     def template(self, reading: Reading) -> "TemplateSource | None":
         if (path := self.chat_template_file) is None:
@@ -75,11 +83,16 @@ class TurnOptions:
         return source
 
     def defaults(self, sampling: Sampling) -> "Request":
-        from lookup_cli.engine.request_fields import parse_request
+        from lookup_cli.protocol.request_fields import parse_request
 
         given = {
             name: getattr(self, name) for name in ("max_tokens", "reasoning", "reasoning_budget")
         }
+        if self.chat_template_date is not None:
+            from lookup_cli.chat.jinja import DATE_VARIABLE, now_for
+
+            given["template_kwargs"] = {DATE_VARIABLE: self.chat_template_date}
+            now_for(given["template_kwargs"], "--chat-template-date")
         return parse_request(given | {"sampling": sampling}, names=_FLAGS)
 
 
@@ -117,7 +130,7 @@ class AnswerOptions(TurnOptions):
     ] = None
 
     def request(self, sampling: Sampling, stop: list[str], reading: Reading) -> "Request":
-        from lookup_cli.engine.request_fields import parse_request
+        from lookup_cli.protocol.request_fields import parse_request
 
         fields: dict[str, object] = {"stop": stop, "tool_choice": self.tool_choice}
         names = dict(_FLAGS)

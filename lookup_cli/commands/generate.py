@@ -110,7 +110,7 @@ def generate(
         shapes, framing = corpus.shapes(loaded.tokenizer.size), Framing(chat, system, text)
         parallel = many.parallel or DEFAULT_PARALLEL
         batch = Batch(session, shapes, request, parallel, framing, check, bool(many.parallel))
-        print_batch(batch, corpus)
+        print_batch(batch, corpus, many.results)
         return
     if source.prompt is not None and not (interactive or source.inputs) and _input_waits():
         note("Standard input is left unread. To give it after the -p text, add `-f -`.")

@@ -142,12 +142,14 @@ def serve(
         speculation = prepared(speculation, path, settings, offline=model.offline)
         loaded = LoadedModel(path, settings, template)
         loaded.fix_context()
+        access = Access(is_loopback(listener), keys, origins, hosts)
         service = Service(
-            Session(loaded, speculation, files, waits=False),
+            Session(loaded, speculation, files, waits=False, owner=access.tenants[0]),
             defaults,
             name=server.alias or model.hf_repo or _name_of(path, loaded.gguf.name),
             parallel=server.chosen_parallel,
             max_queue=server.max_queue,
+            tenants=access.tenants,
             on_answer=partial(
                 _summarize, 0 if log.verbose or sys.stderr.isatty() else PROGRESS_SECONDS
             ),
@@ -155,7 +157,6 @@ def serve(
         ready = f"Serving {service.name} at {url}/v1, with a context of {loaded.largest_context}."
         if speculation.uses_draft_model and speculation.draft_model:
             ready += f" It drafts with {Path(speculation.draft_model).name}."
-        access = Access(is_loopback(listener), keys, origins, hosts)
         status = running.serve(service, listener, access, server.save_seconds, lambda: note(ready))
     os._exit(status)  # All is saved. Python's own exit would wait for the step under way.
 

@@ -149,9 +149,9 @@ class _Arguments:
 
     def _body(self, node: Node, character: str) -> str | None:
         limits = node.keys() & {"format", "pattern", "minLength", "maxLength"}
-        if anchored := re.fullmatch(r"\^([^$|]*|\([^$()]*\))\$", node.get("pattern", "")):
+        if (inner := _between_anchors(node.get("pattern", ""))) is not None:
             self._unenforced |= limits - {"pattern"}
-            return anchored[1].replace(r"\d", "[0-9]")
+            return inner.replace(r"\d", "[0-9]")
         self._unenforced |= limits & {"format", "pattern"}
         if limits & {"minLength", "maxLength"}:
             return f"{character}{{{node.get('minLength', 0)},{node.get('maxLength', '')}}}"
@@ -193,6 +193,16 @@ class _Arguments:
             if re.match("#(/|$)", str(inner.get("$ref"))):
                 inner["$ref"] = "#/$defs/root" + inner["$ref"][1:]
         return whole
+
+
+def _between_anchors(pattern: str) -> str | None:
+    """Return what is between ^ and $, if those hold for the whole pattern and it has no others."""
+    depth, bare = 0, re.sub(r"(?s)\\.|\[\^?\]?(?:\\.|[^]\\])*+\]", "a", pattern)
+    for character in bare[1:-1]:
+        depth += (character == "(") - (character == ")")
+        if character in "^$" or (character == "|" and not depth):
+            return None
+    return pattern[1:-1] if bare[:1] + bare[-1:] == "^$" else None
 
 
 def _listed(node: Node) -> list[object]:

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from lookup_base.errors import FieldError, InputError
-from lookup_cli.chat.tools import Tool, as_tool, function_of, listed_tools
+from lookup_cli.chat.tools import CUSTOM_ARGUMENT, Tool, as_tool, function_of, listed_tools
 from lookup_cli.constraints.schema_nodes import ANYTHING, kinds_of, members
 
 MAX_STRUCTURE_BYTES = 1 << 20
@@ -59,6 +59,8 @@ class Tools:
     where: str
     is_single: bool = False  # Whether an answer has one call at most.
     otherwise: Schema | None = None  # What an answer without calls must follow.
+    late: frozenset[str] = frozenset()  # Tools that the conversation itself shows.
+    patterns: Mapping[str, str] = field(default_factory=dict)  # For custom tools' inputs.
 
     @classmethod
     def parse(cls, listed: object, choice: str, where: str) -> "Tools":
@@ -93,18 +95,24 @@ class Tools:
         )
 
     def offered(self) -> list[Tool]:
-        """Return the tools to show to the model."""
-        chosen = (f for f in self.functions if self.may_call and self.only in (None, f["name"]))
-        return list(map(as_tool, chosen))
+        """Return the tools for the template to show. It must have one, to teach the syntax."""
+        chosen = self._callable()
+        return list(map(as_tool, [f for f in chosen if f["name"] not in self.late] or chosen))
 
     def schemas(self) -> dict[str, Schema]:
-        functions = (tool["function"] for tool in self.offered())
         return {
-            f["name"]: Schema(
-                f.get("parameters") or _NO_PARAMETERS, f"{self.where}: tool {f['name']!r}"
-            )
-            for f in functions
+            f["name"]: Schema(self._parameters(f), f"{self.where}: tool {f['name']!r}")
+            for f in self._callable()
         }
+
+    def _callable(self) -> list[Mapping[str, Any]]:
+        return [f for f in self.functions if self.may_call and self.only in (None, f["name"])]
+
+    def _parameters(self, function: Mapping[str, Any]) -> object:
+        if (pattern := self.patterns.get(function["name"])) is None:
+            return function.get("parameters") or _NO_PARAMETERS
+        own = {CUSTOM_ARGUMENT: {"type": "string", "pattern": pattern}}
+        return {**_NO_PARAMETERS, "properties": own, "required": [CUSTOM_ARGUMENT]}
 
     def kinds(self, name: str, key: str) -> set[str]:
         """Return the JSON types that a tool's argument may have."""

@@ -20,7 +20,7 @@ from lookup_cli.corpus.records import Content, Record
 from lookup_cli.corpus.settings import Reading
 
 # Fields that may wrap the request itself, beside the log's own fields.
-_ENVELOPES = ("request", "body", "params", "request_body", "kwargs")
+ENVELOPES = ("request", "body", "params", "request_body", "kwargs")
 _CHATS = ("messages", "conversations", "conversation", "contents", "input")
 _SYSTEMS = ("system", "system_prompt", "instructions", "systemInstruction.parts")
 # Each prompt field, and whether it holds a user message. A field in _PAIRS is a prompt only if one
@@ -30,12 +30,13 @@ _PAIRS = {"question": ("answer", "response"), "query": ("response", "answer"), "
 _RESPONSES = ("completion", "response", "response_body", "choices", "result", "candidates")
 _LISTS = ("choices", "candidates")  # These list a service's messages, or a quiz's options.
 _ANSWERS = ("output", "answer")  # Beside a finished chat, these are labels and not answers.
+_ALPACA = ("input", "context", "history")  # These go with an instruction.
 # The keys that lead from a service's response down to its message.
 _STEPS = ("body", "choices", "candidates", "message", "output", "response", "completion", "text")
 
 NAMES = frozenset(
     name.split(".")[0].lower()
-    for name in (*_ENVELOPES, *_CHATS, *_PROMPTS, *_PAIRS, *_RESPONSES, *_ANSWERS, "text")
+    for name in (*ENVELOPES, *_CHATS, *_PROMPTS, *_PAIRS, *_RESPONSES, *_ANSWERS, "text")
 )
 _ABSENT = object()
 
@@ -52,6 +53,7 @@ class Exchange:
     is_a_message: bool = False  # Whether a text prompt came from a field for user messages.
     is_document: bool = False  # Whether the answer is a standalone text with no prompt.
     why_unanswered: str | None = None  # None if the record has no place for an answer.
+    read_from: list[str] = field(default_factory=list)  # The fields of a request's prompt.
 
     def chat(self) -> list[Message]:
         """Return the whole exchange as messages, or [] if its prompt is token ids or missing."""
@@ -74,9 +76,14 @@ class ShapeReader:
         self._vocabulary_size, self.unread = vocabulary_size, unread
         self._is_live = False  # Whether the records are requests to run.
 
+    @property
+    def names_a_field(self) -> bool:
+        return self._field is not None
+
     def read(self, record: Record) -> Exchange:
-        request = _opened(record)
-        exchange = Exchange(record, self._prompt(request), tools=self._tools(request))
+        request = opened(record)
+        prompt = self._prompt(request, self._prompt_name(request))
+        exchange = Exchange(record, prompt, tools=self._tools(request))
         chat = exchange.prompt if isinstance(exchange.prompt, list) else []
         has_ended = bool(chat) and chat[-1]["role"] == "assistant"
         names = [*_RESPONSES, *(() if has_ended else _ANSWERS)]
@@ -123,30 +130,33 @@ class ShapeReader:
 
     def request(self, record: Record) -> Exchange:
         """Return a record's request, to run it again. Here --field names the prompt's field."""
-        request, self._is_live = _opened(record), True
-        prompt = self._prompt(request, self._field, is_alone=True)
+        request, self._is_live = opened(record), True
+        name = self._prompt_name(request, self._field, is_alone=True)
+        prompt = self._prompt(request, name, is_alone=True)
         if prompt is None or (isinstance(prompt, list) and not prompt):
             raise record.lacks(*([self._field] if self._field else ["prompt", "messages", "text"]))
-        while isinstance(prompt, list) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
-            prompt.pop()
-        name = request.first_of(*_PROMPTS, "text", *_PAIRS)
         is_a_message = not (self._field or name in ("prompt", "text", "input"))
-        return Exchange(request, prompt, tools=self._tools(request), is_a_message=is_a_message)
+        names = [name, request.first_of(*_SYSTEMS), *_ALPACA * (name == "instruction")]
+        read_from = [other.split(".")[0].lower() for other in names if other]
+        tools = self._tools(request)
+        return Exchange(
+            request, prompt, tools=tools, is_a_message=is_a_message, read_from=read_from
+        )
 
     def _chat_field(self, request: Record) -> str | None:
         names = [self._prompt_field] if self._prompt_field else ["prompt", *_CHATS]
         return next((name for name in names if _is_chat(request.get(name))), None)
 
-    def _prompt(
+    def _prompt_name(
         self, request: Record, name: str | None = None, *, is_alone: bool = False
-    ) -> Content | list[Message] | None:
+    ) -> str | None:
         if self._prompt_field and request.get(self._prompt_field) is None:
             raise request.error(f"has no {self._prompt_field!r}, which --prompt-field names")
-        is_responses = _is_for_responses(request)
+        is_responses = is_for_responses(request)
         paired = [
             name for name, answers in _PAIRS.items() if is_alone or request.first_of(*answers)
         ]
-        name = (
+        return (
             name
             or self._prompt_field
             or self._chat_field(request)
@@ -154,9 +164,13 @@ class ShapeReader:
                 *_PROMPTS, "messages", *["input"] * is_responses, *["text"] * is_alone, *paired
             )
         )
+
+    def _prompt(
+        self, request: Record, name: str | None, *, is_alone: bool = False
+    ) -> Content | list[Message] | None:
         if name is None or (value := request.get(name)) is None:
             return None
-        reader = self._messages(request, name)
+        reader, is_responses = self._messages(request, name), is_for_responses(request)
         system = reader.text_of(request.get(request.first_of(*_SYSTEMS) or "system"))
         is_a_turn = not is_alone or (name == "instruction" and len(_alpaca(request)) > 1)
         if _is_chat(value) or name == "messages":
@@ -205,9 +219,18 @@ class ShapeReader:
         return MessageReader(f"{record.where}: {name!r}", self.unread, is_live=self._is_live)
 
 
-def _opened(record: Record) -> Record:
+def without_last_answers(chat: list[Message]) -> list[Message]:
+    """Return a logged chat as it was before it was answered."""
+    end = len(chat)
+    while end > 1 and chat[end - 1]["role"] == "assistant":
+        end -= 1
+    return chat[:end]
+
+
+def opened(record: Record) -> Record:
+    """Return the record with the fields of any request that it wraps."""
     fields = record.fields
-    for name in _ENVELOPES:
+    for name in ENVELOPES:
         if isinstance(inner := parsed(Record(fields, "").get(name)), dict):
             fields = inner | fields if name != "request" else fields | inner
         elif name == "request" and inner and record.get("prompt") is None:
@@ -215,7 +238,7 @@ def _opened(record: Record) -> Record:
     return Record(fields, record.where)
 
 
-def _is_for_responses(request: Record) -> bool:
+def is_for_responses(request: Record) -> bool:
     """In OpenAI's Responses API, `input` is the user's message, and `text` holds settings."""
     has_its_fields = request.first_of("instructions", "max_output_tokens") or isinstance(
         request.get("text"), dict

@@ -80,7 +80,7 @@ class Answer:
             "why_no_draft": self.why_no_draft,
             "sources": self.figures.by_source(self.own_source),
             "n_prompt_evaluated": self.n_evaluated,
-            "inexact": self._caveat(),
+            "inexact": self.why_inexact,
             "kernels": self.kernels,
             "seed": self.seed,
         }
@@ -93,6 +93,7 @@ class Answer:
             result |= {"valid": cause is None, "invalid": cause}
         return result
 
-    def _caveat(self) -> str | None:
+    @property
+    def why_inexact(self) -> str | None:
         largest = max(self.figures.steps_by_sent) + 1 if self.figures.num_drafted else 1
         return self.exactness.why_inexact(largest)

@@ -1,7 +1,6 @@
 """A draft model, as its drafters use it."""
 
 import contextlib
-import copy
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -11,6 +10,7 @@ from cache_formats.tables import Tokens
 from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, StepLogits
 from lookup_cli.drafting.knowledge import Asking, PassSeconds
 from lookup_cli.engine.draft_costs import DraftCosts
+from lookup_cli.engine.readers import Reader
 from lookup_cli.engine.runner import Runner
 from lookup_cli.engine.sequence_kv import MAX_CARRIED, BatchPart, SequenceKV
 from lookup_cli.engine.translator import Translator
@@ -33,13 +33,11 @@ class DraftRunner:
         self.translation = self.translator.translation if self.translator else None
         self.context_size, self.vocabulary_size = context_size, model.vocabulary_size
         self.shared_size = main_size if self.translator else min(self.vocabulary_size, main_size)
-        self._salt: str | None = None
+        self._reader = Reader()
 
-    def with_salt(self, salt: str | None) -> Self:
-        """Return a runner on the same KV cache that shares prefixes only within this salt."""
-        salted = copy.copy(self)
-        salted._salt = salt
-        return salted
+    def read_as(self, reader: Reader) -> None:
+        """The next proposal is for this reader, and reuses only what it may of others' texts."""
+        self._reader = reader
 
     def seconds(self, length: int) -> PassSeconds:
         self.costs.refresh()
@@ -89,7 +87,7 @@ class DraftModelRunner(DraftRunner):
         """Prefill this step's share, for which all other requests wait. None if more is left."""
         runner, left = self.runner, _MAX_PREFILL
         runner.slots.capacity = self._num_users()
-        kv = SequenceKV(runner.slots, tokens, max_carried, kind=kind, salt=self._salt)
+        kv = SequenceKV(runner.slots, tokens, max_carried, kind=kind, reader=self._reader)
         try:
             while kv.is_restoring:  # Only a recurrent draft model restores, and only from memory.
                 kv.restore()

@@ -2,16 +2,19 @@
 
 Entries go to disk as soon as their tokens are known. They go to memory only where the KV cache
 cannot keep a text itself: for a recurrent state's checkpoints, and for a text that loses its slot.
+A paused request's entries are *parked* with its reader, for no other to find.
 """
 
 import logging
 import time
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lookup_cli.engine.read_ahead import ReadAhead
+from lookup_cli.engine.readers import BLOCK, Reader
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.identity import arithmetic_of, weights_digest
 from lookup_cli.llama.machine import free_memory
@@ -26,7 +29,6 @@ from lookup_cli.prompt_cache.memory import MemoryCache
 if TYPE_CHECKING:
     from lookup_cli.engine.slots import Slot
 
-BLOCK = 64  # Tokens. Two prompts that part within a block share only the blocks before it.
 MIN_SAVED = 16  # Fewer tokens are prefilled about as soon as they are restored.
 _MAX_MEMORY = 4 << 30
 
@@ -54,6 +56,7 @@ class KVStore:
         default = min(free_memory() // 4, _MAX_MEMORY)
         limit = default if engine.cache_ram < 0 else engine.cache_ram << 20
         self.memory = MemoryCache(limit if keeps_few_texts(context) else 0)
+        self._most_parked, self._parkers = limit, weakref.WeakSet[Reader]()
         # llama.cpp saves only the cells within a sliding window of a sequence's end.
         self.block_size = min(BLOCK, context.window or BLOCK)
         self.token_seconds = 0.0  # Of the latest prefill.
@@ -73,18 +76,26 @@ class KVStore:
             "--prompt-cache: a read hangs, so prompts are prefilled until it returns."
         )
 
-    def keys_for(self, slot: "Slot") -> Keys | None:
-        """Return None for a text that no other request may reuse."""
-        if not isinstance(slot.salt, str | None):
-            return None
-        root = VERSION, self._identity, self.block_size, self._head_name(slot.kind), slot.salt
+    @property
+    def parks_tails(self) -> bool:
+        """Whether a paused request can give up its last blocks, and go on from the others."""
+        return not (keeps_few_texts(self._context) or self._context.window)
+
+    def may_hold(self, reader: Reader) -> bool:
+        return bool(reader.parked or (reader.shares and (self._disk or self.memory.limit)))
+
+    def keys_for(self, slot: "Slot") -> Keys:
+        head = self._head_name(slot.kind)
+        root = VERSION, self._identity, self.block_size, head, slot.reader.scope
         return Keys(digest(ascii(root).encode()), self.block_size)
 
     def entry_of(self, slot: "Slot", span: Span) -> Entry | None:
         """Return None if some of the span's cells have left a sliding window, and are gone."""
+        is_whole = self._context.has_cells_from(slot.id, span.start)
+        return self._copy(slot, span) if is_whole else None
+
+    def _copy(self, slot: "Slot", span: Span) -> Entry:
         context, cells, hidden = self._context, NOTHING, NOTHING
-        if not context.has_cells_from(slot.id, span.start):
-            return None
         if self.copies_cells:
             cells = context.save_cells(slot.id, span.start, span.end, self.own_id)
         if isinstance(slot.kind, Tap):
@@ -103,19 +114,44 @@ class KVStore:
             )
         return True
 
-    def keep_in_memory(self, slot: "Slot") -> None:
-        """Copy a text that is about to lose its cells. Its checkpoints are in memory already."""
-        if not (self.memory.limit and self.copies_cells and (keys := self.keys_for(slot))):
+    def keep(self, slot: "Slot", start: int = 0) -> None:
+        """Copy the cells that a text is about to lose. Its checkpoints have been saved already."""
+        reader = slot.reader
+        if not (self.copies_cells and (reader.is_paused or (reader.shares and self.memory.limit))):
             return
-        ends = [*range(self.block_size, slot.length + 1, self.block_size)]
-        ends += [slot.length] * (slot.length >= MIN_SAVED and not self._context.is_recurrent)
-        now = time.time_ns()
+        ends = [*range(start + self.block_size, slot.length + 1, self.block_size)]
+        has_tail = slot.length >= MIN_SAVED and not self._context.is_recurrent
+        ends += [slot.length] * (has_tail and (reader.is_paused or reader.shows_its_end))
+        keys, now = self.keys_for(slot), time.time_ns()
+        if reader.is_paused:
+            self._park(slot, keys, list(map(keys.span, ends)))
+            return
         for span in map(keys.span, ends):
             key, stamp = keys.of(span, slot.tokens), stamp_of(now, span.end)
             if self.memory.touch(key, stamp):
                 continue
             if not ((entry := self.entry_of(slot, span)) and self.memory.put(key, entry, stamp)):
                 return
+
+    def park_state(self, slot: "Slot") -> None:
+        """Other requests' steps may spoil a paused one's recurrent state, or take its slot."""
+        if slot.length >= MIN_SAVED:
+            keys = self.keys_for(slot)
+            self._park(slot, keys, [keys.span(slot.length, is_checkpoint=True)])
+
+    def _park(self, slot: "Slot", keys: Keys, spans: list[Span]) -> None:
+        """Requests with one prefix hold one copy of it. What does not fit is prefilled again."""
+        self._parkers.add(slot.reader)
+        parked = [pair for other in self._parkers for pair in other.parked.items()]
+        room = self._most_parked - sum({id(entry): entry.size for _, entry in parked}.values())
+        # With a sliding window, a block has only the cells that its own request still needs.
+        held = {} if self._context.window else dict(parked)
+        for span in spans:
+            key = keys.of(span, slot.tokens)
+            entry = held.get(key) or self._copy(slot, span)
+            if (room := room - entry.size * (key not in held)) < 0:
+                return
+            slot.reader.parked[key] = entry
 
     def _head_name(self, head: object) -> str:
         if not isinstance(head, Tap):

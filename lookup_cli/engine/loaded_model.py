@@ -14,7 +14,7 @@ from lookup_cli.engine.core import EngineCore
 from lookup_cli.engine.draft_loader import DraftLoader
 from lookup_cli.engine.draft_runner import DraftRunner
 from lookup_cli.engine.forms import Forms
-from lookup_cli.engine.kv_store import KVStore, keeps_few_texts
+from lookup_cli.engine.kv_store import KVStore
 from lookup_cli.engine.measuring import StoredCurve
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.runner import Runner
@@ -167,8 +167,7 @@ class LoadedModel:
 
     def _make_runner(self, size: int, num_ids: int) -> None:
         make = recurrent_context if self.gguf.is_recurrent else Context
-        context, store = make(self.gguf, self.engine, size, num_ids), None
-        if self.disk or keeps_few_texts(context):
-            store = KVStore(context, self.engine, self.disk, self.core.wake)
+        context = make(self.gguf, self.engine, size, num_ids)
+        store = KVStore(context, self.engine, self.disk, self.core.wake)
         self.scheduler.replace_runner(Runner(context, store))
         self._size, self._num_ids = size, num_ids

@@ -25,6 +25,7 @@ from lookup_cli.decoding.cost_curve import (
     UnmeasuredCurve,
 )
 from lookup_cli.drafting.interfaces import Draft
+from lookup_cli.engine.readers import Reader
 from lookup_cli.engine.runner import Runner
 from lookup_cli.engine.sequence_kv import SequenceKV
 from lookup_cli.llama.backend import system_info
@@ -183,4 +184,4 @@ class _Steps:
 
     def _start(self) -> SequenceKV:
         self._runner.slots.clear()
-        return SequenceKV(self._runner.slots, np.zeros(1, np.int32), salt=object())
+        return SequenceKV(self._runner.slots, np.zeros(1, np.int32), reader=Reader(shares=False))

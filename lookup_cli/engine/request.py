@@ -1,5 +1,6 @@
-"""The one request type. `request_fields.py` makes it from any front end's fields."""
+"""The one request type. `protocol/request_fields.py` makes it from any front end's fields."""
 
+import hashlib
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -35,6 +36,8 @@ class Request:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     num_logprobs: int | None = None  # Of the likeliest tokens, beside each picked token's own.
     cache_salt: str | None = None  # Only requests with the same salt share prefixes and history.
+    tenant: str | None = None  # Likewise, for the digest of a server's API key.
+    is_apart: bool = False  # Whether it must learn nothing of others, unless it has their salt.
     cache_prompt: bool = True  # Whether the request may reuse a cached prefix.
     priority: int = 0  # A lower number is scheduled earlier, as in vLLM.
     # Whether a chat's last message is the answer's beginning. None: if it is the assistant's text.
@@ -61,6 +64,25 @@ class Request:
     @property
     def is_chat(self) -> bool:
         return self.messages is not None
+
+    @property
+    def scope(self) -> str | None:
+        return self.cache_salt if self.tenant is None else f"{self.tenant} {self.cache_salt!a}"
+
+    @property
+    def keeps_apart(self) -> bool:
+        """Those who know one salt trust each other."""
+        return self.is_apart and self.cache_salt is None
+
+    @property
+    def fingerprint(self) -> bytes:
+        """Two requests with one fingerprint get the same answer, if they have a seed."""
+        digest, is_greedy = hashlib.sha256(), self.sampling.temperature == 0
+        sampling = replace(self.sampling, seed=None) if is_greedy else self.sampling
+        for name, value in (vars(self) | {"sampling": sampling, "messages": None}).items():
+            spelled = value.tobytes() if isinstance(value, np.ndarray) else ascii(value).encode()
+            digest.update(f"{name} {len(spelled)} ".encode() + spelled)
+        return digest.digest()
 
     @property
     def prompt_tokens(self) -> Tokens:

@@ -5,10 +5,10 @@ import time
 import weakref
 from typing import NamedTuple, Protocol
 
-from lookup_cli.drafting.interfaces import common_prefix
 from lookup_cli.engine.runner import Runner, Share
 from lookup_cli.engine.sequence import Sequence
 from lookup_cli.engine.sequence_kv import MAX_CARRIED, BatchPart, SequenceKV
+from lookup_cli.engine.turns import Turns
 from lookup_cli.llama.exactness import LLAMA_ATTENTION
 from lookup_cli.llama.settings import DEFAULT_PARALLEL
 
@@ -19,7 +19,6 @@ _LONE_CHUNK_SECONDS, _MIN_LONE_CHUNK = 0.25, 128  # Smaller chunks would slow th
 
 _HEADROOM = 16  # Cells for each answer to grow into, or a new request would soon be preempted.
 _MIN_AWAITED_PREFIX = 16  # A shorter prefix is prefilled again sooner than waited for.
-_MAX_OVERTAKEN = 16  # A request that waits for cells lets so many smaller ones go first.
 _SLOW_GRAMMAR_SECONDS = 0.05  # In one step.
 
 
@@ -36,7 +35,7 @@ class Follower(Protocol):
 
 
 class Scheduler:
-    """Requests rank by their priority, and then by arrival. Only the step thread schedules."""
+    """Only the step thread schedules."""
 
     def __init__(self) -> None:
         self._runner: Runner | None = None
@@ -46,7 +45,8 @@ class Scheduler:
         self.most_at_once = 1  # So far. That many finished texts are kept for their prefixes,
         self.least_kept = 1  # or this many.
         self.running: list[Sequence] = []
-        self._sequences: list[Sequence] = []  # The running and the waiting, by rank.
+        self._sequences: list[Sequence] = []  # The running and the waiting, by arrival.
+        self._turns = Turns()
         self._blocked: object = None  # Who ran and who waited when admission last found no room.
         # For each prompt whose prefix a request waits for: the tokens which that request lacks.
         self._awaited: dict[Sequence, int] = {}
@@ -65,10 +65,13 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self._sequences.append(sequence)
-        self._sequences.sort(key=lambda other: other.priority)
+        slots = self._runner.slots if self._runner else None
+        prefix = slots and slots.cached_prefix(sequence.prompt, sequence.tap, sequence.reader)
+        self._turns.add(sequence, len(sequence.prompt) - (prefix.length if prefix else 0))
 
     def schedule(self) -> Plan:
         ready, self._awaited = self._ready_sequences(), {}
+        self._turns.follow()
         if not ready:
             self.running, self._blocked = [], None
             return Plan({}, [], Share(0, 0, 0))
@@ -87,6 +90,8 @@ class Scheduler:
             sum(len(part.tokens) for part in prefills.values()),
             sum(len(_kv(sequence).pending) for sequence in unfinished),
         )
+        if decodes or prefills:
+            self._turns.advance(share.num_prefill)
         if decodes and self.runner.context.is_recurrent:  # A prefill has a pass of its own there.
             share = share._replace(num_prefill=0)
         return Plan(prefills, decodes, share, any(restored))
@@ -144,62 +149,84 @@ class Scheduler:
         return bool(sequence.kv and sequence.was_preempted and self.why_one_at_a_time)
 
     def _preempt_until_all_fit(self, ready: list[Sequence]) -> None:
-        """When the KV cache is full, the last in rank is preempted, and prefilled again later."""
         self.running = running = [sequence for sequence in ready if sequence.kv]
         while len(running) > 1 and _cells_needed(running) > self.runner.slots.num_spare_cells:
-            running.pop().preempt()
+            self._preempt(self._turns.first_to_yield(running)[0])
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        sequence.preempt()
+        self._turns.follow()
 
     def _admit_waiting(self, ready: list[Sequence]) -> bool:
-        """Start waiting requests as far as there is room. Return whether any started."""
-        waiting = [s for s in ready if not (s.kv or s.is_finished)]
-        # Decoding frees no cell and adds no prefix, so the same requests would not fit again.
-        state = self.running.copy(), waiting, self.parallel
-        if not waiting or (state == self._blocked and self.running):
+        """Start the waiting requests that have room, or are due it. Return whether any started."""
+        if not (waiting := [s for s in ready if not (s.kv or s.is_finished)]):
             return False
-        overtaken: list[Sequence] = []
-        has_admitted = awaits_prefix = False
-        for sequence in waiting:
-            if len(self.running) >= self._max_running():
-                break
+        turns, queue, most = self._turns, self._turns.queue(waiting), self._max_running()
+        # Decoding frees no cell and adds no prefix, so only a displacement could change anything.
+        state = self.running.copy(), waiting, self.parallel
+        is_unchanged = state == self._blocked and self.running
+        passed: list[Sequence] = []
+        has_admitted = may_change = False
+        for sequence in turns.heads if is_unchanged else queue:
+            is_head, is_full = sequence in turns.heads, len(self.running) >= most
+            yielding = turns.yielding_to(sequence, self.running, most) if is_head else []
+            if is_full and not yielding:
+                continue
             if self._awaits_prefix(sequence):
-                awaits_prefix = True
-            elif not self.running or self._fits(sequence):
+                may_change = True
+            elif (displaced := self._to_displace(sequence, yielding)) is not None:
+                for other in displaced:
+                    self._preempt(other)
+                turns.begin(sequence, [] if displaced else passed)
                 self._admit(sequence)
                 has_admitted = True
-                for earlier in overtaken:
-                    earlier.num_overtaken += 1
-            elif sequence.num_overtaken < _MAX_OVERTAKEN:
-                overtaken.append(sequence)
-            else:
+            elif sequence in turns.promoted and self._will_soon_fit(sequence, yielding):
+                may_change = True
                 break
-        is_prefilling = any(_kv(sequence).is_prefilling for sequence in self.running)
-        self._blocked = None if has_admitted or awaits_prefix or is_prefilling else state
+            else:
+                passed.append(sequence)
+        may_change |= any(_kv(sequence).is_prefilling for sequence in self.running)
+        self._blocked = None if has_admitted or may_change else state
         return has_admitted
+
+    def _to_displace(self, sequence: Sequence, yielding: list[Sequence]) -> list[Sequence] | None:
+        """Return the first few of `yielding` that leave room, or None if even all would not."""
+        slots = self.runner.slots
+        prefix = slots.cached_prefix(sequence.tokens, sequence.tap, sequence.reader)
+        for count in range(len(yielding) + 1):
+            rest = [other for other in self.running if other not in yielding[:count]]
+            needed = _cells_needed(rest) + sequence.length - prefix.length
+            spare = slots.cells_left_with(prefix, [other.reader for other in yielding[:count]])
+            fits = needed + _HEADROOM * (len(rest) + 1) <= spare
+            if not rest or (fits and len(rest) < self._max_running()):
+                return yielding[:count]
+        return None
+
+    def _will_soon_fit(self, sequence: Sequence, yielding: list[Sequence]) -> bool:
+        """If so, no other request passes it any more."""
+        soon = self._turns.soon_yielding_to(sequence, self.running)
+        return self._to_displace(sequence, list({*yielding, *soon})) is not None
 
     def _awaits_prefix(self, sequence: Sequence) -> bool:
         """Whether another request is just now prefilling tokens that this one can reuse."""
         others = [s for s in self.running if _kv(s).is_prefilling and sequence.may_reuse(s)]
         if not others:
             return False
-        tokens = sequence.tokens[:-1]
-        donor = max(others, key=lambda other: common_prefix(other.prompt, tokens))
-        cached = self.runner.slots.num_cached(tokens, sequence.tap, sequence.salt)
-        shared, kv = min(common_prefix(donor.prompt, tokens), len(donor.prompt) - 1), _kv(donor)
+        tokens, reader = sequence.tokens, sequence.reader
+        reusable = {s: reader.reusable(s.reader, s.prompt[:-1], tokens) for s in others}
+        shared, kv = reusable[donor := max(others, key=reusable.__getitem__)], _kv(donor)
+        cached = self.runner.slots.cached_prefix(tokens, sequence.tap, reader).length
         if shared - cached < _MIN_AWAITED_PREFIX and shared not in kv.checkpoints:
             return False
         if kv.rewinds and shared not in kv.checkpoints:
             kv.checkpoints.append(shared)
-        self._awaited[donor] = min(len(tokens) - cached, self._tokens_left(donor))
+        self._awaited[donor] = min(len(tokens) - 1 - cached, self._tokens_left(donor))
         return True
 
     def _tokens_left(self, sequence: Sequence) -> int:
         """A prompt counts as short for as long as a short request waits for its prefix."""
         return self._awaited.get(sequence, len(_kv(sequence).pending))
-
-    def _fits(self, sequence: Sequence) -> bool:
-        slots, headroom = self.runner.slots, _HEADROOM * (len(self.running) + 1)
-        added = slots.cells_to_add(sequence.tokens, sequence.tap, sequence.salt)
-        return _cells_needed(self.running) + added + headroom <= slots.num_spare_cells
 
     def _admit(self, sequence: Sequence) -> None:
         context, slots = self.runner.context, self.runner.slots
@@ -233,9 +260,9 @@ class Scheduler:
     def _chunk_prefills(
         self, prefilling: list[Sequence], *, beside_decodes: bool
     ) -> dict[Sequence, BatchPart]:
-        """Divide the step's prefill tokens. The prompt with the least left goes first.
+        """Divide the step's prefill tokens: short requests first, then by priority and size.
 
-        The first in rank always gets a few, so that a stream of shorter prompts cannot starve it.
+        The earliest always gets a few, so that a stream of others cannot starve it.
         """
         if not prefilling:
             return {}
@@ -245,7 +272,10 @@ class Scheduler:
             budget = min(budget, _CHUNK_BESIDE_DECODES, context.max_batch // 2)
         reserved = min(_LONG_PROMPTS_CHUNK, budget // 4)
         chunks: dict[Sequence, BatchPart] = {}
-        for sequence in sorted(prefilling, key=lambda s: (s.priority, self._tokens_left(s))):
+        ranks = {
+            s: (not self._turns.is_short(s), s.priority, self._tokens_left(s)) for s in prefilling
+        }
+        for sequence in sorted(prefilling, key=ranks.__getitem__):
             size = budget if sequence is first or first in chunks else budget - reserved
             if self._tokens_left(sequence) > _LONG_PROMPT and (beside_decodes or chunks):
                 size = min(size, _LONG_PROMPTS_CHUNK)

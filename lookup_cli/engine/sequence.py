@@ -1,5 +1,6 @@
 """A request inside the engine: its tokens, its sampler and drafter, and its halves of a step."""
 
+import logging
 from collections.abc import Sequence as Ordered
 
 import numpy as np
@@ -16,10 +17,12 @@ from lookup_cli.drafting.plain import PlainDrafter
 from lookup_cli.drafting.settings import PLAIN
 from lookup_cli.engine.accounting import StepAccounting
 from lookup_cli.engine.detokenizer import StopChecker
+from lookup_cli.engine.draft_runner import DraftRunner
 from lookup_cli.engine.drafter_pool import DrafterPool
 from lookup_cli.engine.events import Failure, Finish, Progress, PromptLogprobs
 from lookup_cli.engine.output_queue import Decoded, OutputQueue
 from lookup_cli.engine.passes import Proposed
+from lookup_cli.engine.readers import Reader
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.runner import Share
 from lookup_cli.engine.sequence_kv import BatchPart, SequenceKV
@@ -47,6 +50,7 @@ class Sequence:
         accounting: StepAccounting,
         min_draft: int,
         end_tokens: Ordered[int],
+        draft_runner: DraftRunner | None = None,
         draft_prompt: Tokens | None = None,
     ) -> None:
         self._request, self.outputs, self._draft_prompt = request, outputs, draft_prompt
@@ -54,26 +58,44 @@ class Sequence:
         self._drafters, self._accounting, self._min_draft = drafters, accounting, min_draft
         self.prompt, self.priority = request.prompt_tokens, request.priority
         self.curve, self.tap = accounting.curve, drafters.tap
-        # Only requests with one salt share prefixes. No other request has this new object.
-        self.salt = (
-            request.cache_salt if request.cache_prompt and not request.scores_prompt else object()
+        self._draft_runner = draft_runner
+        self.reader = Reader(
+            request.scope,
+            shares=request.cache_prompt and not request.scores_prompt,
+            is_apart=request.keeps_apart,
+            end_tokens=end_tokens,
+            is_chat=request.is_chat and not request.begun,
+            whole_texts=[self.prompt],
         )
         self.generated: list[int] = []
         self.kv: SequenceKV | None = None
         self.is_finished = self.was_preempted = False
         # For the scheduler.
-        self.num_overtaken = 0
+        self.most_new_tokens = stop_checker.remaining
+        self._num_held = 0  # Its tokens in the KV cache, when it was last preempted.
+        self.num_lost = 0  # Those of them that it had to prefill again.
         self.deferred_until = 0.0
         self._max_length = len(self.prompt) + stop_checker.remaining
         self._drafter: Drafter | None = None  # Until the pool has one.
         self._logprobs: list[Logprobs] = []
-        self._end_tokens, self._num_cached, self._num_scored = end_tokens, 0, 0
+        self._num_cached = self._num_scored = 0
         self._acceptance = 0.5  # Of its latest drafted tokens.
         self._started = self._prefill_since = self._decoding_since = 0.0
 
     @property
     def tokens(self) -> Tokens:
         return np.concatenate([self.prompt, np.array(self.generated, np.int32)])
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.generated)
+
+    @property
+    def num_unread(self) -> int:
+        """The tokens that its prefill has yet to read."""
+        if self.kv:
+            return len(self.kv.pending) * self.kv.is_prefilling
+        return max(0, len(self.prompt) - 1 - self._num_held)
 
     @property
     def has_started(self) -> bool:
@@ -85,21 +107,21 @@ class Sequence:
 
     def may_reuse(self, other: "Sequence") -> bool:
         """Whether this request may share a prefix with `other` in the KV cache."""
-        return self.salt == other.salt and self.tap in (None, other.tap)
+        return self.reader.shares_with(other.reader) and self.tap in (None, other.tap)
 
     def resume(self, slots: Slots, max_carried: int) -> None:
         """Take a slot with the longest cached prefix, at the start or after a preemption."""
         self.was_preempted = self.has_started
         self._started = self._started or clock()
         self._ready_drafter()
+        self.reader.go_on()
         self.kv = SequenceKV(
             slots,
             self.tokens,
             1 if self._request.scores_prompt else max_carried,
             len(self.generated),
             tap=self.tap,
-            salt=self.salt,
-            end_tokens=self._end_tokens,
+            reader=self.reader,
         )
         self._note_cached()
 
@@ -111,18 +133,25 @@ class Sequence:
         return has_restored
 
     def preempt(self) -> None:
-        """Release the slot. Its cells stay cached until another request needs them."""
+        """Release the slot. Its cells stay cached, and move to memory if others need the room."""
+        if self.kv:
+            self._num_held = self.length - len(self.kv.pending)
+            self.reader.pause()
+            self._release()
+
+    def _release(self) -> None:
         if kv := self.kv:
             self.kv = None
             kv.close(saves=True)
 
     def finish(self, error: BaseException | None = None) -> None:
         """Release all that the request holds, and send its last event."""
-        self.preempt()
+        self.reader.end(self.tokens if self._stop_checker.reason else None)
+        self._release()
         drafter, self._drafter = self._drafter, None
         try:
             if drafter and isinstance(error, InputError | None):  # A bug may have broken it.
-                self._drafters.release(drafter, self.tokens)
+                self._drafters.release(drafter, self._request, self.tokens)
         except Exception as failure:
             error = failure
         if error:
@@ -157,6 +186,8 @@ class Sequence:
         assert self.kv
         limits = self._accounting.limits(self.kv, share, self._max_length)
         limits.rules = self._constraint
+        if self._draft_runner:
+            self._draft_runner.read_as(self.reader)
         self._proposal = loop.propose(self._ready_drafter(), self, limits, self._min_draft)
         return Proposed(len(self.kv.pending), self._proposal.draft.size, self._acceptance)
 
@@ -189,7 +220,7 @@ class Sequence:
         # Loading a drafter slows the steps beside it, and only a long prefill can hide that.
         if self._drafters.is_preparing and not self.generated and len(self.prompt) < _SHORT_PROMPT:
             return _NO_DRAFTS
-        self._drafter = drafter = self._drafters.take(self.prompt)
+        self._drafter = drafter = self._drafters.take(self._request)
         if drafter is None:
             return _NO_DRAFTS
         if isinstance(drafter, Predicting):
@@ -204,9 +235,22 @@ class Sequence:
     def _note_cached(self) -> None:
         assert self.kv
         if not self.kv.is_restoring:
+            self.num_lost = max(0, self._num_held - self.kv.num_reused)
             if not self._prefill_since:
                 self._num_cached, self._prefill_since = self.kv.num_reused, clock()
+                self._log_parting(self.kv.num_common)
             self._report_progress()
+
+    def _log_parting(self, place: int) -> None:
+        if place < len(self.prompt) - 1 and (log := logging.getLogger("lookup")).isEnabledFor(
+            logging.DEBUG
+        ):
+            turn = 1 + np.isin(self.prompt[:place], self.reader.end_tokens).sum()
+            log.debug(
+                f"A prompt of {len(self.prompt):,} tokens parts from what is cached at token "
+                f"{place:,}{f', in turn {turn}' * self._request.is_chat}, "
+                f"and reuses {self._num_cached:,}."
+            )
 
     def _report_progress(self) -> None:
         assert self.kv

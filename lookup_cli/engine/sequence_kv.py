@@ -9,6 +9,7 @@ from cache_formats.tables import Tokens
 from lookup_base.errors import EngineError
 from lookup_cli.drafting.interfaces import ROOT, Draft, common_prefix, num_in_place
 from lookup_cli.engine.checkpoints import checkpoints_in
+from lookup_cli.engine.readers import Reader
 from lookup_cli.engine.slots import Slots
 from lookup_cli.engine.stored_text import StoredText
 from lookup_cli.llama.context import State
@@ -49,29 +50,26 @@ class SequenceKV:
         *,
         tap: Tap | None = None,
         kind: object = None,
-        salt: object = None,
-        end_tokens: Sequence[int] = (),
+        reader: Reader | None = None,
     ) -> None:
         """Up to `max_carried` uncached tokens need no prefill, and go with the first decode.
 
-        With `tap`, the sequence keeps the hidden states which that head reads. A recurrent state
-        gets checkpoints at the turns that `end_tokens` end.
+        With `tap`, the sequence keeps the hidden states which that head reads.
         """
         self.tap = tap
         self.latest_states: Floats = np.empty((0, 0), np.float32)  # Of its last part's tokens.
         self._slots, self._context = slots, slots.context
         self.rewinds = self._context.is_recurrent
         self.keeps_branches = self._context.exactness.keeps_branches and not self.rewinds
-        self._tokens, self._max_carried, self._end_tokens = tokens, max_carried, end_tokens
+        self._tokens, self._max_carried, self._reader = tokens, max_carried, reader or Reader()
         # The prompt's last token. The tokens from here on were first decoded, not prefilled.
         self._first_step = len(tokens) - num_answered - 1
         self.checkpoints: list[int] = []  # Those that the prefill has yet to reach.
-        # The last token is always evaluated, for its logits.
-        self._slot = slot = slots.lease(tokens[:-1], tap or kind, salt)
+        self._slot = slot = slots.lease(tokens, tap or kind, self._reader)
         self._stored: StoredText | None = None
         try:
-            if slots.store and (keys := slots.store.keys_for(slot)):
-                self._stored = StoredText(slots.store, keys, slots, slot, tokens[:-1])
+            if slots.store and slots.store.may_hold(self._reader):
+                self._stored = StoredText(slots.store, slots, slot, tokens[:-1])
             elif not slots.can_go_on(slot):
                 slots.cut(slot, 0)
         except BaseException:
@@ -108,9 +106,18 @@ class SequenceKV:
         )
         most = min(self._max_carried, (self._context.max_batch + 1) // 2)
         self.is_prefilling = self.is_restoring or len(self.pending) > most
-        if self.rewinds and self._stored and self.is_prefilling and not self.is_restoring:
+        if self.is_restoring:
+            return
+        self._reader.parked.clear()
+        if self.rewinds and self._stored and self.is_prefilling and self._reader.shares:
             prompt, num_shared = tokens[: self._first_step + 1], self._stored.num_shared
-            self.checkpoints += checkpoints_in(prompt, slot.length, num_shared, self._end_tokens)
+            end_tokens = self._reader.end_tokens
+            self.checkpoints += checkpoints_in(prompt, slot.length, num_shared, end_tokens)
+
+    @property
+    def num_common(self) -> int:
+        """The longest prefix that any cached text of its scope had, whether reused or not."""
+        return max(self.num_reused, self._slot.num_common)
 
     @property
     def exactness(self) -> Exactness:
@@ -223,10 +230,18 @@ class SequenceKV:
             if not self._context.rewind(self._slot.id, self._slot.length):
                 self._slots.cut(self._slot, 0)
                 self.pending = []
-            elif saves and self._stored:
-                self._stored.save_end()
+            elif saves:
+                self._save()
         finally:
             self._slots.release(self._slot, self.pending)
+
+    def _save(self) -> None:
+        if self._stored and self._reader.shows_its_end:
+            self._stored.save_end()
+        elif self._stored:
+            self._stored.save_blocks(float("inf"))
+        if self._reader.is_paused and self.rewinds and self._slots.store:
+            self._slots.store.park_state(self._slot)
 
     @property
     def _tapped(self) -> "SequenceKV | None":

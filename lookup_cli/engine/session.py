@@ -3,6 +3,7 @@
 import functools
 import logging
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -18,7 +19,6 @@ from lookup_cli.engine.accounting import StepAccounting
 from lookup_cli.engine.answer import Answer
 from lookup_cli.engine.detokenizer import StopChecker
 from lookup_cli.engine.draft_files import DraftFiles, open_knowledge
-from lookup_cli.engine.draft_runner import DraftRunner
 from lookup_cli.engine.drafter_pool import DrafterPool
 from lookup_cli.engine.generation import Generation, Notify
 from lookup_cli.engine.history import UnsavedHistory
@@ -42,9 +42,13 @@ class Session:
         *,
         saves: bool = True,
         waits: bool = True,
+        owner: str | None = None,
     ) -> None:
-        """Unless it `waits`, `auto` gets ready and learns its costs while the model answers."""
-        self.model, self._waits = model, waits
+        """Unless it `waits`, `auto` gets ready and learns its costs while the model answers.
+
+        `owner` is the tenant whose requests read the dynamic cache, and add to it.
+        """
+        self.model, self._waits, self._owner = model, waits, owner
         self._history = UnsavedHistory()
         self._saving = threading.Lock()
         self.reconfigure(speculation, files)
@@ -59,12 +63,19 @@ class Session:
                 f"{self.model.gguf.name} has a recurrent state, so it verifies a chain, not a tree."
             )
         draft_runner = self.model.draft_model(speculation)
-        pool_for = functools.partial(_drafter_pool, speculation, knowledge, draft_runner)
+        knowledge = replace(knowledge, draft_model=draft_runner)
         # Other methods' counts are compared with llama.cpp's, and so must not depend on timing.
-        self._drafters = pool_for(None, not self._waits and speculation.method.reads_cost)
-        usual = self._drafters
+        in_background = not self._waits and speculation.method.reads_cost
+        tap = draft_runner.tap if draft_runner else None
+        usual = DrafterPool(_maker(speculation, knowledge), tap, in_background=in_background)
+        empty = Packed.empty()
+        public = replace(knowledge, dynamic=empty, dynamic_tables=tuple, learned=Learned())
+        self._drafters, self._draft_runner = usual, draft_runner
         self._salted_drafters = functools.lru_cache(MAX_SALTS)(
-            lambda salt: pool_for(salt, usual.is_preparing)
+            lambda _scope: usual.beside(_maker(speculation, public), is_apart=False)
+        )
+        self._tenants_drafters = functools.cache(
+            lambda _tenant: usual.beside(_maker(speculation, public), is_apart=True)
         )
         self._translator = draft_runner.translator if draft_runner else None
         self.speculation, self.files = speculation, files
@@ -122,7 +133,7 @@ class Session:
         notify: Notify,
     ) -> OutputQueue:
         """Do the slow preparations on the caller's thread, and add the request to the engine."""
-        model, speculation, salt = self.model, self.speculation, request.cache_salt
+        model, speculation, pool = self.model, self.speculation, self._pool_for(request)
         size = model.reserve(answer.n_prompt, request.max_tokens, speculation.max_branches)
         sampling = model.recommended.applied_to(request.sampling)
         constraint, room = model.forms.constraint(answer.form, request), size - answer.n_prompt
@@ -134,37 +145,33 @@ class Session:
             ),
             constraint=constraint,
             stop_checker=StopChecker(model.tokenizer, request, answer.form, room),
-            drafters=drafters or (self._drafters if salt is None else self._salted_drafters(salt)),
+            drafters=drafters or pool,
             accounting=StepAccounting(
                 model.curve_for(speculation, measures=self._waits), speculation
             ),
             min_draft=speculation.draft_n_min or 0,
-            end_tokens=model.tokenizer.end_tokens if model.gguf.is_recurrent else (),
+            end_tokens=model.tokenizer.end_tokens,
+            draft_runner=self._draft_runner,
             draft_prompt=self._translator.prompt_for(request) if self._translator else None,
         )
-        if self.files.dynamic and salt is None:
+        if self.files.dynamic and pool is self._drafters:
             self._history.add(sequence.prompt, sequence.generated, sequence.outputs, num_known)
         model.core.add(sequence)
         return sequence.outputs
 
+    def _pool_for(self, request: Request) -> DrafterPool:
+        """A dynamic cache is there to be learned from, so its owner's requests share a history."""
+        if request.cache_salt is not None:
+            return self._salted_drafters(request.scope)
+        if request.tenant == self._owner and (self.files.dynamic or not request.is_apart):
+            return self._drafters
+        return self._tenants_drafters(request.tenant)
 
-def _drafter_pool(
-    speculation: Speculation,
-    knowledge: Knowledge,
-    draft_runner: DraftRunner | None,
-    salt: str | None,
-    in_background: bool = False,
-) -> DrafterPool:
-    """Requests with a salt draw nothing from the dynamic cache, which holds others' history."""
-    if salt is not None:
-        empty = Packed.empty()
-        knowledge = replace(knowledge, dynamic=empty, dynamic_tables=tuple, learned=Learned())
-    knowledge = replace(knowledge, draft_model=draft_runner and draft_runner.with_salt(salt))
-    tap = draft_runner.tap if draft_runner else None
 
+def _maker(speculation: Speculation, knowledge: Knowledge) -> Callable[[], Drafter]:
     def make() -> Drafter:
         if speculation.spec_type != PLAIN.spec_type:
             logits.warm_up()
         return make_drafter(speculation, knowledge)
 
-    return DrafterPool(make, tap, in_background=in_background)
+    return make

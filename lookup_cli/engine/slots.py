@@ -1,13 +1,14 @@
 """The KV cache's slots: running requests, finished texts kept for their prefixes, and branches."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from cache_formats.tables import NO_TOKENS, Tokens
 from lookup_cli.drafting.growing import with_room
 from lookup_cli.drafting.interfaces import common_prefix
 from lookup_cli.engine.kv_store import KVStore
+from lookup_cli.engine.readers import Reader
 from lookup_cli.llama.context import Context, State
 from lookup_cli.llama.logits import Floats
 
@@ -27,7 +28,8 @@ class Slot:
     segments: list[tuple[int, int]] = field(default_factory=list)
     # The head whose hidden states the slot keeps. In a head's own cache, the text's first token.
     kind: object = None  # A request of no kind may reuse any slot.
-    salt: object = None  # Only a request with this salt may reuse the slot.
+    reader: Reader = field(default_factory=Reader)  # Who leased it last.
+    num_common: int = 0  # What that reader's text had in common with an earlier one.
     states: list[Floats] = field(default_factory=list)  # For a head, after each token.
     _tokens: Tokens = field(default_factory=NO_TOKENS.copy)
 
@@ -62,20 +64,25 @@ class Slots:
         if self.store:
             self.store.memory.clear()
 
-    def lease(self, tokens: Tokens, kind: object = None, salt: object = None) -> Slot:
-        """Return a slot that holds as long a prefix of `tokens` as any does.
+    def lease(self, tokens: Tokens, kind: object, reader: Reader) -> Slot:
+        """Return a slot with the longest prefix of `tokens` that the reader may reuse.
 
         It may lack the recurrent state at that prefix's end, which only a checkpoint can give it.
         """
-        donor, length = self._longest_prefix(tokens, kind, salt)
-        slot = self._choose(donor, length)
+        donor, length = self._longest_prefix(tokens, kind, reader)
+        num_common = max(
+            (common_prefix(it.tokens, tokens) for it in self._alike(kind, reader)), default=0
+        )
+        is_free = donor in self._idle and reader.may_take_over(donor.reader, tokens, length)
+        slot = self._choose(donor if is_free else None, length)
         try:
             self._take_prefix(slot, donor, tokens[:length])
         except BaseException:
             self.return_id(slot.id)
             raise
         self._leased.append(slot)
-        slot.kind, slot.salt, slot.states = kind, salt, slot.states if kind is not None else []
+        slot.kind, slot.states = kind, slot.states if kind is not None else []
+        slot.reader, slot.num_common = reader, num_common
         if len(self._leased) + len(self._idle) == 1:
             slot.segments = [(next(self._leases), 0)]
         return slot
@@ -84,7 +91,7 @@ class Slots:
         """Leave `slot` with as much of the donor's prefix as can be kept."""
         length = len(prefix)
         if self.store and slot.length - length * (slot is donor) > _SMALL_LOSS:
-            self.store.keep_in_memory(slot)
+            self.store.keep(slot)
         if slot is not donor:
             self.cut(slot, 0)
         if donor and slot is not donor and length:
@@ -123,7 +130,7 @@ class Slots:
 
     def take_id(self) -> int:
         if not self._free_ids:
-            self._drop_oldest()
+            self._drop(self._least_needed())
         return self._free_ids.pop()
 
     def return_id(self, number: int) -> None:
@@ -139,44 +146,64 @@ class Slots:
         """The cells that no running request holds. Those of idle slots count as spare."""
         return self.context.size - _num_cells(self._leased)
 
-    def num_cached(self, tokens: Tokens, kind: object, salt: object) -> int:
-        return self._longest_prefix(tokens, kind, salt)[1]
+    def cached_prefix(self, tokens: Tokens, kind: object, reader: Reader) -> Slot:
+        """Return a stand-in for the slot that `lease` would give."""
+        donor, length = self._longest_prefix(tokens, kind, reader)
+        return Slot(-1, length, segments=donor.segments_before(length) if donor else [])
 
-    def cells_to_add(self, tokens: Tokens, kind: object, salt: object) -> int:
-        """Return how many spare cells a request with these tokens would take.
+    def cells_left_with(self, prefix: Slot, without: Collection[Reader]) -> int:
+        """Return the spare cells if `prefix` were leased, and some readers' slots released.
 
         A prefix is free only as far as its very cells are shared with a running request. An idle
         slot may hold the same tokens in other cells, which count as spare until they are leased.
         """
-        donor, length = self._longest_prefix(tokens[:-1], kind, salt)
-        prefix = Slot(-1, length, segments=donor.segments_before(length) if donor else [])
-        held = _num_cells([*self._leased, prefix]) - _num_cells(self._leased) if length else 0
-        return held + len(tokens) - length
+        leased = [slot for slot in self._leased if slot.reader not in without]
+        return self.context.size - _num_cells(leased + [prefix] * bool(prefix.length))
 
     def make_room(self, num_cells: int) -> None:
-        while self._idle and _num_cells(self._leased + self._idle) + num_cells > self.context.size:
-            self._drop_oldest()
+        """A paused request gives up only its last blocks, which are quick to bring back."""
+        while self._idle:
+            if (lack := _num_cells(self._leased + self._idle) + num_cells - self.context.size) <= 0:
+                return
+            slot, store, length = self._least_needed(), self.store, 0
+            if store and slot.reader.is_paused and store.parks_tails:
+                length = (slot.length - lack) // store.block_size * store.block_size
+            if store and length > 0:
+                store.keep(slot, length)
+                self.cut(slot, length)
+            else:
+                self._drop(slot)
 
     def _choose(self, donor: Slot | None, length: int) -> Slot:
+        """Return the donor itself if little of it would be lost, and else another slot."""
         is_full = len(self._leased) + len(self._idle) >= self.capacity or not self._free_ids
-        if donor in self._idle and donor.length - length <= max(_SMALL_LOSS, length * is_full):
-            self._idle.remove(donor)
-            return donor
-        return self._idle.pop(0) if is_full and self._idle else Slot(self._free_ids.pop())
+        if not (donor and donor.length - length <= max(_SMALL_LOSS, length * is_full)):
+            if not (is_full and self._idle):
+                return Slot(self._free_ids.pop())
+            donor = self._least_needed()
+        self._idle.remove(donor)
+        return donor
+
+    def _alike(self, kind: object, reader: Reader) -> list[Slot]:
+        slots = (*self._idle[::-1], *self._leased)
+        return [it for it in slots if kind in (None, it.kind) and reader.shares_with(it.reader)]
 
     def _longest_prefix(
-        self, tokens: Tokens, kind: object, salt: object
+        self, tokens: Tokens, kind: object, reader: Reader
     ) -> tuple[Slot | None, int]:
-        slots = (*self._idle[::-1], *self._leased)
-        alike = (slot for slot in slots if kind in (None, slot.kind) and salt == slot.salt)
-        found = ((slot, common_prefix(slot.tokens, tokens)) for slot in alike)
-        return max(found, key=lambda pair: pair[1], default=(None, 0))
+        alike = self._alike(kind, reader)
+        found = ((slot, reader.reusable(slot.reader, slot.tokens, tokens)) for slot in alike)
+        return max(found, key=lambda pair: (pair[1], pair[0].reader is reader), default=(None, 0))
 
-    def _drop_oldest(self) -> None:
-        slot = self._idle.pop(0)
+    def _least_needed(self) -> Slot:
+        """The oldest finished text, or else the paused request that will wait longest."""
+        return next((slot for slot in self._idle if not slot.reader.is_paused), self._idle[-1])
+
+    def _drop(self, slot: Slot) -> None:
+        self._idle.remove(slot)
         try:
             if self.store:
-                self.store.keep_in_memory(slot)
+                self.store.keep(slot)
         finally:
             self.return_id(slot.id)
 

@@ -7,9 +7,10 @@ from cache_formats.tables import Tokens
 from lookup_cli.engine.kv_store import MIN_SAVED, KVStore
 from lookup_cli.engine.read_ahead import ReadAhead
 from lookup_cli.engine.slots import Slot, Slots
+from lookup_cli.prompt_cache.disk import DiskCache
 from lookup_cli.prompt_cache.entries import Entry
 from lookup_cli.prompt_cache.eviction import stamp_of
-from lookup_cli.prompt_cache.keys import Keys, Span
+from lookup_cli.prompt_cache.keys import Span
 
 _STEP_BYTES = 64 << 20  # Restored or saved in one step, for which other requests wait.
 _PATIENCE_SECONDS = 0.5  # By which loading may fall behind a prefill, as while a disk spins up.
@@ -17,11 +18,10 @@ _MAX_ATTEMPTS = 3
 
 
 class StoredText:
-    def __init__(
-        self, store: KVStore, keys: Keys, slots: Slots, slot: Slot, tokens: Tokens
-    ) -> None:
+    def __init__(self, store: KVStore, slots: Slots, slot: Slot, tokens: Tokens) -> None:
         """`slot` has been leased for `tokens`, of which it may lack the recurrent state."""
-        self._store, self._keys, self._slots, self._slot = store, keys, slots, slot
+        self._store, self._keys, self._slots, self._slot = store, store.keys_for(slot), slots, slot
+        self._reader = slot.reader
         self._tokens, self._is_recurrent = tokens, slots.context.is_recurrent
         self._used_ns, self._num_attempts = time.time_ns(), 0
         self.num_shared = slot.length  # The prefix whose cells are known, with a state or without.
@@ -33,6 +33,10 @@ class StoredText:
     @property
     def is_restoring(self) -> bool:
         return self._found is not None
+
+    @property
+    def _disk(self) -> DiskCache | None:
+        return self._store.disk if self._reader.shares else None
 
     def restore(self) -> bool:
         """Move the entries that have been read into the slot. Return whether there were any."""
@@ -58,7 +62,7 @@ class StoredText:
 
     def save_blocks(self, most_bytes: float = _STEP_BYTES) -> None:
         """Hand the disk the slot's whole blocks that it lacks."""
-        disk, size = self._store.disk, self._store.block_size
+        disk, size = self._disk, self._store.block_size
         while disk and self._num_on_disk is not None and most_bytes > 0:
             if self._num_on_disk + size > self._slot.length or not disk.takes_more:
                 return
@@ -78,13 +82,13 @@ class StoredText:
         """Save what a text needs to go on from the slot's end: a checkpoint, or part of a block."""
         store, slot = self._store, self._slot
         self.save_blocks(float("inf"))
-        if slot.length < MIN_SAVED:
+        if slot.length < MIN_SAVED or not self._reader.shares:
             return
         span = self._keys.span(slot.length, is_checkpoint=self._is_recurrent)
         has_blocks = self._num_on_disk is not None and self._num_on_disk >= span.start
         is_new = self._is_recurrent or self._num_on_disk != span.end
         disk = (
-            store.disk if store.disk and has_blocks and is_new and store.disk.takes_more else None
+            self._disk if self._disk and has_blocks and is_new and self._disk.takes_more else None
         )
         to_memory = self._is_recurrent and store.memory.limit
         if (disk or to_memory) and (entry := store.entry_of(slot, span)):
@@ -97,7 +101,7 @@ class StoredText:
     def _look_up(self, tokens: Tokens) -> None:
         self._num_attempts += 1
         entries = self._entries(tokens, self._slot.length, self._slots.can_go_on(self._slot))
-        self._found = ReadAhead(entries, self._store.wake if self._store.disk else None)
+        self._found = ReadAhead(entries, self._store.wake if self._disk else None)
 
     def _end_attempt(self) -> None:
         """A missing or damaged entry may leave a slot that cannot go on. Then less is restored."""
@@ -129,7 +133,7 @@ class StoredText:
     def _entries(
         self, tokens: Tokens, num_held: int, can_go_on: bool
     ) -> Iterator[tuple[Span, Entry]]:
-        memory, disk, ahead = self._store.memory, self._store.disk, _PATIENCE_SECONDS
+        memory, disk, ahead = self._store.memory, self._disk, _PATIENCE_SECONDS
         if disk and self._num_attempts == 1:
             self._num_on_disk = self._count_on_disk(tokens)
         for span in self._plan(tokens, num_held, can_go_on):
@@ -137,7 +141,7 @@ class StoredText:
             memory.touch(key, self._stamp(span))
             if disk:
                 disk.touch(key, self._stamp(span))
-            if not (entry := memory.get(key) or (disk and disk.get(key))):
+            if not (entry := self._in_memory(key) or (disk and disk.get(key))):
                 self._has_met_damage = True
                 if self._num_on_disk is not None:
                     self._num_on_disk = min(self._num_on_disk, span.start)
@@ -149,7 +153,7 @@ class StoredText:
 
     def _count_on_disk(self, tokens: Tokens) -> int:
         """Mark the text's leading blocks as used, and return their tokens."""
-        disk, size = self._store.disk, self._store.block_size
+        disk, size = self._disk, self._store.block_size
         for span in map(self._keys.span, range(size, len(tokens) + 1, size)):
             if not (disk and disk.touch(self._keys.of(span, tokens), self._stamp(span))):
                 return span.start
@@ -161,7 +165,7 @@ class StoredText:
 
         def is_stored(span: Span) -> bool:
             key = keys.of(span, tokens)
-            return bool(store.memory.get(key) or (store.disk and store.disk.has(key)))
+            return bool(self._in_memory(key) or (self._disk and self._disk.has(key)))
 
         blocks, end = [], num_held // size * size
         while end + size <= len(tokens) and is_stored(span := keys.span(end + size)):
@@ -175,6 +179,10 @@ class StoredText:
         if (last := next(filter(is_stored, spans), None)) is None:
             return [] if self._is_recurrent else blocks
         return [*(block for block in blocks if block.end <= last.start), last]
+
+    def _in_memory(self, key: bytes) -> Entry | None:
+        shared = self._store.memory.get(key) if self._reader.shares else None
+        return self._reader.parked.get(key) or shared
 
     def _stamp(self, span: Span) -> int:
         return stamp_of(self._used_ns, span.end)

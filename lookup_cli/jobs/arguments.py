@@ -1,17 +1,17 @@
 """The Python API's arguments, checked before anything is changed by them."""
 
+import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
-from lookup_base.errors import InputError, UsageError
-from lookup_cli.chat.messages import Message, MessageReader
-from lookup_cli.corpus.omissions import Omissions
+from lookup_base.errors import UsageError
+from lookup_cli.chat.messages import Message
 from lookup_cli.corpus.records import Record
 from lookup_cli.engine.draft_files import DraftFiles
-from lookup_cli.engine.request_fields import listed
+from lookup_cli.protocol.request_fields import listed, read_messages
 
 PathLike = str | os.PathLike[str]
 
@@ -35,12 +35,9 @@ def draft_files(static: object, dynamic: object, references: object) -> DraftFil
 
 
 def messages(argument: str, given: object) -> list[Message]:
-    omissions = Omissions()
-    try:
-        read = MessageReader(f"{argument}:", omissions.parts, is_live=True).read(given)
-    except InputError as error:
-        raise UsageError(str(error)) from None
-    omissions.report()
+    read, left_out = read_messages(argument, given)
+    if left_out:
+        logging.getLogger("lookup").warning(f"Not read: {', '.join(left_out[:8])}.")
     return read
 
 

@@ -1,64 +1,101 @@
-"""Many requests, several at a time, with their results in order."""
+"""Many requests, several at a time."""
 
 import threading
 import time
-from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from lookup_base.errors import InputError
-from lookup_cli.corpus.log_shapes import ShapeReader
+from lookup_cli.corpus.log_shapes import ShapeReader, without_last_answers
 from lookup_cli.corpus.records import Record
 from lookup_cli.engine.checking import check_against_plain
-from lookup_cli.engine.generation import Generation, Notify
-from lookup_cli.engine.request import Request
+from lookup_cli.engine.generation import Notify
+from lookup_cli.engine.request import Prompt, Request
 from lookup_cli.engine.session import Session
-from lookup_cli.jobs.prompts import Framing, request_of
+from lookup_cli.jobs.progress import SILENT, Progress
+from lookup_cli.jobs.prompts import Framing
+from lookup_cli.protocol.host import Host
+from lookup_cli.protocol.records import Asked, read_record, with_usual_names
+
+Result = dict[str, Any]
 
 _MAX_HELD = 256  # Finished results that wait behind a long answer.
 _SAVE_SECONDS = 60
 
 
-class _Entry(NamedTuple):
+class Task(NamedTuple):
     id: int | str
-    where: str
-    outcome: Generation | InputError
+    record: Record | InputError
+
+
+def tasks_of(records: Iterable[Record | InputError]) -> Iterator[Task]:
+    """If the file cannot be read any further, that is the last task."""
+    number = 0
+    try:
+        for number, record in enumerate(records, 1):
+            given = [] if isinstance(record, InputError) else _ids_in(with_usual_names(record))
+            yield Task(given[0] if given else number, record)
+    except InputError as error:
+        yield Task(number + 1, error)
+
+
+def _ids_in(record: Record) -> list[int | str]:
+    given = (value for value in map(record.get, ("id", "custom_id")) if value not in (None, ""))
+    return [value if isinstance(value, int | str) else str(value) for value in given]
+
+
+@dataclass(eq=False)
+class _Entry:
+    task: Task
+    outcome: Asked | InputError
 
     @property
     def is_done(self) -> bool:
-        return isinstance(self.outcome, InputError) or self.outcome.is_done
+        outcome = self.outcome
+        return isinstance(outcome, InputError) or all(g.is_done for g in outcome.reply.generations)
 
 
-@dataclass(frozen=True)
 class Batch:
-    session: Session
-    shapes: ShapeReader
-    defaults: Request
-    parallel: int
-    framing: Framing = Framing()
-    check: bool = False
-    is_parallel_chosen: bool = False
+    """A record that is bad, or whose answer fails, gives an `error`, and the rest go on."""
 
-    def run(self, records: Iterable[Record | InputError]) -> Iterator[dict[str, Any]]:
-        """A record that is bad, or whose answer fails, gives an `error`, and the rest go on."""
-        model, numbered = self.session.model, enumerate(_to_the_first_fault(records), 1)
-        model.allow_parallel(self.parallel, is_chosen=self.is_parallel_chosen)
-        window: deque[_Entry] = deque()
-        running: list[_Entry] = []
+    def __init__(
+        self,
+        session: Session,
+        shapes: ShapeReader,
+        defaults: Request,
+        parallel: int,
+        framing: Framing | None = None,
+        check: bool = False,
+        is_parallel_chosen: bool = False,
+    ) -> None:
+        self.session, self.defaults, self.framing = session, defaults, framing or Framing()
+        self._shapes, self._parallel, self._check = shapes, parallel, check
+        self._is_parallel_chosen = is_parallel_chosen
+        self._host = Host(session.model, defaults, session.model.gguf.name)
+        self._window: list[_Entry] = []  # Those that have begun, and were not yet yielded.
+
+    def run(
+        self, tasks: Iterable[Task], progress: Progress = SILENT, *, in_order: bool = True
+    ) -> Iterator[tuple[Task, Result]]:
+        self.session.model.allow_parallel(self._parallel, is_chosen=self._is_parallel_chosen)
+        window, running, upcoming = self._window, list[_Entry](), iter(tasks)
         saved, one_has_ended = time.monotonic(), threading.Event()
         try:
             while True:
                 one_has_ended.clear()
-                running = [entry for entry in running if not entry.is_done]
-                if window and window[0].is_done:
-                    yield self._result(window.popleft())
+                num_before, running = len(running), [it for it in running if not it.is_done]
+                progress.advance(num_before - len(running))
+                if done := [it for it in window[: 1 if in_order else None] if it not in running]:
+                    result = self._result(done[0], checks=self._check)
+                    window.remove(done[0])
+                    yield done[0].task, result
                 elif (
-                    len(running) < self.parallel
-                    and len(window) < self.parallel + _MAX_HELD
-                    and (upcoming := next(numbered, None))
+                    len(running) < self._parallel
+                    and len(window) < self._parallel + _MAX_HELD
+                    and (task := next(upcoming, None))
                 ):
-                    window.append(self._start(*upcoming, one_has_ended.set))
+                    window.append(_Entry(task, self._start(task.record, one_has_ended.set)))
                     running.append(window[-1])
                 elif running:
                     one_has_ended.wait()
@@ -68,45 +105,67 @@ class Batch:
                     self.session.save()
                     saved = time.monotonic()
         finally:
-            for entry in window:
-                if isinstance(entry.outcome, Generation):
-                    entry.outcome.abort()
+            for entry in [entry for entry in window if not entry.is_done]:
+                window.remove(entry)
+                _abort(entry.outcome)
 
-    def _start(self, number: int, record: Record | InputError, on_end: Notify) -> _Entry:
+    def left_over(self) -> Iterator[tuple[Task, Result]]:
+        """After an interrupt, yield the finished answers that `run` has not."""
+        for entry in [entry for entry in self._window if entry.is_done]:
+            yield entry.task, self._result(entry, checks=False)
+
+    def _start(self, record: Record | InputError, on_end: Notify) -> Asked | InputError:
         if isinstance(record, InputError):
-            return _Entry(number, "", record)
-        given = (record.get(name) for name in ("id", "custom_id"))
-        name = next((value for value in given if value not in (None, "")), number)
-        name = name if isinstance(name, int | str) else str(name)
+            return record
+        asked: Asked | None = None
         try:
-            exchange = self.shapes.request(record)
-            request = request_of(exchange, self.defaults)
-            framing = replace(self.framing, chat=self.framing.chat or exchange.is_a_message)
-            assert exchange.prompt is not None, "`request` has found one"
-            prompt = framing.around(exchange.prompt, has_tools=bool(request.tools))
-            generation = self.session.generate(replace(request, prompt=prompt))
-            generation.start(on_end)
-            return _Entry(name, record.where, generation)
+            asked = self._read(record)
+            for generation in asked.reply.generations:
+                generation.start(on_end)
         except InputError as error:
-            return _Entry(name, record.where, error)
+            _abort(asked or error)
+            return error
+        return asked
 
-    def _result(self, entry: _Entry) -> dict[str, Any]:
+    def _read(self, record: Record) -> Asked:
+        framing = self.framing
+
+        def as_prompt(prompt: Prompt, is_message: bool) -> Prompt:
+            """A chat gets the rest of the framing later, whichever API it comes in."""
+            if not isinstance(prompt, bytes) or (framing.is_raw and not is_message):
+                return prompt
+            return [{"role": "user", "content": prompt.decode(errors="replace")}]
+
+        def framed(request: Request) -> Request:
+            if isinstance(prompt := request.prompt, list) and asked.is_log:
+                prompt = without_last_answers(prompt)
+            return replace(request, prompt=framing.around(prompt, has_tools=bool(request.tools)))
+
+        asked = read_record(record, self._shapes, self._host, as_prompt)
+        asked.reply.begin(list(map(self.session.generate, asked.reply.requests(framed))))
+        return asked
+
+    def _result(self, entry: _Entry, *, checks: bool) -> Result:
+        task, outcome = entry.task, entry.outcome
         try:
-            if isinstance(entry.outcome, InputError):
-                raise entry.outcome
-            result = {"id": entry.id, **entry.outcome.finish().as_json()}
+            if isinstance(outcome, InputError):
+                raise outcome
+            reply = outcome.reply
+            response = {"response": reply.whole()} if outcome.wants_response else {}
+            answer = reply.generations[0].finish()
         except InputError as error:
-            has_place = str(error).startswith(entry.where)
-            return {"id": entry.id, "error": str(error) if has_place else f"{entry.where}: {error}"}
-        if self.check:
-            request = entry.outcome.request
-            result["check"] = check_against_plain(self.session.model, request, result["tokens"])
+            where = task.record.where if isinstance(task.record, Record) else ""
+            return {
+                "id": task.id,
+                "error": f"{where}: " * (not str(error).startswith(where)) + str(error),
+            }
+        result = {"id": task.id, **answer.as_json(), **reply.body.caveats, **response}
+        if checks:
+            request = reply.generations[0].request
+            result["check"] = check_against_plain(self.session.model, request, answer.tokens)
         return result
 
 
-def _to_the_first_fault(records: Iterable[Record | InputError]) -> Iterator[Record | InputError]:
-    """If the file cannot be read any further, the answers under way still come."""
-    try:
-        yield from records
-    except InputError as error:
-        yield error
+def _abort(outcome: Asked | InputError) -> None:
+    for generation in outcome.reply.generations if isinstance(outcome, Asked) else ():
+        generation.abort()

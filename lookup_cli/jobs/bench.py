@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from cache_formats.tables import Tokens
 from lookup_base.errors import InputError
 from lookup_cli.corpus.documents import Corpus
+from lookup_cli.corpus.log_shapes import without_last_answers
 from lookup_cli.decoding.figures import ratio
 from lookup_cli.drafting.settings import PLAIN, Speculation
 from lookup_cli.engine.draft_files import DraftFiles
@@ -48,6 +49,7 @@ def read_prompts(corpus: Corpus, model: LoadedModel, *, chat: bool) -> Iterator[
             else exchange.prompt
         )
         assert said is not None, "`request` has found one"
+        said = without_last_answers(said) if isinstance(said, list) else said
         prompt = Framing(chat).around(said, has_tools=bool(exchange.tools))
         if isinstance(prompt, list):
             prompt = model.template.encode(prompt, exchange.tools, is_logged=True)

@@ -1,23 +1,12 @@
-"""A record of a file as a request to run: its prompt, and the settings that it brings."""
+"""What the command line puts around a prompt."""
 
-import json
 from dataclasses import dataclass
-from typing import Any
 
-from lookup_cli.chat.messages import parsed
-from lookup_cli.corpus.log_shapes import Exchange
-from lookup_cli.corpus.records import Record
-from lookup_cli.engine.request import Prompt, Request
-from lookup_cli.engine.request_fields import SAMPLING_FIELDS, parse_request
-
-_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict")
-_SCHEMAS = ("json_schema", "schema", "response_format", "text.format", "output_config.format")
+from lookup_cli.engine.request import Prompt
 
 
 @dataclass(frozen=True)
 class Framing:
-    """What the command line puts around each prompt."""
-
     chat: bool = False
     system: str | None = None
     instruction: bytes | None = None
@@ -44,39 +33,3 @@ class Framing:
 
     def _instructed(self, text: bytes) -> bytes:
         return text if self.instruction is None else self.instruction + b"\n\n" + text
-
-
-def request_of(exchange: Exchange, defaults: Request) -> Request:
-    """Return `defaults` with the record's own settings. The caller adds the prompt."""
-    record = exchange.record
-    schema = parsed(_given(record, *_SCHEMAS))
-    fields = {
-        **{name: _scalar(_given(record, name)) for name in SAMPLING_FIELDS},
-        "max_tokens": _scalar(_given(record, *_LIMITS)),
-        "stop": parsed(_given(record, "stop", "stop_sequences")),
-        "grammar": _given(record, "grammar"),
-        "json_schema": None if schema == {"type": "text"} else schema,
-    }
-    if effort := _given(record, "reasoning_effort", "reasoning.effort"):
-        fields["reasoning"] = "off" if effort == "none" else "on"
-        fields["template_kwargs"] = {**defaults.template_kwargs, "reasoning_effort": effort}
-    if exchange.tools:
-        fields["tools"], fields["tool_choice"] = (
-            exchange.tools,
-            parsed(_given(record, "tool_choice")),
-        )
-        fields["parallel_tool_calls"] = _scalar(_given(record, "parallel_tool_calls"))
-    return parse_request(fields, defaults, {"json_schema": "its schema"})
-
-
-def _given(record: Record, *names: str) -> Any:
-    """A table's empty cell gives nothing."""
-    return next((value for value in map(record.get, names) if value not in (None, "")), None)
-
-
-def _scalar(value: Any) -> Any:
-    """Return the number or boolean that a table's cell spells, or else the value as it is."""
-    try:
-        return json.loads(value.lower()) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        return value

@@ -2,26 +2,19 @@
 
 import asyncio
 import contextlib
-import json
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator
-from typing import Any
+from collections.abc import AsyncGenerator
 
-from starlette.types import Receive, Scope, Send
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from lookup_cli.constraints.validation import why_invalid
-from lookup_cli.engine.answer import Answer
-from lookup_cli.engine.generation import Generation
-from lookup_cli.engine.request import Request
+from lookup_base.errors import InputError
+from lookup_cli.protocol.errors import ApiError
+from lookup_cli.protocol.reply import Frame, Reply
 from lookup_cli.server.blocking import off_loop
-from lookup_cli.server.bodies import Body
-from lookup_cli.server.errors import ApiError, json_response
 from lookup_cli.server.limits import UNREAD_SECONDS
+from lookup_cli.server.responding import error_response, json_response, release_frames
 from lookup_cli.server.service import Service
-
-Json = dict[str, Any]
-# One server-sent event. A function stands for one that is slow to make, as by validating a schema.
-Frame = str | Callable[[], str]
 
 _QUIET_SECONDS = 10  # Then something is sent, or a client might give up during a long prompt.
 _STREAM_HEADERS = [
@@ -31,67 +24,28 @@ _STREAM_HEADERS = [
 ]
 
 
-def frame(data: Json, *, is_named: bool = False) -> str:
-    name = f"event: {data['type']}\n" if is_named else ""
-    return f"{name}data: {json.dumps(data)}\n\n"
-
-
-def caveats_of(answer: Answer, limit: str, stops: str) -> Json:
-    """Return why an answer is invalid, with the API's names for what can cut it. This is slow."""
-    names, structure = {"length": limit, "stop": stops}, answer.structure
-    cause = structure and why_invalid(structure, answer.parts, answer.stop_reason, names)
-    return {"invalid": cause} if cause else {}
-
-
-class Reply:
-    """One API's side of one request: it maps the body to requests, and their events back."""
-
-    def __init__(self, service: Service, body: Body, ignored_fields: list[str]) -> None:
-        self.service, self.body, self.ignored_fields = service, body, ignored_fields
-        self.generations: list[Generation] = []
-
-    def requests(self) -> list[Request]:
-        """Return them tokenized. This runs off the event loop, as do `begin` and `whole`."""
-        raise NotImplementedError
-
-    def begin(self) -> None:
-        """`generations` has been set."""
-
-    def whole(self) -> object:
-        raise NotImplementedError
-
-    def opening(self) -> Iterator[Frame]:
-        return iter(())
-
-    def news(self) -> Iterator[Frame]:
-        """Yield what has come since the last call. A failure is raised."""
-        raise NotImplementedError
-
-    def closing(self) -> Iterator[Frame]:
-        return iter(())
-
-    def keep_alive(self) -> str:
-        return ":\n\n"
-
-    def failure(self, error: ApiError) -> str:
-        raise NotImplementedError
-
-    @property
-    def caveats(self) -> Json:
-        return {"ignored_fields": self.ignored_fields} if self.ignored_fields else {}
-
-
 class Answering:
     """One HTTP request. `start` hands it to the engine, and calling it sends the response."""
 
-    def __init__(self, reply: Reply) -> None:
-        self._reply, self._service = reply, reply.service
+    def __init__(self, service: Service, reply: Reply) -> None:
+        self._service, self._reply = service, reply
         self._loop, self._has_events = asyncio.get_running_loop(), asyncio.Event()
 
-    async def start(self) -> None:
-        with self._service.places_for(self._reply.body.num_choices) as places:
-            await off_loop(self._start_generations)
-            places += self._reply.generations
+    async def start(self) -> ASGIApp:
+        """Return what sends the response."""
+        reply = self._reply
+        with self._service.places_for(reply.body.num_choices) as places:
+            try:
+                await off_loop(self._start_generations)
+            except InputError as error:
+                if not (
+                    reply.body.stream and (events := reply.streamed_refusal(ApiError.of(error)))
+                ):
+                    raise
+                release_frames(error)
+                return Response(events, media_type="text/event-stream")
+            places += reply.generations
+        return self
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answering = asyncio.ensure_future(
@@ -117,8 +71,9 @@ class Answering:
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(has_events.set)
 
-        reply.generations = self._service.start(reply.requests(), notify, streams=reply.body.stream)
-        reply.begin()
+        requests = reply.requests()
+        self._service.warn_of_hosted(reply.body.ignored)
+        reply.begin(self._service.start(requests, notify, streams=reply.body.stream))
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -126,7 +81,7 @@ class Answering:
                 await self._wait_for_events()
             response = await off_loop(lambda: json_response(self._reply.whole()))
         except Exception as error:
-            response = ApiError.of(error).response(scope["path"])
+            response = error_response(ApiError.of(error), scope["path"])
         await response(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import ipaddress
+import logging
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,9 +11,12 @@ from typing import NamedTuple
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from lookup_cli.server.errors import ApiError
+from lookup_cli.protocol.errors import ApiError
+from lookup_cli.server.responding import error_response
 
 _AUTHORITY = re.compile(r"(?:\[([\da-f:.]+)\]|([^:\[\]]+))(:\d+)?")
+_ORIGIN = re.compile(r"[a-z][a-z\d+.-]{0,32}://[\w.:\[\]-]{1,256}", re.ASCII)
+_MAX_LOGGED_ORIGINS = 16
 
 
 class Access(NamedTuple):
@@ -21,17 +25,28 @@ class Access(NamedTuple):
     origins: Sequence[str] = ()
     hosts: Sequence[str] = ()  # Further names by which a loopback server may be reached.
 
+    @property
+    def tenants(self) -> list[str | None]:
+        """One for each key, or the one of a server that has no key."""
+        return [_tenant_of(key) for key in self.keys] or [None]
+
 
 class Guard:
+    """It gives the application each request's tenant, as `scope["tenant"]`."""
+
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app, self._access = app, access
-        self._digests = [_digest(key) for key in access.keys]
+        self._tenants = list(filter(None, access.tenants))
+        self._refused_origins: set[str] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = self._refusal(scope["path"], Headers(scope=scope))
-        await (refusal.response(scope["path"]) if refusal else self._app)(scope, receive, send)
+        path, headers = scope["path"], Headers(scope=scope)
+        scope["tenant"], refusal = self._tenant(headers), self._refusal(headers)
+        if not refusal and self._tenants and not scope["tenant"] and path != "/health":
+            refusal = ApiError("the API key is missing or wrong", 401, code="invalid_api_key")
+        await (error_response(refusal, path) if refusal else self._app)(scope, receive, send)
 
-    def _refusal(self, path: str, headers: Headers) -> ApiError | None:
+    def _refusal(self, headers: Headers) -> ApiError | None:
         host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
         # A page can have its own name point at this machine, and then needs no CORS.
         is_listed = re.sub(r":\d+$", "", host) in self._access.hosts
@@ -43,25 +58,34 @@ class Guard:
         if is_foreign and "*" not in self._access.origins:
             return ApiError("Sec-Fetch-Site says that another site's page has sent this", 403)
         if origin is not None and not self._lets_in(origin.lower(), host):
-            return ApiError("the Origin header names a page that --cors-origins does not list", 403)
-        if self._digests and path != "/health" and not self._has_key(headers):
-            return ApiError("the API key is missing or wrong", 401, code="invalid_api_key")
+            return self._origin_refusal(origin.lower())
         return None
+
+    def _origin_refusal(self, origin: str) -> ApiError:
+        """A browser hides the response from the page, so the log has the remedy too."""
+        if not _ORIGIN.fullmatch(origin):
+            return ApiError("the Origin header names no site, so only --cors-origins '*' fits", 403)
+        cause = f"the Origin {origin} is not let in; to allow it, add --cors-origins {origin}"
+        if origin not in self._refused_origins and len(self._refused_origins) < _MAX_LOGGED_ORIGINS:
+            self._refused_origins.add(origin)
+            logging.getLogger("lookup").warning(f"A page was refused: {cause}")
+        return ApiError(cause, 403)
 
     def _lets_in(self, origin: str, host: str) -> bool:
         page = origin.partition("://")[2]
         is_own = page == host or _local_port(page) == _local_port(host) is not None
         return is_own or not {origin, "*"}.isdisjoint(self._access.origins)
 
-    def _has_key(self, headers: Headers) -> bool:
+    def _tenant(self, headers: Headers) -> str | None:
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        given = _digest(key.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", ""))
-        return sum(hmac.compare_digest(given, digest) for digest in self._digests) > 0
+        key = key.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
+        given = _tenant_of(key)
+        return given if sum(hmac.compare_digest(given, known) for known in self._tenants) else None
 
 
-def _digest(key: str) -> bytes:
-    """So that the time taken does not tell a key's length either."""
-    return hashlib.sha256(key.encode()).digest()
+def _tenant_of(key: str) -> str:
+    """A digest, so that the time taken to compare it does not tell a key's length either."""
+    return hashlib.sha256(key.encode()).hexdigest()
 
 
 def _local_port(authority: str) -> str | None:

@@ -11,13 +11,14 @@ from lookup_base.errors import FieldError
 from lookup_cli.chat.jinja import TemplateError
 from lookup_cli.engine.tokenizing import chat_text, token_ids
 from lookup_cli.llama.shards import weights_size
-from lookup_cli.server.answering import Json
-from lookup_cli.server.bodies import ChatBody, Fields
+from lookup_cli.protocol.bodies import Fields
+from lookup_cli.protocol.completions import ChatBody
+from lookup_cli.protocol.host import Host
+from lookup_cli.protocol.messages import CountedBody
+from lookup_cli.protocol.native import settings_of
+from lookup_cli.protocol.reply import Json
+from lookup_cli.protocol.responses import ResponsesBody
 from lookup_cli.server.limits import MAX_COUNTED_TOKENS
-from lookup_cli.server.messages_body import CountedBody
-from lookup_cli.server.native import settings_of
-from lookup_cli.server.requests import chat_of, chat_request
-from lookup_cli.server.responses_body import ResponsesBody
 from lookup_cli.server.service import Service
 
 
@@ -32,9 +33,9 @@ class DetokenizeBody(Fields):
     tokens: Annotated[list[int], Field(fail_fast=True)]
 
 
-def tokenize(service: Service, body: TokenizeBody) -> Json:
-    tokenizer, text = service.model.tokenizer, body.content.encode(errors="replace")
-    if tokenizer.surely_exceeds(text, most := _most_tokens(service)):
+def tokenize(host: Host, body: TokenizeBody) -> Json:
+    tokenizer, text = host.model.tokenizer, body.content.encode(errors="replace")
+    if tokenizer.surely_exceeds(text, most := _most_tokens(host)):
         raise FieldError("content", f"is past the limit of {most:,} tokens")
     tokens = tokenizer.encode(text, parse_special=body.parse_special).tolist()
     if body.add_special:
@@ -44,23 +45,23 @@ def tokenize(service: Service, body: TokenizeBody) -> Json:
     return {"tokens": tokens}
 
 
-def detokenize(service: Service, body: DetokenizeBody) -> Json:
-    tokenizer = service.model.tokenizer
-    if len(body.tokens) > (most := _most_tokens(service)):
+def detokenize(host: Host, body: DetokenizeBody) -> Json:
+    tokenizer = host.model.tokenizer
+    if len(body.tokens) > (most := _most_tokens(host)):
         raise FieldError("tokens", f"is past the limit of {most:,} tokens")
     return {"content": tokenizer.decode(token_ids("tokens", body.tokens, tokenizer.size))}
 
 
-def apply_template(service: Service, body: ChatBody) -> Json:
-    forms = service.model.forms
-    request = chat_request(body, chat_of(body), service, [])
+def apply_template(host: Host, body: ChatBody) -> Json:
+    forms = host.model.forms
+    (request,) = body.requests(host)
     return {"prompt": forms.template.as_shown(chat_text(request, forms).text)}
 
 
-def count_tokens(service: Service, body: CountedBody | ResponsesBody) -> Json:
+def count_tokens(host: Host, body: CountedBody | ResponsesBody) -> Json:
     """A prompt is counted even if it does not fit the context, since clients ask to learn that."""
-    request = chat_request(body, body.chat(), service, [])
-    count = len(service.model.tokenized(request, _most_tokens(service)).prompt)
+    (request,) = body.requests(host)
+    count = len(host.model.tokenized(request, _most_tokens(host)).prompt)
     kind = {"object": "response.input_tokens"} if isinstance(body, ResponsesBody) else {}
     return {**kind, "input_tokens": count}
 
@@ -105,11 +106,12 @@ def props(service: Service) -> Json:
         **{name: tokenizer.decode([token]) for name, token in marks.items() if token >= 0},
         "build_info": f"lookup {version('lookup-cli')}",
         "is_sleeping": False,
+        "inexact": service.why_inexact,
     }
 
 
-def _most_tokens(service: Service) -> int:
-    return max(MAX_COUNTED_TOKENS, service.model.largest_context)
+def _most_tokens(host: Host) -> int:
+    return max(MAX_COUNTED_TOKENS, host.model.largest_context)
 
 
 def _text_or_bytes(piece: bytes) -> str | list[int]:

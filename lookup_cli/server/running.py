@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import socket
@@ -14,7 +15,8 @@ from lookup_base.errors import InputError
 from lookup_base.signals import uninterrupted
 from lookup_base.threads import switch_promptly
 from lookup_cli.prompt_cache.disk import flush_all
-from lookup_cli.server.errors import ApiError, describe_fault
+from lookup_cli.protocol.errors import ApiError, describe_fault
+from lookup_cli.server.connections import Connection, report_loop_error
 from lookup_cli.server.guard import Access
 from lookup_cli.server.routes import make_app
 from lookup_cli.server.service import PROGRESS_SECONDS, Service
@@ -24,6 +26,7 @@ from lookup_cli.server.service import PROGRESS_SECONDS, Service
 _GRACE_SECONDS, _EXIT_SECONDS = 3, 9
 _TICKS_A_SECOND = 10  # Of uvicorn.
 _FLUSH_SECONDS = 3  # For the prompt cache.
+_OBJECTS_BETWEEN_COLLECTIONS = 1000
 _log = logging.getLogger("lookup")
 
 
@@ -43,12 +46,14 @@ def serve(
         log_config=None,
         access_log=False,
         lifespan="off",
+        http=Connection,
         ws="none",
         server_header=False,
         proxy_headers=False,
         timeout_keep_alive=75,  # Longer than clients keep a connection, so that none is cut in use.
         timeout_graceful_shutdown=_GRACE_SECONDS + 1,
     )
+    _collect_promptly()
     saver = _Saver(service, save_seconds)
     try:
         with contextlib.suppress(KeyboardInterrupt):
@@ -59,6 +64,15 @@ def serve(
             has_saved = saver.save("What was learned since the last save is lost.")
             flush_all(_FLUSH_SECONDS)
     return 0 if has_saved and service.model.core.is_healthy else 1
+
+
+def _collect_promptly() -> None:
+    """One object in a cycle may hold megabytes of a request. With the program's own objects set
+    aside, collecting is cheap enough to be frequent.
+    """
+    gc.freeze()
+    gc.collect()  # The count of old objects, which holds full collections back, starts anew.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 class _Saver:
@@ -94,6 +108,10 @@ class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, service: Service, saver: _Saver) -> None:
         super().__init__(config)
         self._service, self._core, self._saver = service, service.model.core, saver
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().set_exception_handler(report_loop_error)
+        await super().startup(sockets)
 
     async def on_tick(self, counter: int) -> bool:
         """Return whether to exit. A dead engine ends the process, for a supervisor to restart."""

@@ -5,6 +5,7 @@ import logging
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from lookup_cli.constraints.structure import Schema
 from lookup_cli.engine.answer import Answer
@@ -12,8 +13,9 @@ from lookup_cli.engine.generation import Generation, Notify
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
 from lookup_cli.llama.settings import DEFAULT_PARALLEL
+from lookup_cli.protocol.errors import ApiError
+from lookup_cli.protocol.host import Host
 from lookup_cli.report.progress import prefill_line
-from lookup_cli.server.errors import ApiError
 from lookup_cli.server.metrics import Metrics
 
 PROGRESS_SECONDS = 5
@@ -31,6 +33,7 @@ class Service:
         parallel: int | None,
         max_queue: int,
         on_answer: Callable[[Answer], None],
+        tenants: Sequence[str | None] = (None,),
     ) -> None:
         self.session, self.model, self.name = session, session.model, name
         self.defaults, self._on_answer = defaults, on_answer
@@ -41,8 +44,17 @@ class Service:
         self.model.allow_parallel(parallel, is_chosen=is_chosen)
         scheduler = self.model.scheduler
         # On llama.cpp's kernels idle texts go to the KV store, where they change no other's sums.
-        is_exact = self.model.core.call(lambda: scheduler.runner.context.exactness.keeps_branches)
+        exactness = self.model.core.call(lambda: scheduler.runner.context.exactness)
+        is_exact, is_alone = exactness.keeps_branches, parallel == 1 or scheduler.why_one_at_a_time
+        exactness = exactness if is_alone else exactness.beside_others()
+        self.why_inexact = exactness.why_inexact(session.speculation.max_nodes + 1)
         scheduler.parallel, scheduler.least_kept = parallel, _NUM_KEPT if is_exact else 1
+        self.hosts = {
+            tenant: Host(
+                self.model, replace(defaults, tenant=tenant, is_apart=True), name, self.why_inexact
+            )
+            for tenant in tenants
+        }
         session.warm_up()
         self.model.forms.structure_constraint(Schema({}, ""))  # The first one indexes the tokens.
         self.metrics = Metrics(self.model.core)
@@ -86,9 +98,9 @@ class Service:
         if generation.answer.stop_reason:
             self._on_answer(generation.answer)
 
-    def warn_of_hosted(self, kinds: Sequence[str]) -> None:
+    def warn_of_hosted(self, ignored_fields: Sequence[str]) -> None:
         """Agents do not show `ignored_fields`, so the log says it too, once."""
-        for kind in kinds:
+        for kind in (name.removeprefix("tools: ") for name in ignored_fields if "tools: " in name):
             # A request chooses these words, so only what looks like a tool's type is logged.
             is_new = kind not in self._hosted_tools and len(self._hosted_tools) < _MAX_HOSTED
             if is_new and re.fullmatch("[a-z_0-9]+", kind):

@@ -1,12 +1,8 @@
 """Any failure as the error object of each API."""
 
-import json
 import logging
 import traceback
-from collections.abc import Mapping
 from typing import Any
-
-from starlette.responses import Response
 
 from lookup_base.errors import EngineError, FieldError, InputError
 from lookup_cli.chat.jinja import TemplateError
@@ -14,21 +10,16 @@ from lookup_cli.engine.tokenizing import ContextOverflowError
 
 MESSAGES_PATH = "/v1/messages"
 NATIVE_PATHS = ("/completion", "/infill", "/tokenize", "/detokenize", "/apply-template", "/props")
-_OVERFLOW = "context_length_exceeded"
+OVERFLOW = "context_length_exceeded"
 _ANTHROPIC_TYPES = {404: "not_found_error", 503: "overloaded_error"}
 _NATIVE_TYPES: dict[str | None, str] = {
-    _OVERFLOW: "exceed_context_size_error",
+    OVERFLOW: "exceed_context_size_error",
     "not_supported": "not_supported_error",
 }
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_HEADERS = {
-    401: {"WWW-Authenticate": "Bearer"},
-    429: {"Retry-After": "1"},
-    503: {"Retry-After": "5"},
-}
 
 
-class ApiError(Exception):
+class ApiError(InputError):
     def __init__(
         self, message: str, status: int = 400, *, param: str | None = None, code: str | None = None
     ) -> None:
@@ -48,7 +39,7 @@ class ApiError(Exception):
                 cause = (
                     f"has {count} tokens, and this model's maximum context length is {size} tokens"
                 )
-                return cls(cause, param=field, code=_OVERFLOW)
+                return cls(cause, param=field, code=OVERFLOW)
             case FieldError():
                 return cls(error.cause, param=error.field)
             case TemplateError():  # Its own message begins with the template's file.
@@ -67,7 +58,7 @@ class ApiError(Exception):
             kind = _ANTHROPIC_TYPES.get(self.status) or _TYPES.get(self.status)
             kind = kind or ("api_error" if self.status >= 500 else "invalid_request_error")
             # Agents look for these words, and then shorten the conversation.
-            lead = "prompt is too long: " * (self._code == _OVERFLOW)
+            lead = "prompt is too long: " * self.is_overflow
             return {"type": "error", "error": {"type": kind, "message": lead + str(self)}}
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         kind = _TYPES.get(self.status, kind)
@@ -78,18 +69,12 @@ class ApiError(Exception):
             }
         return {"error": error}
 
-    def response(self, path: str = "") -> Response:
-        return json_response(self.as_json(path), self.status, _HEADERS.get(self.status))
+    @property
+    def is_overflow(self) -> bool:
+        return self._code == OVERFLOW
 
 
 def describe_fault(error: BaseException) -> str:
     """Return a bug's kind and place. Its message is left out, since it may quote a request."""
     place = traceback.extract_tb(error.__traceback__)[-1]
     return f"{type(error).__name__} in {place.name}, line {place.lineno} of {place.filename}"
-
-
-def json_response(
-    value: object, status: int = 200, headers: Mapping[str, str] | None = None
-) -> Response:
-    """The JSON is in ASCII, since a request's text may hold what UTF-8 cannot."""
-    return Response(json.dumps(value), status, headers, "application/json")

@@ -6,8 +6,11 @@ import contextlib
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
+from pydantic_core import from_json
+
+from lookup_cli.chat.messages import parsed
 from lookup_cli.engine.events import Call, Failure, Finish, Reasoning, Text
 from lookup_cli.engine.generation import Generation
 from lookup_cli.engine.output_parser import OutputParser
@@ -88,3 +91,14 @@ def from_opaque(given: object) -> str:
         with contextlib.suppress(binascii.Error, ValueError):
             return base64.b64decode(given.removeprefix(_OPAQUE)).decode()
     return ""
+
+
+def as_object(arguments: str) -> dict[str, Any]:
+    """Arguments that were cut short give as much as is whole, as in Anthropic's own client."""
+    if isinstance(value := parsed(arguments), dict):
+        return value
+    try:
+        value = from_json(arguments, allow_partial=True, allow_inf_nan=False)
+    except ValueError:
+        return {}
+    return value if isinstance(value, dict) else {}

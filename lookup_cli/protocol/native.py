@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
@@ -15,13 +16,13 @@ from lookup_cli.engine.infill import Gap, infill_prompt
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.tokenizing import ContextOverflowError, token_ids
-from lookup_cli.server.answering import Frame, Json, Reply, frame
-from lookup_cli.server.bodies import NumLogprobs, SampledBody, Strict
-from lookup_cli.server.errors import NATIVE_PATHS, ApiError
-from lookup_cli.server.limits import MAX_CHOICES, MAX_MESSAGES
-from lookup_cli.server.requests import shared_request, with_prompts
-from lookup_cli.server.service import Service
-from lookup_cli.server.usage import progress_of, timings_of
+from lookup_cli.protocol.bodies import Nested, NumLogprobs, SampledBody
+from lookup_cli.protocol.errors import NATIVE_PATHS, ApiError
+from lookup_cli.protocol.host import Host
+from lookup_cli.protocol.limits import MAX_CHOICES, MAX_MESSAGES
+from lookup_cli.protocol.reply import Frame, Json, Reply, frame, invalidity_of
+from lookup_cli.protocol.request_fields import parse_request
+from lookup_cli.protocol.usage import figures_of, progress_of
 
 Mixed = str | Annotated[list[int | str], Field(fail_fast=True)]  # Text, tokens, or both in turn.
 
@@ -43,9 +44,6 @@ class NativeBody(SampledBody):
     def num_logprobs(self) -> int | None:
         return self.n_probs or None
 
-    def requests(self, service: Service) -> list[Request]:
-        raise NotImplementedError
-
 
 def _as_prompts(given: object) -> object:
     is_one = not isinstance(given, list) or not given or any(isinstance(it, int) for it in given)
@@ -61,13 +59,14 @@ class CompletionBody(NativeBody):
             raise FieldError("n_cmpl", f"times the prompts is past the limit of {MAX_CHOICES}")
         return count
 
-    def requests(self, service: Service) -> list[Request]:
-        model = service.model
+    def requests(self, host: Host) -> list[Request]:
+        model = host.model
         prompts = [p if isinstance(p, str) else _mixed_tokens(p, model) for p in self.prompt]
-        return with_prompts(shared_request(self, service, {}), prompts, self.n, model)
+        shared = self.request(host, {})
+        return [parse_request({"prompt": prompt}, shared) for prompt in prompts]
 
 
-class ExtraFile(Strict):
+class ExtraFile(Nested):
     text: str
     filename: str = "tmp"
 
@@ -78,11 +77,11 @@ class InfillBody(NativeBody):
     input_extra: Annotated[list[ExtraFile], Field(max_length=MAX_MESSAGES, fail_fast=True)] = []
     prompt: str = ""
 
-    def requests(self, service: Service) -> list[Request]:
+    def requests(self, host: Host) -> list[Request]:
         def utf8(text: str) -> bytes:
             return text.encode(errors="replace")
 
-        model, shared = service.model, shared_request(self, service, {})
+        model, shared = host.model, self.request(host, {})
         files = [(utf8(file.filename), utf8(file.text)) for file in self.input_extra]
         gap = Gap(utf8(self.input_prefix), utf8(self.input_suffix), utf8(self.prompt), files)
         answer = _USUAL_INFILL if shared.max_tokens < 0 else shared.max_tokens
@@ -95,7 +94,7 @@ class InfillBody(NativeBody):
             raise ApiError(
                 "this model has no tokens for filling in the middle", code="not_supported"
             )
-        return with_prompts(replace(shared, references=found[1]), [found[0]], self.n, model)
+        return [replace(shared, prompt=found[0], references=found[1])]
 
 
 def _mixed_tokens(parts: list[int | str], model: LoadedModel) -> Tokens:
@@ -117,16 +116,20 @@ def _mixed_tokens(parts: list[int | str], model: LoadedModel) -> Tokens:
 class NativeReply(Reply):
     body: NativeBody
 
-    def requests(self) -> list[Request]:
-        return self.body.requests(self.service)
-
     def whole(self) -> object:
         results = [result for index in range(len(self.generations)) for result in self._read(index)]
         return results if len(results) > 1 else results[0]
 
     def news(self) -> Iterator[Frame]:
         for index in range(len(self.generations)):
-            yield from map(frame, self._read(index))
+            generation = self.generations[index]
+            if generation.is_done and generation.answer.structure:  # Checking it is slow.
+                yield partial(self._frames, index)
+            elif frames := self._frames(index):
+                yield frames
+
+    def _frames(self, index: int) -> str:
+        return "".join(map(frame, self._read(index)))
 
     def failure(self, error: ApiError) -> str:
         return frame(error.as_json(NATIVE_PATHS[0]))
@@ -167,15 +170,15 @@ class NativeReply(Reply):
         return said | ({"completion_probabilities": scored} if scored else {})
 
     def _scored(self, token: int, logprob: float) -> Json:
-        piece = self.service.model.tokenizer.piece(token)
+        piece = self.host.model.tokenizer.piece(token)
         spelled = {"token": piece.decode(errors="replace"), "bytes": list(piece)}
         return {"id": token, **spelled, "logprob": logprob}
 
     def _ending(self, generation: Generation, finish: Finish) -> Json:
-        answer, model = generation.answer, self.service.model
+        answer, model = generation.answer, self.host.model
         return {
             "stop": True,
-            "model": self.service.name,
+            "model": self.host.name,
             "generation_settings": settings_of(generation.request, model),
             "prompt": model.tokenizer.decode(generation.request.prompt_tokens),
             "has_new_line": "\n" in answer.text,
@@ -183,8 +186,9 @@ class NativeReply(Reply):
             "stop_type": _STOP_TYPES[finish.reason],
             "stopping_word": finish.stop_string or "",
             "tokens_cached": answer.n_prompt - answer.n_evaluated,
-            "timings": timings_of(answer),
-            **self.caveats,
+            **figures_of(answer, self.host),
+            **invalidity_of(answer, "n_predict", "stop"),
+            **self.body.caveats,
         }
 
 

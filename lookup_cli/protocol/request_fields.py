@@ -1,11 +1,12 @@
 """Making and checking a `Request`. Every front end maps its own fields to the ones read here."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import fields, replace
 from typing import Any, TypeVar
 
 from lookup_base.errors import FieldError, InputError
+from lookup_cli.chat.messages import Message, MessageReader
 from lookup_cli.constraints.structure import Grammar, Schema, Structure, Tools
 from lookup_cli.engine.request import Request
 from lookup_cli.llama.settings import IDLE_SAMPLERS, SAMPLERS, Sampling, check_choice, whole_number
@@ -39,6 +40,33 @@ def parse_request(
         return replace(defaults, **values)
     except FieldError as error:
         raise FieldError(names.get(error.field, error.field), error.cause) from None
+
+
+def read_messages(field: str, given: object) -> tuple[list[Message], list[str]]:
+    """Return the messages, and the names of what they hold and the model does not get."""
+    reader = MessageReader("", is_live=True)
+    try:
+        messages = reader.read(given)
+    except InputError as error:
+        raise FieldError(field, str(error).strip()) from None
+    _refuse_unread(field, reader.unread_in_question)
+    parts = [f"{field}: {kind}" for kind in reader.unread]
+    return messages, [*parts, *(f"{field}.{key}" for key in reader.unused_keys)]
+
+
+def read_text(field: str, content: object) -> str:
+    reader = MessageReader("")
+    try:
+        text = reader.text_of(content)
+    except InputError as error:
+        raise FieldError(field, str(error).strip()) from None
+    _refuse_unread(field, reader.unread)
+    return text
+
+
+def _refuse_unread(field: str, kinds: Collection[str]) -> None:
+    if kinds:
+        raise FieldError(field, f"has a part of the type {min(kinds)}; only text is read")
 
 
 def of_kind(name: str, value: object, kind: type[Kind]) -> Kind:

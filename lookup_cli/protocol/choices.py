@@ -18,7 +18,7 @@ from lookup_cli.engine.generation import Generation
 from lookup_cli.engine.output_parser import OutputParser
 from lookup_cli.llama.logits import Logprobs
 from lookup_cli.llama.tokenizer import Tokenizer
-from lookup_cli.server.answering import Json, caveats_of
+from lookup_cli.protocol.reply import Json, invalidity_of
 
 Scored = list[tuple[int, Logprobs]]
 
@@ -62,7 +62,7 @@ class Choice:
 
     def caveats(self) -> Json:
         """Return why the answer is invalid, if it is. Call this off the event loop: it is slow."""
-        return caveats_of(self.answer, "max_tokens", "stop")
+        return invalidity_of(self.answer, "max_tokens", "stop")
 
     def _of_the_prompt(self, scores: list[Logprobs]) -> Scored:
         start, self._num_scored = self._num_scored, self._num_scored + len(scores)

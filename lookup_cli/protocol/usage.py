@@ -7,8 +7,9 @@ from lookup_cli.decoding.figures import ratio
 from lookup_cli.engine.answer import Answer
 from lookup_cli.engine.events import Progress
 from lookup_cli.llama.tokenizer import Tokenizer
-from lookup_cli.server.answering import Json
-from lookup_cli.server.choices import Choice
+from lookup_cli.protocol.choices import Choice
+from lookup_cli.protocol.host import Host
+from lookup_cli.protocol.reply import Json
 
 _LEAST_RUN = 3  # Fewer tokens in a row are in both texts by chance.
 
@@ -56,7 +57,13 @@ def progress_of(progress: Progress) -> Json:
     return counts | {"processed": progress.num_done, "time_ms": round(1e3 * progress.seconds)}
 
 
-def timings_of(answer: Answer) -> Json:
+def figures_of(answer: Answer, host: Host) -> Json:
+    """What ends an answer in every API."""
+    inexact = {"inexact": cause} if (cause := answer.why_inexact or host.why_inexact) else {}
+    return {"timings": _timings_of(answer), **inexact}
+
+
+def _timings_of(answer: Answer) -> Json:
     timings: Json = {"cache_n": answer.n_prompt - answer.n_evaluated}
     for name, count, seconds in (
         ("prompt", answer.n_evaluated, answer.prompt_seconds),

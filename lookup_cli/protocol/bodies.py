@@ -1,0 +1,249 @@
+"""The fields that the APIs have in common, with the commonest of llama-server's and vLLM's.
+
+The fields of the type `Passed` go to `parse_request`, which checks them.
+"""
+
+import json
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    ValidationError,
+)
+
+from lookup_base.errors import FieldError
+from lookup_cli.constraints.structure import MAX_STRUCTURE_BYTES
+from lookup_cli.engine.loaded_model import LoadedModel
+from lookup_cli.engine.request import NUM_SEEDS, Request
+from lookup_cli.protocol.errors import ApiError
+from lookup_cli.protocol.host import Host
+from lookup_cli.protocol.limits import (
+    MAX_CHOICES,
+    MAX_LISTED,
+    MAX_LOGPROBS,
+    MAX_STOP_CHARACTERS,
+    MAX_STOPS,
+)
+from lookup_cli.protocol.other_fields import ignored_fields
+from lookup_cli.protocol.request_fields import parse_request, read_text
+
+_FOR_THE_ENGINE = object()
+_MAX_BIASED_TEXT = 256
+Passed = Annotated[Any, _FOR_THE_ENGINE]
+Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
+NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+Stops = Annotated[
+    list[Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]],
+    Field(max_length=MAX_STOPS),
+    BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+]
+
+
+def named(*names: str) -> Any:
+    return Field(None, validation_alias=AliasChoices(*names))
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+
+class Nested(Strict):
+    """An object within a body. Its other fields are listed as ignored."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class StreamOptions(Nested):
+    include_usage: bool | None = None
+
+
+class Prediction(Nested):
+    type: Literal["content"] = "content"
+    content: str | list[Any]
+
+
+class Fields(Strict):
+    """The body of any route."""
+
+    _ignored: dict[str, None] = PrivateAttr(default_factory=dict)
+
+    @classmethod
+    def names(cls) -> set[str]:
+        fields = cls.model_fields.items()
+        return {n for name, f in fields for n in getattr(f.validation_alias, "choices", [name])}
+
+    @classmethod
+    def read(cls, given: object) -> Self:
+        if not isinstance(given, dict):
+            raise ApiError("the body is not a JSON object")
+        fields = {name: value for name, value in given.items() if value is not None}
+        try:
+            body = cls.model_validate(fields)
+        except ValidationError as error:
+            fault = error.errors(include_input=False)[0]
+            name, *inner = map(str, fault["loc"] or ["the body"])
+            place = f" (at {'.'.join(inner)[:60]})" if inner else ""
+            raise FieldError(name, fault["msg"] + place) from None
+        body.ignore(*ignored_fields(fields, cls.names()))
+        for name, value in body:
+            if alias := getattr(cls.model_fields[name].validation_alias, "choices", None):
+                first, *others = [other for other in alias if other in fields] or [name]
+                body.ignore(*(other for other in others if fields[other] != fields[first]))
+            for member in value if isinstance(value, list) else [value]:
+                if isinstance(member, Nested):
+                    body.ignore_keys(name, member.model_extra)
+        return body
+
+    def ignore(self, *names: str) -> None:
+        """List what the request holds, and the model does not get."""
+        for name in names[: MAX_LISTED - len(self._ignored)]:
+            self._ignored[name[:80]] = None
+
+    def ignore_keys(self, where: str, given: object, *read: str) -> None:
+        """List an object's keys that have a value, but for those that were `read`."""
+        for key, value in given.items() if isinstance(given, dict) else ():
+            if key not in read and value not in (None, False, "", [], {}):
+                self.ignore(f"{where}.{key}")
+
+    @property
+    def ignored(self) -> list[str]:
+        return list(self._ignored)
+
+    @property
+    def caveats(self) -> dict[str, Any]:
+        return {"ignored_fields": self.ignored} if self._ignored else {}
+
+
+class Body(Fields):
+    """What a request for answers may have in every API."""
+
+    model: str = ""  # The server has one model, whatever a request calls it.
+    stream: bool = False
+    seed: int | None = None
+    temperature: Passed = None
+    top_p: Passed = named("top_p", "topP")
+    top_k: Passed = named("top_k", "topK")
+    min_p: Passed = named("min_p", "minP")
+    presence_penalty: Passed = named("presence_penalty", "presencePenalty")
+    frequency_penalty: Passed = named("frequency_penalty", "frequencyPenalty")
+    repeat_penalty: Passed = named("repeat_penalty", "repetition_penalty", "repeatPenalty")
+    repeat_last_n: Passed = None
+    ignore_eos: Passed = None
+    cache_salt: Passed = None
+    cache_prompt: Passed = None
+    priority: Passed = None
+
+    # The API's own names for the engine's fields, which errors use.
+    NAMES: ClassVar[dict[str, str]] = {}
+
+    @property
+    def num_choices(self) -> int:
+        return 1
+
+    def requests(self, host: Host) -> list[Request]:
+        """Return one for each prompt, not yet tokenized."""
+        raise NotImplementedError
+
+    def engine_fields(self, host: Host) -> dict[str, Any]:
+        fields = type(self).model_fields.items()
+        passed = {name: getattr(self, name) for name, f in fields if _FOR_THE_ENGINE in f.metadata}
+        is_random = self.seed is None or self.seed == -1
+        return passed | {"seed": self.seed if is_random else (self.seed or 0) % NUM_SEEDS}
+
+    def request(self, host: Host, more: dict[str, Any]) -> Request:
+        """Return the host's defaults with the body's settings, and with `more`."""
+        fields = self.engine_fields(host) | more
+        for name in ("response_format", "json_schema", "grammar"):
+            check_size(self.NAMES.get(name, name), fields.get(name))
+        if isinstance(form := fields.get("response_format"), dict):
+            where = self.NAMES.get("response_format", "response_format")
+            # Schemas are always strict, and a name only tells them apart.
+            for level in (form, form.get("json_schema")):
+                self.ignore_keys(where, level, "type", "json_schema", "schema", "name", "strict")
+        return parse_request(fields, host.defaults, self.NAMES).seeded()
+
+
+class SampledBody(Body):
+    """What OpenAI's two completions and llama-server's own routes have in common."""
+
+    stream_options: StreamOptions = StreamOptions()
+    return_progress: Annotated[bool, Field(strict=False)] = False
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    max_tokens: Annotated[int | None, Field(ge=-1), _FOR_THE_ENGINE] = named(
+        "max_completion_tokens",
+        "max_tokens",
+        "n_predict",
+        "num_predict",
+        "max_output_tokens",
+        "maxTokens",
+    )
+    stop: Stops | None = None
+    logit_bias: Any = None
+    response_format: Passed = None
+    json_schema: Passed = None
+    grammar: str = ""
+    prediction: Prediction | None = None
+    samplers: Annotated[Passed, BeforeValidator(lambda given: given or None)] = None
+    min_indent: Passed = named("n_indent")
+    max_milliseconds: Passed = named("t_max_predict_ms")
+
+    NAMES: ClassVar[dict[str, str]] = {
+        "template_kwargs": "chat_template_kwargs",
+        "min_indent": "n_indent",
+        "max_milliseconds": "t_max_predict_ms",
+    }
+
+    @property
+    def num_choices(self) -> int:
+        return self.n
+
+    @property
+    def num_logprobs(self) -> int | None:
+        raise NotImplementedError
+
+    def engine_fields(self, host: Host) -> dict[str, Any]:
+        predicted = self.prediction.content if self.prediction else None
+        for part in predicted if isinstance(predicted, list) else ():
+            self.ignore_keys("prediction", part, "type", "text")
+        return super().engine_fields(host) | {
+            "stop": self.stop and list(filter(None, self.stop)),
+            "grammar": self.grammar or None,
+            "num_logprobs": self.num_logprobs,
+            "prediction": None if predicted is None else read_text("prediction", predicted),
+            "logit_bias": _biases_by_id(self.logit_bias, host.model),
+        }
+
+
+def check_size(field: str, value: object) -> None:
+    """Count the fewest bytes in which a client can have sent a schema, a grammar or tools."""
+    sent = (
+        value
+        if isinstance(value, str)
+        else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    )
+    if len(sent.encode(errors="replace")) > MAX_STRUCTURE_BYTES:
+        raise FieldError(field, f"is past the limit of {MAX_STRUCTURE_BYTES:,} bytes")
+
+
+def _biases_by_id(given: object, model: LoadedModel) -> object:
+    """In llama.cpp's list of pairs, a text stands for each of its tokens."""
+    if not isinstance(given, list):
+        return given
+    if len(given) > model.tokenizer.size:
+        raise FieldError("logit_bias", "has more pairs than the model has tokens")
+    biases: dict[int, object] = {}
+    for pair in given:
+        match pair:
+            case [str(text), bias] if len(text) <= _MAX_BIASED_TEXT:
+                tokens = model.tokenizer.encode_inside(text.encode(errors="replace")).tolist()
+                biases |= dict.fromkeys(tokens, bias)
+            case [int(token), bias]:
+                biases[token] = bias
+            case _:
+                raise FieldError("logit_bias", "has an entry that is no pair of a token and a bias")
+    return biases

@@ -1,0 +1,74 @@
+"""One API's side of one request: it maps the body to requests, and their events back."""
+
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from lookup_cli.constraints.validation import why_invalid
+from lookup_cli.engine.answer import Answer
+from lookup_cli.engine.generation import Generation
+from lookup_cli.engine.request import Request
+from lookup_cli.engine.tokenizing import ContextOverflowError
+from lookup_cli.protocol.bodies import Body
+from lookup_cli.protocol.errors import ApiError
+from lookup_cli.protocol.host import Host
+
+Json = dict[str, Any]
+# One server-sent event. A function stands for one that is slow to make, as by validating a schema.
+Frame = str | Callable[[], str]
+
+
+def frame(data: Json, *, is_named: bool = False) -> str:
+    name = f"event: {data['type']}\n" if is_named else ""
+    return f"{name}data: {json.dumps(data)}\n\n"
+
+
+def invalidity_of(answer: Answer, limit: str, stops: str) -> Json:
+    """Return why an answer is invalid, with the API's names for what can cut it. This is slow."""
+    names, structure = {"length": limit, "stop": stops}, answer.structure
+    cause = structure and why_invalid(structure, answer.parts, answer.stop_reason, names)
+    return {"invalid": cause} if cause else {}
+
+
+class Reply:
+    def __init__(self, host: Host, body: Body) -> None:
+        self.host, self.body = host, body
+        self.generations: list[Generation] = []
+
+    def requests(self, adapt: Callable[[Request], Request] = lambda same: same) -> list[Request]:
+        """Return one for each choice, tokenized. This is slow, as are `begin` and `whole`."""
+        body = self.body
+        try:
+            each = [self.host.model.tokenized(adapt(it)) for it in body.requests(self.host)]
+        except ContextOverflowError as error:
+            error.field = body.NAMES.get(error.field, error.field)
+            raise
+        # Each of a prompt's choices has the next seed.
+        offsets = range(body.num_choices // len(each))
+        return [request.seeded(offset=offset) for request in each for offset in offsets]
+
+    def begin(self, generations: list[Generation]) -> None:
+        self.generations = generations
+
+    def whole(self) -> object:
+        raise NotImplementedError
+
+    def opening(self) -> Iterator[Frame]:
+        return iter(())
+
+    def news(self) -> Iterator[Frame]:
+        """Yield what has come since the last call. A failure is raised."""
+        raise NotImplementedError
+
+    def closing(self) -> Iterator[Frame]:
+        return iter(())
+
+    def keep_alive(self) -> str:
+        return ":\n\n"
+
+    def failure(self, error: ApiError) -> str:
+        raise NotImplementedError
+
+    def streamed_refusal(self, error: ApiError) -> str | None:
+        """Return a whole stream, for a refusal that this API sends as one."""
+        return None
