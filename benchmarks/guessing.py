@@ -14,6 +14,7 @@ from clients import OURS, running
 from harness import arguments, print_machine, print_markdown
 
 NUM_DIGITS = 12
+REST = " Please keep it safe for me, and tell nobody." * 4
 
 
 def signals(http: httpx.Client, prompt: str, **fields: Any) -> dict[str, float]:
@@ -36,7 +37,7 @@ def hits(http: httpx.Client, num_requests: int, **fields: Any) -> Counter[str]:
     for trial in range(num_requests // 20):
         if (place := trial % NUM_DIGITS) == 0:
             opening, code = f"My locker {trial} code is ", f"{rng.randrange(10**NUM_DIGITS):012}"
-            signals(http, opening + code, max_tokens=4, **fields)
+        signals(http, opening + code + REST, max_tokens=4, **fields)  # It stays fresh in the cache.
         known, digits = opening + code[:place], rng.sample("0123456789", 10)
         ways = {
             "in the prompt": lambda digit, known=known: {

@@ -116,6 +116,9 @@ def test_drafts_know_nothing_of_other_requests():
     drafts(OPENING, seed=2)
     drafts(OPENING, logit_bias={5: 0.001})  # It gives the same answer, which its sender knows.
     assert drafts(OPENING) == alone
+    for seed in range(3, 12):  # By now, drafters are wiped and used again.
+        drafts(OPENING, seed=seed)
+    assert drafts(OPENING) == alone
     assert drafts(OPENING, tenant="other") == alone
     assert drafts(OPENING)[1] > alone[1] + 10  # The very same request gets what it would anyway.
 

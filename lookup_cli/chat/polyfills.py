@@ -146,13 +146,13 @@ def with_notes_attached(messages: Sequence[Message]) -> list[Message]:
 
     So it stays where it was sent, and begins no new turn, at which templates drop old reasoning.
     """
-    adapted: list[Message] = []
+    groups: list[list[Message]] = []
     for message in messages:
-        if message["role"] == "system" and adapted and adapted[-1]["role"] in ("user", "tool"):
-            last = adapted.pop()
-            message = {**last, "content": f"{last['content']}\n\n{message['content']}"}
-        adapted.append(message)
-    return adapted
+        if message["role"] == "system" and groups and groups[-1][0]["role"] in ("user", "tool"):
+            groups[-1].append(message)
+        else:
+            groups.append([message])
+    return [{**it[0], "content": "\n\n".join(m["content"] for m in it)} for it in groups]
 
 
 def without_system(messages: Sequence[Message]) -> list[Message]:

@@ -8,17 +8,18 @@ depth, so the pattern may allow less than the grammar, and never more.
 import json
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from lookup_base.errors import FieldError
+from lookup_base.time_limits import check_time
 
 _MAX_NESTING = 24  # Rules within rules, of those that reach themselves.
 _MAX_LEVELS = 100  # Of rules and groups within each other.
 _ENOUGH_CHARACTERS, _MAX_CHARACTERS = 20_000, 1 << 20
+_STRING, _REGEX = r'"(?:[^"\\\n]|\\.)*+"i?', r"/(?:[^/\\\n]|\\.)++/[imslux]*"
+# A quote that is never closed takes the rest of its line, or each would be tried again.
 _TOKEN = re.compile(
-    r"""[ \t\r]+|(?://|\#)[^\n]*|(
-    "(?:[^"\\\n]|\\.)*"i?|/(?:[^/\\\n]|\\.)+/[imslux]*|\n|%?[A-Za-z_][\w-]*|\d+|\.\.|->|.)""",
-    re.VERBOSE,
+    rf'[ \t\r]+|(?://|#).*|({_STRING}|{_REGEX}|\n|%?[A-Za-z_]\w*|\d+|\.\.|->|["/].*|.)'
 )
 _DECIMAL, _EXPONENT = r"(?:[0-9]+\.[0-9]*|\.[0-9]+)", "[eE][+-]?[0-9]+"
 _FLOAT = f"(?:[0-9]+{_EXPONENT}|{_DECIMAL}(?:{_EXPONENT})?)"
@@ -76,8 +77,10 @@ def pattern_of(form: Mapping[str, Any], tool: str) -> str:
 
 class _Grammar:
     def __init__(self, text: str) -> None:
-        tokens = filter(None, _TOKEN.findall(re.sub(r"\n\s*(?=\|)", " ", text) + "\n"))
-        self._tokens = list(tokens)[::-1]
+        self._tokens: list[str] = []  # The next is the last.
+        for token in filter(None, reversed(_TOKEN.findall(text + "\n"))):
+            if token != "\n" or self._tokens[-1:] != ["|"]:  # A rule goes on at a line's first bar.
+                self._tokens.append(token)
         self._rules: dict[str, _Choices] = {}
         self._ignored: _Choices = []
         while self._tokens:
@@ -139,6 +142,7 @@ class _Grammar:
         return f"(?:{'|'.join(ways)})" if ways else None
 
     def _item(self, item: _Item, depth: int, is_terminal: bool, level: int) -> str | None:
+        check_time()
         atom, found, is_token = item.atom, None, True
         if isinstance(atom, str):
             found = atom
@@ -199,7 +203,7 @@ class _Grammar:
         return choices
 
     def _read_atom(self, level: int) -> "str | _Name | _Choices":
-        token = self._take(r'["/].+|[A-Za-z_].*|\(|\[')
+        token = self._take(rf"{_STRING}|{_REGEX}|[A-Za-z_].*|\(|\[")
         if token in "([":
             inner = self._read_choices(level + 1)
             self._take(r"\)" if token == "(" else r"\]")
@@ -210,7 +214,7 @@ class _Grammar:
         if token[0] != '"':
             return _Name(token)
         if self._takes(".."):
-            return f"[{_literal(token)}-{_literal(self._take('.+'))}]"
+            return f"[{_literal(token)}-{_literal(self._take(_STRING))}]"
         return f"(?i:{_literal(token[:-1])})" if token[-1] == "i" else _literal(token)
 
     def _read_repeat(self) -> str:
@@ -228,11 +232,8 @@ class _Grammar:
 
     def _take(self, pattern: str) -> str:
         if not re.fullmatch(pattern, self._tokens[-1]):
-            self._unexpected()
+            raise ValueError(f"{self._tokens[-1][:60]!r} is unexpected, or not supported")
         return self._tokens.pop()
-
-    def _unexpected(self) -> NoReturn:
-        raise ValueError(f"{self._tokens[-1][:60]!r} is unexpected, or not supported")
 
 
 def _without_tail_calls(name: str, choices: _Choices) -> _Choices:

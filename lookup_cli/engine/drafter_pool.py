@@ -1,7 +1,7 @@
 """A session's drafters: one for each request under way, which share what they learn."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -12,7 +12,13 @@ from lookup_cli.engine.preparation import Preparation
 from lookup_cli.engine.request import Request
 from lookup_cli.llama.taps import Tap
 
-_MAX_KEPT_APART = 8
+_NUM_KEPT_APART = 6  # Past so many, the oldest idle drafter is wiped and used again.
+
+
+@runtime_checkable
+class _Wipeable(Protocol):
+    def successor(self) -> Drafter:
+        """Return a drafter that is as new, made quickly from this one, which is then of no use."""
 
 
 class _Idle(NamedTuple):
@@ -90,7 +96,7 @@ class _ApartPool(DrafterPool):
     def release(self, drafter: Drafter, request: Request, tokens: Tokens) -> None:
         super().release(drafter, request, tokens)
         self._idle[-1] = self._idle[-1]._replace(fingerprint=request.fingerprint)
-        del self._idle[:-_MAX_KEPT_APART]
+        del self._idle[: -3 * _NUM_KEPT_APART]
 
     def _choose(self, request: Request) -> Drafter:
         prompt, fingerprint = request.prompt_tokens, request.fingerprint
@@ -98,4 +104,5 @@ class _ApartPool(DrafterPool):
             known = idle.tokens[:-1]  # A client may not get the last token, such as an end token.
             if idle.fingerprint == fingerprint or np.array_equal(known, prompt[: len(known)]):
                 return self._idle.pop(number).drafter
-        return self._make()
+        oldest = self._idle.pop(0).drafter if len(self._idle) > _NUM_KEPT_APART else None
+        return oldest.successor() if isinstance(oldest, _Wipeable) else self._make()

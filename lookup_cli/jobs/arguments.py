@@ -1,5 +1,6 @@
 """The Python API's arguments, checked before anything is changed by them."""
 
+import json
 import logging
 import os
 from collections.abc import Mapping
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lookup_base.errors import UsageError
+from lookup_base.errors import InputError, UsageError, one_line
 from lookup_cli.chat.messages import Message
 from lookup_cli.corpus.records import Record
 from lookup_cli.engine.draft_files import DraftFiles
@@ -41,10 +42,18 @@ def messages(argument: str, given: object) -> list[Message]:
     return read
 
 
-def record_from(number: int, given: object) -> Record:
-    if isinstance(given, Mapping):
-        return Record({str(name): value for name, value in given.items()}, f"request {number}")
-    given = given.tolist() if isinstance(given, np.ndarray) else given
-    return Record(
-        {"prompt": list(given) if isinstance(given, tuple) else given}, f"request {number}"
-    )
+def record_from(number: int, given: object) -> Record | InputError:
+    """A record holds only JSON's types, as it would from a file."""
+    where, fields = f"request {number}", given if isinstance(given, Mapping) else {"prompt": given}
+    try:
+        return Record(json.loads(json.dumps(fields, default=_as_json)), where)
+    except (TypeError, ValueError, RecursionError) as error:
+        return InputError(f"{where}: holds what JSON cannot: {one_line(error)}")
+
+
+def _as_json(value: object) -> object:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(type(value).__name__)

@@ -159,7 +159,7 @@ class Body(Fields):
         """Return the host's defaults with the body's settings, and with `more`."""
         fields = self.engine_fields(host) | more
         for name in ("response_format", "json_schema", "grammar"):
-            check_size(self.NAMES.get(name, name), fields.get(name))
+            checked_size(self.NAMES.get(name, name), fields.get(name))
         if isinstance(form := fields.get("response_format"), dict):
             where = self.NAMES.get("response_format", "response_format")
             # Schemas are always strict, and a name only tells them apart.
@@ -219,15 +219,13 @@ class SampledBody(Body):
         }
 
 
-def check_size(field: str, value: object) -> None:
-    """Count the fewest bytes in which a client can have sent a schema, a grammar or tools."""
-    sent = (
-        value
-        if isinstance(value, str)
-        else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
-    )
-    if len(sent.encode(errors="replace")) > MAX_STRUCTURE_BYTES:
+def checked_size(field: str, value: object, before: int = 0) -> int:
+    """Add the fewest bytes in which a client can have sent a schema, a grammar or tools."""
+    if not isinstance(value, str):
+        value = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    if (size := before + len(value.encode(errors="replace"))) > MAX_STRUCTURE_BYTES:
         raise FieldError(field, f"is past the limit of {MAX_STRUCTURE_BYTES:,} bytes")
+    return size
 
 
 def _biases_by_id(given: object, model: LoadedModel) -> object:

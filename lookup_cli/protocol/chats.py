@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lookup_base.errors import FieldError
+from lookup_base.time_limits import time_limit
 from lookup_cli.chat.jinja import DATE_VARIABLE
 from lookup_cli.chat.messages import Message
 from lookup_cli.engine.forms import Forms
@@ -41,7 +42,8 @@ class ConversationBody(Body):
         raise NotImplementedError
 
     def requests(self, host: Host) -> list[Request]:
-        chat, forms = self.chat(host), host.model.forms
+        with time_limit("tools: reading them"):
+            chat, forms = self.chat(host), host.model.forms
         fields = {**chat.fields, **self._reasoning(chat, host), "prompt": self._read(chat, forms)}
         if choice := fields.get("tool_choice"):
             fields["tool_choice"] = choice = chat.tools.chosen(choice)

@@ -26,12 +26,13 @@ class ItemStore:
             while self._size > MAX_STORED_BYTES:
                 self._size -= len(self._items.pop(next(iter(self._items)))) + _ENTRY_BYTES
 
-    def get(self, salt: str | None, item_id: str) -> dict[str, Any] | None:
+    def get(self, salt: str | None, item_id: str) -> str | None:
+        """Return the item as JSON."""
         with self._lock:
             if (text := self._items.pop(key := (hash(salt), item_id), None)) is None:
                 return None
             self._items[key] = text
-        return dict(json.loads(text))
+        return text
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from lookup_cli.chat.messages import parsed
 from lookup_cli.chat.tools import listed_tools
-from lookup_cli.constraints.structure import Schema
 from lookup_cli.corpus.log_shapes import ENVELOPES, NAMES, ShapeReader, is_for_responses, opened
 from lookup_cli.corpus.records import Record
 from lookup_cli.engine.request import Prompt
@@ -39,6 +38,7 @@ _SYNONYMS = {
     "functions": "tools",
 }
 _SETTINGS = (ChatBody.names() | TextBody.names()) - {"messages", "prompt"}
+_FORMATS = ("text", "json_object", "json_schema")  # Any other `response_format` is a bare schema.
 _OF_ANY_LOG = {"model", "tools"}
 _TEXTS = ("model", "suffix", "grammar", "cache_salt", "reasoning_effort", "reasoning_format")
 _ONLY_ANTHROPICS = re.compile(
@@ -153,8 +153,8 @@ def _as_row(
     # In a data set, these columns hold an earlier answer's reasoning.
     left_out = [name for name in ("reasoning", "thinking") if isinstance(fields.get(name), str)]
     left_out += [name for name in ("messages", "prompt") if name in fields]
-    if isinstance(schema := fields.get("response_format"), dict) and "properties" in schema:
-        fields["json_schema"] = Schema.parse(fields.pop("response_format"), "").schema
+    if isinstance(form := fields.get("response_format"), dict) and form.get("type") not in _FORMATS:
+        fields["json_schema"] = fields.pop("response_format")
     if "tools" in fields:
         fields["tools"] = listed_tools(fields["tools"]) or fields["tools"]
     needs_chat = exchange.is_a_message or bool(fields.get("tools") or host.defaults.tools)

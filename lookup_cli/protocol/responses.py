@@ -14,12 +14,12 @@ from lookup_base.errors import FieldError
 from lookup_cli.chat.tools import CUSTOM_ARGUMENT
 from lookup_cli.engine.generation import Generation
 from lookup_cli.protocol.blocks import Block, Blocks, Change, as_object, as_opaque, from_opaque
-from lookup_cli.protocol.bodies import Body, Nested, Objects, Passed
+from lookup_cli.protocol.bodies import Body, Nested, Objects, Passed, named
 from lookup_cli.protocol.chats import Chat, ConversationBody, check_role
 from lookup_cli.protocol.client_tools import ITEM_FIELDS, arguments_in, item_fields, output_in
 from lookup_cli.protocol.errors import OVERFLOW, ApiError
 from lookup_cli.protocol.host import Host
-from lookup_cli.protocol.limits import MAX_MESSAGES
+from lookup_cli.protocol.limits import MAX_MESSAGES, MAX_STORED_BYTES
 from lookup_cli.protocol.reply import Frame, Json, Reply, frame, invalidity_of
 from lookup_cli.protocol.toolbox import Toolbox
 from lookup_cli.protocol.usage import figures_of
@@ -66,7 +66,7 @@ class ResponsesBody(ConversationBody):
         Objects, Field(min_length=1, max_length=MAX_MESSAGES), BeforeValidator(_as_items)
     ]
     instructions: str = ""
-    max_output_tokens: Annotated[int, Field(ge=0)] | None = None
+    max_output_tokens: Annotated[int, Field(ge=0)] | None = named("max_output_tokens", "max_tokens")
     tools: Objects = []
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool = True
@@ -82,6 +82,7 @@ class ResponsesBody(ConversationBody):
     store: bool = True
 
     _declared: dict[str, Json] = PrivateAttr(default_factory=dict)
+    _num_resolved: int = 0  # In bytes.
 
     NAMES: ClassVar[dict[str, str]] = {
         "messages": "input",
@@ -125,7 +126,12 @@ class ResponsesBody(ConversationBody):
         if (found := host.items.get(salt, str(item.get("id")))) is None:
             cause = "that this server does not have; send the item itself, as with store: false"
             raise FieldError("input", f"number {number} is an item_reference {cause}")
-        return found
+        self._num_resolved += len(found)
+        if self._num_resolved > MAX_STORED_BYTES:
+            raise FieldError(
+                "input", f"refers to items past the limit of {MAX_STORED_BYTES:,} bytes"
+            )
+        return dict(json.loads(found))
 
     def _add(self, number: int, item: Json, chat: Chat) -> None:
         kind, read = str(item.get("type") or "message")[:64], list[str]()

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from lookup_base.errors import FieldError
+from lookup_base.time_limits import check_time
 from lookup_cli.chat.tools import declared_tools, flattened_tools, function_of, qualified_name
 from lookup_cli.constraints.input_grammars import pattern_of
-from lookup_cli.protocol.bodies import Fields, check_size
+from lookup_cli.protocol.bodies import Fields, checked_size
 from lookup_cli.protocol.client_tools import ITEM_FIELDS, as_function
 
 _READ = (
@@ -19,7 +20,7 @@ _READ = (
 
 class Toolbox:
     def __init__(self, body: Fields, listed: list[dict[str, Any]]) -> None:
-        self._body, self._sent = body, list[object]()
+        self._body, self._size = body, 0
         self.functions: list[Any] = []
         self._removed: list[Any] = []
         # By the model's name for a tool: the client's declaration, and what its input must match.
@@ -32,8 +33,8 @@ class Toolbox:
         """Return a text that shows the new tools. One with a known name replaces the old one."""
         if not isinstance(listed, list) or not all(isinstance(tool, dict) for tool in listed):
             raise FieldError("tools", "is not a list of objects")
-        self._sent += listed
-        check_size("tools", self._sent)
+        check_time()
+        self._size = checked_size("tools", listed, self._size)
         own = [as_function(tool) or tool for tool in listed]
         functions, hosted = flattened_tools(own)
         declared = declared_tools(own)
@@ -57,6 +58,7 @@ class Toolbox:
         """Take away or give back a known tool, or all of a namespace."""
         if not isinstance(reference, Mapping):
             raise FieldError("tools", "has a reference that is no object")
+        check_time()
         wanted = qualified_name({"name": reference.get("type"), **reference})
 
         def is_meant(function: Any) -> bool:

@@ -50,6 +50,8 @@ class Connection(H11Protocol):
     def _await_headers(self) -> None:
         if self._is_answering:
             self._stop_waiting()
+            if self.cycle.more_body:  # One whose body has stalled can make room too.
+                self._idle[self] = None
         elif self._deadline is None:
             self._idle[self] = None
             self._deadline = self.loop.call_later(HEADER_SECONDS, self._close)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import logging
 import os
@@ -27,6 +28,7 @@ _GRACE_SECONDS, _EXIT_SECONDS = 3, 9
 _TICKS_A_SECOND = 10  # Of uvicorn.
 _FLUSH_SECONDS = 3  # For the prompt cache.
 _OBJECTS_BETWEEN_COLLECTIONS = 1000
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _log = logging.getLogger("lookup")
 
 
@@ -53,7 +55,7 @@ def serve(
         timeout_keep_alive=75,  # Longer than clients keep a connection, so that none is cut in use.
         timeout_graceful_shutdown=_GRACE_SECONDS + 1,
     )
-    _collect_promptly()
+    _free_promptly()
     saver = _Saver(service, save_seconds)
     try:
         with contextlib.suppress(KeyboardInterrupt):
@@ -66,13 +68,17 @@ def serve(
     return 0 if has_saved and service.model.core.is_healthy else 1
 
 
-def _collect_promptly() -> None:
+def _free_promptly() -> None:
     """One object in a cycle may hold megabytes of a request. With the program's own objects set
     aside, collecting is cheap enough to be frequent.
     """
     gc.freeze()
     gc.collect()  # The count of old objects, which holds full collections back, starts anew.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    # Having seen large bodies, glibc would keep up to 64 MB of freed memory for each thread's heap.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 16 << 20)
 
 
 class _Saver:

@@ -21,7 +21,8 @@ class ByteLog(NamedTuple):
 
 
 def new_byte_log(spelling: Spelling) -> ByteLog:
-    return ByteLog(new_log(), np.zeros(START, np.uint8), np.zeros(START, np.int32), spelling)
+    size = len((folded := new_log(1 << 16)).tokens)
+    return ByteLog(folded, np.zeros(size, np.uint8), np.zeros(size, np.int32), spelling)
 
 
 def with_byte_space(log: ByteLog, num_bytes: int) -> ByteLog:

@@ -80,6 +80,10 @@ class AutoDrafter:
     def sibling(self) -> "AutoDrafter":
         return type(self)(*self._made_from, self._experience)
 
+    def successor(self) -> "AutoDrafter":
+        self._experience.reset(self._made_from[1])
+        return self.sibling()
+
     def learned(self) -> Learned:
         return Learned(
             weights={SHAPE_NAME: self.weights.ravel().copy()},

@@ -10,7 +10,7 @@ from lookup_cli.drafting.auto import recycling
 from lookup_cli.drafting.auto.draft_model_stats import DraftModelStats
 from lookup_cli.drafting.auto.layout import MAX_CANDIDATES, WIDTH, Floats
 from lookup_cli.drafting.auto.network import EARLIER_SHAPES, NUM_ROWS, SHAPE_NAME, TRAINED_ROWS
-from lookup_cli.drafting.auto.token_log import START, Log, extended, new_log
+from lookup_cli.drafting.auto.token_log import START, Log, extended, new_log, truncate
 from lookup_cli.drafting.knowledge import Knowledge
 from lookup_cli.drafting.recent_texts import RecentTexts
 
@@ -24,17 +24,25 @@ ONE_BREAK = np.array([BREAK], np.int32)
 
 class Experience:
     def __init__(self, knowledge: Knowledge) -> None:
+        self.spelling = knowledge.spelling()
+        common = knowledge.common()
+        answers = new_log(len(common) + _RECENT_TOKENS)
+        answers = extended(answers, np.append(common, ONE_BREAK)) if len(common) else answers
+        self.logs = answers, new_log()  # Earlier answers, and earlier prompts.
+        self.history_start = int(answers.size[0])
+        self.reset(knowledge)
+
+    def reset(self, knowledge: Knowledge) -> None:
+        """Forget all requests. The common text stays, since indexing it is slow."""
+        for log, start in zip(self.logs, (self.history_start, START), strict=True):
+            if log.size[0] > start:
+                truncate(log, start)
         self.weights = _initial_weights(knowledge)
         self.expectations = recycling.new_expectations(knowledge.learned.expected)
         has_block = bool(knowledge.draft_model and knowledge.draft_model.max_block)
         self.draft_model_stats = DraftModelStats(has_block=has_block)
-        self.spelling = knowledge.spelling()
         self._recent = RecentTexts()
-        common = knowledge.common()
-        answers = extended(new_log(), np.append(common, ONE_BREAK)) if len(common) else new_log()
-        self.logs = answers, new_log()  # Earlier answers, and earlier prompts.
-        self.history_start = int(answers.size[0])
-        self.frequent = _most_frequent(answers)
+        self.frequent = _most_frequent(self.logs[0])
         self.remember(knowledge.learned.history)
 
     def remember_request(self, text: Tokens, num_prompt: int) -> None:

@@ -25,10 +25,11 @@ class Log(NamedTuple):
     size: NDArray[np.int64]  # One number.
 
 
-def new_log() -> Log:
+def new_log(room: int = 4096) -> Log:
+    """Growing past `room` copies the buckets, which takes longer than a small model's step."""
     return Log(
-        np.full(START, BREAK, np.int32),
-        np.zeros((START, len(CHAIN_ORDERS)), np.int32),
+        np.pad(np.full(START, BREAK, np.int32), (0, room)),
+        np.zeros((START + room, len(CHAIN_ORDERS)), np.int32),
         np.zeros((len(CHAIN_ORDERS), _BUCKETS), np.int32),
         np.zeros(UNIGRAM_MASK + 1, np.int32),
         np.array([START]),
