@@ -125,6 +125,8 @@ def test_other_fields_are_refused_or_listed(batch):
     refused, misspelt, listed, logged, asked = results_in(outcome.out)
     assert "mirostat" in refused["error"] and "temperature" in misspelt["error"]
     assert sorted(listed["ignored_fields"]) == ["answer", "reasoning", "topic"]
+    (both,) = results_in(batch([{"prompt": ["a", "b"], "url": "https://a.example/b"}]).out)
+    assert (len(both["response"]["choices"]), both["ignored_fields"]) == (2, ["url"])
     assert "Not used: topic" in outcome.err and logged["n_prompt"] == asked["n_prompt"]
 
 
@@ -138,6 +140,8 @@ def test_a_table_as_people_write_it(batch):
         expected["tokens"],
         False,
     )
+    asked = results_in(batch("model,input,temperature,max_tokens\na,abc,0,2\n", name="a.csv").out)
+    assert asked[0]["n_predict"] == 2
     assert "max_tokens" in batch("prompt;max_tokens\na;1,000\n", name="a.csv").out
 
 

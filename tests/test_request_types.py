@@ -112,7 +112,8 @@ def samples(kind):
         required = {key: inner for key, (inner, is_so) in members(kind).items() if is_so}
         least = {key: samples(alternatives(inner)[0])[0] for key, inner in required.items()}
         least |= {"content": "said"} if least.get("role") == "system" else {}
-        return [least | ({"text": least["type"]} if least.get("text") == "a" else {})]
+        least |= {"text": least["type"]} if least.get("text") == "a" else {}
+        return [least, *[least | {"name": "other"}] * ("name" in least)]
     if typing.get_origin(kind) is typing.Literal:
         return list(typing.get_args(kind))[:8]
     if inner := item_type(kind):

@@ -25,6 +25,7 @@ class _Idle(NamedTuple):
     drafter: Drafter
     tokens: Tokens = NO_TOKENS  # The last prompt that it saw, and the answer.
     fingerprint: bytes = b""  # Of that request.
+    is_chat: bool = False
 
 
 class DrafterPool:
@@ -89,20 +90,23 @@ class DrafterPool:
 class _ApartPool(DrafterPool):
     """Drafts show in counts and times, so a drafter must know nothing that its request does not.
 
-    A used one goes only to its own conversation's next turn, or to a request that is sure to get
+    A used one goes only to its own chat's next turn, or to a request that is sure to get
     the same answer.
     """
 
     def release(self, drafter: Drafter, request: Request, tokens: Tokens) -> None:
         super().release(drafter, request, tokens)
-        self._idle[-1] = self._idle[-1]._replace(fingerprint=request.fingerprint)
+        self._idle[-1] = self._idle[-1]._replace(
+            fingerprint=request.fingerprint, is_chat=request.is_whole_chat
+        )
         del self._idle[: -3 * _NUM_KEPT_APART]
 
     def _choose(self, request: Request) -> Drafter:
         prompt, fingerprint = request.prompt_tokens, request.fingerprint
         for number, idle in reversed(list(enumerate(self._idle))):
             known = idle.tokens[:-1]  # A client may not get the last token, such as an end token.
-            if idle.fingerprint == fingerprint or np.array_equal(known, prompt[: len(known)]):
+            is_next_turn = idle.is_chat and np.array_equal(known, prompt[: len(known)])
+            if is_next_turn or idle.fingerprint == fingerprint:
                 return self._idle.pop(number).drafter
         oldest = self._idle.pop(0).drafter if len(self._idle) > _NUM_KEPT_APART else None
         return oldest.successor() if isinstance(oldest, _Wipeable) else self._make()

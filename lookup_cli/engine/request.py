@@ -66,6 +66,11 @@ class Request:
         return self.messages is not None
 
     @property
+    def is_whole_chat(self) -> bool:
+        """Whether a template has ended the prompt. Any other can end within a guess at a text."""
+        return self.is_chat and not self.begun
+
+    @property
     def scope(self) -> str | None:
         return self.cache_salt if self.tenant is None else f"{self.tenant} {self.cache_salt!a}"
 

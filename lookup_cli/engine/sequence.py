@@ -64,7 +64,7 @@ class Sequence:
             shares=request.cache_prompt and not request.scores_prompt,
             is_apart=request.keeps_apart,
             end_tokens=end_tokens,
-            is_chat=request.is_chat and not request.begun,
+            is_chat=request.is_whole_chat,
             whole_texts=[self.prompt],
         )
         self.generated: list[int] = []

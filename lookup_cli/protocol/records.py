@@ -27,7 +27,7 @@ from lookup_cli.protocol.toolbox import Toolbox
 # Turns a text into a chat if the command line asks for that, or if it must be one.
 AsPrompt = Callable[[Prompt, bool], Prompt]
 
-_LABELS = ("id", "custom_id", "url", "method")
+_IDS, _ROUTING = ("id", "custom_id"), ("url", "method")
 _SYNONYMS = {
     "temp": "temperature",
     "stop_sequences": "stop",
@@ -53,7 +53,7 @@ def _squashed(name: str) -> str:
 _SPELLINGS = {
     _squashed(name): name
     for name in sorted(
-        (*_SETTINGS, *_SYNONYMS, *_LABELS, "system_prompt", "instructions", "system"),
+        (*_SETTINGS, *_SYNONYMS, *_IDS, *_ROUTING, "system_prompt", "instructions", "system"),
         key=str.islower,
     )
 }
@@ -82,12 +82,13 @@ def with_usual_names(record: Record) -> Record:
 
 def read_record(record: Record, shapes: ShapeReader, host: Host, as_prompt: AsPrompt) -> Asked:
     request = with_usual_names(opened(record))
-    fields = {
-        name: value
-        for name, value in request.fields.items()
-        if value not in (None, "") and name not in _LABELS and not _is_envelope(name, value)
-    }
     path = re.sub(r"^\w+://[^/]*", "", str(request.get("url")))
+    labels = _IDS + _ROUTING * (path in APIS)
+    fields = {
+        name: _from_cell(name, value) if name in _SETTINGS else value
+        for name, value in request.fields.items()
+        if value not in (None, "") and name not in labels and not _is_envelope(name, value)
+    }
     api = None if shapes.names_a_field else APIS.get(path) or _api_of(request, fields)
     is_log = not (path in APIS or (fields.keys() & _SETTINGS) - _OF_ANY_LOG)
     if api and issubclass(api[0], ChatBody | TextBody) and "system" in fields:
@@ -110,13 +111,14 @@ def _is_envelope(name: str, value: object) -> bool:
 
 
 def _api_of(request: Record, fields: dict[str, Any]) -> Api | None:
-    """Tell a request of Responses or Messages by its shape."""
+    """Tell a request by its shape, if a row could not stand for it."""
     names, rival_names = fields.keys(), _SETTINGS | {"schema", "instruction", "prompt"}
     if "input" in names and not names & (rival_names | {"messages"}) - ResponsesBody.names():
         given = fields["input"]
         has_items = isinstance(given, list) and all(isinstance(item, dict) for item in given)
         is_sent = "model" in names and "output" not in names and isinstance(given, str)
-        if has_items or is_sent or (is_for_responses(request) and not _has_cells(fields)):
+        is_row = isinstance(given, str) and isinstance(fields.get("text"), str)
+        if (has_items or is_sent or is_for_responses(request)) and not is_row:
             return APIS["/v1/responses"]
     if isinstance(fields.get("messages"), list) and not names & rival_names - MessagesBody.names():
         shown = json.dumps([fields["messages"], fields.get("tools")], default=str)
@@ -127,12 +129,11 @@ def _api_of(request: Record, fields: dict[str, Any]) -> Api | None:
             return APIS["/v1/messages"]
     if names >= {"input_prefix", "input_suffix"}:
         return APIS["/infill"]
-    return APIS["/completion"] if names & {"n_probs", "n_cmpl"} else None
-
-
-def _has_cells(fields: dict[str, Any]) -> bool:
-    """Whether numbers and objects come as text, as they do from a table."""
-    return all(isinstance(value, str) for value in fields.values())
+    if names & {"n_probs", "n_cmpl"}:
+        return APIS["/completion"]
+    prompts = fields.get("prompt")
+    has_several = isinstance(prompts, list) and any(isinstance(it, str | list) for it in prompts)
+    return APIS["/v1/completions"] if has_several else None
 
 
 def _as_row(
@@ -146,10 +147,8 @@ def _as_row(
         del fields[name]
     for synonym, name in _SYNONYMS.items():
         if name not in fields and (value := request.get(synonym)) not in (None, ""):
-            fields[name] = value
+            fields[name] = _from_cell(name, value)
             fields.pop(synonym.split(".")[0], None)
-    for name in fields.keys() & _SETTINGS:
-        fields[name] = _from_cell(name, fields[name])
     # In a data set, these columns hold an earlier answer's reasoning.
     left_out = [name for name in ("reasoning", "thinking") if isinstance(fields.get(name), str)]
     left_out += [name for name in ("messages", "prompt") if name in fields]

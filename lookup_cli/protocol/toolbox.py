@@ -12,7 +12,7 @@ from lookup_cli.protocol.bodies import Fields, checked_size
 from lookup_cli.protocol.client_tools import ITEM_FIELDS, as_function
 
 _READ = (
-    *("type", "name", "namespace", "description", "function", "format", "strict", "input_examples"),
+    *("type", "name", "namespace", "description", "function", "format", "strict"),
     *("parameters", "input_schema", "inputSchema", "parametersJsonSchema"),
     *("execution", "environment"),
 )
@@ -42,10 +42,13 @@ class Toolbox:
             declared |= {} if function is tool else {str(function["name"]): tool}
         for name, tool in declared.items():
             self.patterns.pop(name, None)
-            if isinstance(form := tool.get("format"), Mapping) and form.get("type") == "grammar":
+            if isinstance(form := tool.get("format"), Mapping) and form.get("type") != "text":
                 self.patterns[name] = pattern_of(form, name)
-        for tool in (*declared.values(), *(tool for tool in listed if "function" in tool)):
-            self._body.ignore_keys("tools", tool, *_READ)
+        for tool in declared.values():
+            self._body.ignore_keys("tools", tool, *_READ, "input_examples")
+        for tool in (tool for tool in listed if "function" in tool):
+            for level in (tool, tool["function"]):
+                self._body.ignore_keys("tools", level, *_READ)
         self._body.ignore(*(f"tools: {kind}" for kind in hosted))
         names = set(map(_name_of, functions))
         self.late |= names - set(map(_name_of, self.functions)) if is_late else set()
