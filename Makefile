@@ -64,7 +64,7 @@ else
 endif
 	@CMAKE_ARGS="$(SHORT_BUILD) $$CMAKE_ARGS" $(BIN)/python -m pip install --quiet --editable ".[dev]"
 	@echo "Compiling lookup itself, which takes up to a minute."
-	@$(BIN)/python -m compileall -q lookup_cli lookup_base cache_formats
+	@$(BIN)/python -m compileall -q lookup_cli cache_formats
 	@$(BIN)/python -m lookup_cli.jobs.precompile products caches & \
 		$(BIN)/python -m lookup_cli.jobs.precompile drafter && wait $$!
 	@touch $@

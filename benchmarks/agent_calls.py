@@ -10,14 +10,14 @@ import numpy as np
 from harness import arguments, print_machine, print_markdown, spread
 from live import REFERENCE_COSTS
 
-from lookup_cli.api import Model, Sampling
-from lookup_cli.chat.splitting import Form
-from lookup_cli.chat.syntaxes import SYNTAXES
+from lookup_cli.api import Model
+from lookup_cli.chat.parsing.splitting import Form
+from lookup_cli.chat.parsing.syntaxes import SYNTAXES
 from lookup_cli.constraints.structure import Tools
-from lookup_cli.decoding.cost_curve import NUM_SIZES, CostCurve
-from lookup_cli.engine.answer import Answer
+from lookup_cli.engine.answer import Answer, OutputParser
 from lookup_cli.engine.events import Finish, Token
-from lookup_cli.engine.output_parser import OutputParser
+from lookup_cli.llama.settings import Sampling
+from lookup_cli.spec.costs.curve import NUM_SIZES, CostCurve
 
 TEXT = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
 WRITE = {"name": "write", "description": "Write a file with this text.", "parameters": TEXT}

@@ -7,8 +7,8 @@ import sys
 
 from harness import ROOT, print_markdown
 
-from lookup_cli.kernels.formats import FORMATS
-from lookup_cli.kernels.tiles import write_tile
+from lookup_cli.kernels.matmul.formats import FORMATS
+from lookup_cli.kernels.matmul.tiles import write_tile
 
 sys.path.append(str(ROOT / "tests"))
 from arm_listings import NEON, functions, loop_of, spills

@@ -7,7 +7,9 @@ from pathlib import Path
 from harness import arguments, print_machine, print_markdown
 from live import KINDS
 
-from lookup_cli.api import Model, Sampling, Speculation
+from lookup_cli.api import Model
+from lookup_cli.llama.settings import Sampling
+from lookup_cli.spec.settings import Speculation
 
 NUM_PROMPTS, NUM_ROUNDS = 32, 2
 SIDES = [(1, "none"), (4, "none"), (4, "auto"), (8, "none"), (8, "auto")]

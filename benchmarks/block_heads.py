@@ -18,16 +18,17 @@ import numpy as np
 from clients import running
 from harness import ROOT, print_machine, print_markdown, spread
 
-from lookup_base.folders import user_cache_folder
-from lookup_cli.api import Model, Sampling, Speculation
-from lookup_cli.decoding import loop
-from lookup_cli.engine.draft_files import DraftFiles
+from cache_formats.support.files import user_cache_folder
+from lookup_cli.api import Model
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
 from lookup_cli.llama.native import llama
-from lookup_cli.llama.settings import Engine
+from lookup_cli.llama.settings import Engine, Sampling
 from lookup_cli.models.convert import write_gguf
+from lookup_cli.spec import loop
+from lookup_cli.spec.draft_files import DraftFiles
+from lookup_cli.spec.settings import Speculation
 
 sys.path.append(str(ROOT / "tests"))
 import tiny_heads

@@ -16,14 +16,14 @@ from pathlib import Path
 from harness import SMALL_MODEL, arguments, model_path, print_machine, print_markdown
 from live import prompt_sets
 
-from lookup_cli.drafting.settings import PLAIN, Speculation
 from lookup_cli.engine.answer import Answer
-from lookup_cli.engine.draft_files import DraftFiles
 from lookup_cli.engine.loaded_model import LoadedModel
-from lookup_cli.engine.measuring import measure_curve
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
 from lookup_cli.llama.settings import Engine, Sampling
+from lookup_cli.spec.costs.measuring import measure_curve
+from lookup_cli.spec.draft_files import DraftFiles
+from lookup_cli.spec.settings import PLAIN, Speculation
 
 KINDS = ("maths", "conversation", "reasoning", "passages", "summaries", "rewriting")
 LARGER = 3  # The modelled main model's steps take so many times as long.

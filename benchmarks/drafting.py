@@ -21,10 +21,10 @@ def step_from_python(tokens: Path, static: Path | None) -> float:
     """Return the microseconds that a step's two calls take in the loop that `generate` runs."""
     import numpy as np
 
-    from lookup_cli.decoding.cost_curve import linear_cost
-    from lookup_cli.decoding.replay import Recording, replay, replay_limits
-    from lookup_cli.drafting.settings import Speculation, make_drafter
-    from lookup_cli.engine.draft_files import DraftFiles, open_knowledge
+    from lookup_cli.spec.costs.curve import linear_cost
+    from lookup_cli.spec.draft_files import DraftFiles, open_knowledge
+    from lookup_cli.spec.replay import Recording, replay, replay_limits
+    from lookup_cli.spec.settings import Speculation, make_drafter
 
     ids = np.load(tokens)
     requests = [Recording(ids[:0], ids[start : start + 4096]) for start in range(0, len(ids), 4096)]

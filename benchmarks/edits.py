@@ -5,14 +5,14 @@ from pathlib import Path
 from harness import arguments, print_machine, print_markdown, spread
 from live import prompt_sets
 
-from lookup_cli.drafting.settings import PLAIN, Speculation
 from lookup_cli.engine.answer import Answer
-from lookup_cli.engine.draft_files import DraftFiles
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
 from lookup_cli.jobs.bench import loops
 from lookup_cli.llama.settings import Engine, Sampling
+from lookup_cli.spec.draft_files import DraftFiles
+from lookup_cli.spec.settings import PLAIN, Speculation
 
 
 def speed(answers: list[Answer]) -> float:

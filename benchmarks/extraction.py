@@ -7,7 +7,9 @@ from collections import Counter
 import jsonschema
 from harness import arguments, print_machine, print_markdown
 
-from lookup_cli.api import Model, Sampling, Speculation
+from lookup_cli.api import Model
+from lookup_cli.llama.settings import Sampling
+from lookup_cli.spec.settings import Speculation
 
 TEXT = {"type": "string", "maxLength": 30}
 FIELDS = {

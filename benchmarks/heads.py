@@ -7,9 +7,11 @@ from typing import Any
 from harness import arguments, print_machine, print_markdown
 from live import prompt_sets
 
-from lookup_cli.api import Engine, Model, Sampling, Speculation
+from lookup_cli.api import Model
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.jobs.bench import loops
+from lookup_cli.llama.settings import Engine, Sampling
+from lookup_cli.spec.settings import Speculation
 
 GREEDY, CHAIN, NUM_PROMPTS = Sampling(temperature=0), 3, 40
 COUNTED = ("n_predict", "n_steps", "n_drafted", "n_accept", "t_decode_ms")

@@ -7,8 +7,10 @@ from pathlib import Path
 import numpy as np
 from harness import ROOT, print_machine, print_markdown, spread
 
-from lookup_base.folders import user_cache_folder
-from lookup_cli.api import Model, Sampling, Speculation
+from cache_formats.support.files import user_cache_folder
+from lookup_cli.api import Model
+from lookup_cli.llama.settings import Sampling
+from lookup_cli.spec.settings import Speculation
 
 ROUNDS, PROMPT, ANSWER = 3, 32, 96
 

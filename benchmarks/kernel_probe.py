@@ -13,12 +13,12 @@ from pathlib import Path
 import numpy as np
 from llvmlite import binding, ir
 
-from lookup_cli.kernels import hook
-from lookup_cli.kernels.code import Code, Module
-from lookup_cli.kernels.compiling import compiled
-from lookup_cli.kernels.ggml import Op, Tensor, ThreadParams
-from lookup_cli.kernels.isa import InstructionSet, of_this_machine
-from lookup_cli.kernels.values import I8, I32, I64, POINTER, VOID, Array, Struct, Value
+from lookup_cli.kernels.ggml import hook
+from lookup_cli.kernels.ggml.library import Op, Tensor, ThreadParams
+from lookup_cli.kernels.ir.code import Code, Module
+from lookup_cli.kernels.ir.compiling import compiled
+from lookup_cli.kernels.ir.isa import InstructionSet, of_this_machine
+from lookup_cli.kernels.ir.values import I8, I32, I64, POINTER, VOID, Array, Struct, Value
 from lookup_cli.llama.native_context import ggml
 
 MAX_THREADS, MAX_PHASES = 64, 1 << 14

@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 from kernel_probe import Mode, Probe
 
-from lookup_cli.kernels.ggml import Op
+from lookup_cli.kernels.ggml.library import Op
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.gguf_model import GgufModel
 from lookup_cli.llama.native import llama

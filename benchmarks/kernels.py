@@ -17,7 +17,7 @@ from harness import ROOT, arguments, print_machine, print_markdown, spread
 from kernel_probe import Mode
 from machine_limits import Machine
 
-from lookup_cli.kernels.isa import available
+from lookup_cli.kernels.ir.isa import available
 from lookup_cli.llama.settings import Engine, round_context
 
 CHUNK = 512

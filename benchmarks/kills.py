@@ -22,7 +22,7 @@ from harness import print_markdown
 from cache_formats.dynamic import add_to_dynamic
 from cache_formats.identity import Vocabulary
 from cache_formats.learned import History, Learned, Run
-from lookup_base.errors import InputError
+from cache_formats.support.errors import InputError
 from lookup_cli.api import create_cache, merge_caches
 
 TOKENS = (np.random.default_rng(0).zipf(1.2, 600_000) % 40_000).astype(np.int32)

@@ -15,16 +15,16 @@ import numpy as np
 from harness import arguments, model_path, print_machine, print_markdown, spread
 
 from cache_formats.tables import Tokens
-from lookup_cli.decoding.replay import Recording, replay, replay_limits
-from lookup_cli.drafting.knowledge import Knowledge
-from lookup_cli.drafting.settings import PLAIN, Speculation, make_drafter
 from lookup_cli.engine.answer import Answer
-from lookup_cli.engine.draft_files import DraftFiles
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
 from lookup_cli.jobs.bench import loops
 from lookup_cli.llama.settings import Engine, Sampling
+from lookup_cli.spec.draft_files import DraftFiles
+from lookup_cli.spec.replay import Recording, replay, replay_limits
+from lookup_cli.spec.settings import PLAIN, Speculation, make_drafter
+from lookup_cli.spec.sources import Knowledge
 
 KINDS = ("conversation", "translation", "summarization", "qa", "math_reasoning", "rag")
 PER_KIND = 8

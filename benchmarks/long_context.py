@@ -8,17 +8,17 @@ from pathlib import Path
 
 from harness import ROOT, SMALL_MODEL, arguments, model_path, print_machine, print_markdown, spread
 
-from lookup_cli.drafting.settings import PLAIN, Speculation
-from lookup_cli.engine.draft_files import DraftFiles
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
 from lookup_cli.llama.settings import Engine, Sampling
+from lookup_cli.spec.draft_files import DraftFiles
+from lookup_cli.spec.settings import PLAIN, Speculation
 
 EDITS = [
-    ("lookup_base/threads.py", "function", "task"),
-    ("lookup_base/time_limits.py", "_deadline", "_end_time"),
-    ("lookup_cli/prompt_cache/keys.py", "span", "stretch"),
+    ("lookup_cli/base/threads.py", "function", "task"),
+    ("lookup_cli/base/limits.py", "_deadline", "_end_time"),
+    ("lookup_cli/kv/entries.py", "span", "stretch"),
 ]
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from lookup_cli.kernels.code import Code, Module
-from lookup_cli.kernels.compiling import compiled
-from lookup_cli.kernels.isa import InstructionSet
-from lookup_cli.kernels.values import I16, I32, I64, POINTER, vector
+from lookup_cli.kernels.ir.code import Code, Module
+from lookup_cli.kernels.ir.compiling import compiled
+from lookup_cli.kernels.ir.isa import InstructionSet
+from lookup_cli.kernels.ir.values import I16, I32, I64, POINTER, vector
 
 SUMS, TURNS, AHEAD = 12, 10_000_000, 4096
 

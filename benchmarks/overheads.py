@@ -12,16 +12,16 @@ from harness import arguments, print_markdown
 
 from cache_formats.dynamic import add_to_dynamic
 from cache_formats.learned import MAX_HISTORY_TOKENS, History, Learned, Run
-from lookup_base.jit import clock
-from lookup_cli.drafting.knowledge import Knowledge
-from lookup_cli.drafting.settings import Speculation, make_drafter
-from lookup_cli.engine.draft_files import DraftFiles, open_knowledge
+from cache_formats.support.jit import clock
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
 from lookup_cli.llama.binding_peer import BindingPeer
 from lookup_cli.llama.settings import Engine, Sampling
 from lookup_cli.llama.tokenizer import Tokenizer
+from lookup_cli.spec.draft_files import DraftFiles, open_knowledge
+from lookup_cli.spec.settings import Speculation, make_drafter
+from lookup_cli.spec.sources import Knowledge
 
 HELP = (sys.executable, "-m", "lookup_cli", "--help")
 

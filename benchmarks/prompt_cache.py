@@ -10,15 +10,15 @@ import numpy as np
 from clients import OURS, running
 from harness import arguments, print_machine, print_markdown, spread
 
-from lookup_cli.drafting.settings import PLAIN
-from lookup_cli.engine.draft_files import DraftFiles
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
+from lookup_cli.kv.disk import Folder
+from lookup_cli.kv.entries import NOTHING, Entry
 from lookup_cli.llama.settings import Engine
 from lookup_cli.llama.tokenizer import Tokenizer
-from lookup_cli.prompt_cache.entries import NOTHING, Entry
-from lookup_cli.prompt_cache.folder import Folder
+from lookup_cli.spec.draft_files import DraftFiles
+from lookup_cli.spec.settings import PLAIN
 
 ROUNDS, PIECE = 3, 256
 

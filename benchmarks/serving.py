@@ -12,7 +12,9 @@ from clients import OURS, Running, Streamed, chat, running, stream
 from harness import arguments, print_machine, print_markdown, spread
 from live import KINDS, prompt_sets
 
-from lookup_cli.api import Model, Sampling, Speculation
+from lookup_cli.api import Model
+from lookup_cli.llama.settings import Sampling
+from lookup_cli.spec.settings import Speculation
 
 NUM_CLIENTS = 4
 PEER_TYPES = ("none", "ngram-mod", "ngram-simple")

@@ -11,8 +11,8 @@ from harness import ROOT, print_machine, print_markdown, spread
 from kernels import CHUNK, Side, in_turns
 from published_shapes import SHAPES, write_shape
 
-from lookup_cli.kernels.formats import FORMATS
-from lookup_cli.kernels.grid_formats import GRID_FORMATS
+from lookup_cli.kernels.matmul.formats import FORMATS
+from lookup_cli.kernels.matmul.grid_formats import GRID_FORMATS
 from lookup_cli.llama.settings import Engine
 
 TYPES = [*GRID_FORMATS, "TQ1_0", "TQ2_0", "Q1_0", "Q2_0", "NVFP4", "F8_E4M3", "Q4_K"]

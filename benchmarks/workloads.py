@@ -15,16 +15,16 @@ from harness import arguments, print_markdown
 from cache_formats.learned import Learned
 from lookup_cli.corpus.documents import Corpus
 from lookup_cli.corpus.settings import Input, Reading
-from lookup_cli.decoding.cost_curve import linear_cost
-from lookup_cli.decoding.replay import Recording, replay, replay_limits
-from lookup_cli.drafting.auto.drafter import AutoDrafter
-from lookup_cli.drafting.auto.network import NUM_ROWS, SHAPE_NAME
-from lookup_cli.drafting.knowledge import Knowledge
-from lookup_cli.drafting.settings import Speculation, make_drafter
-from lookup_cli.engine.draft_files import DraftFiles, open_knowledge
-from lookup_cli.jobs.progress import SILENT
 from lookup_cli.jobs.recordings import Chunking, Recordings
+from lookup_cli.jobs.settings import SILENT
 from lookup_cli.llama.tokenizer import Tokenizer
+from lookup_cli.spec.auto.drafter import AutoDrafter
+from lookup_cli.spec.auto.network import NUM_ROWS, SHAPE_NAME
+from lookup_cli.spec.costs.curve import linear_cost
+from lookup_cli.spec.draft_files import DraftFiles, open_knowledge
+from lookup_cli.spec.replay import Recording, replay, replay_limits
+from lookup_cli.spec.settings import Speculation, make_drafter
+from lookup_cli.spec.sources import Knowledge
 
 COSTS = (0.25, 0.02)
 LENGTHS = (1, 2, 3, 4, 8, 16, 32)

@@ -16,10 +16,10 @@ from cache_formats.identity import Format, Vocabulary
 from cache_formats.learned import Learned, read_learned, write_learned
 from cache_formats.packed import Packed
 from cache_formats.packing import read_counts, view_counts, write_counts
+from cache_formats.support.errors import InputError, blaming
+from cache_formats.support.files import replacing
 from cache_formats.tables import Table, Totals, add_streams, whole_keys
 from cache_formats.tally import scratch_file
-from lookup_base.atomic import replacing
-from lookup_base.errors import InputError, blaming
 
 _FILE_FOR_EACH = "keep it, and use a dynamic cache of its own for each tokenizer"
 

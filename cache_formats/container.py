@@ -15,7 +15,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from lookup_base.errors import InputError
+from cache_formats.support.errors import InputError
 
 MAGIC = b"\x89LKC\r\n\x1a\n"
 VERSION = 1

@@ -17,8 +17,8 @@ from filelock import FileLock, Timeout
 from cache_formats.cache import open_for, write_cache
 from cache_formats.identity import Format, Vocabulary
 from cache_formats.learned import Learned
-from lookup_base.atomic import check_writable
-from lookup_base.errors import InputError, blaming
+from cache_formats.support.errors import InputError, blaming
+from cache_formats.support.files import check_writable
 
 _LOCK_SECONDS = 5
 _LOCK_SECONDS_AGAIN = 0.5  # A side file shows that the lock's holder has kept a run waiting before.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lookup_base.jit import inline, wide
+from cache_formats.support.jit import inline, wide
 
 _MULTIPLIER = 0x1E3779B97F4A7C15
 

@@ -12,6 +12,8 @@ from typing import BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from cache_formats.support.errors import InputError, blaming
+from cache_formats.support.jit import allocating_kernel, inline, kernel, prefetch
 from cache_formats.tables import (
     BLOCK_ROWS,
     MAX_COUNT,
@@ -28,8 +30,6 @@ from cache_formats.tables import (
     token_at,
     words_for,
 )
-from lookup_base.errors import InputError, blaming
-from lookup_base.jit import allocating_kernel, inline, kernel, prefetch
 
 Words = NDArray[np.int32]
 Offsets = NDArray[np.int64]

@@ -17,9 +17,9 @@ from cache_formats.dynamic import holding_off_runs
 from cache_formats.identity import Format, Vocabulary
 from cache_formats.learned import Learned
 from cache_formats.llama_format import KEY_SLOTS, read_tables
+from cache_formats.support.errors import InputError
 from cache_formats.tables import Table, Totals
 from cache_formats.tally import Tally
-from lookup_base.errors import InputError
 
 
 def merge_caches(

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cache_formats.hashing import extend_hash, place_of
+from cache_formats.support.jit import inline, kernel, prefetch, wide
 from cache_formats.tables import MAX_COUNT, MAX_ORDER, TOKEN_BITS, Tokens
-from lookup_base.jit import inline, kernel, prefetch, wide
 
 Words = NDArray[np.uint32]
 Layout = NDArray[np.int64]

@@ -34,6 +34,8 @@ from cache_formats.packed import (
     read_follower,
     word_at,
 )
+from cache_formats.support.errors import InputError
+from cache_formats.support.jit import inline, kernel, wide
 from cache_formats.tables import (
     BLOCK_ROWS,
     MAX_ORDER,
@@ -47,8 +49,6 @@ from cache_formats.tables import (
     put_token,
     token_at,
 )
-from lookup_base.errors import InputError
-from lookup_base.jit import inline, kernel, wide
 
 MAX_WORDS = 2**32 - 1
 _SURE_KEYS_PER_WORD = 3

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from cache_formats.cache import Cache, detect_format
 from cache_formats.identity import Format
 from cache_formats.llama_format import read_tables
+from cache_formats.support.errors import InputError
 from cache_formats.tables import Table
-from lookup_base.errors import InputError
 
 _WINDOW_BYTES = 1 << 20
 

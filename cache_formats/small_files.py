@@ -7,8 +7,8 @@ from pathlib import Path
 from cache_formats.cache import Cache, detect_format
 from cache_formats.identity import Format
 from cache_formats.packed import NUM_WORDS
-from lookup_base.errors import InputError
-from lookup_base.jit import interpreting
+from cache_formats.support.errors import InputError
+from cache_formats.support.jit import interpreting
 
 _FEW_ENTRIES = 10_000
 _USUAL_RECORD_BYTES = 28

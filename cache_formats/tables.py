@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lookup_base.jit import inline, kernel
+from cache_formats.support.jit import inline, kernel
 
 Tokens = NDArray[np.int32]
 PackedRows = NDArray[np.int64]

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from cache_formats.support.errors import blaming
 from cache_formats.tables import BLOCK_ROWS, Table, add_streams, add_tables, in_blocks, whole_keys
-from lookup_base.errors import blaming
 
 _Run = list[tuple[int, int]]  # A sorted stream on disk: each block's offset and rows.
 _SPILLED_BLOCK_ROWS = 1 << 14

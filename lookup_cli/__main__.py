@@ -1,3 +1,3 @@
-from lookup_cli.commands.main import main
+from lookup_cli.cli.main import main
 
 main()

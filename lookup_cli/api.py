@@ -17,32 +17,31 @@ from cache_formats import cache as _cache
 from cache_formats import merge as _merge
 from cache_formats.cache import CacheSummary
 from cache_formats.identity import Format
-from lookup_base.errors import InputError, UsageError
-from lookup_cli.chat.jinja import TemplateSource
-from lookup_cli.chat.splitting import Splitter
+from cache_formats.support.errors import InputError, UsageError
+from lookup_cli.chat.parsing.splitting import Splitter
+from lookup_cli.chat.templates.jinja import TemplateSource
 from lookup_cli.corpus.documents import Corpus
-from lookup_cli.corpus.log_shapes import ShapeReader
+from lookup_cli.corpus.logs.shapes import ShapeReader
 from lookup_cli.corpus.settings import Input, Reading
-from lookup_cli.drafting.settings import Speculation
 from lookup_cli.engine import generation as _generation
 from lookup_cli.engine import session as _session
-from lookup_cli.engine.draft_files import warn_of_unused
 from lookup_cli.engine.events import Token
 from lookup_cli.engine.loaded_model import LoadedModel
+from lookup_cli.engine.prompts import token_ids
 from lookup_cli.engine.request import Prompt
-from lookup_cli.engine.tokenizing import token_ids
+from lookup_cli.engine.request_fields import of_kind, parse_request
 from lookup_cli.jobs import create as _create
-from lookup_cli.jobs.adapter import LlamaDrafter
-from lookup_cli.jobs.arguments import PathLike as _PathLike
-from lookup_cli.jobs.arguments import (
+from lookup_cli.jobs.adapter import (
+    LlamaDrafter,
     as_path,
     as_paths,
     draft_files,
     messages,
     record_from,
 )
-from lookup_cli.jobs.budget import DEFAULT_MEMORY, Budget
+from lookup_cli.jobs.adapter import PathLike as _PathLike
 from lookup_cli.jobs.configs import prepared
+from lookup_cli.jobs.settings import DEFAULT_MEMORY, Budget
 from lookup_cli.llama.settings import (
     DEFAULT_PARALLEL,
     MAX_PARALLEL,
@@ -52,8 +51,9 @@ from lookup_cli.llama.settings import (
     whole_number,
 )
 from lookup_cli.models.hub import fetch_model
-from lookup_cli.outputs import CACHE, check_output
-from lookup_cli.protocol.request_fields import of_kind, parse_request
+from lookup_cli.overwrites import CACHE, check_output
+from lookup_cli.spec.draft_files import warn_of_unused
+from lookup_cli.spec.settings import Speculation
 
 __all__ = [
     "Cache",

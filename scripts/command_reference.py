@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from lookup_cli.commands.main import make_app
+from lookup_cli.cli.main import make_app
 
 
 def main() -> None:

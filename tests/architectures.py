@@ -11,16 +11,14 @@ from conftest import from_llama_cpp, requantized
 from filelock import FileLock
 from stepping import stepping
 
-from lookup_cli.drafting.interfaces import ROOT, Draft, Source
-from lookup_cli.drafting.settings import Speculation
-from lookup_cli.engine.draft_files import DraftFiles
-from lookup_cli.engine.drafter_pool import DrafterPool
+from lookup_cli.base.drafts import ROOT, Draft, Source
+from lookup_cli.engine.drafters import DrafterPool
 from lookup_cli.engine.events import Token
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
-from lookup_cli.kernels import hook
-from lookup_cli.kernels.ggml import Op
+from lookup_cli.kernels.ggml import hook
+from lookup_cli.kernels.ggml.library import Op
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.exactness import TOKEN_BY_TOKEN
 from lookup_cli.llama.gguf_model import GgufModel
@@ -33,6 +31,8 @@ from lookup_cli.llama.native_context import (
     small_graph,
 )
 from lookup_cli.llama.settings import Engine, Sampling
+from lookup_cli.spec.draft_files import DraftFiles
+from lookup_cli.spec.settings import Speculation
 
 LIBRARIES = Path(llama.llama_cpp._lib._name).parent
 SAMPLING = Sampling(seed=1, temperature=1, top_k=0, top_p=1, min_p=0, ignore_eos=True)

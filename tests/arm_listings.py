@@ -4,8 +4,8 @@ import re
 
 from llvmlite import binding
 
-from lookup_cli.kernels.compiling import target_machine, written
-from lookup_cli.kernels.isa import INSTRUCTION_SETS
+from lookup_cli.kernels.ir.compiling import target_machine, written
+from lookup_cli.kernels.ir.isa import INSTRUCTION_SETS
 
 NEON = INSTRUCTION_SETS["neon-dotprod"]
 _LOOP = re.compile(

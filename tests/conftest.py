@@ -12,18 +12,18 @@ import pytest
 from hypothesis import HealthCheck, settings
 from vocabularies import fetch_from_llama_cpp
 
-from lookup_base.jit import load_compiler
+from cache_formats.support.jit import load_compiler
 from lookup_cli.api import Model
-from lookup_cli.commands.main import run
-from lookup_cli.decoding.cost_curve import CostCurve
-from lookup_cli.engine import measuring
-from lookup_cli.engine.common_text import common_tokens
-from lookup_cli.engine.drafter_pool import DrafterPool
+from lookup_cli.cli.main import run
+from lookup_cli.engine.drafters import DrafterPool
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.llama.native import llama
 from lookup_cli.llama.settings import Engine
 from lookup_cli.llama.tokenizer import Tokenizer
 from lookup_cli.models.hub import fetch_model
+from lookup_cli.spec.costs import measuring
+from lookup_cli.spec.costs.curve import CostCurve
+from lookup_cli.spec.draft_files import common_tokens
 
 ROOT = Path(__file__).parent.parent
 REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -99,7 +99,7 @@ def fixed_cost_curve():
 def drafter_is_ready():
     """In this process, no test's drafts depend on how soon the drafter has loaded."""
 
-    def pool(make, tap, in_background):
+    def pool(make, tap=None, in_background=False):
         return DrafterPool(make, tap)
 
     load_compiler()  # Small files would otherwise be read without the kernels under test.
@@ -120,7 +120,7 @@ def common_text_is_tokenized_once():
         return known[key]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lookup_cli.engine.draft_files.common_tokens", shared)
+        patch.setattr("lookup_cli.spec.draft_files.common_tokens", shared)
         yield
 
 

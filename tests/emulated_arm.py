@@ -16,7 +16,7 @@ from test_products import normal
 from twins import attention, delta_rule, products
 from weights import block_of, quantized
 
-from lookup_cli.kernels.formats import FORMATS
+from lookup_cli.kernels.matmul.formats import FORMATS
 from lookup_cli.llama.native import llama
 
 ARM_PYTHON = os.environ["LOOKUP_ARM_PYTHON"]

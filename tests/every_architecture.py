@@ -4,7 +4,7 @@ import pytest
 from architectures import DISTINCT, check_model, graph_facts, write_models
 from filelock import FileLock
 
-from lookup_base.folders import user_cache_folder
+from cache_formats.support.files import user_cache_folder
 from lookup_cli.llama.native import SUPPORTED_VERSION
 
 FOLDER = user_cache_folder() / f"test-architectures-{SUPPORTED_VERSION}"

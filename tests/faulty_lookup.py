@@ -8,21 +8,21 @@ import pkgutil
 import time
 from pathlib import Path
 
-from lookup_cli.commands.main import main
+from lookup_cli.cli.main import main
 
 PLACES = {
     "parsing": "lookup_cli.protocol.bodies:parse_request",
     "tokenizing": "lookup_cli.engine.loaded_model:tokenized",
     "scheduling": "lookup_cli.engine.scheduler:Scheduler._admit_waiting",
-    "admitting": "lookup_cli.drafting.auto.drafter:AutoDrafter.sync",
-    "leasing": "lookup_cli.engine.slots:Slots._take_prefix",
-    "drafting": "lookup_cli.drafting.auto.drafter:AutoDrafter.propose",
-    "the step": "lookup_cli.engine.runner:Runner.run",
+    "admitting": "lookup_cli.spec.auto.drafter:AutoDrafter.sync",
+    "leasing": "lookup_cli.kv.slots:Slots._take_prefix",
+    "drafting": "lookup_cli.spec.auto.drafter:AutoDrafter.propose",
+    "the step": "lookup_cli.spec.runner:Runner.run",
     "sampling": "lookup_cli.llama.sampling:Sampler.pick",
-    "learning": "lookup_cli.engine.drafter_pool:DrafterPool.release",
-    "finishing": "lookup_cli.engine.sequence_kv:SequenceKV.close",
+    "learning": "lookup_cli.engine.drafters:DrafterPool.release",
+    "finishing": "lookup_cli.kv.sequence:SequenceKV.close",
     "recovering": "lookup_cli.engine.scheduler:Scheduler.reset",
-    "responding": "lookup_cli.engine.output_parser:OutputParser.parse",
+    "responding": "lookup_cli.engine.answer:OutputParser.parse",
     "saving": "lookup_cli.engine.session:add_to_dynamic",
 }
 

@@ -17,19 +17,19 @@ from test_logs import CHATS, lines, table
 from cache_formats.cache import Cache, write_cache
 from cache_formats.identity import Format, Vocabulary
 from cache_formats.learned import History, Learned, Run
-from lookup_base.errors import InputError
+from cache_formats.support.errors import InputError
 from lookup_cli.corpus.documents import Corpus
 from lookup_cli.corpus.settings import Input, Reading
-from lookup_cli.decoding.cost_curve import linear_cost
-from lookup_cli.decoding.replay import Recording, replay, replay_limits
-from lookup_cli.drafting.settings import Speculation, make_drafter
-from lookup_cli.engine.draft_files import DraftFiles, open_knowledge
 from lookup_cli.jobs.configs import combine, load_config
-from lookup_cli.jobs.progress import SILENT
 from lookup_cli.jobs.recordings import Chunking, Recordings
+from lookup_cli.jobs.settings import SILENT
+from lookup_cli.kv.entries import Entry, read_entry, write_entry
 from lookup_cli.llama.tokenizer import Tokenizer
 from lookup_cli.models.hub import fetch_model
-from lookup_cli.prompt_cache.entries import Entry, read_entry, write_entry
+from lookup_cli.spec.costs.curve import linear_cost
+from lookup_cli.spec.draft_files import DraftFiles, open_knowledge
+from lookup_cli.spec.replay import Recording, replay, replay_limits
+from lookup_cli.spec.settings import Speculation, make_drafter
 
 TOKENS = (np.random.default_rng(0).zipf(1.4, 400) % 40).astype(np.int32)
 INSERTS = [struct.pack("<i", n) for n in (0, -1, 1, 9, 2**21, 2**31 - 1, -(2**31))]

@@ -9,13 +9,13 @@ from functools import partial
 import numpy as np
 import pytest
 
-from lookup_cli.kernels import isa as instruction_sets
 from lookup_cli.kernels.claims import Claims
-from lookup_cli.kernels.code import Code
-from lookup_cli.kernels.ggml import Tensor
+from lookup_cli.kernels.ggml.library import Tensor
 from lookup_cli.kernels.graphs import Graph
-from lookup_cli.kernels.isa import INSTRUCTION_SETS, X86, Arm
-from lookup_cli.kernels.values import I8, I16, I32, Value, bits_of
+from lookup_cli.kernels.ir import isa as instruction_sets
+from lookup_cli.kernels.ir.code import Code
+from lookup_cli.kernels.ir.isa import INSTRUCTION_SETS, X86, Arm
+from lookup_cli.kernels.ir.values import I8, I16, I32, Value, bits_of
 from lookup_cli.llama.native_context import ggml
 
 AVX2 = INSTRUCTION_SETS["avx2"]

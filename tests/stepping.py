@@ -4,15 +4,15 @@ import contextlib
 
 import numpy as np
 
-from lookup_cli.drafting.interfaces import ROOT
-from lookup_cli.drafting.knowledge import Knowledge
-from lookup_cli.drafting.plain import PlainDrafter
-from lookup_cli.drafting.settings import PLAIN
-from lookup_cli.engine.draft_files import DraftFiles
-from lookup_cli.engine.drafter_pool import DrafterPool
+from lookup_cli.base.drafts import ROOT
+from lookup_cli.engine.drafters import DrafterPool
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
 from lookup_cli.llama.settings import Sampling
+from lookup_cli.spec.draft_files import DraftFiles
+from lookup_cli.spec.plain import PlainDrafter
+from lookup_cli.spec.settings import PLAIN
+from lookup_cli.spec.sources import Knowledge
 
 
 class Stepper:

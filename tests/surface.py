@@ -19,7 +19,7 @@ from prompts import REPETITIVE
 from servers import CHAT, Server, user
 
 from lookup_cli import api
-from lookup_cli.commands.main import make_app, run
+from lookup_cli.cli.main import make_app, run
 from lookup_cli.models.hub import fetch_model
 
 FACTS = Path(__file__).resolve().parent / "promised/facts.txt"

@@ -13,11 +13,11 @@ from servers import CHAT, Server, user
 from test_agent_apis import FUNCTION, MESSAGES, QUESTION, RESPONSES, TOOL
 from tiny_models import write_model
 
-from lookup_base.errors import InputError
-from lookup_cli.chat.jinja import TemplateSource
+from cache_formats.support.errors import InputError
+from lookup_cli.chat.templates.jinja import TemplateSource
 from lookup_cli.engine.loaded_model import LoadedModel
+from lookup_cli.engine.prompts import chat_text
 from lookup_cli.engine.request import Request
-from lookup_cli.engine.tokenizing import chat_text
 from lookup_cli.llama.settings import Engine
 from lookup_cli.protocol.apis import APIS
 from lookup_cli.protocol.host import Host, ItemStore

@@ -11,14 +11,14 @@ from stepping import greedy, letters, started, stepping
 from tiny_models import write_model
 
 from cache_formats.cache import Cache
-from lookup_cli.drafting.settings import PLAIN, Speculation
-from lookup_cli.engine import preparation
-from lookup_cli.engine.draft_files import DraftFiles
-from lookup_cli.engine.drafter_pool import DrafterPool
+from lookup_cli.engine import drafters as preparation
+from lookup_cli.engine.drafters import DrafterPool
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
 from lookup_cli.llama.settings import Engine, Sampling
+from lookup_cli.spec.draft_files import DraftFiles
+from lookup_cli.spec.settings import PLAIN, Speculation
 
 OPENING, SECRET = letters(90, 0), letters(30, 1)
 KINDS = {

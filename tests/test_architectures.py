@@ -9,21 +9,22 @@ from hypothesis import strategies as st
 from kernel_rig import needs_kernels
 from tiny_models import ARCHITECTURES, RECURRENT, Shape, write_model
 
-from lookup_cli.drafting.interfaces import Draft, Source
-from lookup_cli.drafting.settings import Speculation
-from lookup_cli.engine.draft_files import DraftFiles
-from lookup_cli.engine.drafter_pool import DrafterPool
+from lookup_cli.base.drafts import Draft, Source
+from lookup_cli.engine.drafters import DrafterPool
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
-from lookup_cli.kernels import hook, survey
-from lookup_cli.kernels.ggml import Op
+from lookup_cli.kernels import survey
+from lookup_cli.kernels.ggml import hook
+from lookup_cli.kernels.ggml.library import Op
 from lookup_cli.llama import exactness
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.gguf_model import GgufModel
 from lookup_cli.llama.native_context import operations
 from lookup_cli.llama.offloading import cell_size
 from lookup_cli.llama.settings import Engine, Sampling
+from lookup_cli.spec.draft_files import DraftFiles
+from lookup_cli.spec.settings import Speculation
 
 REQUEST = Request(max_tokens=60, sampling=Sampling(seed=1, temperature=0.3, ignore_eos=True))
 PROMPT = np.array([1, *(3 + byte for byte in b"abcabdfeabcabdfe" * 2)], np.int32)

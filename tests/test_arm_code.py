@@ -3,11 +3,11 @@
 import pytest
 from arm_listings import functions, instructions, loop_of, spills
 
-from lookup_cli.kernels.cache_rows import Head
-from lookup_cli.kernels.cell_blocks import CellBlocks
-from lookup_cli.kernels.formats import FORMATS
-from lookup_cli.kernels.tiles import write_tile
-from lookup_cli.kernels.weight_blocks import Codes
+from lookup_cli.kernels.attention.cache_rows import Head
+from lookup_cli.kernels.attention.cell_blocks import CellBlocks
+from lookup_cli.kernels.matmul.formats import FORMATS
+from lookup_cli.kernels.matmul.tiles import write_tile
+from lookup_cli.kernels.matmul.weight_blocks import Codes
 
 
 @pytest.mark.parametrize("name", FORMATS)

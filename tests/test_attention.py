@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from kernel_rig import EVERY_SET, FULL_SIZE, THREADS, Rig, allow_simulated_registers, needs_kernels
 from weights import TYPES, dequantized, quantized
 
-from lookup_cli.kernels import hook
-from lookup_cli.kernels.cache_rows import SMALLEST_HEADS
-from lookup_cli.kernels.ggml import I64_TYPE
+from lookup_cli.kernels.attention.cache_rows import SMALLEST_HEADS
+from lookup_cli.kernels.ggml import hook
+from lookup_cli.kernels.ggml.library import I64_TYPE
 
 pytestmark = needs_kernels
 

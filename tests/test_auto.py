@@ -15,17 +15,18 @@ from cache_formats.cache import Cache
 from cache_formats.dynamic import add_to_dynamic
 from cache_formats.identity import Vocabulary
 from cache_formats.learned import History, Learned, Run
-from lookup_cli.decoding.cost_curve import linear_cost
-from lookup_cli.decoding.replay import Recording, replay, replay_limits
-from lookup_cli.drafting.auto import layout, token_log
-from lookup_cli.drafting.auto.drafter import AutoDrafter
-from lookup_cli.drafting.auto.network import EARLIER_SHAPES
-from lookup_cli.drafting.interfaces import ROOT, Source
-from lookup_cli.drafting.knowledge import Knowledge
-from lookup_cli.drafting.prompt_lookup import PromptLookupDrafter
-from lookup_cli.drafting.settings import Speculation
-from lookup_cli.engine.draft_files import DraftFiles, open_knowledge
+from lookup_cli.base.drafts import ROOT, Source
 from lookup_cli.llama.logits import NodeLogits
+from lookup_cli.spec.auto import layout
+from lookup_cli.spec.auto import logs as token_log
+from lookup_cli.spec.auto.drafter import AutoDrafter
+from lookup_cli.spec.auto.network import EARLIER_SHAPES
+from lookup_cli.spec.costs.curve import linear_cost
+from lookup_cli.spec.draft_files import DraftFiles, open_knowledge
+from lookup_cli.spec.ngram.prompt_lookup import PromptLookupDrafter
+from lookup_cli.spec.replay import Recording, replay, replay_limits
+from lookup_cli.spec.settings import Speculation
+from lookup_cli.spec.sources import Knowledge
 
 pytestmark = pytest.mark.kernels
 

@@ -8,15 +8,16 @@ import pytest
 from conftest import FixedCurve
 from tiny_models import write_model
 
-from lookup_cli.drafting.auto.draft_model_stats import DraftModelStats
-from lookup_cli.drafting.interfaces import Source
-from lookup_cli.drafting.settings import PLAIN, Speculation
-from lookup_cli.engine import draft_costs, measuring
-from lookup_cli.engine.draft_files import DraftFiles
+from lookup_cli.base.drafts import Source
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
 from lookup_cli.llama.settings import Engine, Sampling
+from lookup_cli.spec.auto.draft_probs import DraftModelStats
+from lookup_cli.spec.costs import measuring
+from lookup_cli.spec.draft_files import DraftFiles
+from lookup_cli.spec.models import runner as draft_costs
+from lookup_cli.spec.settings import PLAIN, Speculation
 
 GREEDY = Sampling(temperature=0, ignore_eos=True)
 SHORT = np.arange(100, 110, dtype=np.int32)

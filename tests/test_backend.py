@@ -15,8 +15,8 @@ from kernel_rig import PRESENT, Rig, needs_kernels
 from prompts import REPETITIVE
 from tiny_models import WIDE, Shape, write_model
 
-from lookup_cli.kernels import hook
-from lookup_cli.kernels.ggml import Device
+from lookup_cli.kernels.ggml import hook
+from lookup_cli.kernels.ggml.library import Device
 from lookup_cli.llama import machine
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.gguf_model import GgufModel

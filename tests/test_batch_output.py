@@ -11,7 +11,7 @@ from test_logs import lines
 from tiny_models import write_model
 
 from cache_formats.cache import Cache
-from lookup_cli.jobs.batch_output import BatchOutput
+from lookup_cli.jobs.batch import BatchOutput
 
 RECORDS = [{"id": f"r{n}", "prompt": "abc" * n, "max_tokens": 3} for n in range(1, 7)]
 ENDLESS = {"id": "slow", "prompt": "a", "ignore_eos": True, "max_tokens": 100_000}
@@ -201,7 +201,7 @@ def test_ctrl_c_prints_the_answers_that_waited_for_a_slow_one(batch, monkeypatch
         if sum(counts) == len(RECORDS):
             signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr("lookup_cli.report.progress._Lines.advance", advance)
+    monkeypatch.setattr("lookup_cli.cli.report.progress._Lines.advance", advance)
     outcome = batch([ENDLESS, *RECORDS])
     assert [result["id"] for result in results_in(outcome.out)] == [it["id"] for it in RECORDS]
     assert (outcome.status, "6 answered" in outcome.err) == (130, True)

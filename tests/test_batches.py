@@ -11,12 +11,12 @@ from kernel_rig import EVERY_SET, THREADS, allow_simulated_registers, needs_kern
 from tiny_models import RECURRENT, WIDE, Shape, write_model
 from weights import TYPES
 
-from lookup_cli.drafting.interfaces import ROOT, Draft, Source, common_prefix
-from lookup_cli.engine.runner import Runner
-from lookup_cli.engine.sequence_kv import SequenceKV
+from lookup_cli.base.drafts import ROOT, Draft, Source, common_prefix
+from lookup_cli.kv.sequence import SequenceKV
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.gguf_model import GgufModel
 from lookup_cli.llama.settings import Engine
+from lookup_cli.spec.runner import Runner
 
 pytestmark = needs_kernels
 Q8_CACHE = {"cache_type_k": "q8_0", "cache_type_v": "q8_0"}
@@ -159,7 +159,7 @@ def test_each_instruction_set(subject, monkeypatch):
     allow_simulated_registers(monkeypatch)
     tokens = some_tokens(np.random.default_rng(0), 11)
     for isa in EVERY_SET:
-        monkeypatch.setattr("lookup_cli.kernels.isa.available", lambda isa=isa: [isa])
+        monkeypatch.setattr("lookup_cli.kernels.ir.isa.available", lambda isa=isa: [isa])
         other = Subject(subject.path, subject.options)
         assert other.model.backend.name == isa.name
         context = other.context()

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 from prompts import REPETITIVE
 
+from lookup_cli.cli.report import comparisons as plots
 from lookup_cli.jobs.bench import loops
-from lookup_cli.report import plots
 
 
 def test_bench_runs_every_contender(lookup, model_path):

@@ -10,18 +10,18 @@ from servers import CHAT, Server, user
 from stepping import greedy, letters, started, stepping
 from tiny_models import write_model
 
-from lookup_base.errors import InputError
-from lookup_cli.api import Model, Sampling
-from lookup_cli.chat.splitting import Parts
-from lookup_cli.constraints.grammars import GrammarConstraint
+from cache_formats.support.errors import InputError
+from lookup_cli.api import Model
+from lookup_cli.chat.parsing.splitting import Parts
+from lookup_cli.constraints.gbnf.automaton import GrammarConstraint
 from lookup_cli.constraints.structure import Grammar, Schema
 from lookup_cli.constraints.validation import why_invalid
-from lookup_cli.drafting.settings import PLAIN
-from lookup_cli.engine.draft_files import DraftFiles
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
-from lookup_cli.llama.settings import Engine
+from lookup_cli.llama.settings import Engine, Sampling
+from lookup_cli.spec.draft_files import DraftFiles
+from lookup_cli.spec.settings import PLAIN
 
 # Each level of brackets multiplies the stacks of a parser that does not share them by nine.
 AMBIGUOUS = """root ::= sum
@@ -139,7 +139,7 @@ def test_patterns_never_backtrack(schema, value, cause):
 
 
 def test_checks_that_would_take_for_ever_name_their_limit(monkeypatch):
-    monkeypatch.setattr("lookup_base.time_limits.MAX_SECONDS", 0.2)
+    monkeypatch.setattr("lookup_cli.base.limits.MAX_SECONDS", 0.2)
     doubling = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(50)}
     schema = {"$defs": doubling | {"d50": {}}, "$ref": "#/$defs/d0"}
     assert "past the limit of 0.2 seconds" in invalid(schema, {})
@@ -153,7 +153,7 @@ def test_compiling_and_templates_name_their_time_limit(monkeypatch):
     model = Model(
         write_model("a.gguf", "llama", context=4096), chat_template=template + "{% endfor %}" * 3
     )
-    monkeypatch.setattr("lookup_base.time_limits.MAX_SECONDS", 0.2)
+    monkeypatch.setattr("lookup_cli.base.limits.MAX_SECONDS", 0.2)
     with pytest.raises(InputError, match="running the chat template is past the limit"):
         model.session().generate(user("a") * 3000)
     schema = {"properties": {f"p{n}": {"pattern": f"^a{{{n}}}$"} for n in range(20_000)}}
@@ -177,7 +177,7 @@ def test_a_slow_grammar_is_deferred_and_one_past_the_limit_fails_alone(monkeypat
         slow, other = started(session, request), started(session, greedy(letters(3, 0), 40))
         stepper.until_done(slow, other)
         assert [len(batch) for batch in stepper.batches] == [2] + [1] * 41
-        monkeypatch.setattr("lookup_cli.constraints.metering.MAX_GRAMMAR_SECONDS", 0.05)
+        monkeypatch.setattr("lookup_cli.constraints.stepping.MAX_GRAMMAR_SECONDS", 0.05)
         slow, other = started(session, request), started(session, greedy(letters(3, 0), 40))
         stepper.until_done(slow, other)
     assert len(other.finish().tokens) == 40

@@ -15,24 +15,23 @@ from hypothesis import strategies as st
 from servers import CHAT, Server, user
 from tiny_models import Shape, write_model
 
+from lookup_cli.base.drafts import ROOT, Draft, Limits, Source
 from lookup_cli.constraints.structure import Grammar
-from lookup_cli.decoding.cost_curve import linear_cost
-from lookup_cli.decoding.replay import Recording, replay, replay_limits
-from lookup_cli.drafting.byte_view import ByteView
-from lookup_cli.drafting.interfaces import ROOT, Draft, Limits, Source
-from lookup_cli.drafting.knowledge import Knowledge, Translation
-from lookup_cli.drafting.model_view import ModelView
-from lookup_cli.drafting.settings import PLAIN, Speculation, make_drafter
-from lookup_cli.drafting.spelling import no_spelling
-from lookup_cli.engine import measuring
-from lookup_cli.engine.draft_files import DraftFiles, open_knowledge
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
 from lookup_cli.engine.translator import Translator, splitter_of
 from lookup_cli.llama.logits import NodeLogits
 from lookup_cli.llama.settings import Engine, Sampling
+from lookup_cli.llama.spelling import no_spelling
 from lookup_cli.llama.tokenizer import Tokenizer
+from lookup_cli.spec.costs import measuring
+from lookup_cli.spec.costs.curve import linear_cost
+from lookup_cli.spec.draft_files import DraftFiles, open_knowledge
+from lookup_cli.spec.models.views import ByteView, ModelView
+from lookup_cli.spec.replay import Recording, replay, replay_limits
+from lookup_cli.spec.settings import PLAIN, Speculation, make_drafter
+from lookup_cli.spec.sources import Knowledge, Translation
 
 PAIRS = [("llama-bpe", "smollm"), ("llama-spm", "qwen2"), ("qwen2", "llama-spm")]
 WORDS = [

@@ -12,11 +12,11 @@ import pytest
 from tiny_models import write_model
 
 from cache_formats.cache import Cache
+from lookup_cli.base.drafts import Source
 from lookup_cli.chat.conversation import Conversation
-from lookup_cli.chat.template import ChatTemplate
-from lookup_cli.drafting.interfaces import Source
+from lookup_cli.chat.templates.template import ChatTemplate
+from lookup_cli.cli.report.answers import AnswerPrinter, style_of
 from lookup_cli.llama.tokenizer import Tokenizer
-from lookup_cli.report.answers import AnswerPrinter, style_of
 
 
 @pytest.fixture

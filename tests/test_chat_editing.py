@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lookup_cli.chat.code_blocks import last_code_block
-from lookup_cli.commands.typesetting import Typesetter
+from lookup_cli.cli.chat.code_blocks import last_code_block
+from lookup_cli.cli.chat.typesetting import Typesetter
 
 CODE = "def f():\n    return 'é'\n"
 ANSWER = f"First:\n```\nx\n```\nThen:\n```python\n{CODE}```\nDone."

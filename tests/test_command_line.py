@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lookup_cli.commands.main import make_app
+from lookup_cli.cli.main import make_app
 from lookup_cli.llama import cores, settings
 
 COMMANDS = [command.callback.__name__ for command in make_app().registered_commands]
@@ -17,9 +17,7 @@ def test_help_shows_a_command_to_paste(lookup, command):
 
 
 def test_help_imports_nothing_heavy():
-    probe = (
-        "import sys; from lookup_cli.commands.main import run; run(['--help']); print(*sys.modules)"
-    )
+    probe = "import sys; from lookup_cli.cli.main import run; run(['--help']); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", probe], text=True).split()
     assert not {"numpy", "numba", "llama_cpp", "rich", "huggingface_hub", "dask"} & set(modules)
 

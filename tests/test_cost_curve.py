@@ -5,18 +5,18 @@ import pytest
 from conftest import FixedCurve
 from tiny_models import write_model
 
-from lookup_cli.decoding.cost_curve import PER_TOKEN, CostCurve
-from lookup_cli.drafting.settings import Speculation
-from lookup_cli.engine import measuring
-from lookup_cli.engine.accounting import StepAccounting
-from lookup_cli.engine.draft_files import DraftFiles
+from lookup_cli.cli.report.terminal import show_log
 from lookup_cli.engine.loaded_model import LoadedModel
-from lookup_cli.engine.measuring import load_curve, save_curve
 from lookup_cli.engine.request import Request
-from lookup_cli.engine.runner import Share
 from lookup_cli.engine.session import Session
 from lookup_cli.llama.settings import Engine, Sampling
-from lookup_cli.report.terminal import show_log
+from lookup_cli.spec.costs import measuring
+from lookup_cli.spec.costs.curve import PER_TOKEN, CostCurve
+from lookup_cli.spec.costs.measuring import load_curve, save_curve
+from lookup_cli.spec.costs.pricing import StepAccounting
+from lookup_cli.spec.draft_files import DraftFiles
+from lookup_cli.spec.runner import Share
+from lookup_cli.spec.settings import Speculation
 
 
 def true_seconds(size, length):

@@ -11,7 +11,7 @@ import numpy as np
 import oracle
 import pytest
 
-from lookup_cli.corpus.streams import BLOCK_BYTES, zstd
+from lookup_cli.corpus.text import BLOCK_BYTES, zstd
 
 TEXT = 'Café 你好: print("a\\nb")\n\nthe cat sat, and the cat ran <|im_end|> home'
 
@@ -142,7 +142,7 @@ def test_token_files_round_trip_without_a_model(lookup, model_path, counts_of, n
 
 
 def test_a_long_job_shows_its_progress(lookup, monkeypatch):
-    monkeypatch.setattr("lookup_cli.report.progress._FIRST_LINE_SECONDS", 0)
+    monkeypatch.setattr("lookup_cli.cli.report.progress._FIRST_LINE_SECONDS", 0)
     np.save("a.npy", np.arange(1000))
     assert "Counting: 16 bytes of 8.1 kB\n" in lookup("create", "-f", "a.npy", "-lcs", "out").err
 

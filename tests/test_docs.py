@@ -23,7 +23,7 @@ def blocks(page, language):
 
 
 def test_the_readmes_commands(lookup, monkeypatch):
-    monkeypatch.setattr("lookup_cli.commands.options.DEFAULT_REPO", REPO)
+    monkeypatch.setattr("lookup_cli.cli.options.common.DEFAULT_REPO", REPO)
     Path("stdin").write_text("Hello\n")
     script = (
         "".join(blocks("README.md", "sh"))

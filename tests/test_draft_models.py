@@ -9,12 +9,12 @@ from prompts import CODE
 from tiny_models import write_model
 
 from lookup_cli.constraints.structure import Schema
-from lookup_cli.drafting.settings import Speculation
-from lookup_cli.engine.draft_files import DraftFiles
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
 from lookup_cli.jobs.configs import combine, load_config, prepared
 from lookup_cli.llama.settings import Sampling
+from lookup_cli.spec.draft_files import DraftFiles
+from lookup_cli.spec.settings import Speculation
 
 PEOPLE = '{"name": "Ada", "city": "London", "age": 36}\n' * 4
 SCHEMA = Schema({"type": "object", "required": ["name", "age"]}, "schema")

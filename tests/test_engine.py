@@ -17,19 +17,19 @@ from stepping import greedy, letters, started, stepping
 from tiny_models import write_model
 
 from cache_formats.cache import Cache
-from lookup_base.errors import InputError
+from cache_formats.support.errors import InputError
 from lookup_cli import api
+from lookup_cli.base.drafts import Draft, Source
 from lookup_cli.constraints.structure import Grammar, Schema
-from lookup_cli.drafting.interfaces import Draft, Source
-from lookup_cli.drafting.settings import PLAIN, Speculation
-from lookup_cli.engine.draft_files import DraftFiles
-from lookup_cli.engine.drafter_pool import DrafterPool
+from lookup_cli.engine.drafters import DrafterPool
 from lookup_cli.engine.events import Finish, Progress, Token
+from lookup_cli.engine.generation import MAX_UNREAD_STEPS
 from lookup_cli.engine.loaded_model import LoadedModel
-from lookup_cli.engine.output_queue import MAX_UNREAD_STEPS
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
 from lookup_cli.llama.settings import Engine, Sampling
+from lookup_cli.spec.draft_files import DraftFiles
+from lookup_cli.spec.settings import PLAIN, Speculation
 
 STRUCTURES = [
     None,

@@ -8,15 +8,15 @@ from prompts import CODE, REPETITIVE
 from tiny_models import WIDE, write_model
 from weights import TYPES
 
-from lookup_cli.drafting.interfaces import ROOT, Draft
-from lookup_cli.engine.checking import check_against_plain
+from lookup_cli.base.drafts import ROOT, Draft
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
-from lookup_cli.engine.runner import Runner
-from lookup_cli.engine.sequence_kv import SequenceKV
+from lookup_cli.engine.session import check_against_plain
+from lookup_cli.kv.sequence import SequenceKV
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.gguf_model import GgufModel
 from lookup_cli.llama.settings import Engine, Sampling
+from lookup_cli.spec.runner import Runner
 
 LLAMA = Engine(kernels="llama")
 SIZES = (2, 3, 4, 7, 8, 32, 63, 64)

@@ -5,12 +5,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cache_formats import expectations
+from cache_formats import learned as expectations
 from cache_formats.cache import Cache
 from cache_formats.dynamic import add_to_dynamic
-from cache_formats.expectations import ANY, RECORD, newest
-from cache_formats.learned import Learned
-from lookup_cli.drafting.auto import recycling
+from cache_formats.learned import ANY, RECORD, Learned, newest
+from lookup_cli.spec.auto import recycling
 
 
 def records(*pairs):

@@ -17,9 +17,9 @@ from cache_formats import llama_format
 from cache_formats.cache import Cache, write_cache
 from cache_formats.identity import Format
 from cache_formats.learned import MAX_HISTORY_TOKENS, History, Run
+from cache_formats.support.errors import InputError
 from cache_formats.tables import BREAK, count_ngrams
 from cache_formats.tally import Tally
-from lookup_base.errors import InputError
 
 pytestmark = pytest.mark.kernels
 

@@ -8,8 +8,8 @@ from fuzz_targets import TARGETS, is_refused, mutated
 from real_schemas import SCHEMAS
 from test_logs import CHATS, lines
 
-from lookup_base.errors import InputError
-from lookup_cli.chat.splitting import Form
+from cache_formats.support.errors import InputError
+from lookup_cli.chat.parsing.splitting import Form
 from lookup_cli.constraints.structure import Schema
 from lookup_cli.constraints.validation import why_invalid
 

@@ -7,8 +7,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from tiny_models import write_model
 
-from lookup_base.errors import InputError
-from lookup_cli.constraints.grammars import GrammarCompiler
+from cache_formats.support.errors import InputError
+from lookup_cli.constraints.gbnf.automaton import GrammarCompiler
 from lookup_cli.constraints.structure import Grammar
 from lookup_cli.llama.native import llama
 from lookup_cli.llama.sampling import Candidates
@@ -134,7 +134,7 @@ def test_a_long_text_adds_no_states(bytewise, text):
 
 
 def test_forgetting_states_changes_nothing(bytewise, monkeypatch):
-    monkeypatch.setattr("lookup_cli.constraints.automaton._MAX_CACHED_ITEMS", 0)
+    monkeypatch.setattr("lookup_cli.constraints.gbnf.automaton._MAX_CACHED_ITEMS", 0)
     assert walk_beside_llama_cpp(*bytewise, GRAMMARS[1], 0, 30)
 
 

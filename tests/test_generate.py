@@ -9,7 +9,7 @@ import pytest
 from prompts import REPETITIVE
 from tiny_models import write_model
 
-from lookup_cli.engine.checking import check_against_plain
+from lookup_cli.engine.session import check_against_plain
 
 KEYS = "text tokens stop_reason n_prompt n_predict n_steps n_drafted n_accept t_prompt_ms t_decode_ms tokens_per_second"
 
@@ -155,7 +155,7 @@ def test_a_closed_pipe_ends_quietly(spawn, model_path):
 def test_without_a_model_the_default_is_named(lookup, model_path, monkeypatch):
     asked = []
     monkeypatch.setattr(
-        "lookup_cli.commands.options.fetch_model",
+        "lookup_cli.cli.options.common.fetch_model",
         lambda repo, *_, **__: asked.append(repo) or model_path,
     )
     outcome = lookup("generate", "-p", "a", "-n", 1, "--json")
@@ -185,7 +185,7 @@ def test_an_invalid_answer_or_a_difference_is_exit_status_1(lookup, monkeypatch)
     assert [lookup(*flags, *schema, "-n", count).status for count in (20, 3)] == [0, 1]
     assert lookup(*flags, "-n", 4, "--check").status == 0
     monkeypatch.setattr(
-        "lookup_cli.commands.answering.check_against_plain",
+        "lookup_cli.cli.chat.presenter.check_against_plain",
         lambda model, request, tokens: check_against_plain(model, request, [9, *tokens[1:]]),
     )
     outcome = lookup(*flags, "-n", 4, "--check")

@@ -16,18 +16,18 @@ from test_architectures import PROMPT, Scripted
 from tiny_heads import PAIRS, write_assistant, write_block, write_eagle3
 from tiny_models import Shape, write_model
 
-from lookup_cli.drafting.auto.with_model import AutoWithModel
-from lookup_cli.drafting.interfaces import ROOT, Draft, Source
-from lookup_cli.drafting.knowledge import Asking
-from lookup_cli.drafting.settings import PLAIN, Speculation
-from lookup_cli.engine import measuring
-from lookup_cli.engine.draft_files import DraftFiles
-from lookup_cli.engine.draft_runner import DraftRunner
-from lookup_cli.engine.drafter_pool import DrafterPool
+from lookup_cli.base.drafts import ROOT, Draft, Source
+from lookup_cli.engine.drafters import DrafterPool
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
 from lookup_cli.llama.settings import Engine, Sampling
+from lookup_cli.spec.auto.with_model import AutoWithModel
+from lookup_cli.spec.costs import measuring
+from lookup_cli.spec.draft_files import DraftFiles
+from lookup_cli.spec.models.runner import DraftRunner
+from lookup_cli.spec.settings import PLAIN, Speculation
+from lookup_cli.spec.sources import Asking
 
 GREEDY = Request(max_tokens=60, sampling=Sampling(temperature=0, ignore_eos=True))
 SEEDED = Request(max_tokens=60, sampling=Sampling(seed=1, ignore_eos=True))
@@ -79,7 +79,7 @@ def test_a_head_that_is_not_asked_does_not_run_in_steps(monkeypatch):
 
 def test_the_price_of_a_pass_includes_the_work_around_it(monkeypatch):
     clock = SimpleNamespace(perf_counter=itertools.count(step=1000).__next__)
-    monkeypatch.setattr("lookup_cli.engine.draft_runner.time", clock)
+    monkeypatch.setattr("lookup_cli.spec.models.runner.time", clock)
     model, chain = loaded("eagle3")
     head = model.draft_model(chain)
     assert head.seconds(10)[0] < 1000

@@ -9,13 +9,13 @@ from families import TOOLS, record
 from test_templates import NOT_FOR_CHAT
 from tiny_models import write_model
 
-from lookup_base.errors import InputError
-from lookup_cli.chat.jinja import TemplateSource
+from cache_formats.support.errors import InputError
 from lookup_cli.chat.messages import MessageReader
+from lookup_cli.chat.templates.jinja import TemplateSource
 from lookup_cli.constraints.structure import Tools
-from lookup_cli.engine.forms import Forms
+from lookup_cli.engine.prompts import chat_text
 from lookup_cli.engine.request import Request
-from lookup_cli.engine.tokenizing import chat_text
+from lookup_cli.engine.structured_outputs import Forms
 from lookup_cli.llama.tokenizer import Tokenizer
 
 QUESTION = {"role": "user", "content": "Why?"}

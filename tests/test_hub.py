@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from huggingface_hub import HfApi, constants
 
-from lookup_base.errors import InputError
+from cache_formats.support.errors import InputError
 from lookup_cli.models.hub import fetch_model
 
 FILES = ["m-F16.gguf", "m-IQ4_K_M.gguf", "m-Q4_K_M.gguf", "mmproj-Q8_0.gguf"]

@@ -7,12 +7,12 @@ from dataclasses import replace
 import pytest
 from prompts import CODE, PROMPTS, REPETITIVE
 
-from lookup_cli.drafting.catalog import METHODS
-from lookup_cli.drafting.settings import Speculation
-from lookup_cli.engine.draft_files import DraftFiles
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
 from lookup_cli.llama.settings import Sampling
+from lookup_cli.spec.catalog import METHODS
+from lookup_cli.spec.draft_files import DraftFiles
+from lookup_cli.spec.settings import Speculation
 
 GREEDY = Sampling(temperature=0)
 # Heads have test_heads.py.

@@ -2,9 +2,9 @@
 
 import pytest
 
-from lookup_base.errors import FieldError
+from cache_formats.support.errors import FieldError
 from lookup_cli.constraints.input_grammars import pattern_of
-from lookup_cli.constraints.patterns import pattern_matches
+from lookup_cli.constraints.validation import pattern_matches
 
 EDITS = r"""
 start: opening change+ "END" LF?  // A comment.

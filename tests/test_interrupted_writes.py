@@ -9,12 +9,12 @@ import pytest
 from conftest import ROOT
 from filelock import FileLock
 
-from lookup_base.atomic import replacing
+from cache_formats.support.files import replacing
 
 WRITER = """
 import os, sys, time
 from pathlib import Path
-from lookup_base.atomic import replacing
+from cache_formats.support.files import replacing
 with replacing(Path("out")) as file:
     file.write(b"half")
     file.flush()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from lookup_base import kernel_folders
+from cache_formats.support import kernel_folders
 
 PROGRAM = """
 import numpy as np

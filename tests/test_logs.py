@@ -11,10 +11,10 @@ import oracle
 import pytest
 from tiny_models import write_model
 
-from lookup_cli.chat.template import ChatTemplate
-from lookup_cli.corpus import json_records
-from lookup_cli.corpus.log_shapes import ShapeReader
-from lookup_cli.corpus.records import Record
+from lookup_cli.chat.templates.template import ChatTemplate
+from lookup_cli.corpus.logs import json_records
+from lookup_cli.corpus.logs.records import Record
+from lookup_cli.corpus.logs.shapes import ShapeReader
 from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.llama.tokenizer import Tokenizer
 

@@ -21,7 +21,7 @@ from cache_formats.cache import Cache
 from cache_formats.dynamic import add_to_dynamic
 from cache_formats.identity import Vocabulary
 from cache_formats.learned import History, Learned, Run
-from lookup_cli.prompt_cache import folder
+from lookup_cli.kv import disk as folder
 
 VOCABULARY = Vocabulary("test", "0" * 64, 200)
 
@@ -87,7 +87,7 @@ def test_a_read_that_hangs_is_given_up(monkeypatch, caplog):
     write_model("a.gguf", "llama")
     _, fresh = answer(loaded())
     gate, reads = threading.Event(), []
-    monkeypatch.setattr("lookup_cli.engine.read_ahead._HANG_SECONDS", 0.2)
+    monkeypatch.setattr("lookup_cli.base.threads._HANG_SECONDS", 0.2)
     monkeypatch.setattr(folder.Folder, "read", lambda *_: reads.append(1) or (gate.wait() and None))
     model = loaded()
     for _ in range(2):

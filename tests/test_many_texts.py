@@ -13,16 +13,16 @@ from stepping import greedy, letters, started, stepping, with_logits
 from test_architectures import Scripted
 from tiny_models import RECURRENT, write_model
 
-from lookup_cli.drafting.settings import PLAIN, Speculation
-from lookup_cli.engine.draft_files import DraftFiles
-from lookup_cli.engine.drafter_pool import DrafterPool
+from lookup_cli.cli.report import progress
+from lookup_cli.engine.drafters import DrafterPool
 from lookup_cli.engine.events import Progress
 from lookup_cli.engine.loaded_model import LoadedModel
-from lookup_cli.engine.passes import Proposed, even_drafts
 from lookup_cli.engine.session import Session
-from lookup_cli.llama import recurrent
+from lookup_cli.kv import kinds as recurrent
 from lookup_cli.llama.settings import Engine
-from lookup_cli.report import progress
+from lookup_cli.spec.costs.passes import Proposed, even_drafts
+from lookup_cli.spec.draft_files import DraftFiles
+from lookup_cli.spec.settings import PLAIN, Speculation
 
 pytestmark = needs_kernels
 

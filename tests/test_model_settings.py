@@ -7,9 +7,10 @@ from dataclasses import replace
 import pytest
 from tiny_models import write_model
 
-from lookup_cli.api import Engine, Model, Sampling
+from lookup_cli.api import Model
 from lookup_cli.llama.native_context import HAS_OPENMP
 from lookup_cli.llama.offloading import ALL_LAYERS, layers_that_fit
+from lookup_cli.llama.settings import Engine, Sampling
 
 LINE = ("-p", "abc", "-n", 40, "-s", 1, "--json")
 

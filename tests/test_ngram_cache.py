@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from strategies import caches, few_tokens, texts
 
-from lookup_cli.decoding.cost_curve import linear_cost
-from lookup_cli.decoding.replay import Recording, replay, replay_limits
-from lookup_cli.drafting.interfaces import Source
-from lookup_cli.drafting.ngram_cache import NgramCacheDrafter
-from lookup_cli.drafting.settings import Speculation
-from lookup_cli.engine.draft_files import DraftFiles, open_knowledge
+from lookup_cli.base.drafts import Source
+from lookup_cli.spec.costs.curve import linear_cost
+from lookup_cli.spec.draft_files import DraftFiles, open_knowledge
+from lookup_cli.spec.ngram.ngram_cache import NgramCacheDrafter
+from lookup_cli.spec.replay import Recording, replay, replay_limits
+from lookup_cli.spec.settings import Speculation
 
 pytestmark = pytest.mark.kernels
 

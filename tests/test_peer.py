@@ -15,9 +15,7 @@ SPECIALS = "<|im_start|>user\nHi <s> there</s> 你好 \\n<|im_end|> <|begin_of_t
 
 @pytest.fixture
 def text():
-    code = "".join(
-        path.read_text() for path in sorted((ROOT / "lookup_cli/drafting").rglob("*.py"))
-    )
+    code = "".join(path.read_text() for path in sorted((ROOT / "lookup_cli/spec").rglob("*.py")))
     assert len(code) > 50_000
     Path("a.txt").write_text((SPECIALS + code + SPECIALS) * 3)
     return "a.txt"

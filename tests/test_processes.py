@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 from tiny_models import write_model
 
-from lookup_cli.api import Cache, Engine, Model, Sampling, UsageError
-from lookup_cli.report import progress
+from cache_formats.support.errors import UsageError
+from lookup_cli.api import Cache, Model
+from lookup_cli.cli.report import progress
+from lookup_cli.llama.settings import Engine, Sampling
 
 GREEDY = Sampling(temperature=0)
 FORKING = """

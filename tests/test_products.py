@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from kernel_rig import EVERY_SET, FULL_SIZE, THREADS, Rig, allow_simulated_registers, needs_kernels
 from weights import TYPES, block_of, dequantized, quantized
 
-from lookup_cli.kernels import hook
-from lookup_cli.kernels.activations import half_group_limit
 from lookup_cli.kernels.claims import is_tuned
-from lookup_cli.kernels.formats import FORMATS
-from lookup_cli.kernels.weight_blocks import Codes
+from lookup_cli.kernels.ggml import hook
+from lookup_cli.kernels.matmul.activations import half_group_limit
+from lookup_cli.kernels.matmul.formats import FORMATS
+from lookup_cli.kernels.matmul.weight_blocks import Codes
 
 pytestmark = needs_kernels
 I32_TYPE = 26

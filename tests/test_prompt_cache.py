@@ -18,10 +18,12 @@ from stepping import greedy, letters, with_logits
 from tiny_heads import write_eagle3
 from tiny_models import Shape, write_model
 
-from lookup_cli.api import Engine, Model, Sampling, Speculation
+from lookup_cli.api import Model
 from lookup_cli.engine.loaded_model import LoadedModel
-from lookup_cli.prompt_cache import folder
-from lookup_cli.prompt_cache.entries import NOTHING, Entry
+from lookup_cli.kv import disk as folder
+from lookup_cli.kv.entries import NOTHING, Entry
+from lookup_cli.llama.settings import Engine, Sampling
+from lookup_cli.spec.settings import Speculation
 
 pytestmark = needs_kernels
 Q8_CACHE = {"cache_type_k": "q8_0", "cache_type_v": "q8_0"}

@@ -14,24 +14,23 @@ import pytest
 from conftest import FixedCurve
 from servers import Server, until
 
-from lookup_base.folders import user_cache_folder
-from lookup_cli.decoding.cost_curve import UnmeasuredCurve
-from lookup_cli.drafting.settings import PLAIN, Speculation
+from cache_formats.support.files import user_cache_folder
 from lookup_cli.engine import session as sessions
-from lookup_cli.engine.draft_files import DraftFiles
-from lookup_cli.engine.drafter_pool import DrafterPool
+from lookup_cli.engine.drafters import DrafterPool, compiled_mark
 from lookup_cli.engine.events import Token
-from lookup_cli.engine.preparation import compiled_mark
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
 from lookup_cli.jobs import precompile
 from lookup_cli.llama.settings import Sampling
+from lookup_cli.spec.costs.curve import UnmeasuredCurve
+from lookup_cli.spec.draft_files import DraftFiles
+from lookup_cli.spec.settings import PLAIN, Speculation
 
 COUNTING = Request(
     prompt=b"1 2 3 4 5 6 7 8 9 " * 6, max_tokens=120, sampling=Sampling(temperature=0)
 )
 # It prints whether numba was imported.
-TELLING = "import sys; from lookup_cli.commands.main import run; run(sys.argv[1:]); print('numba' in sys.modules)"
+TELLING = "import sys; from lookup_cli.cli.main import run; run(sys.argv[1:]); print('numba' in sys.modules)"
 
 
 @pytest.fixture
@@ -39,7 +38,7 @@ def gate(monkeypatch):
     """The drafter is made in the background, and only once the gate is open."""
     opened, make = threading.Event(), sessions.make_drafter
     monkeypatch.setattr(sessions, "DrafterPool", DrafterPool)
-    monkeypatch.setattr("lookup_cli.engine.preparation._start_compiling", lambda: None)
+    monkeypatch.setattr("lookup_cli.engine.drafters._start_compiling", lambda: None)
     monkeypatch.setattr(
         sessions,
         "make_drafter",

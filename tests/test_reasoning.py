@@ -9,16 +9,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from test_tool_syntaxes import pieces_of
 
-from lookup_cli.api import Model, Sampling
-from lookup_cli.chat.jinja import TemplateSource
-from lookup_cli.chat.splitting import Form
-from lookup_cli.chat.syntaxes import HERMES
-from lookup_cli.chat.thinking import THINKINGS
+from lookup_cli.api import Model
+from lookup_cli.chat.parsing.splitting import Form
+from lookup_cli.chat.parsing.syntaxes import HERMES, THINKINGS
+from lookup_cli.chat.templates.jinja import TemplateSource
 from lookup_cli.constraints.structure import Schema
 from lookup_cli.engine.detokenizer import StopChecker
-from lookup_cli.engine.forms import Forms
+from lookup_cli.engine.prompts import tokenized
 from lookup_cli.engine.request import Request
-from lookup_cli.engine.tokenizing import tokenized
+from lookup_cli.engine.structured_outputs import Forms
+from lookup_cli.llama.settings import Sampling
 
 THINK, HARMONY = THINKINGS[-1], THINKINGS[0]
 AGE = {"type": "object", "properties": {"age": {"enum": [36]}}, "required": ["age"]}
@@ -99,7 +99,7 @@ def test_on_and_off(ask):
 def test_a_terminal_gets_it_dimmed_and_the_chat_keeps_it_apart(piped, real_template, monkeypatch):
     Path("t.jinja").write_text(real_template("Qwen3.5-4B"))
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    monkeypatch.setattr("lookup_cli.commands.answer_display._width", lambda: 80)
+    monkeypatch.setattr("lookup_cli.cli.chat.presenter._width", lambda: 80)
     flags = ("--chat-template-file", "t.jinja", "--reasoning-budget", 3, "-co", "on")
     shown = piped(["Hello", "Again", "/save a.json"], *flags).out
     answer = json.loads(Path("a.json").read_text())["messages"][1]

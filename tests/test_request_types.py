@@ -13,8 +13,8 @@ from servers import CHAT, user
 from tiny_models import write_model
 from typing_extensions import get_type_hints, is_typeddict
 
-from lookup_base.errors import InputError
-from lookup_cli.chat.jinja import TemplateSource
+from cache_formats.support.errors import InputError
+from lookup_cli.chat.templates.jinja import TemplateSource
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
 from lookup_cli.llama.settings import Engine, Sampling

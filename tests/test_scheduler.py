@@ -8,12 +8,12 @@ from kernel_rig import needs_kernels
 from stepping import greedy, letters, started, stepping
 from tiny_models import write_model
 
-from lookup_cli.drafting.settings import PLAIN, Speculation
-from lookup_cli.engine.draft_files import DraftFiles
 from lookup_cli.engine.events import Progress, Token
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.session import Session
 from lookup_cli.llama.settings import Engine
+from lookup_cli.spec.draft_files import DraftFiles
+from lookup_cli.spec.settings import PLAIN, Speculation
 
 pytestmark = needs_kernels
 

@@ -9,11 +9,11 @@ import jsonschema
 import pytest
 from real_schemas import CAT, DOG, SCHEMAS, TEXT, WHOLE, thing
 
-from lookup_cli.api import Sampling
-from lookup_cli.chat.splitting import Form
-from lookup_cli.chat.syntaxes import HERMES
+from lookup_cli.chat.parsing.splitting import Form
+from lookup_cli.chat.parsing.syntaxes import HERMES
 from lookup_cli.constraints.structure import Schema, Tools
 from lookup_cli.constraints.validation import why_invalid
+from lookup_cli.llama.settings import Sampling
 
 PING = {"name": "ping", "parameters": {"type": "object", "properties": {}}}
 DESCRIBED_CHILD = {"properties": {"child": {"allOf": [{"$ref": "#"}, {"description": "Its own"}]}}}

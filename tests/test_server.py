@@ -14,8 +14,9 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from servers import Server, user
 from tiny_models import write_model
 
-from lookup_cli.api import Sampling, Speculation
-from lookup_cli.protocol.usage import num_found
+from lookup_cli.llama.settings import Sampling
+from lookup_cli.protocol.completions import num_found
+from lookup_cli.spec.settings import Speculation
 
 QUESTION = user("Tell me about the sea.")
 CITY = record(city=described("string", enum=["Oslo", "Tromsø"]), days={"enum": [1, 2]})

@@ -18,15 +18,15 @@ from test_server import TOOLS
 from tiny_models import write_model
 
 from cache_formats.cache import Cache
-from lookup_cli.drafting.settings import PLAIN
-from lookup_cli.engine.draft_files import DraftFiles
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
 from lookup_cli.llama.settings import Engine
 from lookup_cli.protocol.errors import ApiError
-from lookup_cli.server.limits import MAX_BODY_BYTES
+from lookup_cli.server.listening import MAX_BODY_BYTES
 from lookup_cli.server.service import Service
+from lookup_cli.spec.draft_files import DraftFiles
+from lookup_cli.spec.settings import PLAIN
 
 SHORT = {"messages": user("abc"), "max_tokens": 4}
 ENDLESS = {"messages": user("abc"), "ignore_eos": True}
@@ -219,9 +219,7 @@ def test_silent_connections_lock_nobody_out(tiny):
     def few_descriptors():
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
 
-    program = (
-        "import lookup_cli.server.limits as it; it.HEADER_SECONDS = 1; import lookup_cli.__main__"
-    )
+    program = "import lookup_cli.server.listening as it; it.HEADER_SECONDS = 1; import lookup_cli.__main__"
     flags = (tiny, "-t", 1, "-c", 256, "--spec-type", "none")
     with Server(*flags, program=("-c", program), preexec_fn=few_descriptors) as server:
         silent = [

@@ -9,11 +9,11 @@ from stepping import greedy, letters
 from tiny_models import write_model
 
 from cache_formats.cache import Cache
-from lookup_cli.drafting.settings import Speculation
-from lookup_cli.engine.draft_files import DraftFiles
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.session import Session
 from lookup_cli.llama.settings import Engine
+from lookup_cli.spec.draft_files import DraftFiles
+from lookup_cli.spec.settings import Speculation
 
 
 @pytest.fixture(scope="module")

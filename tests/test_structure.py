@@ -7,12 +7,13 @@ import jsonschema
 import numpy as np
 import pytest
 
-from lookup_cli.api import Sampling, Speculation
-from lookup_cli.chat.splitting import Form
-from lookup_cli.chat.syntaxes import HERMES
-from lookup_cli.constraints.pruning import prune
+from lookup_cli.base.drafts import ROOT, Draft, Source
+from lookup_cli.chat.parsing.splitting import Form
+from lookup_cli.chat.parsing.syntaxes import HERMES
+from lookup_cli.constraints.stepping import prune
 from lookup_cli.constraints.structure import Grammar, Schema, Tools
-from lookup_cli.drafting.interfaces import ROOT, Draft, Source
+from lookup_cli.llama.settings import Sampling
+from lookup_cli.spec.settings import Speculation
 
 SHORT = {"type": "string", "maxLength": 16}
 SMALL = {"type": "integer", "minimum": 1, "maximum": 99}

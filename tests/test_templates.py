@@ -8,10 +8,10 @@ from conftest import from_llama_cpp
 from families import CALLS, FAMILIES, TOOLS
 from tiny_models import write_model
 
-from lookup_base.errors import InputError
-from lookup_cli.chat.calls import Call
-from lookup_cli.chat.jinja import TemplateSource
-from lookup_cli.chat.template import ChatTemplate
+from cache_formats.support.errors import InputError
+from lookup_cli.chat.parsing.calls import Call
+from lookup_cli.chat.templates.jinja import TemplateSource
+from lookup_cli.chat.templates.template import ChatTemplate
 from lookup_cli.llama.tokenizer import Tokenizer
 
 ROLES = ("user", "assistant", "user", "assistant", "user")

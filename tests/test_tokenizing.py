@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 from vocabularies import NAMES
 
-from lookup_base.errors import InputError
-from lookup_cli.corpus.cuts import recut
+from cache_formats.support.errors import InputError
 from lookup_cli.corpus.documents import Passage
-from lookup_cli.corpus.split_points import find_split_points
-from lookup_cli.corpus.tokenizing import PassageTokenizer
+from lookup_cli.corpus.tokens.piece_memo import find_split_points
+from lookup_cli.corpus.tokens.tokenizing import PassageTokenizer, recut
 from lookup_cli.llama.native import llama
 from lookup_cli.llama.tokenizer import MAX_RUN_BYTES, Tokenizer
 
@@ -44,9 +43,7 @@ def mixed_text(tokenizer):
     specials = [tokenizer.decode([token]) for token in tokenizer.special_tokens[:6]]
     odd = "".join(rng.choices([*BITS, *specials], k=20_000))
     cjk = "".join(rng.choices("的一是不了人我在有他这中大来上国。，\n", k=15_000))
-    code = "".join(
-        path.read_text() for path in sorted((ROOT / "lookup_cli/drafting").rglob("*.py"))
-    )
+    code = "".join(path.read_text() for path in sorted((ROOT / "lookup_cli/spec").rglob("*.py")))
     return (
         (ROOT / "data/corpus.txt").read_text() * 10 + code + odd + cjk + odd[::-1] + " \n"
     ).encode()

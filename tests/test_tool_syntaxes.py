@@ -9,16 +9,18 @@ import pytest
 from families import CALLS, FAMILIES, TOOLS, described, record
 from tiny_models import Shape, write_model
 
-from lookup_cli.api import Engine, Model, Sampling, Speculation
-from lookup_cli.chat.calls import Call
-from lookup_cli.chat.jinja import TemplateSource
-from lookup_cli.chat.splitting import Form, Splitter
-from lookup_cli.chat.syntaxes import SYNTAXES
-from lookup_cli.constraints.schemas import SchemaCompiler
+from lookup_cli.api import Model
+from lookup_cli.chat.parsing.calls import Call
+from lookup_cli.chat.parsing.splitting import Form, Splitter
+from lookup_cli.chat.parsing.syntaxes import SYNTAXES
+from lookup_cli.chat.templates.jinja import TemplateSource
+from lookup_cli.constraints.schemas.compiler import SchemaCompiler
 from lookup_cli.constraints.structure import Tools
-from lookup_cli.engine.forms import Forms
 from lookup_cli.engine.request import Request
+from lookup_cli.engine.structured_outputs import Forms
+from lookup_cli.llama.settings import Engine, Sampling
 from lookup_cli.llama.tokenizer import Tokenizer
+from lookup_cli.spec.settings import Speculation
 
 QUESTION = {"role": "user", "content": "Make a note."}
 REASONING = 'I could write <tool_call>{"name": "note"}.\n\nSo be it.'

@@ -3,8 +3,8 @@
 import numpy as np
 from conftest import ROOT
 
-from lookup_cli.drafting.auto.layout import WIDTH
-from lookup_cli.drafting.auto.network import TRAINED_ROWS
+from lookup_cli.spec.auto.layout import WIDTH
+from lookup_cli.spec.auto.network import TRAINED_ROWS
 
 
 def test_live_samples_can_be_trained_on(model, monkeypatch):

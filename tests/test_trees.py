@@ -6,14 +6,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from prompts import CODE
 
-from lookup_cli.decoding.cost_curve import linear_cost
-from lookup_cli.decoding.replay import ReplayTarget, decode, replay_limits
-from lookup_cli.drafting.interfaces import ROOT, Draft, Source
-from lookup_cli.engine.runner import Runner
-from lookup_cli.engine.sequence_kv import SequenceKV
+from lookup_cli.base.drafts import ROOT, Draft, Source
+from lookup_cli.kv.sequence import SequenceKV
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.gguf_model import GgufModel
 from lookup_cli.llama.settings import Engine
+from lookup_cli.spec.costs.curve import linear_cost
+from lookup_cli.spec.replay import ReplayTarget, decode, replay_limits
+from lookup_cli.spec.runner import Runner
 
 
 @st.composite

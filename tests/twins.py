@@ -4,7 +4,7 @@ import numpy as np
 from kernel_rig import PRESENT, Rig
 from test_products import multiply
 
-from lookup_cli.kernels import hook
+from lookup_cli.kernels.ggml import hook
 
 
 def products(name, rows, inputs, threads):

@@ -8,8 +8,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from lookup_base.atomic import replacing
-from lookup_base.folders import user_cache_folder
+from cache_formats.support.files import replacing, user_cache_folder
 from lookup_cli.llama.native import SUPPORTED_VERSION
 
 NAMES = (

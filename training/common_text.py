@@ -5,10 +5,12 @@ import gzip
 import json
 from pathlib import Path
 
-from lookup_cli.api import Model, Sampling, Speculation
+from lookup_cli.api import Model
+from lookup_cli.llama.settings import Sampling
+from lookup_cli.spec.settings import Speculation
 
 TOPICS = Path(__file__).with_name("topics.txt")
-SHIPPED = Path(__file__).parent.parent / "lookup_cli/engine/common_text.json.gz"
+SHIPPED = Path(__file__).parent.parent / "lookup_cli/spec/common_text.json.gz"
 MAX_TOKENS = 256
 
 

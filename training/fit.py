@@ -4,10 +4,10 @@ import numpy as np
 from numba import njit
 from samples import SCALE
 
-from lookup_base.jit import load_compiler
-from lookup_cli.drafting.auto import network
-from lookup_cli.drafting.auto.layout import WIDTH, Floats, Position, new_position
-from lookup_cli.drafting.auto.network import NUM_ROWS, SECOND_BIAS, TRAINED_ROWS
+from cache_formats.support.jit import load_compiler
+from lookup_cli.spec.auto import network
+from lookup_cli.spec.auto.layout import WIDTH, Floats, Position, new_position
+from lookup_cli.spec.auto.network import NUM_ROWS, SECOND_BIAS, TRAINED_ROWS
 
 BATCH = 256
 PEAK_RATE = 0.004

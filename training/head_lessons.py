@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cache_formats.tables import Tokens
-from lookup_cli.api import Model, Sampling, Speculation
+from lookup_cli.api import Model
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.logits import NodeLogits
-from lookup_cli.llama.settings import Engine
+from lookup_cli.llama.settings import Engine, Sampling
+from lookup_cli.spec.settings import Speculation
 
 TOPICS = Path(__file__).with_name("topics.txt")
 NUM_AT_ONCE, MAX_PROMPT, MAX_ANSWER, NUM_LIKELY = 32, 96, 160, 8

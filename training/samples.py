@@ -16,16 +16,16 @@ from cache_formats.packed import Packed
 from cache_formats.tables import BREAK, NO_TOKENS, Tokens, count_ngrams
 from lookup_cli.corpus.documents import Corpus
 from lookup_cli.corpus.settings import Input, Reading
-from lookup_cli.decoding.replay import Recording
-from lookup_cli.drafting.auto.drafter import AutoDrafter
-from lookup_cli.drafting.auto.layout import CANDIDATE_FEATURES, MAX_CANDIDATES, SHARED_FEATURES
-from lookup_cli.drafting.knowledge import Knowledge
-from lookup_cli.drafting.settings import Speculation
-from lookup_cli.drafting.spelling import Spelling, no_spelling
-from lookup_cli.engine.common_text import common_tokens
-from lookup_cli.jobs.progress import SILENT
 from lookup_cli.jobs.recordings import Chunking, Recordings
+from lookup_cli.jobs.settings import SILENT
+from lookup_cli.llama.spelling import Spelling, no_spelling
 from lookup_cli.llama.tokenizer import Tokenizer
+from lookup_cli.spec.auto.drafter import AutoDrafter
+from lookup_cli.spec.auto.layout import CANDIDATE_FEATURES, MAX_CANDIDATES, SHARED_FEATURES
+from lookup_cli.spec.draft_files import common_tokens
+from lookup_cli.spec.replay import Recording
+from lookup_cli.spec.settings import Speculation
+from lookup_cli.spec.sources import Knowledge
 
 SCALE = 64  # Features are stored as bytes, in steps of 1/64.
 SAMPLE = np.dtype(

@@ -21,14 +21,14 @@ from fit import fit
 from samples import live_samples, lone_samples, random_samples, read_requests, replayed_samples
 from transcripts import transcribe
 
-from lookup_cli.decoding.replay import Recording
-from lookup_cli.engine.common_text import common_tokens
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.llama.settings import Engine
 from lookup_cli.llama.tokenizer import Tokenizer
 from lookup_cli.models.hub import fetch_model
+from lookup_cli.spec.draft_files import common_tokens
+from lookup_cli.spec.replay import Recording
 
-SHIPPED = Path(__file__).parent.parent / "lookup_cli/drafting/auto/weights.npy"
+SHIPPED = Path(__file__).parent.parent / "lookup_cli/spec/auto/weights.npy"
 # Each model, and how many prompts of each workload it answers. Prose gets twice as many.
 LIVE_MODELS = {"HuggingFaceTB/SmolLM2-135M-Instruct": 10, "HuggingFaceTB/SmolLM2-360M-Instruct": 6}
 LARGE_MODEL_PROMPTS = 6

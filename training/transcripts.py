@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cache_formats.tables import Tokens
-from lookup_cli.drafting.auto.drafter import AutoDrafter
-from lookup_cli.drafting.auto.layout import Floats
-from lookup_cli.drafting.interfaces import Limits, StepLogits
-from lookup_cli.drafting.knowledge import Knowledge
-from lookup_cli.drafting.settings import Speculation
-from lookup_cli.engine.draft_files import DraftFiles, open_knowledge
-from lookup_cli.engine.drafter_pool import DrafterPool
+from lookup_cli.base.drafts import Limits, StepLogits
+from lookup_cli.engine.drafters import DrafterPool
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
 from lookup_cli.llama.settings import Sampling
+from lookup_cli.spec.auto.drafter import AutoDrafter
+from lookup_cli.spec.auto.layout import Floats
+from lookup_cli.spec.draft_files import DraftFiles, open_knowledge
+from lookup_cli.spec.settings import Speculation
+from lookup_cli.spec.sources import Knowledge
 
 
 class Transcript(NamedTuple):

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from cache_formats.tables import Tokens
+from lookup_cli.base.drafts import common_prefix
 from lookup_cli.chat.messages import Message
-from lookup_cli.chat.splitting import Parts
-from lookup_cli.chat.template import NO_OPTIONS, ChatTemplate, Options
+from lookup_cli.chat.parsing.splitting import Parts
+from lookup_cli.chat.templates.template import NO_OPTIONS, ChatTemplate, Options
 from lookup_cli.chat.tools import Tool
-from lookup_cli.drafting.interfaces import common_prefix
 
 _ANSWER_ROOM = 512  # Tokens kept free for an answer that has no limit.
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from lookup_base.errors import InputError
+from cache_formats.support.errors import InputError
 from lookup_cli.chat.tools import CUSTOM_ARGUMENT, qualified_name
 
 Message = dict[str, Any]

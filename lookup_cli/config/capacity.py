@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from lookup_base.errors import UsageError
-from lookup_cli.drafting.method import MAX_BRANCHES, MAX_DRAFT
-from lookup_cli.drafting.settings import Speculation
+from cache_formats.support.errors import UsageError
+from lookup_cli.spec.catalog import MAX_BRANCHES, MAX_DRAFT
+from lookup_cli.spec.settings import Speculation
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,68 @@
 """vLLM's, Baseten's and TensorRT's settings, as the fields of a Speculation."""
 
+import difflib
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from lookup_base.errors import InputError
-from lookup_cli.config.deployments import BLOCKS, all_names, find_block
-from lookup_cli.config.documents import parse_document
-from lookup_cli.config.fields import Config, Fields, short, suggestion
-from lookup_cli.drafting.head_kinds import ANY_NAME, ANY_NAME_BUT_MTP, TITLES
+from cache_formats.support.errors import InputError, UsageError
+from lookup_cli.config.documents import BLOCKS, all_names, find_block, parse_document
+from lookup_cli.llama.heads.kinds import ANY_NAME, ANY_NAME_BUT_MTP, TITLES
+from lookup_cli.spec.settings import check_setting
+
+
+@dataclass
+class Config:
+    where: str
+    dialect: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+class Fields:
+    """A block's fields. Reading a field removes it from `left`, and the rest get a warning."""
+
+    def __init__(self, values: dict[str, Any], config: Config) -> None:
+        self.left = {name: value for name, value in values.items() if value is not None}
+        self.config = config
+
+    def error(self, cause: str) -> InputError:
+        return InputError(f"{self.config.where}: {cause}")
+
+    def text(self, name: str) -> str | None:
+        value = self.left.pop(name, None)
+        if value is not None and not (
+            isinstance(value, str) and value.strip() and "\0" not in value
+        ):
+            raise self.error(f"{name}: {short(value)} is not a name")
+        return value and value.strip()
+
+    def number(self, name: str, setting: str, *, required: bool = True) -> None:
+        """Store the field `name`, a whole number written as 5, 5.0 or "5", as our `setting`."""
+        value = self.left.pop(name, None)
+        if value is None:
+            if required:
+                raise self.error(f"{name} is missing")
+            return
+        if type(value) in (str, float) and re.fullmatch(r"\s*\d{1,9}(\.0*)?\s*", str(value)):
+            value = int(float(value))
+        try:
+            check_setting(setting, value if type(value) is int else short(value).strip("'"), name)
+        except UsageError as error:
+            raise self.error(str(error)) from None
+        self.config.settings[setting] = value
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    by_letters = {re.sub("[-_]", "", choice.lower()): choice for choice in choices}
+    close = difflib.get_close_matches(re.sub("[-_]", "", word[:100].lower()), by_letters, 1, 0.75)
+    return f"; did you mean {by_letters[close[0]]}?" if close else ""
+
+
+def short(value: object) -> str:
+    return f"a {type(value).__name__}" if isinstance(value, dict | list | set) else repr(value)[:60]
+
 
 _VLLM_NGRAMS = ("ngram", "[ngram]", "ngram_gpu")
 _VLLM_METHODS = ("ngram", "ngram_gpu", "suffix", "draft_model", *TITLES)

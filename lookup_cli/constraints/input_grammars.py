@@ -10,8 +10,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from lookup_base.errors import FieldError
-from lookup_base.time_limits import check_time
+from cache_formats.support.errors import FieldError
+from lookup_cli.base.limits import check_time
 
 _MAX_NESTING = 24  # Rules within rules, of those that reach themselves.
 _MAX_LEVELS = 100  # Of rules and groups within each other.

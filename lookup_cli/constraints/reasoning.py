@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lookup_cli.chat.thinking import Thinking
+from lookup_cli.chat.parsing.syntaxes import Thinking
 from lookup_cli.llama.sampling import Constraint, Logits
 from lookup_cli.llama.tokenizer import Tokenizer
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from lookup_base.time_limits import check_time
+from lookup_cli.base.limits import check_time
 
 Node = dict[str, Any]
 

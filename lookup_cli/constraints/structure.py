@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from lookup_base.errors import FieldError, InputError
+from cache_formats.support.errors import FieldError, InputError
 from lookup_cli.chat.tools import CUSTOM_ARGUMENT, Tool, as_tool, function_of, listed_tools
 from lookup_cli.constraints.schema_nodes import ANYTHING, kinds_of, members
 

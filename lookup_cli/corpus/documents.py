@@ -1,28 +1,83 @@
-"""Inputs of any kind to documents, in passages of bounded size."""
+"""Inputs of any kind to documents, in passages of bounded size, and what is left out of them."""
 
 import contextlib
 import logging
 import os
 import stat
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import AnyStr, NamedTuple
 
-from lookup_base.errors import InputError, UsageError, blaming
-from lookup_cli.corpus import log_formats
+from cache_formats.support.errors import InputError, UsageError, blaming
 from lookup_cli.corpus.folders import Choice, Found, LeftOut, walk
-from lookup_cli.corpus.log_formats import TEXT
-from lookup_cli.corpus.log_shapes import ShapeReader
-from lookup_cli.corpus.omissions import Omissions
-from lookup_cli.corpus.records import Content, Record
+from lookup_cli.corpus.logs import formats
+from lookup_cli.corpus.logs.formats import TEXT
+from lookup_cli.corpus.logs.records import Content, Record
+from lookup_cli.corpus.logs.shapes import ShapeReader
 from lookup_cli.corpus.settings import STDIN, Input, Reading
-from lookup_cli.corpus.streams import BLOCK_BYTES, OnBytes, ignore_bytes, read_blocks, suffix_of
-from lookup_cli.corpus.text import decode, looks_binary, numbered_lines, read_text, unescape
+from lookup_cli.corpus.text import (
+    BLOCK_BYTES,
+    OnBytes,
+    decode,
+    ignore_bytes,
+    looks_binary,
+    numbered_lines,
+    read_blocks,
+    read_text,
+    suffix_of,
+    unescape,
+)
 from lookup_cli.corpus.token_files import TOKEN_SUFFIXES, read_tokens
 
-_MAX_HELD_BYTES = 1 << 20
+_MAX_NAMED = 5
+_MAX_SECRETS = 20
 _log = logging.getLogger("lookup")
+
+
+class Omissions:
+    def __init__(self) -> None:
+        self.files: Counter[str] = Counter()  # By the reason.
+        self.parts: Counter[str] = Counter()  # Skipped parts of messages, by their type.
+        self.num_records = 0
+        self._first_records: list[InputError] = []
+
+    def leave_out(self, path: Path, why: str) -> None:
+        self.files[why] += 1
+        if why == "secret" and self.files[why] <= _MAX_SECRETS:
+            _log.warning(f"Skipped {path}, which may hold secrets. To read it, name it with -f.")
+
+    def skip_file(self, error: InputError) -> None:
+        self.files["unreadable"] += 1
+        if self.files["unreadable"] <= _MAX_NAMED:
+            _log.warning(f"Skipped {error}")
+
+    def skip_record(self, error: InputError) -> None:
+        self.num_records += 1
+        self._first_records += [error][: _MAX_NAMED - len(self._first_records)]
+
+    def why_nothing_is_left(self) -> str | None:
+        return f"has no usable request: {self._first_records[0]}" if self.num_records else None
+
+    def report(self) -> None:
+        if self.files:
+            _log.info(f"Skipped {_listed(self.files, 'file')}.")
+        if self.num_records:
+            causes = "; ".join(map(str, self._first_records))
+            more = "; and more" * (self.num_records > _MAX_NAMED)
+            noun = "request" if self.num_records == 1 else "requests"
+            _log.warning(f"Skipped {self.num_records:,} {noun}: {causes}{more}.")
+        if parts := +self.parts:
+            _log.warning(f"Not read: {_listed(Counter(dict(parts.most_common(8))), 'part')}.")
+
+
+def _listed(counts: Counter[str], noun: str) -> str:
+    kinds = " and ".join(f"{count:,} {kind}" for kind, count in sorted(counts.items()))
+    return f"{kinds} {noun}{'s' * (counts.total() != 1)}"
+
+
+_MAX_HELD_BYTES = 1 << 20
 
 
 class Passage(NamedTuple):
@@ -150,7 +205,7 @@ class Corpus:
 
     def _records(self, file: File, on_bytes: OnBytes) -> Iterator[Record | InputError]:
         texts = decode(file.source, read_blocks(file.source, on_bytes), self.reading)
-        return log_formats.read_records(file.source, texts, file.input_format, self.reading)
+        return formats.read_records(file.source, texts, file.input_format, self.reading)
 
     def _list(self, source: Input, choice: Choice) -> Iterator[File]:
         if source.path == STDIN:
@@ -174,7 +229,7 @@ class Corpus:
             yield File(source, None, is_private=True)
 
     def _format_of(self, file: File) -> str:
-        reading, by_name = self.reading, log_formats.BY_SUFFIX.get(suffix_of(file.source))
+        reading, by_name = self.reading, formats.BY_SUFFIX.get(suffix_of(file.source))
         if file.source.binary or suffix_of(file.source) in TOKEN_SUFFIXES:
             return TEXT
         if reading.input_format or by_name == "jsonl":
@@ -185,7 +240,7 @@ class Corpus:
             return by_name or ("jsonl" if file.size is None else TEXT)
         if not (by_name and self._expects_logs):
             return TEXT
-        if not file.size or log_formats.has_known_names(self._start_of(file), by_name, reading):
+        if not file.size or formats.has_known_names(self._start_of(file), by_name, reading):
             return by_name
         _log.warning(
             f"{file.source} is read as plain text, since it has no field such as 'prompt' or "
@@ -199,7 +254,7 @@ class Corpus:
             if is_watched and block:
                 is_watched = False
                 start = block.decode(errors="replace") if isinstance(block, bytes) else block
-                if kind := log_formats.recognise(start):
+                if kind := formats.recognise(start):
                     _log.warning(
                         f"{file.source} looks like a log, and is read as plain text. "
                         f"For its records, add --input-format {kind}."

@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 from pathspec import GitIgnoreSpec
 
-from lookup_base.errors import InputError, UsageError, blaming
+from cache_formats.support.errors import InputError, UsageError, blaming
 from lookup_cli.corpus.settings import Input, Reading
-from lookup_cli.corpus.streams import read_blocks
-from lookup_cli.corpus.text import decode
+from lookup_cli.corpus.text import decode, read_blocks
 
 _VERSION_CONTROL = {".git", ".hg", ".svn"}
 

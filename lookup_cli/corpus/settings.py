@@ -4,7 +4,7 @@ import codecs
 from dataclasses import dataclass
 from pathlib import Path
 
-from lookup_base.errors import UsageError
+from cache_formats.support.errors import UsageError
 
 STDIN = Path("-")
 INPUT_FORMATS = ("text", "jsonl", "json", "csv")

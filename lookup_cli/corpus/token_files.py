@@ -13,12 +13,11 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from cache_formats.support.errors import InputError
+from cache_formats.support.files import replacing
 from cache_formats.tables import MAX_TOKEN, Tokens
-from lookup_base.atomic import replacing
-from lookup_base.errors import InputError
 from lookup_cli.corpus.settings import Input, Reading
-from lookup_cli.corpus.streams import OnBytes, read_blocks, suffix_of
-from lookup_cli.corpus.text import decode
+from lookup_cli.corpus.text import OnBytes, decode, read_blocks, suffix_of
 
 TOKEN_SUFFIXES = (".npy", ".tokens")
 _SEPARATORS = ",[] \t\n\f\v\xa0\ufeff"

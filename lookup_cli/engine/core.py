@@ -12,18 +12,18 @@ from functools import partial
 from queue import SimpleQueue
 from typing import TypeVar
 
-from lookup_base.errors import EngineError
-from lookup_base.threads import fulfil
-from lookup_cli.decoding.cost_curve import CostCurve
+from cache_formats.support.errors import EngineError
+from lookup_cli.base.threads import fulfil
 from lookup_cli.engine.events import Failure
-from lookup_cli.engine.passes import equal_passes, even_drafts
 from lookup_cli.engine.scheduler import Plan, Scheduler
 from lookup_cli.engine.sequence import Sequence
-from lookup_cli.engine.sequence_kv import BatchPart
+from lookup_cli.kv.disk import flush_all
+from lookup_cli.kv.sequence import BatchPart
 from lookup_cli.llama.logits import NodeLogits
 from lookup_cli.llama.model_file import keeping_leases
 from lookup_cli.llama.native_context import dismiss_workers
-from lookup_cli.prompt_cache.disk import flush_all
+from lookup_cli.spec.costs.curve import CostCurve
+from lookup_cli.spec.costs.passes import equal_passes, even_drafts
 
 Result = TypeVar("Result")
 

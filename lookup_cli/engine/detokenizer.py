@@ -4,8 +4,8 @@ import codecs
 import time
 from collections.abc import Sequence
 
-from lookup_cli.chat.scanning import start_of_partial
-from lookup_cli.chat.splitting import Form, Piece, Splitter
+from lookup_cli.chat.parsing.scanning import start_of_partial
+from lookup_cli.chat.parsing.splitting import Form, Piece, Splitter
 from lookup_cli.engine.request import Request
 from lookup_cli.llama.tokenizer import Tokenizer
 

@@ -6,22 +6,22 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from lookup_cli.drafting.method import MAX_BRANCHES
-from lookup_cli.drafting.settings import Speculation
-from lookup_cli.engine.draft_runner import DraftModelRunner, DraftRunner
-from lookup_cli.engine.heads.base import Setting
-from lookup_cli.engine.kv_store import KVStore
-from lookup_cli.engine.runner import Runner
 from lookup_cli.engine.scheduler import Scheduler
-from lookup_cli.engine.slots import DEFAULT_IDS
 from lookup_cli.engine.translator import Translator
+from lookup_cli.kv.kinds import recurrent_context
+from lookup_cli.kv.slots import DEFAULT_IDS
+from lookup_cli.kv.store import KVStore
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.gguf_model import GgufModel, file_identity
-from lookup_cli.llama.head_context import HeadWeights
-from lookup_cli.llama.heads import HeadFacts, head_in
-from lookup_cli.llama.recurrent import recurrent_context
+from lookup_cli.llama.heads.context import HeadWeights
+from lookup_cli.llama.heads.facts import HeadFacts, head_in
 from lookup_cli.llama.settings import DEFAULT_CONTEXT, DEFAULT_PARALLEL, Engine, round_context
 from lookup_cli.llama.tokenizer import Tokenizer
+from lookup_cli.spec.catalog import MAX_BRANCHES
+from lookup_cli.spec.models.heads.base import Setting
+from lookup_cli.spec.models.runner import DraftModelRunner, DraftRunner
+from lookup_cli.spec.runner import Runner
+from lookup_cli.spec.settings import Speculation
 
 
 class DraftLoader:
@@ -81,7 +81,7 @@ class DraftLoader:
         key = file_identity(facts.path), engine, num_ids
         if self._head is None or self._head[0] != key:
             file, name = facts.kind.runner.split(".")
-            make = getattr(importlib.import_module(f"{__package__}.heads.{file}"), name)
+            make = getattr(importlib.import_module(f"lookup_cli.spec.models.heads.{file}"), name)
             weights = HeadWeights(self._main.model, facts, engine)
             setting = Setting(weights, self._scheduler, self._main.size, size, num_ids)
             self._head = key, make(setting)

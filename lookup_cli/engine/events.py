@@ -19,6 +19,10 @@ class Progress:
     seconds: float
     seconds_left: float | None = None  # An estimate, once a chunk has been timed.
 
+    def __str__(self) -> str:
+        left = "" if self.seconds_left is None else f", {self.seconds_left:.0f} s left"
+        return f"Reading the prompt: {self.num_done:,} of {self.num_prompt:,} tokens{left}"
+
 
 @dataclass(frozen=True, slots=True)
 class PromptLogprobs:

@@ -4,33 +4,33 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from lookup_base.sizes import parse_size
-from lookup_cli.chat.jinja import TemplateSource
-from lookup_cli.chat.template import ChatTemplate
-from lookup_cli.decoding.cost_curve import CostCurve
-from lookup_cli.drafting.method import MAX_BRANCHES
-from lookup_cli.drafting.settings import PLAIN, Speculation
+from lookup_cli.base.limits import parse_size
+from lookup_cli.chat.templates.jinja import TemplateSource
+from lookup_cli.chat.templates.template import ChatTemplate
 from lookup_cli.engine.core import EngineCore
 from lookup_cli.engine.draft_loader import DraftLoader
-from lookup_cli.engine.draft_runner import DraftRunner
-from lookup_cli.engine.forms import Forms
-from lookup_cli.engine.kv_store import KVStore
-from lookup_cli.engine.measuring import StoredCurve
+from lookup_cli.engine.prompts import ContextOverflowError, tokenized
 from lookup_cli.engine.request import Request
-from lookup_cli.engine.runner import Runner
 from lookup_cli.engine.scheduler import Scheduler
-from lookup_cli.engine.slots import DEFAULT_IDS
-from lookup_cli.engine.tokenizing import ContextOverflowError, tokenized
+from lookup_cli.engine.structured_outputs import Forms
+from lookup_cli.kv.disk import DiskCache
+from lookup_cli.kv.kinds import recurrent_context
+from lookup_cli.kv.slots import DEFAULT_IDS
+from lookup_cli.kv.store import KVStore
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.exactness import NEIGHBOURS
 from lookup_cli.llama.gguf_model import GgufModel
 from lookup_cli.llama.native_context import dismiss_workers
 from lookup_cli.llama.offloading import cache_room, cell_size
-from lookup_cli.llama.recommended import Recommended
-from lookup_cli.llama.recurrent import recurrent_context
+from lookup_cli.llama.sampling import Recommended
 from lookup_cli.llama.settings import DEFAULT_CONTEXT, MAX_CONTEXT, Engine, round_context
 from lookup_cli.llama.tokenizer import Tokenizer
-from lookup_cli.prompt_cache.disk import DiskCache
+from lookup_cli.spec.catalog import MAX_BRANCHES
+from lookup_cli.spec.costs.curve import CostCurve
+from lookup_cli.spec.costs.measuring import StoredCurve
+from lookup_cli.spec.models.runner import DraftRunner
+from lookup_cli.spec.runner import Runner
+from lookup_cli.spec.settings import PLAIN, Speculation
 
 _DEFAULT_ANSWER = 1024
 _LARGEST_FIXED = 32768

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from cache_formats.support.errors import FieldError
 from cache_formats.tables import BREAK, NO_TOKENS, Tokens
-from lookup_base.errors import FieldError
-from lookup_cli.chat.capabilities import reasoning_options
 from lookup_cli.chat.messages import Message
+from lookup_cli.chat.templates.capabilities import reasoning_options
 from lookup_cli.constraints.structure import Structure, Tools
 from lookup_cli.llama.settings import MAX_CONTEXT, Sampling, check_choice, check_range
 

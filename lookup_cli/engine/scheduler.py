@@ -5,12 +5,12 @@ import time
 import weakref
 from typing import NamedTuple, Protocol
 
-from lookup_cli.engine.runner import Runner, Share
 from lookup_cli.engine.sequence import Sequence
-from lookup_cli.engine.sequence_kv import MAX_CARRIED, BatchPart, SequenceKV
 from lookup_cli.engine.turns import Turns
+from lookup_cli.kv.sequence import MAX_CARRIED, BatchPart, SequenceKV
 from lookup_cli.llama.exactness import LLAMA_ATTENTION
 from lookup_cli.llama.settings import DEFAULT_PARALLEL
+from lookup_cli.spec.runner import Runner, Share
 
 # A step's prefill tokens. Running answers and new requests wait for each chunk.
 _CHUNK_BESIDE_DECODES = 64

@@ -5,30 +5,29 @@ from collections.abc import Sequence as Ordered
 
 import numpy as np
 
+from cache_formats.support.errors import EngineError, InputError
+from cache_formats.support.jit import clock
 from cache_formats.tables import Tokens
-from lookup_base.errors import EngineError, InputError
-from lookup_base.jit import clock
-from lookup_cli.constraints.metering import MeteredConstraint
-from lookup_cli.constraints.pruning import prune
-from lookup_cli.decoding import loop
-from lookup_cli.drafting.interfaces import Draft, Drafter, Predicting, Translating
-from lookup_cli.drafting.knowledge import Knowledge
-from lookup_cli.drafting.plain import PlainDrafter
-from lookup_cli.drafting.settings import PLAIN
-from lookup_cli.engine.accounting import StepAccounting
+from lookup_cli.base.drafts import Draft, Drafter, Predicting, Translating
+from lookup_cli.constraints.stepping import MeteredConstraint, prune
 from lookup_cli.engine.detokenizer import StopChecker
-from lookup_cli.engine.draft_runner import DraftRunner
-from lookup_cli.engine.drafter_pool import DrafterPool
+from lookup_cli.engine.drafters import DrafterPool
 from lookup_cli.engine.events import Failure, Finish, Progress, PromptLogprobs
-from lookup_cli.engine.output_queue import Decoded, OutputQueue
-from lookup_cli.engine.passes import Proposed
-from lookup_cli.engine.readers import Reader
+from lookup_cli.engine.generation import Decoded, OutputQueue
 from lookup_cli.engine.request import Request
-from lookup_cli.engine.runner import Share
-from lookup_cli.engine.sequence_kv import BatchPart, SequenceKV
-from lookup_cli.engine.slots import Slots
+from lookup_cli.kv.sequence import BatchPart, SequenceKV
+from lookup_cli.kv.slot import Reader
+from lookup_cli.kv.slots import Slots
 from lookup_cli.llama.logits import Logprobs, NodeLogits, logprobs_of
 from lookup_cli.llama.sampling import Sampler
+from lookup_cli.spec import loop
+from lookup_cli.spec.costs.passes import Proposed
+from lookup_cli.spec.costs.pricing import StepAccounting
+from lookup_cli.spec.models.runner import DraftRunner
+from lookup_cli.spec.plain import PlainDrafter
+from lookup_cli.spec.runner import Share
+from lookup_cli.spec.settings import PLAIN
+from lookup_cli.spec.sources import Knowledge
 
 _SCORED_CHUNK = 64  # Each of its tokens takes a row of logits.
 _SHORT_PROMPT = 256

@@ -4,31 +4,71 @@ import functools
 import logging
 import threading
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from cache_formats.dynamic import add_to_dynamic
-from cache_formats.learned import History, Learned
+from cache_formats.learned import History, Learned, Run
 from cache_formats.packed import Packed
-from lookup_base.signals import uninterrupted
-from lookup_cli.drafting.interfaces import Drafter
-from lookup_cli.drafting.knowledge import Knowledge
-from lookup_cli.drafting.settings import PLAIN, Speculation, make_drafter
-from lookup_cli.engine.accounting import StepAccounting
+from cache_formats.tables import Tokens
+from lookup_cli.base.drafts import ROOT, Drafter, StepLogits
+from lookup_cli.base.threads import uninterrupted
 from lookup_cli.engine.answer import Answer
 from lookup_cli.engine.detokenizer import StopChecker
-from lookup_cli.engine.draft_files import DraftFiles, open_knowledge
-from lookup_cli.engine.drafter_pool import DrafterPool
-from lookup_cli.engine.generation import Generation, Notify
-from lookup_cli.engine.history import UnsavedHistory
+from lookup_cli.engine.drafters import DrafterPool
+from lookup_cli.engine.events import Token
+from lookup_cli.engine.generation import Generation, Notify, OutputQueue
 from lookup_cli.engine.loaded_model import LoadedModel
-from lookup_cli.engine.output_queue import OutputQueue
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.sequence import Sequence
 from lookup_cli.llama import logits
 from lookup_cli.llama.sampling import Sampler
-from lookup_cli.outputs import check_dynamic
+from lookup_cli.overwrites import check_dynamic
+from lookup_cli.spec.costs.pricing import StepAccounting
+from lookup_cli.spec.draft_files import DraftFiles, open_knowledge
+from lookup_cli.spec.plain import PlainDrafter
+from lookup_cli.spec.settings import PLAIN, Speculation, make_drafter
+from lookup_cli.spec.sources import Knowledge, RecentTexts
+
+
+@dataclass
+class _Entry:
+    prompt: Tokens
+    generated: list[int]  # The step thread appends to it.
+    outputs: OutputQueue
+    num_saved: int  # Of the prompt and the answer together.
+
+
+class UnsavedHistory:
+    """Saving needs nothing from the step thread, so it never delays a step or waits for one."""
+
+    def __init__(self) -> None:
+        self._entries: list[_Entry] = []
+        self._recent = RecentTexts()
+
+    def __bool__(self) -> bool:
+        return bool(self._entries)
+
+    def add(self, prompt: Tokens, generated: list[int], outputs: OutputQueue, known: int) -> None:
+        """`known` leading tokens of the prompt are in the dynamic cache already."""
+        self._entries.append(_Entry(prompt, generated, outputs, known))
+
+    def save(self, write: Callable[[History], None]) -> None:
+        """Pass all that is new to `write`. If that fails, the next call passes it again."""
+        entries, recent = list(self._entries), self._recent.copy()
+        runs, unfinished = [], []
+        for entry in entries:
+            has_ended, prompt = entry.outputs.is_closed, entry.prompt
+            text = np.concatenate([prompt, np.array(entry.generated[:], np.int32)])
+            start = max(entry.num_saved, min(recent.add(text), len(prompt)))
+            runs.append(Run(prompt[start:], text[max(start, len(prompt)) :]))
+            if not has_ended:
+                unfinished.append(_Entry(prompt, entry.generated, entry.outputs, len(text)))
+        write(History.of(runs))
+        self._entries[: len(entries)], self._recent = unfinished, recent
+
 
 MAX_SALTS = 8  # The cache salts whose history is kept. The least recently used is forgotten.
 
@@ -175,3 +215,39 @@ def _maker(speculation: Speculation, knowledge: Knowledge) -> Callable[[], Draft
         return make_drafter(speculation, knowledge)
 
     return make
+
+
+class _Comparer(PlainDrafter):
+    """It sees each step's logits, and notes how far the expected token was behind."""
+
+    def __init__(self, expected: list[int]) -> None:
+        super().__init__(PLAIN, Knowledge())
+        self._expected = iter(expected)
+        self.gaps: list[float] = []
+
+    def commit(self, tokens: Tokens, logits: StepLogits | None) -> None:
+        assert logits is not None, "a model has logits"
+        row = logits.logits(ROOT)
+        self.gaps.append(float(row[tokens[0]] - row[next(self._expected)]))
+
+
+def check_against_plain(model: LoadedModel, request: Request, tokens: list[int]) -> dict[str, Any]:
+    """`request` must have the seed that gave `tokens`."""
+    comparer = _Comparer(tokens)
+    generation = Session(model, PLAIN, DraftFiles()).generate(
+        replace(request, max_tokens=len(tokens)), drafters=DrafterPool(lambda: comparer)
+    )
+    plain_tokens = (event.id for event in generation if isinstance(event, Token))
+    for position, (plain_token, token) in enumerate(zip(plain_tokens, tokens, strict=False)):
+        if plain_token != token:
+            generation.abort()
+            return {
+                "identical": False,
+                "position": position,
+                "token": token,
+                "text": model.tokenizer.decode([token]),
+                "plain_token": plain_token,
+                "plain_text": model.tokenizer.decode([plain_token]),
+                "logit_gap": comparer.gaps[position],
+            }
+    return {"identical": True}

@@ -6,14 +6,14 @@ from functools import partial
 
 import numpy as np
 
+from cache_formats.support.errors import InputError
 from cache_formats.tables import Tokens
-from lookup_base.errors import InputError
-from lookup_cli.drafting.knowledge import Translation
-from lookup_cli.drafting.splitter import Splitter
-from lookup_cli.engine.forms import Forms
+from lookup_cli.engine.prompts import chat_text
 from lookup_cli.engine.request import Request
-from lookup_cli.engine.tokenizing import chat_text
+from lookup_cli.engine.structured_outputs import Forms
 from lookup_cli.llama.tokenizer import Tokenizer
+from lookup_cli.spec.sources import Translation
+from lookup_cli.spec.splitter import Splitter
 
 
 class Translator:

@@ -1,6 +1,9 @@
-"""Our drafters behind llama-cpp-python's `Llama(draft_model=...)`."""
+"""The Python API's arguments, and our drafters behind llama-cpp-python's `draft_model=`."""
 
-from collections.abc import Sequence
+import json
+import logging
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,15 +11,61 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cache_formats.support.errors import InputError, UsageError, one_line
 from cache_formats.tables import NO_TOKENS
-from lookup_base.errors import UsageError
-from lookup_cli.decoding.cost_curve import linear_cost
-from lookup_cli.decoding.replay import replay_limits
-from lookup_cli.drafting.settings import Speculation, make_drafter
-from lookup_cli.engine.draft_files import open_knowledge
-from lookup_cli.jobs.arguments import PathLike, draft_files
-from lookup_cli.llama.opening import open_tokenizer
+from lookup_cli.chat.messages import Message
+from lookup_cli.corpus.logs.records import Record
+from lookup_cli.engine.request_fields import listed, read_messages
+from lookup_cli.llama.files import open_tokenizer
 from lookup_cli.llama.settings import check_range
+from lookup_cli.spec.costs.curve import linear_cost
+from lookup_cli.spec.draft_files import DraftFiles, open_knowledge
+from lookup_cli.spec.replay import replay_limits
+from lookup_cli.spec.settings import Speculation, make_drafter
+
+PathLike = str | os.PathLike[str]
+
+
+def as_path(argument: str, name: object) -> Path:
+    if not isinstance(name, str | os.PathLike):
+        raise UsageError(f"{argument}: {name!r:.60} is not a file's name")
+    return Path(name)
+
+
+def as_paths(argument: str, given: object) -> list[Path]:
+    return [as_path(argument, name) for name in listed(given)]
+
+
+def draft_files(static: object, dynamic: object, references: object) -> DraftFiles:
+    return DraftFiles(
+        as_path("static", static) if static else None,
+        as_path("dynamic", dynamic) if dynamic else None,
+        tuple(as_paths("references", references or ())),
+    )
+
+
+def messages(argument: str, given: object) -> list[Message]:
+    read, left_out = read_messages(argument, given)
+    if left_out:
+        logging.getLogger("lookup").warning(f"Not read: {', '.join(left_out[:8])}.")
+    return read
+
+
+def record_from(number: int, given: object) -> Record | InputError:
+    """A record holds only JSON's types, as it would from a file."""
+    where, fields = f"request {number}", given if isinstance(given, Mapping) else {"prompt": given}
+    try:
+        return Record(json.loads(json.dumps(fields, default=_as_json)), where)
+    except (TypeError, ValueError, RecursionError) as error:
+        return InputError(f"{where}: holds what JSON cannot: {one_line(error)}")
+
+
+def _as_json(value: object) -> object:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(type(value).__name__)
 
 
 class LlamaDrafter:

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from cache_formats.identity import Vocabulary
-from lookup_base.errors import InputError, one_line
-from lookup_cli.corpus.shards import Shard, ShardCounts, count_shard
-from lookup_cli.corpus.tokenizing import PassageTokenizer, in_order
-from lookup_cli.llama.opening import open_tokenizer
+from cache_formats.support.errors import InputError, one_line
+from lookup_cli.corpus.tokens.shards import Shard, ShardCounts, count_shard
+from lookup_cli.corpus.tokens.tokenizing import PassageTokenizer, in_order
+from lookup_cli.llama.files import open_tokenizer
 
 _CONNECT_SECONDS = 10
 _WORKER_MEMO_BYTES = 1 << 27

@@ -5,18 +5,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lookup_base.errors import UsageError
+from cache_formats.support.errors import UsageError
 from lookup_cli.config.capacity import Plan, plan_for
 from lookup_cli.corpus.settings import Input
 from lookup_cli.corpus.text import read_small_text
-from lookup_cli.drafting.catalog import DEFAULT_DRAFT
-from lookup_cli.drafting.settings import Speculation, flag_of
-from lookup_cli.llama.opening import open_tokenizer
+from lookup_cli.llama.files import open_tokenizer
 from lookup_cli.llama.settings import Engine, layers_of, round_context
 from lookup_cli.models.hub import looks_like_a_repository
+from lookup_cli.spec.catalog import DEFAULT_DRAFT
+from lookup_cli.spec.settings import Speculation, flag_of
 
 if TYPE_CHECKING:
-    from lookup_cli.config.fields import Config
+    from lookup_cli.config.dialects import Config
 
 
 def load_config(argument: str) -> "Config":

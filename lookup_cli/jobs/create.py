@@ -1,4 +1,4 @@
-"""A corpus becomes a static cache."""
+"""A corpus becomes a static cache, or a token file."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -6,18 +6,17 @@ from pathlib import Path
 
 from cache_formats.cache import CacheSummary, write_cache
 from cache_formats.identity import Format
-from cache_formats.tables import MAX_COUNT, MAX_ORDER, Table
+from cache_formats.support.errors import InputError, UsageError
+from cache_formats.tables import MAX_COUNT, MAX_ORDER, Table, Tokens
 from cache_formats.tally import Tally
-from lookup_base.errors import InputError, UsageError
-from lookup_cli.corpus.cuts import recut
 from lookup_cli.corpus.documents import Corpus
-from lookup_cli.corpus.shards import count_shard, into_shards, with_seams
-from lookup_cli.corpus.tokenizing import PassageTokenizer, on_threads
-from lookup_cli.jobs.budget import Budget
-from lookup_cli.jobs.progress import SILENT, Progress
-from lookup_cli.llama.opening import open_tokenizer
+from lookup_cli.corpus.token_files import TOKEN_SUFFIXES, write_tokens
+from lookup_cli.corpus.tokens.shards import count_shard, into_shards, with_seams
+from lookup_cli.corpus.tokens.tokenizing import MEMO_BYTES, PassageTokenizer, on_threads, recut
+from lookup_cli.jobs.settings import SILENT, Budget, Progress
+from lookup_cli.llama.files import open_tokenizer
 from lookup_cli.llama.settings import check_range, threads_or_cores
-from lookup_cli.outputs import CACHE, Output, check_output
+from lookup_cli.overwrites import CACHE, TOKENS, Output, check_output
 
 _MIN_BYTES_PER_THREAD = 48 << 20
 
@@ -125,3 +124,33 @@ def _pruned(blocks: Iterable[Table], min_count: int, progress: Progress) -> Iter
             yield kept
     if not num_kept:
         raise InputError(f"--min-count {min_count}: no n-gram occurs that often")
+
+
+def check_token_output(output: Path, corpus: Corpus, model: Path | None, *, force: bool) -> None:
+    if output.suffix.lower() not in TOKEN_SUFFIXES:
+        raise UsageError(f"-o {output}: the name must end in .npy or .tokens")
+    check_output(output, TOKENS, [model, *corpus.paths], force=force)
+
+
+def tokenize_corpus(
+    corpus: Corpus, output: Path, model: Path | None, threads: int, progress: Progress = SILENT
+) -> int:
+    """Write all documents, end to end, as a token file. Return the number of tokens."""
+    progress.begin("Tokenizing", corpus.size)
+    tokenizer = open_tokenizer(model) if model else None
+    passages = recut(
+        corpus.passages(tokenizer.size if tokenizer else None, progress.advance), tokenizer
+    )
+    arrays = on_threads(PassageTokenizer(tokenizer, MEMO_BYTES), passages, threads)
+    num_tokens = write_tokens(output, _refusing_nothing(arrays, corpus), private=corpus.is_private)
+    corpus.omissions.report()
+    return num_tokens
+
+
+def _refusing_nothing(arrays: Iterable[Tokens], corpus: Corpus) -> Iterator[Tokens]:
+    is_empty = True
+    for tokens in arrays:
+        is_empty = False
+        yield tokens
+    if is_empty:
+        raise InputError(f"{corpus.name}: is empty")

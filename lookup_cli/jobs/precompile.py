@@ -7,24 +7,23 @@ from pathlib import Path
 import numpy as np
 
 from cache_formats.cache import Cache, write_cache
-from cache_formats.expectations import RECORD
 from cache_formats.identity import Format
-from cache_formats.learned import Learned
+from cache_formats.learned import RECORD, Learned
 from cache_formats.merge import merge_caches
 from cache_formats.tables import count_ngrams
-from lookup_cli.drafting.auto.draft_probs import learn_weights, new_draft_probs
-from lookup_cli.drafting.auto.layout import new_position
-from lookup_cli.drafting.auto.with_model import make_auto
-from lookup_cli.drafting.knowledge import Knowledge
-from lookup_cli.drafting.settings import Speculation
-from lookup_cli.engine.preparation import compiled_mark, compiler_lock
-from lookup_cli.kernels import isa as instruction_sets
-from lookup_cli.kernels.attention import write_attention
-from lookup_cli.kernels.cache_rows import Head
-from lookup_cli.kernels.compiling import compiled
-from lookup_cli.kernels.ggml import F16_TYPE
-from lookup_cli.kernels.products import write_products
+from lookup_cli.engine.drafters import compiled_mark, compiler_lock
+from lookup_cli.kernels.attention.attention import write_attention
+from lookup_cli.kernels.attention.cache_rows import Head
+from lookup_cli.kernels.ggml.library import F16_TYPE
+from lookup_cli.kernels.ir import isa as instruction_sets
+from lookup_cli.kernels.ir.compiling import compiled
+from lookup_cli.kernels.matmul.products import write_products
 from lookup_cli.llama import logits, pieces
+from lookup_cli.spec.auto.draft_probs import learn_weights, new_draft_probs
+from lookup_cli.spec.auto.layout import new_position
+from lookup_cli.spec.auto.with_model import make_auto
+from lookup_cli.spec.settings import Speculation
+from lookup_cli.spec.sources import Knowledge
 
 _USUAL_WEIGHTS = ("F32", "Q8_0", "Q5_0", "Q4_K", "Q6_K")
 _USUAL_HEADS = (64, 128)

@@ -8,20 +8,19 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from cache_formats.support.errors import InputError, UsageError
 from cache_formats.tables import NO_TOKENS, Tokens
-from lookup_base.errors import InputError, UsageError
 from lookup_cli.chat.copies import copy_references
 from lookup_cli.chat.messages import Message, spoken
-from lookup_cli.corpus.cuts import needs_model
 from lookup_cli.corpus.documents import Corpus, File, Passage
-from lookup_cli.corpus.log_formats import TEXT
-from lookup_cli.corpus.log_shapes import Exchange
-from lookup_cli.corpus.reader import Reader
-from lookup_cli.decoding.replay import Recording
-from lookup_cli.jobs.progress import Progress
+from lookup_cli.corpus.logs.formats import TEXT
+from lookup_cli.corpus.logs.shapes import Exchange
+from lookup_cli.corpus.tokens.tokenizing import Reader, needs_model
+from lookup_cli.jobs.settings import Progress
+from lookup_cli.spec.replay import Recording
 
 if TYPE_CHECKING:
-    from lookup_cli.chat.template import ChatTemplate
+    from lookup_cli.chat.templates.template import ChatTemplate
     from lookup_cli.llama.tokenizer import Tokenizer
 
 
@@ -136,7 +135,7 @@ class Recordings:
 
     @cached_property
     def _template(self) -> "ChatTemplate | None":
-        from lookup_cli.chat.template import ChatTemplate
+        from lookup_cli.chat.templates.template import ChatTemplate
 
         tokenizer = self._tokenizer
         return ChatTemplate(tokenizer) if tokenizer and tokenizer.model.has_chat_template else None

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lookup_base.atomic import replacing
-from lookup_base.errors import InputError
+from cache_formats.support.errors import InputError
+from cache_formats.support.files import replacing
 from lookup_cli.chat.messages import Message, MessageReader
-from lookup_cli.corpus.json_records import parse_json
-from lookup_cli.corpus.log_shapes import ShapeReader
-from lookup_cli.corpus.omissions import Omissions
-from lookup_cli.corpus.records import Record
+from lookup_cli.corpus.documents import Omissions
+from lookup_cli.corpus.logs.json_records import parse_json
+from lookup_cli.corpus.logs.records import Record
+from lookup_cli.corpus.logs.shapes import ShapeReader
 from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.corpus.text import read_small_text
-from lookup_cli.outputs import Kind, check_output
+from lookup_cli.overwrites import Kind, check_output
 
 MAX_CHAT_BYTES = 1 << 26
 _ROLES = ("system", "developer", "user", "assistant", "tool")

@@ -6,15 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lookup_base.errors import UsageError
-from lookup_base.jit import clock
-from lookup_cli.decoding.cost_curve import Doubles, linear_cost
-from lookup_cli.decoding.figures import ratio
-from lookup_cli.decoding.replay import Recording, replay, replay_limits
-from lookup_cli.drafting.settings import Speculation, make_drafter
-from lookup_cli.engine.draft_files import DraftFiles, open_knowledge
-from lookup_cli.jobs.progress import Progress
+from cache_formats.support.errors import UsageError
+from cache_formats.support.jit import clock
+from lookup_cli.jobs.settings import Progress
 from lookup_cli.llama.settings import Engine
+from lookup_cli.spec.costs.curve import Doubles, linear_cost
+from lookup_cli.spec.draft_files import DraftFiles, open_knowledge
+from lookup_cli.spec.loop import ratio
+from lookup_cli.spec.replay import Recording, replay, replay_limits
+from lookup_cli.spec.settings import Speculation, make_drafter
 
 if TYPE_CHECKING:
     from lookup_cli.llama.tokenizer import Tokenizer

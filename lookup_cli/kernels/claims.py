@@ -10,19 +10,19 @@ from ctypes import c_int64
 from dataclasses import replace
 from typing import NamedTuple
 
-from lookup_base.errors import needing_memory
-from lookup_cli.kernels import hook
-from lookup_cli.kernels.activations import record_size
-from lookup_cli.kernels.attention import write_attention
-from lookup_cli.kernels.cache_rows import SMALLEST_HEADS, CacheClaim, Head
-from lookup_cli.kernels.compiling import Library, compiled
-from lookup_cli.kernels.delta_net import write_delta_net
-from lookup_cli.kernels.formats import FORMATS
-from lookup_cli.kernels.ggml import Ggml, Tensor
-from lookup_cli.kernels.hook import Serves
-from lookup_cli.kernels.isa import InstructionSet
-from lookup_cli.kernels.multipliers import WeightClaim
-from lookup_cli.kernels.products import write_products
+from cache_formats.support.errors import needing_memory
+from lookup_cli.kernels.attention.attention import write_attention
+from lookup_cli.kernels.attention.cache_rows import SMALLEST_HEADS, CacheClaim, Head
+from lookup_cli.kernels.ggml import hook
+from lookup_cli.kernels.ggml.hook import Serves
+from lookup_cli.kernels.ggml.library import Ggml, Tensor
+from lookup_cli.kernels.ir.compiling import Library, compiled
+from lookup_cli.kernels.ir.isa import InstructionSet
+from lookup_cli.kernels.matmul.activations import record_size
+from lookup_cli.kernels.matmul.formats import FORMATS
+from lookup_cli.kernels.matmul.multipliers import WeightClaim
+from lookup_cli.kernels.matmul.products import write_products
+from lookup_cli.kernels.recurrent.delta_net import write_delta_net
 
 _HUGE_PAGE = 2 << 20
 _PIECE = 4 << 20  # Bytes that a thread packs at a time.

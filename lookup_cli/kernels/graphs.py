@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lookup_cli.kernels.claims import Claims
-from lookup_cli.kernels.ggml import F32_TYPE, ContextParams, Ggml, Op, Tensor
-from lookup_cli.kernels.isa import InstructionSet
+from lookup_cli.kernels.ggml.library import F32_TYPE, ContextParams, Ggml, Op, Tensor
+from lookup_cli.kernels.ir.isa import InstructionSet
 
 Allocate = Callable[[int], NDArray[np.uint8]]
 _OBJECT_HEADER = 32

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-from lookup_cli.kernels.delta_net import CHUNK
-from lookup_cli.kernels.ggml import F32_TYPE, I64_TYPE, Ggml, Op, Tensor
+from lookup_cli.kernels.ggml.library import F32_TYPE, I64_TYPE, Ggml, Op, Tensor
+from lookup_cli.kernels.recurrent.delta_net import CHUNK
 
 _WEIGHTS = 1  # A buffer's usage.
 _VIEWS = (b"VIEW", b"PERMUTE", b"RESHAPE")

@@ -7,19 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lookup_base.errors import InputError, UsageError
-from lookup_cli.kernels import isa as instruction_sets
+from cache_formats.support.errors import InputError, UsageError
 from lookup_cli.kernels import survey
 from lookup_cli.kernels.claims import Claims, is_tuned
 from lookup_cli.kernels.graphs import self_test
-from lookup_cli.kernels.isa import InstructionSet
+from lookup_cli.kernels.ir import isa as instruction_sets
+from lookup_cli.kernels.ir.isa import InstructionSet
 from lookup_cli.llama import exactness
 from lookup_cli.llama.exactness import Exactness
 from lookup_cli.llama.machine import FreeCores, free_memory
-from lookup_cli.llama.narrowing import narrow
 from lookup_cli.llama.native import llama
 from lookup_cli.llama.native_context import Role, can_read_graphs, ggml, new_context, operations
-from lookup_cli.llama.packing import choose_packing, is_spent, mapped_size
+from lookup_cli.llama.packing import choose_packing, is_spent, mapped_size, narrow
 from lookup_cli.llama.settings import DEFAULT_CONTEXT, Engine, layers_of
 
 LLAMA = "llama"

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from cache_formats.support.errors import InputError
 from cache_formats.tables import Tokens
-from lookup_base.errors import InputError
 from lookup_cli.llama.native import llama
 from lookup_cli.llama.settings import CACHE_TYPES, Engine, SamplingValues, layers_of
 

@@ -1,14 +1,16 @@
 """A llama.cpp context: its KV cache, and batches decoded into it."""
 
 import ctypes
+import os
 import weakref
 from collections.abc import Sequence
+from ctypes import c_bool, c_int32, c_void_p
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lookup_base.errors import EngineError, UsageError
+from cache_formats.support.errors import EngineError, UsageError
 from lookup_cli.llama.exactness import EXACT, passes_trial
 from lookup_cli.llama.gguf_model import GgufModel
 from lookup_cli.llama.native import first_error, llama
@@ -16,13 +18,45 @@ from lookup_cli.llama.native_context import (
     HAS_OPENMP,
     Role,
     check_elementwise_weights,
+    ggml,
     has_plain_memory,
     ignores_outputs,
     new_context,
     small_graph,
 )
 from lookup_cli.llama.settings import Engine
-from lookup_cli.llama.thread_pool import ThreadPool
+
+
+class _Params(ctypes.Structure):
+    _fields_ = (
+        ("cores", c_bool * 512),
+        ("num_threads", c_int32),
+        ("priority", c_int32),
+        ("poll", c_int32),
+        ("is_strict", c_bool),
+        ("is_paused", c_bool),
+    )
+
+
+class ThreadPool:
+    def __init__(self, context: int, num_threads: int) -> None:
+        self._owner = os.getpid()
+        # Idle threads sleep at once, since a draft model's pool wants the same cores.
+        params = _Params(num_threads=num_threads, poll=0)
+        self._pool = ggml.function("ggml_threadpool_new", c_void_p, c_void_p)(ctypes.byref(params))
+        attach = ggml.function("llama_attach_threadpool", None, c_void_p, c_void_p, c_void_p)
+        attach(context, self._pool, self._pool)
+
+    @property
+    def is_inherited(self) -> bool:
+        """A fork copies the pool, but not its threads."""
+        return os.getpid() != self._owner
+
+    def free(self) -> None:
+        """Call this only after the pool's context has been freed."""
+        if not self.is_inherited:
+            ggml.function("ggml_threadpool_free", None, c_void_p)(self._pool)
+
 
 State = NDArray[np.uint8]
 

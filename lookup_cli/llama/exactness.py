@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from lookup_cli.kernels import hook, survey
-from lookup_cli.kernels.ggml import Op, Tensor
+from lookup_cli.kernels import survey
+from lookup_cli.kernels.ggml import hook
+from lookup_cli.kernels.ggml.library import Op, Tensor
 from lookup_cli.llama.native_context import ggml
 
 if TYPE_CHECKING:

@@ -9,13 +9,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lookup_base.address_space import check_address_space
-from lookup_base.errors import InputError, blaming
-from lookup_base.threads import in_thread
+from cache_formats.support.errors import InputError, blaming, check_address_space
+from lookup_cli.base.threads import in_thread
+from lookup_cli.llama.files import weights_size
 from lookup_cli.llama.model_file import ModelFiles
 from lookup_cli.llama.native import first_error, forget_errors, llama
 from lookup_cli.llama.settings import Engine
-from lookup_cli.llama.shards import weights_size
 
 if TYPE_CHECKING:
     from lookup_cli.llama.native_context import Role
@@ -62,10 +61,11 @@ class GgufModel:
         params.vocab_only = engine is None
         if engine:
             check_address_space(f"{path} and its threads", weights_size(path) + _THREADS_BYTES)
-            from lookup_cli.llama import heads, offloading
+            from lookup_cli.llama import offloading
             from lookup_cli.llama.backend import Backend  # A tokenizer needs no compiler.
+            from lookup_cli.llama.heads.facts import head_in
 
-            self.head = heads.head_in(path)
+            self.head = head_in(path)
             if self.head and self.head.is_alone and not role:
                 raise InputError(f"{path}: is a draft head, not a model; give it as -md")
             params.load_mtp = bool(self.head)

@@ -9,16 +9,15 @@ from pathlib import Path
 
 import xxhash
 
-from lookup_base.atomic import replacing
-from lookup_base.errors import InputError, blaming
-from lookup_base.folders import user_cache_folder
-from lookup_cli.kernels.compiling import sources_digest
+from cache_formats.support.errors import InputError, blaming
+from cache_formats.support.files import replacing, user_cache_folder
+from lookup_cli.kernels.ir.compiling import sources_digest
 from lookup_cli.llama.backend import system_info
 from lookup_cli.llama.context import Context
+from lookup_cli.llama.files import shards
 from lookup_cli.llama.gguf_model import GgufModel, file_identity
 from lookup_cli.llama.native import SUPPORTED_VERSION
 from lookup_cli.llama.settings import Engine
-from lookup_cli.llama.shards import shards
 
 _SLOW_BYTES = 4 << 30
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from cache_formats.support.jit import kernel
 from cache_formats.tables import Tokens
-from lookup_base.jit import kernel
 
 Floats = NDArray[np.float32]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from lookup_base.threads import is_loading
+from lookup_cli.base.threads import is_loading
 
 CGROUP = Path("/sys/fs/cgroup")
 _WINDOW_SECONDS = 0.2  # The system counts in ticks of 10 ms.

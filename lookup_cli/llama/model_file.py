@@ -14,8 +14,8 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import NoReturn
 
-from lookup_base.errors import EngineError, blaming
-from lookup_cli.llama.shards import shards
+from cache_formats.support.errors import EngineError, blaming
+from lookup_cli.llama.files import shards
 
 _all_files: "weakref.WeakSet[ModelFiles]" = weakref.WeakSet()
 _kept: "ContextVar[set[ModelFiles] | None]" = ContextVar("kept leases", default=None)

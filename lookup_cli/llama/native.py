@@ -5,7 +5,7 @@ import re
 from collections import deque
 from typing import Any
 
-from lookup_base.errors import InputError
+from cache_formats.support.errors import InputError
 
 SUPPORTED_VERSION = "0.3.38"
 _ERROR_LEVEL = 4

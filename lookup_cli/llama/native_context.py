@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from lookup_base.errors import InputError
-from lookup_base.threads import in_thread
-from lookup_cli.kernels.ggml import Ggml, Tensor
+from cache_formats.support.errors import InputError
+from lookup_cli.base.threads import in_thread
+from lookup_cli.kernels.ggml.library import Ggml, Tensor
 from lookup_cli.llama.native import first_error, forget_errors, llama
 from lookup_cli.llama.settings import CACHE_TYPES, Engine
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from cache_formats.support.jit import kernel
 from cache_formats.tables import Tokens
-from lookup_base.jit import kernel
-from lookup_cli.drafting.spelling import Bytes, Spelling, new_spelling
 from lookup_cli.llama.native import llama
+from lookup_cli.llama.spelling import Bytes, Spelling, new_spelling
 
 _INT, _ADDRESS = ctypes.c_int32, ctypes.c_size_t
 _TO_PIECE = ctypes.CFUNCTYPE(_INT, _ADDRESS, _INT, _ADDRESS, _INT, _INT, ctypes.c_bool)

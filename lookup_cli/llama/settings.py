@@ -6,8 +6,8 @@ from dataclasses import dataclass, fields, replace
 from numbers import Real
 from typing import Any, NamedTuple
 
-from lookup_base.errors import FieldError, UsageError
-from lookup_base.sizes import parse_size
+from cache_formats.support.errors import FieldError, UsageError
+from lookup_cli.base.limits import parse_size
 from lookup_cli.llama.cores import default_threads
 
 DEFAULT_REPO = "HuggingFaceTB/SmolLM2-360M-Instruct"

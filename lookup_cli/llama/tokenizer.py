@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cache_formats.identity import Vocabulary
+from cache_formats.support.errors import InputError
 from cache_formats.tables import Tokens
-from lookup_base.errors import InputError
-from lookup_base.threads import in_thread
+from lookup_cli.base.threads import in_thread
 from lookup_cli.llama.gguf_model import GgufModel, file_identity
 from lookup_cli.llama.native import llama
 
 if TYPE_CHECKING:
-    from lookup_cli.drafting.spelling import Spelling
+    from lookup_cli.llama.spelling import Spelling
 
 # Some tokenizers recurse once for each character of a run that is all white space, or has none.
 MAX_RUN_BYTES = 1 << 20

@@ -11,8 +11,8 @@ import numpy as np
 from gguf.utility import SafetensorsLocal
 from numpy.typing import NDArray
 
-from lookup_base.atomic import replacing_by_name
-from lookup_base.errors import InputError
+from cache_formats.support.errors import InputError
+from cache_formats.support.files import replacing_by_name
 
 QUANTS = {
     "Q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import platformdirs
 
-from lookup_base.errors import blaming
-from lookup_base.folders import user_cache_folder
-from lookup_cli.llama.shards import shards, weights_size
+from cache_formats.support.errors import blaming
+from cache_formats.support.files import user_cache_folder
+from lookup_cli.llama.files import shards, weights_size
 from lookup_cli.models.hub import head_files, hub_caches, model_files
 
 OURS, HUB = "lookup", "Hugging Face"

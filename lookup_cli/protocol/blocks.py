@@ -11,9 +11,9 @@ from typing import Any, Literal
 from pydantic_core import from_json
 
 from lookup_cli.chat.messages import parsed
+from lookup_cli.engine.answer import OutputParser
 from lookup_cli.engine.events import Call, Failure, Finish, Reasoning, Text
 from lookup_cli.engine.generation import Generation
-from lookup_cli.engine.output_parser import OutputParser
 
 Change = Literal["opened", "grew", "closed"]
 

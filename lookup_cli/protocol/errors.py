@@ -4,9 +4,9 @@ import logging
 import traceback
 from typing import Any
 
-from lookup_base.errors import EngineError, FieldError, InputError
-from lookup_cli.chat.jinja import TemplateError
-from lookup_cli.engine.tokenizing import ContextOverflowError
+from cache_formats.support.errors import EngineError, FieldError, InputError
+from lookup_cli.chat.templates.jinja import TemplateError
+from lookup_cli.engine.prompts import ContextOverflowError
 
 MESSAGES_PATH = "/v1/messages"
 NATIVE_PATHS = ("/completion", "/infill", "/tokenize", "/detokenize", "/apply-template", "/props")

@@ -1,4 +1,4 @@
-"""What an API needs of the server or the batch that runs its requests."""
+"""What an API needs of the server or the batch that runs its requests, and a request's limits."""
 
 import json
 import threading
@@ -7,7 +7,14 @@ from typing import Any
 
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
-from lookup_cli.protocol.limits import MAX_STORED_BYTES
+
+MAX_MESSAGES = 16384
+MAX_CHOICES = 16  # `n`, times the number of prompts.
+MAX_STOPS, MAX_STOP_CHARACTERS = 64, 256
+MAX_LOGPROBS = 20
+MAX_LISTED = 32  # Names in `ignored_fields`.
+MAX_STORED_BYTES = 16 << 20  # Of one key's output items.
+
 
 _ENTRY_BYTES = 256  # For the key, and the table's own share.
 

@@ -7,18 +7,15 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from lookup_base.errors import FieldError
+from cache_formats.support.errors import FieldError
 from lookup_cli.engine.generation import Generation
+from lookup_cli.engine.request_fields import read_text
 from lookup_cli.protocol.blocks import Block, Blocks, as_object, as_opaque, from_opaque
 from lookup_cli.protocol.bodies import Nested, Objects, Stops
-from lookup_cli.protocol.chats import Chat, ConversationBody
+from lookup_cli.protocol.chats import Chat, ConversationBody, Toolbox
 from lookup_cli.protocol.errors import MESSAGES_PATH, ApiError
-from lookup_cli.protocol.host import Host
-from lookup_cli.protocol.limits import MAX_MESSAGES
-from lookup_cli.protocol.reply import Frame, Json, Reply, frame, invalidity_of
-from lookup_cli.protocol.request_fields import read_text
-from lookup_cli.protocol.toolbox import Toolbox
-from lookup_cli.protocol.usage import figures_of
+from lookup_cli.protocol.host import MAX_MESSAGES, Host
+from lookup_cli.protocol.reply import Frame, Json, Reply, figures_of, frame, invalidity_of
 
 # Only Anthropic's own service can read these.
 _HOSTED_BLOCKS = re.compile(

@@ -8,21 +8,26 @@ from typing import Annotated, Any, ClassVar
 import numpy as np
 from pydantic import AliasChoices, BeforeValidator, Field
 
+from cache_formats.support.errors import FieldError
 from cache_formats.tables import Tokens
-from lookup_base.errors import FieldError
 from lookup_cli.engine.events import Failure, Finish, Progress, Token
 from lookup_cli.engine.generation import Generation
-from lookup_cli.engine.infill import Gap, infill_prompt
 from lookup_cli.engine.loaded_model import LoadedModel
+from lookup_cli.engine.prompts import ContextOverflowError, Gap, infill_prompt, token_ids
 from lookup_cli.engine.request import Request
-from lookup_cli.engine.tokenizing import ContextOverflowError, token_ids
+from lookup_cli.engine.request_fields import parse_request
 from lookup_cli.protocol.bodies import Nested, NumLogprobs, SampledBody
 from lookup_cli.protocol.errors import NATIVE_PATHS, ApiError
-from lookup_cli.protocol.host import Host
-from lookup_cli.protocol.limits import MAX_CHOICES, MAX_MESSAGES
-from lookup_cli.protocol.reply import Frame, Json, Reply, frame, invalidity_of
-from lookup_cli.protocol.request_fields import parse_request
-from lookup_cli.protocol.usage import figures_of, progress_of
+from lookup_cli.protocol.host import MAX_CHOICES, MAX_MESSAGES, Host
+from lookup_cli.protocol.reply import (
+    Frame,
+    Json,
+    Reply,
+    figures_of,
+    frame,
+    invalidity_of,
+    progress_of,
+)
 
 Mixed = str | Annotated[list[int | str], Field(fail_fast=True)]  # Text, tokens, or both in turn.
 

@@ -11,18 +11,17 @@ from typing import Any, NamedTuple
 
 from lookup_cli.chat.messages import parsed
 from lookup_cli.chat.tools import listed_tools
-from lookup_cli.corpus.log_shapes import ENVELOPES, NAMES, ShapeReader, is_for_responses, opened
-from lookup_cli.corpus.records import Record
+from lookup_cli.corpus.logs.records import Record
+from lookup_cli.corpus.logs.shapes import ENVELOPES, NAMES, ShapeReader, is_for_responses, opened
 from lookup_cli.engine.request import Prompt
 from lookup_cli.protocol.apis import APIS, Api
 from lookup_cli.protocol.bodies import Body
-from lookup_cli.protocol.chats import Chat
+from lookup_cli.protocol.chats import Chat, Toolbox
 from lookup_cli.protocol.completions import ChatBody, Completion, TextBody
 from lookup_cli.protocol.host import Host
 from lookup_cli.protocol.messages import MessagesBody
 from lookup_cli.protocol.reply import Reply
 from lookup_cli.protocol.responses import ResponsesBody
-from lookup_cli.protocol.toolbox import Toolbox
 
 # Turns a text into a chat if the command line asks for that, or if it must be one.
 AsPrompt = Callable[[Prompt, bool], Prompt]

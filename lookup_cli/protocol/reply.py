@@ -6,12 +6,14 @@ from typing import Any
 
 from lookup_cli.constraints.validation import why_invalid
 from lookup_cli.engine.answer import Answer
+from lookup_cli.engine.events import Progress
 from lookup_cli.engine.generation import Generation
+from lookup_cli.engine.prompts import ContextOverflowError
 from lookup_cli.engine.request import Request
-from lookup_cli.engine.tokenizing import ContextOverflowError
 from lookup_cli.protocol.bodies import Body
 from lookup_cli.protocol.errors import ApiError
 from lookup_cli.protocol.host import Host
+from lookup_cli.spec.loop import ratio
 
 Json = dict[str, Any]
 # One server-sent event. A function stands for one that is slow to make, as by validating a schema.
@@ -72,3 +74,30 @@ class Reply:
     def streamed_refusal(self, error: ApiError) -> str | None:
         """Return a whole stream, for a refusal that this API sends as one."""
         return None
+
+
+def progress_of(progress: Progress) -> Json:
+    counts = {"total": progress.num_prompt, "cache": progress.num_cached}
+    return counts | {"processed": progress.num_done, "time_ms": round(1e3 * progress.seconds)}
+
+
+def figures_of(answer: Answer, host: Host) -> Json:
+    """What ends an answer in every API."""
+    inexact = {"inexact": cause} if (cause := answer.why_inexact or host.why_inexact) else {}
+    return {"timings": _timings_of(answer), **inexact}
+
+
+def _timings_of(answer: Answer) -> Json:
+    timings: Json = {"cache_n": answer.n_prompt - answer.n_evaluated}
+    for name, count, seconds in (
+        ("prompt", answer.n_evaluated, answer.prompt_seconds),
+        ("predicted", len(answer.tokens), answer.decode_seconds),
+    ):
+        timings |= {
+            f"{name}_n": count,
+            f"{name}_ms": 1e3 * seconds,
+            f"{name}_per_token_ms": ratio(1e3 * seconds, count),
+            f"{name}_per_second": ratio(count, seconds),
+        }
+    figures = answer.figures
+    return timings | {"draft_n": figures.num_drafted, "draft_n_accepted": figures.num_accepted}

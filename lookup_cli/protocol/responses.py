@@ -10,19 +10,16 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, PrivateAttr
 
-from lookup_base.errors import FieldError
+from cache_formats.support.errors import FieldError
 from lookup_cli.chat.tools import CUSTOM_ARGUMENT
 from lookup_cli.engine.generation import Generation
 from lookup_cli.protocol.blocks import Block, Blocks, Change, as_object, as_opaque, from_opaque
 from lookup_cli.protocol.bodies import Body, Nested, Objects, Passed, named
-from lookup_cli.protocol.chats import Chat, ConversationBody, check_role
+from lookup_cli.protocol.chats import Chat, ConversationBody, Toolbox, check_role
 from lookup_cli.protocol.client_tools import ITEM_FIELDS, arguments_in, item_fields, output_in
 from lookup_cli.protocol.errors import OVERFLOW, ApiError
-from lookup_cli.protocol.host import Host
-from lookup_cli.protocol.limits import MAX_MESSAGES, MAX_STORED_BYTES
-from lookup_cli.protocol.reply import Frame, Json, Reply, frame, invalidity_of
-from lookup_cli.protocol.toolbox import Toolbox
-from lookup_cli.protocol.usage import figures_of
+from lookup_cli.protocol.host import MAX_MESSAGES, MAX_STORED_BYTES, Host
+from lookup_cli.protocol.reply import Frame, Json, Reply, figures_of, frame, invalidity_of
 
 _STATELESS = "needs a server that stores responses; send the whole conversation as input"
 _OF_FUNCTIONS = re.compile("reasoning|(function|custom_tool)_call(_output)?")

@@ -8,12 +8,11 @@ from collections.abc import AsyncGenerator
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from lookup_base.errors import InputError
+from cache_formats.support.errors import InputError
 from lookup_cli.protocol.errors import ApiError
 from lookup_cli.protocol.reply import Frame, Reply
-from lookup_cli.server.blocking import off_loop
-from lookup_cli.server.limits import UNREAD_SECONDS
-from lookup_cli.server.responding import error_response, json_response, release_frames
+from lookup_cli.server.http import error_response, json_response, off_loop, release_frames
+from lookup_cli.server.listening import UNREAD_SECONDS
 from lookup_cli.server.service import Service
 
 _QUIET_SECONDS = 10  # Then something is sent, or a client might give up during a long prompt.

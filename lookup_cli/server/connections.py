@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from lookup_base.errors import one_line
-from lookup_cli.server.limits import HEADER_SECONDS
+from cache_formats.support.errors import one_line
+from lookup_cli.server.listening import HEADER_SECONDS
 
 _log = logging.getLogger("lookup")
 

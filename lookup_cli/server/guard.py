@@ -12,7 +12,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lookup_cli.protocol.errors import ApiError
-from lookup_cli.server.responding import error_response
+from lookup_cli.server.http import error_response
 
 _AUTHORITY = re.compile(r"(?:\[([\da-f:.]+)\]|([^:\[\]]+))(:\d+)?")
 _ORIGIN = re.compile(r"[a-z][a-z\d+.-]{0,32}://[\w.:\[\]-]{1,256}", re.ASCII)

@@ -7,10 +7,10 @@ from typing import Annotated
 
 from pydantic import Field
 
-from lookup_base.errors import FieldError
-from lookup_cli.chat.jinja import TemplateError
-from lookup_cli.engine.tokenizing import chat_text, token_ids
-from lookup_cli.llama.shards import weights_size
+from cache_formats.support.errors import FieldError
+from lookup_cli.chat.templates.jinja import TemplateError
+from lookup_cli.engine.prompts import chat_text, token_ids
+from lookup_cli.llama.files import weights_size
 from lookup_cli.protocol.bodies import Fields
 from lookup_cli.protocol.completions import ChatBody
 from lookup_cli.protocol.host import Host
@@ -18,7 +18,7 @@ from lookup_cli.protocol.messages import CountedBody
 from lookup_cli.protocol.native import settings_of
 from lookup_cli.protocol.reply import Json
 from lookup_cli.protocol.responses import ResponsesBody
-from lookup_cli.server.limits import MAX_COUNTED_TOKENS
+from lookup_cli.server.listening import MAX_COUNTED_TOKENS
 from lookup_cli.server.service import Service
 
 

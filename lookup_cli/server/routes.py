@@ -14,7 +14,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from lookup_cli.corpus.json_records import parse_json
+from lookup_cli.corpus.logs.json_records import parse_json
 from lookup_cli.protocol.apis import APIS
 from lookup_cli.protocol.bodies import Fields
 from lookup_cli.protocol.completions import ChatBody
@@ -25,11 +25,9 @@ from lookup_cli.protocol.reply import Json, Reply
 from lookup_cli.protocol.responses import ResponsesBody
 from lookup_cli.server import queries
 from lookup_cli.server.answering import Answering
-from lookup_cli.server.blocking import off_loop
 from lookup_cli.server.guard import Access, Guard
-from lookup_cli.server.limits import MAX_BODY_VALUES
-from lookup_cli.server.receiving import Receiver
-from lookup_cli.server.responding import error_response, json_response, release_frames
+from lookup_cli.server.http import Receiver, error_response, json_response, off_loop, release_frames
+from lookup_cli.server.listening import MAX_BODY_VALUES
 from lookup_cli.server.service import Service
 
 Handler = type[Reply] | Callable[[Host, Any], Json]

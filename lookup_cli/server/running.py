@@ -12,10 +12,9 @@ from collections.abc import Callable
 
 import uvicorn
 
-from lookup_base.errors import InputError
-from lookup_base.signals import uninterrupted
-from lookup_base.threads import switch_promptly
-from lookup_cli.prompt_cache.disk import flush_all
+from cache_formats.support.errors import InputError
+from lookup_cli.base.threads import switch_promptly, uninterrupted
+from lookup_cli.kv.disk import flush_all
 from lookup_cli.protocol.errors import ApiError, describe_fault
 from lookup_cli.server.connections import Connection, report_loop_error
 from lookup_cli.server.guard import Access

@@ -1,0 +1,1 @@
+"""What every part may need: drafts, declared settings, threads and limits."""

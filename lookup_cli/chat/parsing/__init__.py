@@ -1,0 +1,1 @@
+"""An answer's reasoning and tool calls, parsed while it streams."""

@@ -1,0 +1,1 @@
+"""Chat templates: running one, finding what it supports, and making up for the rest."""

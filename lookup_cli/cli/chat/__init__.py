@@ -1,0 +1,1 @@
+"""Answers and chats on a terminal."""

@@ -1,0 +1,189 @@
+import contextlib
+import fcntl
+import itertools
+import sys
+import termios
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Exit, Option
+
+from cache_formats.support.errors import UsageError
+from lookup_cli.cli.commands.batch import BatchOptions, print_batch
+from lookup_cli.cli.options.answers import AnswerOptions
+from lookup_cli.cli.options.common import InputOptions, ModelOptions, OutputOptions
+from lookup_cli.cli.options.drafting import DraftFileOptions, DraftingOptions
+from lookup_cli.cli.options.engine import CachingEngineOptions, SamplingOptions
+from lookup_cli.cli.report.answers import TRY_CHAT, is_empty
+from lookup_cli.cli.report.terminal import note, print_json, quiet_note
+from lookup_cli.corpus.settings import STDIN
+from lookup_cli.llama.settings import DEFAULT_PARALLEL, check_choice
+
+if TYPE_CHECKING:
+    from lookup_cli.cli.chat.presenter import Presenter
+    from lookup_cli.engine.request import Request
+
+
+def generate(
+    *,
+    chat: Annotated[bool, Option("--chat", help="Apply the model's chat template.")] = False,
+    interactive: Annotated[
+        bool,
+        Option(
+            "-i/-no-cnv",
+            "--interactive/--no-conversation",
+            "-cnv",
+            "--conversation",
+            help="Chat. This is the default without a prompt.",
+        ),
+    ] = False,
+    _jinja: Annotated[
+        bool, Option("--jinja", help="Run the chat template with Jinja, as is always done.")
+    ] = False,
+    display_prompt: Annotated[
+        bool,
+        Option("--display-prompt/--no-display-prompt", help="Print the prompt before the answer."),
+    ] = False,
+    system: Annotated[
+        str | None,
+        Option("-sys", "--system-prompt", metavar="TEXT", help="A system message. Implies --chat."),
+    ] = None,
+    colour: Annotated[
+        str,
+        Option(
+            "-co", "--color", metavar="on|off|auto", help="Colour drafted tokens by their source."
+        ),
+    ] = "auto",
+    check: Annotated[bool, Option("--check", help="Run plain decoding too, and compare.")] = False,
+    output: OutputOptions,
+    model: ModelOptions,
+    source: InputOptions,
+    many: BatchOptions,
+    answer: AnswerOptions,
+    caches: DraftFileOptions,
+    drafting: DraftingOptions,
+    sampling: SamplingOptions,
+    engine: CachingEngineOptions,
+) -> None:
+    """Generate text, or chat: the same as plain decoding, in fewer steps.
+
+    -p or -f alone continues raw text. Together, -p is an instruction for the file. With piped input
+    and no prompt, each line is a turn.
+
+    \b
+    Example:
+      lookup generate --chat -f data/edit-prompt.txt --temp 0
+    """
+    check_choice("-co", colour, ("on", "off", "auto"))
+    (speculation,), settings = drafting.one("auto").values(), engine.engine()
+    stop = [source.typed(text).decode(errors="replace") for text in answer.stop or ()]
+    request = answer.request(sampling.sampling(), stop, source.reading())
+    corpus = many.corpus(source.encoding)
+    if corpus and (interactive or source.inputs or display_prompt):
+        raise UsageError("--batch holds the prompts, so it takes no -f, -i or --display-prompt")
+    template = answer.template(source.reading())
+    chat = chat or template is not None
+    is_message = chat or interactive or system is not None or bool(request.tools)
+    text = _read_prompt(source, interactive, is_message)
+    if system is not None:
+        system = source.typed(system, is_message=True).decode(errors="replace")
+
+    from lookup_cli.cli.chat.presenter import Presenter
+    from lookup_cli.engine.loaded_model import LoadedModel
+    from lookup_cli.engine.session import Session
+    from lookup_cli.jobs.configs import plan_run, prepared
+    from lookup_cli.jobs.prompts import Framing
+    from lookup_cli.spec.draft_files import warn_of_unused
+
+    files = caches.files(source.reading())
+    warn_of_unused([speculation], files)
+    plan_run(speculation, None, settings)  # What needs no model is refused before a download.
+    path = model.find_or_default()
+    speculation = prepared(speculation, path, settings, offline=model.offline)
+    loaded = LoadedModel(path, settings, template)
+    # A bad one is refused before anything is typed.
+    loaded.forms.structure_constraint(request.structure)
+    session = Session(loaded, speculation, files, waits=False)
+    if corpus:
+        from lookup_cli.jobs.batch import Batch
+
+        shapes, framing = corpus.shapes(loaded.tokenizer.size), Framing(chat, system, text)
+        parallel = many.parallel or DEFAULT_PARALLEL
+        batch = Batch(session, shapes, request, parallel, framing, check, bool(many.parallel))
+        print_batch(batch, corpus, many.results)
+        return
+    if source.prompt is not None and not (interactive or source.inputs) and _input_waits():
+        note("Standard input is left unread. To give it after the -p text, add `-f -`.")
+    in_chat = interactive or text is None
+    presenter = Presenter(session, colour, output.as_json, check, in_chat, display_prompt)
+    if interactive or text is None:
+        result = _converse(presenter, request, system, text, source)
+    else:
+        framing = Framing(chat, system)
+        prompt = framing.around(text, has_tools=bool(request.tools))
+        generation = session.generate(replace(request, prompt=prompt))
+        tokens, opening = generation.request.prompt_tokens, loaded.tokenizer.opening
+        presenter.show_prompt(tokens if generation.request.is_chat else tokens[len(opening) :])
+        result = presenter.show(generation)
+        if framing.is_raw and is_empty(result):
+            note(f"The answer came out empty. {TRY_CHAT}")
+    if output.as_json:
+        print_json(result)
+    if presenter.has_failed and not (in_chat and sys.stdin.isatty()):
+        raise Exit(1)
+
+
+def _read_prompt(source: InputOptions, interactive: bool, is_message: bool) -> bytes | None:
+    from lookup_cli.corpus.logs.formats import BY_SUFFIX, recognise
+    from lookup_cli.corpus.text import MAX_PROMPT_BYTES, read_small_text, suffix_of
+
+    if interactive and any(file.path == STDIN for file in source.inputs):
+        raise UsageError("-f - and -i both read standard input; give one")
+    texts = []
+    for file in source.inputs:
+        texts.append(text := read_small_text(file, MAX_PROMPT_BYTES, source.reading()))
+        if BY_SUFFIX.get(suffix_of(file)) == "jsonl" or recognise(
+            text[:4096].decode(errors="replace")
+        ):
+            note(f"{file} is one prompt here. To answer each of its records, use --batch.")
+    parts = [] if source.prompt is None else [source.typed(source.prompt, is_message=is_message)]
+    parts += [b"\n".join(texts)] if texts else []
+    return b"\n\n".join(parts) if parts else None
+
+
+def _input_waits() -> bool:
+    try:
+        return not sys.stdin.isatty() and any(fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4)))
+    except (OSError, ValueError):  # It is no pipe or file.
+        return False
+
+
+def _converse(
+    presenter: "Presenter",
+    request: "Request",
+    system: str | None,
+    first: bytes | None,
+    source: InputOptions,
+) -> dict[str, Any]:
+    from lookup_cli.cli.chat.chat import KEYS, Chat
+    from lookup_cli.cli.chat.keyboard import Keyboard, piped_lines
+
+    session, on_terminal = presenter.session, sys.stdin.isatty()
+    # A template that cannot work is refused before anything is typed.
+    session.model.template.render([{"role": "user", "content": "?"}])
+    keyboard = Keyboard() if on_terminal else None
+    lines = keyboard.lines() if keyboard else piped_lines(source.reading())
+    reply = keyboard.reply if keyboard else lambda: next(lines, "")
+    chat = Chat(presenter, request, system, source.reading(), reply)
+    if on_terminal:
+        session.warm_up()
+        quiet_note(f"{session.model.gguf.name}. /help lists the commands. {KEYS}")
+        note("")
+    opening = [chat.as_message(first.decode(errors="replace"))] if first else []
+    with keyboard.unechoed() if keyboard else contextlib.nullcontext():
+        chat.run(itertools.chain(opening, lines), on_terminal=on_terminal)
+    if on_terminal and (dynamic := session.files.dynamic) and dynamic.exists():
+        quiet_note(f"What was learned is kept in {dynamic}.")
+    if not on_terminal and not chat.has_input:
+        raise UsageError("there is no prompt: give -p or -f, or pipe lines in")
+    return {**(chat.results[-1] if chat.results else {}), "turns": chat.results}

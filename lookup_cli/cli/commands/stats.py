@@ -1,0 +1,130 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from cache_formats.support.errors import UsageError
+from lookup_cli.cli.options.common import CorpusOptions, Force, ModelOptions, OutputOptions, Threads
+from lookup_cli.cli.options.drafting import DraftFileOptions, DraftingOptions
+from lookup_cli.cli.report.comparisons import print_comparison, print_replay
+from lookup_cli.cli.report.progress import showing_progress
+from lookup_cli.cli.report.terminal import note, print_json
+from lookup_cli.llama.files import open_tokenizer
+from lookup_cli.llama.settings import MAX_CONTEXT, Engine, check_range, round_context
+
+MEASURED, DEFAULT_COST = "measured", "0.25"
+
+
+def stats(
+    *,
+    ctx_size: Annotated[
+        int, Option("-c", "--ctx-size", metavar="N", help="Replay text in chunks of N tokens.")
+    ] = 4096,
+    drop_last: Annotated[
+        bool, Option("--drop-last", help="Leave out the last, partial chunk, as llama.cpp does.")
+    ] = False,
+    verify_cost: Annotated[
+        str,
+        Option(
+            "--verify-cost",
+            metavar="C",
+            help="A drafted token's cost in plain steps (a GPU's is about 0.02), or `measured`.",
+        ),
+    ] = DEFAULT_COST,
+    threads: Threads = None,
+    compare: Annotated[
+        bool,
+        Option("--compare", help="Set the n-gram drafters side by side, each at its best length."),
+    ] = False,
+    plot: Annotated[
+        Path | None,
+        Option("--plot", metavar="FILE", help="Draw acceptance and speed-up against draft length."),
+    ] = None,
+    force: Force = False,
+    prompt_field: Annotated[
+        str | None,
+        Option(
+            "--prompt-field",
+            metavar="NAME",
+            help="In a log, the prompt's field. --field is the answer's.",
+        ),
+    ] = None,
+    output: OutputOptions,
+    model: ModelOptions,
+    source: CorpusOptions,
+    caches: DraftFileOptions,
+    drafting: DraftingOptions,
+) -> None:
+    """Replay a text or a log, and show what drafting would gain. No file is changed.
+
+    \b
+    Example:
+      lookup stats -hf HuggingFaceTB/SmolLM2-360M-Instruct -f data/log.jsonl --compare
+    """
+    from lookup_cli.cli.report.comparisons import check_plot_name, plot_lengths
+    from lookup_cli.jobs.recordings import Chunking, Recordings
+    from lookup_cli.jobs.stats import Replayer, step_costs
+    from lookup_cli.overwrites import PLOT, check_output
+    from lookup_cli.spec.draft_files import warn_of_unused
+
+    check_range("-c", ctx_size, 0, MAX_CONTEXT)
+    cost = _parse_cost(verify_cost)
+    if plot:
+        check_plot_name(plot)
+    elif force:
+        raise UsageError("--force lets --plot replace a file, so it needs --plot")
+    if threads is not None and cost is not None:
+        note(f"-t: no effect on `lookup stats` without --verify-cost {MEASURED}.")
+    speculations = drafting.several() if compare else drafting.one("ngram-cache")
+    for name, choice in list(speculations.items()):
+        if choice.needs_live_model:
+            refusal = (
+                f"{name}: needs a model that runs, so it cannot replay; time it with `lookup bench`"
+            )
+            del speculations[name]
+            if not speculations:
+                raise UsageError(refusal)
+            note(f"{refusal}.")
+    corpus = source.corpus(expects_logs=True, prompt_field=prompt_field)
+    files = caches.files(source.reading())
+    if plot:
+        others = [model.model, files.static, files.dynamic, *files.references]
+        check_output(plot, PLOT, [*corpus.paths, *others], force=force)
+    warn_of_unused(speculations.values(), files)
+    tokenizer = open_tokenizer(model_path) if (model_path := model.find()) else None
+    size = ctx_size or (tokenizer.model.trained_context if tokenizer else 0) or 4096
+    recordings = Recordings(corpus, tokenizer, Chunking(round_context(size), drop_last))
+    replayer = Replayer(files, tokenizer, step_costs(cost, model_path, Engine(threads=threads)))
+
+    cost_name = f"--verify-cost {verify_cost}"
+    with showing_progress() as progress:
+        progress.begin("Replaying", corpus.size)
+        stream = recordings.read(progress)
+        held = list(stream) if compare or plot else None
+        if compare and held:
+            result = replayer.compare(speculations, held, progress)
+        else:
+            (speculation,) = speculations.values()
+            result = replayer.run(speculation, held or stream)
+        if plot and held:
+            plot_lengths(plot, replayer.sweep(speculations, held, progress), cost_name)
+    result |= {"n_requests": recordings.count, "n_skipped": corpus.omissions.num_records}
+    if output.as_json:
+        print_json(result)
+    else:
+        (print_comparison if compare else print_replay)(result, cost_name)
+        if not (compare or drafting.spec_type or drafting.configs or "auto" in speculations):
+            note("This is llama.cpp's method. `generate` drafts better; --compare shows how much.")
+        if compare and verify_cost == DEFAULT_COST:
+            note(f"For this machine's own figure, add --verify-cost {MEASURED}, with your model.")
+
+
+def _parse_cost(text: str) -> float | None:
+    if text == MEASURED:
+        return None
+    try:
+        cost = float(text)
+    except ValueError:
+        raise UsageError(f"--verify-cost: {text!r} is neither a number nor {MEASURED!r}") from None
+    check_range("--verify-cost", cost, 0, 100)
+    return cost

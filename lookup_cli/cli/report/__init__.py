@@ -1,0 +1,1 @@
+"""Tables, plots, progress and JSON."""

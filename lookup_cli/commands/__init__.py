@@ -1,1 +1,0 @@
-"""One file for each subcommand: parse, call the library, print."""

@@ -1,0 +1,1 @@
+"""llama.cpp's GBNF, on an automaton of our own."""

@@ -1,0 +1,1 @@
+"""Logs: their file formats, and the shapes of their records."""

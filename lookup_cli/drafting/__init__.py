@@ -1,1 +1,0 @@
-"""Drafters and their kernels. Nothing here reads files or knows the engine."""

@@ -1,0 +1,1 @@
+"""Writing LLVM functions from Python, and compiling them."""

@@ -1,0 +1,218 @@
+"""The KV cache's slots: running requests, finished texts kept for their prefixes, and branches."""
+
+import itertools
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from cache_formats.tables import NO_TOKENS, Tokens
+from lookup_cli.base.drafts import common_prefix, with_room
+from lookup_cli.kv.slot import Reader
+from lookup_cli.kv.store import KVStore
+from lookup_cli.llama.context import Context, State
+from lookup_cli.llama.logits import Floats
+
+DEFAULT_IDS = 64  # llama.cpp's sequence ids, for slots and branches together.
+_SMALL_LOSS = 32  # A slot that would lose so few tokens is taken over, and not copied.
+
+
+@dataclass(eq=False)
+class Slot:
+    """One of llama.cpp's sequence ids, and the tokens that the cache holds for it."""
+
+    id: int
+    length: int = 0
+    unfed: list[int] = field(default_factory=list)  # What was to follow when it was released.
+    # Slots can share the cells of a prefix. Each segment is a lease, and the position from which
+    # that lease wrote the cells.
+    segments: list[tuple[int, int]] = field(default_factory=list)
+    # The head whose hidden states the slot keeps. In a head's own cache, the text's first token.
+    kind: object = None  # A request of no kind may reuse any slot.
+    reader: Reader = field(default_factory=Reader)  # Who leased it last.
+    num_common: int = 0  # What that reader's text had in common with an earlier one.
+    states: list[Floats] = field(default_factory=list)  # For a head, after each token.
+    _tokens: Tokens = field(default_factory=NO_TOKENS.copy)
+
+    @property
+    def tokens(self) -> Tokens:
+        return self._tokens[: self.length]
+
+    def segments_before(self, length: int) -> list[tuple[int, int]]:
+        return [segment for segment in self.segments if segment[1] < length]
+
+    def extend(self, tokens: Sequence[int] | Tokens) -> None:
+        start, self.length = self.length, self.length + len(tokens)
+        self._tokens = with_room(self._tokens, self.length)
+        self._tokens[start : self.length] = tokens
+
+
+class Slots:
+    def __init__(self, context: Context, store: KVStore | None = None) -> None:
+        self.context, self.store = context, store
+        self.capacity = 1  # The most slots that are kept. Each makes attention look further.
+        self.num_ids = context.num_sequences - bool(store and store.copies_cells)
+        self._leases = itertools.count()
+        self._idle: list[Slot] = []  # The least recently used is first.
+        self._leased: list[Slot] = []
+        self._free_ids: list[int] = []
+        self.clear()
+
+    def clear(self) -> None:
+        self.context.clear()
+        self._idle, self._leased = [], []
+        self._free_ids = list(reversed(range(self.num_ids)))
+        if self.store:
+            self.store.memory.clear()
+
+    def lease(self, tokens: Tokens, kind: object, reader: Reader) -> Slot:
+        """Return a slot with the longest prefix of `tokens` that the reader may reuse.
+
+        It may lack the recurrent state at that prefix's end, which only a checkpoint can give it.
+        """
+        donor, length = self._longest_prefix(tokens, kind, reader)
+        num_common = max(
+            (common_prefix(it.tokens, tokens) for it in self._alike(kind, reader)), default=0
+        )
+        is_free = donor in self._idle and reader.may_take_over(donor.reader, tokens, length)
+        slot = self._choose(donor if is_free else None, length)
+        try:
+            self._take_prefix(slot, donor, tokens[:length])
+        except BaseException:
+            self.return_id(slot.id)
+            raise
+        self._leased.append(slot)
+        slot.kind, slot.states = kind, slot.states if kind is not None else []
+        slot.reader, slot.num_common = reader, num_common
+        if len(self._leased) + len(self._idle) == 1:
+            slot.segments = [(next(self._leases), 0)]
+        return slot
+
+    def _take_prefix(self, slot: Slot, donor: Slot | None, prefix: Tokens) -> None:
+        """Leave `slot` with as much of the donor's prefix as can be kept."""
+        length = len(prefix)
+        if self.store and slot.length - length * (slot is donor) > _SMALL_LOSS:
+            self.store.keep(slot)
+        if slot is not donor:
+            self.cut(slot, 0)
+        if donor and slot is not donor and length:
+            self.context.fork(donor.id, slot.id, length)
+            self.context.drop_state(slot.id)  # It is the donor's latest.
+            slot.extend(prefix)
+            slot.segments, slot.states = donor.segments, donor.states
+        self.cut(slot, length)
+        if not (self.context.is_recurrent or self.can_go_on(slot)):
+            self.cut(slot, 0)
+
+    def cut(self, slot: Slot, length: int) -> None:
+        """Shorten a slot, and let it write its next cells under a new lease."""
+        if not length:
+            self.context.truncate(0, slot.id)
+        elif length < slot.length and (self.context.copies_cells or not self.context.is_recurrent):
+            # Snapshots could take a state back a little, but other sequences' passes spoil them.
+            self.context.drop_state(slot.id)
+            self.context.truncate(length, slot.id)
+        slot.unfed = slot.unfed if length == slot.length > 0 else []
+        slot.length, slot.states = length, slot.states[:length]
+        slot.segments = [*slot.segments_before(length), (next(self._leases), length)]
+
+    def can_go_on(self, slot: Slot) -> bool:
+        """Whether the slot has all that its next token needs."""
+        return not slot.length or self.context.rewind(slot.id, slot.length)
+
+    def go_to_checkpoint(self, slot: Slot, length: int, state: State) -> None:
+        self.cut(slot, length)
+        self.context.restore_state(slot.id, state)
+
+    def release(self, slot: Slot, unfed: list[int]) -> None:
+        slot.unfed = unfed
+        self._leased.remove(slot)
+        self._idle.append(slot)
+
+    def take_id(self) -> int:
+        if not self._free_ids:
+            self._drop(self._least_needed())
+        return self._free_ids.pop()
+
+    def return_id(self, number: int) -> None:
+        self.context.truncate(0, number)
+        self._free_ids.append(number)
+
+    @property
+    def num_spare_ids(self) -> int:
+        return len(self._free_ids) + len(self._idle)
+
+    @property
+    def num_spare_cells(self) -> int:
+        """The cells that no running request holds. Those of idle slots count as spare."""
+        return self.context.size - _num_cells(self._leased)
+
+    def cached_prefix(self, tokens: Tokens, kind: object, reader: Reader) -> Slot:
+        """Return a stand-in for the slot that `lease` would give."""
+        donor, length = self._longest_prefix(tokens, kind, reader)
+        return Slot(-1, length, segments=donor.segments_before(length) if donor else [])
+
+    def cells_left_with(self, prefix: Slot, without: Collection[Reader]) -> int:
+        """Return the spare cells if `prefix` were leased, and some readers' slots released.
+
+        A prefix is free only as far as its very cells are shared with a running request. An idle
+        slot may hold the same tokens in other cells, which count as spare until they are leased.
+        """
+        leased = [slot for slot in self._leased if slot.reader not in without]
+        return self.context.size - _num_cells(leased + [prefix] * bool(prefix.length))
+
+    def make_room(self, num_cells: int) -> None:
+        """A paused request gives up only its last blocks, which are quick to bring back."""
+        while self._idle:
+            if (lack := _num_cells(self._leased + self._idle) + num_cells - self.context.size) <= 0:
+                return
+            slot, store, length = self._least_needed(), self.store, 0
+            if store and slot.reader.is_paused and store.parks_tails:
+                length = (slot.length - lack) // store.block_size * store.block_size
+            if store and length > 0:
+                store.keep(slot, length)
+                self.cut(slot, length)
+            else:
+                self._drop(slot)
+
+    def _choose(self, donor: Slot | None, length: int) -> Slot:
+        """Return the donor itself if little of it would be lost, and else another slot."""
+        is_full = len(self._leased) + len(self._idle) >= self.capacity or not self._free_ids
+        if not (donor and donor.length - length <= max(_SMALL_LOSS, length * is_full)):
+            if not (is_full and self._idle):
+                return Slot(self._free_ids.pop())
+            donor = self._least_needed()
+        self._idle.remove(donor)
+        return donor
+
+    def _alike(self, kind: object, reader: Reader) -> list[Slot]:
+        slots = (*self._idle[::-1], *self._leased)
+        return [it for it in slots if kind in (None, it.kind) and reader.shares_with(it.reader)]
+
+    def _longest_prefix(
+        self, tokens: Tokens, kind: object, reader: Reader
+    ) -> tuple[Slot | None, int]:
+        alike = self._alike(kind, reader)
+        found = ((slot, reader.reusable(slot.reader, slot.tokens, tokens)) for slot in alike)
+        return max(found, key=lambda pair: (pair[1], pair[0].reader is reader), default=(None, 0))
+
+    def _least_needed(self) -> Slot:
+        """The oldest finished text, or else the paused request that will wait longest."""
+        return next((slot for slot in self._idle if not slot.reader.is_paused), self._idle[-1])
+
+    def _drop(self, slot: Slot) -> None:
+        self._idle.remove(slot)
+        try:
+            if self.store:
+                self.store.keep(slot)
+        finally:
+            self.return_id(slot.id)
+
+
+def _num_cells(slots: Sequence[Slot]) -> int:
+    if len(slots) == 1:
+        return slots[0].length
+    written: dict[int, int] = {}
+    for slot in slots:
+        stops = [start for _, start in slot.segments[1:]] + [slot.length]
+        for (lease, start), stop in zip(slot.segments, stops, strict=True):
+            written[lease] = max(written.get(lease, 0), stop - start)
+    return sum(written.values())

@@ -1,0 +1,27 @@
+"""A model's files: its shards, and its tokenizer, for jobs that import no engine."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from lookup_cli.llama.tokenizer import Tokenizer
+
+_SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+
+
+def shards(name: str) -> list[str]:
+    if not (match := _SHARD.search(name)):
+        return [name]
+    stem, total = name[: match.start()], match[2]
+    return [f"{stem}-{number:05}-of-{total}.gguf" for number in range(1, max(int(total), 1) + 1)]
+
+
+def weights_size(path: Path) -> int:
+    return sum(path.with_name(name).stat().st_size for name in shards(path.name))
+
+
+def open_tokenizer(model: Path) -> "Tokenizer":
+    from lookup_cli.llama.tokenizer import Tokenizer
+
+    return Tokenizer.open(model)

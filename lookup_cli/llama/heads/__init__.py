@@ -1,0 +1,1 @@
+"""Draft heads as llama.cpp runs them."""

@@ -1,0 +1,1 @@
+"""Speculation: the drafters, the step that verifies them, and what that step costs."""

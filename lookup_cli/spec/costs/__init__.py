@@ -1,0 +1,1 @@
+"""What a step costs, and so what a draft may hold."""

@@ -1,0 +1,1 @@
+"""The drafters with fixed rules: llama.cpp's, vLLM's, and lookahead."""
