@@ -12,18 +12,35 @@ WHEEL_SOURCE := $(if $(wildcard $(WHEELS)/*.whl),--no-index --find-links "$(WHEE
 	--index-url https://abetlen.github.io/llama-cpp-python/whl/$(WHEELS))
 ENGINE = $(shell grep -o 'llama-cpp-python==[0-9.]*' pyproject.toml)
 
-.PHONY: demo test test-archs test-arm lint setup peer docs
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+
+.PHONY: demo test test-quick test-stress test-archs test-heads test-arm bench lint setup peer newest-peer docs
 
 demo: $(READY)
 	@$(BIN)/python scripts/demo.py
 
 test: $(READY)
 	@echo "The first run fetches SmolLM2-135M (270 MB) and compiles more kernels."
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+	$(PYTEST) --ignore tests/stress
+
+test-quick: $(READY)
+	$(PYTEST) -q @tests/quick.txt
+
+# Kills, soaks and fuzzing. STRESS=25 makes the kills and soaks 25 times as long.
+test-stress: $(READY)
+	STRESS=$(STRESS) $(PYTEST) -q tests/stress $(if $(STRESS),--timeout 0)
 
 # A tiny random model of each of llama.cpp's architectures. It keeps 1.3 GB in the cache folder.
 test-archs: $(READY)
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal tests/every_architecture.py
+	$(PYTEST) -q tests/llama/every_architecture.py
+
+# Each kind of draft head, beside llama-server's drafts.
+test-heads: $(READY) newest-peer
+	$(PYTEST) -q tests/spec/heads_beside_llama_server.py
+
+# `make bench DATA=folder`, or with ONLY="live start" too. docs/benchmarks.md describes the data.
+bench: $(READY) newest-peer
+	@$(BIN)/python -m benchmarks "$(or $(DATA),$(error make bench needs DATA=folder; see docs/benchmarks.md))" $(ONLY)
 
 # The Arm kernels under emulation. It needs qemu-user, g++-aarch64-linux-gnu and micromamba.
 test-arm: $(READY)
@@ -40,7 +57,13 @@ setup: $(READY)
 docs: $(READY)
 	$(BIN)/python scripts/command_reference.py > docs/commands.md
 
-# llama.cpp's own programs, for the tests and benchmarks that compare with them.
+# llama.cpp's programs from the pinned source, for the benchmarks.
+newest-peer: build/peer/bin/llama-server
+
+build/peer/bin/llama-server: | $(READY)
+	@scripts/build-peer.sh $(ENGINE)
+
+# An older build of them, which needs no compiling, for the tests of cache files.
 peer: .peer/bin/llama-lookup
 
 .peer/bin/llama-lookup:

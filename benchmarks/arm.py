@@ -3,15 +3,11 @@
 import argparse
 import re
 import subprocess
-import sys
 
-from harness import ROOT, print_markdown
-
+from benchmarks.harness import print_markdown
 from lookup_cli.kernels.matmul.formats import FORMATS
 from lookup_cli.kernels.matmul.tiles import write_tile
-
-sys.path.append(str(ROOT / "tests"))
-from arm_listings import NEON, functions, loop_of, spills
+from tests.rig.arm_listings import NEON, functions, loop_of, spills
 
 TURNS = 100
 PEAK = [f"\tsdot\tv{n}.4s, v30.16b, v31.4b[0]" for n in range(24)]

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 
 import httpx
 
-OURS = (sys.executable, "-m", "lookup_cli", "serve")
+from benchmarks.harness import LOOKUP
+
+OURS = (*LOOKUP, "serve")
 CHAT = "/v1/chat/completions"
 
 

@@ -1,4 +1,4 @@
-"""Join the text in Debian's packages into a corpus for scale.py: prose first, then code."""
+"""Join the text in Debian's packages into a corpus for caches.py: prose first, then code."""
 
 import argparse
 import gzip
@@ -7,6 +7,8 @@ import tarfile
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+
+from cache_formats.support.files import replacing
 
 PACKAGES = {
     "dict-gcide": "*.dict.dz",
@@ -38,8 +40,12 @@ def contents(path: Path) -> Iterator[bytes]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
-    with parser.parse_args().output.open("wb") as output:
+    parser.add_argument("--size", type=int, default=1000, help="MB, after which no package starts")
+    options = parser.parse_args()
+    with replacing(options.output) as output:
         for package, pattern in PACKAGES.items():
+            if output.tell() > options.size * 1e6:
+                break
             with tempfile.TemporaryDirectory() as folder:
                 subprocess.run(["apt-get", "download", "-qq", package], cwd=folder, check=True)
                 subprocess.run(["dpkg-deb", "-x", *Path(folder).glob("*.deb"), folder], check=True)

@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from harness import ROOT, arguments, print_markdown
 
+from benchmarks.harness import ROOT, arguments, print_markdown
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.gguf_model import GgufModel
 from lookup_cli.llama.native import llama

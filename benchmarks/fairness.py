@@ -1,46 +1,91 @@
-"""What one request costs another in `lookup serve`: a long prompt, and a prompt of 10 MB."""
+"""What one request costs another in `lookup serve`: heavy loads, a long prompt, and a huge one."""
 
+import contextlib
+import itertools
 import random
 import threading
 import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
+import httpx
 import psutil
-from clients import CHAT, OURS, Running, chat, running, stream
-from harness import arguments, print_machine, print_markdown, spread
 
-LONG_TOKENS, SHORT_TOKENS = 6000, 16
-QUESTIONS = ("Name three rivers.", "What is a comet?", "Explain tides.", "Who was Euclid?")
+from benchmarks.clients import CHAT, OURS, Running, Streamed, chat, running, stream
+from benchmarks.harness import alternate, arguments, print_markdown, spread
 
+LONG_WORDS, SHORT_TOKENS = 4000, 16
 
-def long_prompt(server: Running, words: list[str], seed: int) -> str:
-    """Each prompt begins at another word, so that none finds a cached prefix."""
-    start = random.Random(seed).randrange(len(words) - LONG_TOKENS)
-    sample = chat(" ".join(words[start : start + 300]), max_tokens=0, cache_salt=str(seed))
-    empty = stream(server.http, chat("a", max_tokens=0)).usage["prompt_tokens"]
-    per_word = (stream(server.http, sample).usage["prompt_tokens"] - empty) / 300
-    return " ".join(words[start : start + int((LONG_TOKENS - empty) / per_word)])
+Body = dict[str, Any]
 
 
-def behind_a_long_prompt(server: Running, words: list[str], num_rounds: int) -> None:
+ENDLESS = {"ignore_eos": True, "temperature": 0.8}
+
+
+def story(number: int, num_words: int = 4, **fields: object) -> Body:
+    words = random.Random(number).choices(["fox", "river", "clock", "bread", "storm"], k=num_words)
+    return chat(f"Story {number}: tell of {' '.join(words)}.", seed=number, **ENDLESS, **fields)
+
+
+# Each load's number of clients, and what they send over and over.
+LOADS: dict[str, tuple[int, Callable[[int], Body]]] = {
+    "nothing": (0, story),
+    "`n: 8` with no limit": (1, lambda number: story(number, n=8)),
+    "two long answers, in a KV cache that holds one": (2, lambda number: story(number, 1500)),
+    "24 clients of a higher priority": (24, lambda number: story(number, max_tokens=64)),
+}
+
+
+@contextlib.contextmanager
+def under(http: httpx.Client, num_clients: int, body: Callable[[int], Body]) -> Iterator[None]:
+    has_ended, numbers = threading.Event(), itertools.count()
+
+    def client() -> None:
+        while not has_ended.is_set():
+            with http.stream("POST", CHAT, json=body(next(numbers)) | {"stream": True}) as response:
+                any(has_ended.is_set() for _ in response.raise_for_status().iter_lines())
+
+    with ThreadPoolExecutor(num_clients + 1) as pool:
+        clients = [pool.submit(client) for _ in range(num_clients)]
+        try:
+            yield
+        finally:
+            has_ended.set()
+    for finished in clients:
+        finished.result()
+
+
+def beside_loads(http: httpx.Client, count: int) -> None:
+    rows = []
+    for name, load in LOADS.items():
+        seconds = []
+        with under(http, *load):
+            for number in range(10_000, 10_000 + count):
+                time.sleep(1)
+                seconds.append(stream(http, story(number, max_tokens=4, priority=1)).seconds)
+        rows.append([name, spread(seconds)])
+    print_markdown(["4 tokens of a low priority, beside", "seconds"], rows)
+
+
+def behind_a_long_prompt(http: httpx.Client, words: list[str], num_rounds: int) -> None:
     """The long prompt runs alone and disturbed in turn. The short one comes later each round."""
-    rows, alone = [], 0.0
-    for number in range(num_rounds):
-        text, seconds = long_prompt(server, words, number), {}
-        question = chat(QUESTIONS[number % len(QUESTIONS)], max_tokens=SHORT_TOKENS)
-        for is_disturbed in (False, True)[:: -1 if number % 2 else 1]:
-            body = chat(text, max_tokens=1, cache_prompt=False)
-            with ThreadPoolExecutor(1) as pool:
-                long = pool.submit(stream, server.http, body)
-                if is_disturbed:
-                    time.sleep(alone * (number + 0.5) / (num_rounds + 0.5))
-                    short = stream(server.http, question)
-            seconds[is_disturbed] = long.result().seconds
-            alone = seconds.get(False, alone)
-        shares = (short.first_seconds / alone, short.seconds / alone, seconds[True] / alone - 1)
-        size = long.result().usage["prompt_tokens"]
-        rows.append([f"{size:,}", f"{alone:.1f}", *(f"{share:.1%}" for share in shares)])
+
+    def measure(is_disturbed: bool, number: int) -> tuple[Streamed, Streamed | None]:
+        text = " ".join(words[number * LONG_WORDS :][:LONG_WORDS])
+        with ThreadPoolExecutor(1) as pool:
+            long = pool.submit(stream, http, chat(text, max_tokens=1, cache_prompt=False))
+            if is_disturbed:
+                time.sleep(1 + number)
+                short = stream(http, story(number, max_tokens=SHORT_TOKENS))
+        return long.result(), short if is_disturbed else None
+
+    found, rows = alternate((False, True), range(num_rounds), measure), []
+    for (alone, _), (long, short) in zip(*found.values(), strict=True):
+        shares = short.first_seconds, short.seconds, long.seconds - alone.seconds
+        size, seconds = alone.usage["prompt_tokens"], alone.seconds
+        rows.append([f"{size:,}", f"{seconds:.1f}", *(f"{it / seconds:.1%}" for it in shares)])
     short_columns = ["the short one's first token", f"all {SHORT_TOKENS} of its tokens"]
     print_markdown(["long prompt", "alone, s", *short_columns, "the long one is slower by"], rows)
 
@@ -79,13 +124,14 @@ def huge_prompts(server: Running) -> None:
 
 def main() -> None:
     parser = arguments(__doc__)
-    parser.add_argument("text", type=Path, help="prose of 10,000 words or more")
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("text", type=Path, help="prose of 4,000 words for each round")
+    parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
-    print_machine()
     with running(*OURS, "-m", options.model) as server:
         huge_prompts(server)
-        behind_a_long_prompt(server, options.text.read_text().split(), options.rounds)
+        behind_a_long_prompt(server.http, options.text.read_text().split(), options.rounds)
+    with running(*OURS, "-m", options.model, "-c", 2048) as server:
+        beside_loads(server.http, 4 * options.rounds)
 
 
 if __name__ == "__main__":

@@ -10,8 +10,9 @@ from collections import Counter
 from typing import Any
 
 import httpx
-from clients import OURS, running
-from harness import arguments, print_machine, print_markdown
+
+from benchmarks.clients import OURS, running
+from benchmarks.harness import arguments, print_markdown
 
 NUM_DIGITS = 12
 REST = " Please keep it safe for me, and tell nobody." * 4
@@ -62,7 +63,6 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--control", type=int, default=480, help="requests with a shared salt")
     options = parser.parse_args()
-    print_machine()
     with running(*OURS, "-m", options.model) as (_, http):
         apart, salted = hits(http, options.requests), hits(http, options.control, cache_salt="a")
     header = [f"right of {options.requests // 20}", f"with a salt, of {options.control // 20}"]

@@ -1,4 +1,4 @@
-"""What the benchmarks share: running us and the peer, and printing Markdown tables."""
+"""What the benchmarks share: sides that take turns, whole processes, and Markdown tables."""
 
 import argparse
 import itertools
@@ -7,22 +7,54 @@ import os
 import platform
 import re
 import resource
-import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 
 ROOT = Path(__file__).parent.parent
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-REPLAY_FLAGS = ("-c", 4096, "--spec-draft-n-max", 8)
+LOOKUP = (sys.executable, "-m", "lookup_cli")
+_SPIN_SECONDS = 0.02  # A side's threads keep their cores for a while after their work.
+
+Side = TypeVar("Side", bound=Hashable)
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+
+def alternate(
+    sides: Iterable[Side], jobs: Iterable[Job], measure: Callable[[Side, Job], Result]
+) -> dict[Side, list[Result]]:
+    """Give each job to every side, forwards and backwards in turn, since machines drift."""
+    results: dict[Side, list[Result]] = {side: [] for side in sides}
+    for number, job in enumerate(jobs):
+        for side in list(results)[:: -1 if number % 2 else 1]:
+            time.sleep(_SPIN_SECONDS)
+            results[side].append(measure(side, job))
+    return results
+
+
+class Worker:
+    """A side in a process of its own, which answers each line of JSON with one."""
+
+    def __init__(self, checkout: Path, *arguments: object) -> None:
+        command = [sys.executable, *map(str, arguments)]
+        pipe = subprocess.PIPE
+        self._process = subprocess.Popen(command, cwd=checkout, stdin=pipe, stdout=pipe, text=True)
+
+    def ask(self, *words: object) -> Any:
+        print(json.dumps(words), file=self._process.stdin, flush=True)
+        return json.loads(self._process.stdout.readline())
+
+    def close(self) -> None:
+        self._process.communicate()
 
 
 class Failed(Exception):
@@ -41,15 +73,17 @@ class Run:
         return json.loads(self.stdout)
 
 
-def arguments(description: str | None, model: str = SMALL_MODEL) -> argparse.ArgumentParser:
+def arguments(description: str | None) -> argparse.ArgumentParser:
+    """Every benchmark starts here, so its output names the processor."""
+    print(machine(), end="\n\n", flush=True)
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--model", type=model_path, default=model, help="a GGUF, or a repository")
+    parser.add_argument("--model", type=model_path, default=SMALL_MODEL, help="or a repository")
     return parser
 
 
 def model_path(name: str) -> Path:
     if Path(name).exists():
-        return Path(name)
+        return Path(name).resolve()
     # In a process of its own, since a child's peak memory starts from its parent's.
     fetch = "import sys, lookup_cli.models.hub as hub; print(hub.fetch_model(sys.argv[1]))"
     return Path(run(sys.executable, "-c", fetch, name).stdout.strip())
@@ -79,14 +113,13 @@ def run(*command: object) -> Run:
 
 
 def ours(*args: object) -> Run:
-    return run(sys.executable, "-m", "lookup_cli", *args, "--json")
+    return run(*LOOKUP, *args, "--json")
 
 
-def peer_path(program: str) -> str:
-    folders = [os.environ.get("LLAMA_CPP_BIN", ""), str(ROOT / ".peer/bin"), os.environ["PATH"]]
-    path = shutil.which(program, path=os.pathsep.join(folders))
-    if path is None:
-        sys.exit(f"{program} is missing: run `make peer`, or set LLAMA_CPP_BIN to its folder")
+def peer_path(program: str) -> Path:
+    path = Path(os.environ.get("LLAMA_CPP_BIN", ROOT / "build/peer/bin"), program)
+    if not path.exists():
+        sys.exit(f"{path} is missing: run `make newest-peer`, or set LLAMA_CPP_BIN to its folder")
     return path
 
 
@@ -94,32 +127,14 @@ def peer(program: str, *args: object) -> Run:
     return run(peer_path(program), *args)
 
 
-def peer_replay(model: Path, text: Path, *flags: object) -> dict[str, float]:
-    result = peer(
-        "llama-lookup-stats", "-m", model, "-f", text, "--no-escape", *REPLAY_FLAGS, *flags
-    )
-    found = dict(re.findall(r"(\w+) += ([\d.]+)", result.stderr))
-    return {
-        "n_drafted": int(found["n_drafted"]),
-        "n_accept": int(found["n_accept"]),
-        "t_draft_flat_ms": float(found["t_draft_flat"]),
-        "t_draft_us_per_token": 1e3 * float(found["t_draft"]) / int(found["n_drafted"]),
-        "peak_mb": result.peak_mb,
-    }
-
-
-def our_replay(model: Path, text: Path, *flags: object) -> dict[str, float]:
-    result = ours("stats", "-m", model, "-f", text, "--drop-last", *REPLAY_FLAGS, *flags)
-    return {**result.json, "peak_mb": result.peak_mb}
-
-
-def median(runs: Iterable[dict[str, float]], key: str) -> float:
-    return statistics.median(run[key] for run in runs)
-
-
 def spread(values: Sequence[float], digits: int = 2) -> str:
     middle, low, high = statistics.median(values), min(values), max(values)
     return f"{middle:,.{digits}f} ({low:,.{digits}f}–{high:,.{digits}f})"
+
+
+def ratios(tops: Iterable[float], bottoms: Iterable[float], digits: int = 2) -> str:
+    """Return the spread of ratios that are each taken within one turn."""
+    return spread([top / bottom for top, bottom in zip(tops, bottoms, strict=True)], digits)
 
 
 def print_markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -136,6 +151,6 @@ def _processor() -> str:
     return f"{found['model name']} (family {found['cpu family']}, model {found['model']})"
 
 
-def print_machine() -> None:
+def machine() -> str:
     memory = psutil.virtual_memory().total / 2**30
-    print(f"{_processor()}, {os.cpu_count()} cores, {memory:.0f} GiB\n", flush=True)
+    return f"{_processor()}, {os.cpu_count()} cores, {memory:.0f} GiB"

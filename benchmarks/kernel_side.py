@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from kernel_probe import Mode, Probe
 
+from benchmarks.kernel_probe import Mode, Probe
 from lookup_cli.kernels.ggml.library import Op
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.gguf_model import GgufModel

@@ -3,65 +3,40 @@
 The sides are our kernels with each cache type, and llama.cpp's or another checkout's.
 """
 
+import itertools
 import json
-import os
 import statistics
-import subprocess
-import sys
-import time
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from harness import ROOT, arguments, print_machine, print_markdown, spread
-from kernel_probe import Mode
-from machine_limits import Machine
-
+from benchmarks.harness import ROOT, Worker, alternate, arguments, print_markdown, ratios
+from benchmarks.kernel_probe import Mode
+from benchmarks.machine_limits import Machine
 from lookup_cli.kernels.ir.isa import available
 from lookup_cli.llama.settings import Engine, round_context
 
 CHUNK = 512
-_SPIN_SECONDS = 0.02  # The last side's threads keep their cores for a while after their work.
 Timing = dict[str, float]
 
 
-class Side:
+class Side(Worker):
     def __init__(self, name: str, checkout: Path, options: Any, **settings: object) -> None:
         size = round_context(max(options.depths) + CHUNK)
-        given = [str(options.model.resolve()), options.text and str(options.text.resolve()), size]
+        given = [str(options.model), options.text and str(options.text.resolve()), size]
         settings["threads"] = options.threads
-        command = [sys.executable, Path(__file__).with_name("kernel_side.py")]
-        self.name, self._process = (
-            name,
-            subprocess.Popen(
-                [*command, json.dumps([*given, settings])],
-                env=os.environ | {"PYTHONPATH": str(checkout.resolve())},
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                text=True,
-            ),
-        )
-        self.facts = self.ask("facts")
+        super().__init__(checkout, "-m", "benchmarks.kernel_side", json.dumps([*given, settings]))
+        self.name, self.facts = name, self.ask("facts")
 
-    def ask(self, *words: object) -> Any:
-        time.sleep(_SPIN_SECONDS)
-        print(json.dumps(words), file=self._process.stdin, flush=True)
-        return json.loads(self._process.stdout.readline())
-
-    def close(self) -> None:
-        self._process.communicate()
-
-
-def in_turns(sides: list[Side], number: int) -> list[Side]:
-    return sides[:: -1 if number % 2 else 1]
+    def time(self, batch: tuple[int, int]) -> Timing:
+        """A batch is a depth and a size. Up to 64 tokens are a step, and each gives logits."""
+        depth, size = batch
+        return self.ask("time", depth, size, size if size <= 64 else 0)
 
 
 def prefill(sides: list[Side], num_tokens: int, peak: float) -> None:
     """The sides take turns on each chunk. The last side is the baseline."""
-    chunks: dict[Side, list[Timing]] = defaultdict(list)
-    for number, start in enumerate(range(0, num_tokens, CHUNK)):
-        for side in in_turns(sides, number):
-            chunks[side].append(side.ask("time", start, min(CHUNK, num_tokens - start), 0))
+    batches = ((at, min(CHUNK, num_tokens - at)) for at in range(0, num_tokens, CHUNK))
+    chunks = alternate(sides, batches, Side.time)
     rows = []
     for side in sides:
         seconds, attention = (sum(c[key] for c in chunks[side]) for key in ("all", "attention"))
@@ -74,39 +49,21 @@ def prefill(sides: list[Side], num_tokens: int, peak: float) -> None:
 
 
 def steps(sides: list[Side], depth: int, options: Any, machine: Machine) -> None:
-    """The machine drifts, so ratios are taken within each round."""
-    found: dict[tuple[Side, int], list[Timing]] = defaultdict(list)
-    speeds = []
-    for number in range(options.rounds):
-        speeds.append(machine.bytes_a_second())
-        for size in options.sizes:
-            for side in in_turns(sides, number):
-                found[side, size].append(side.ask("time", depth, size, size * (size <= 64)))
-    rows = []
-    for size in options.sizes:
-        for side in sides:
-            own, base = found[side, size], found[sides[-1], size]
-            read = side.facts["weight_bytes"] + depth * side.facts["cell_bytes"]
-            of_limit = statistics.median(
-                read / t["all"] / s for t, s in zip(own, speeds, strict=True)
-            )
-            ratios = [
-                spread([b[key] / t[key] for t, b in zip(own, base, strict=True)])
-                if side is not sides[-1] and base[0][key]
-                else ""
-                for key in ("all", "attention")
-            ]
-            seconds, attention = (
-                statistics.median(t[k] for t in own) for k in ("all", "attention")
-            )
-            share = f"{attention / seconds:.0%}" if attention else ""
-            limit = f"{of_limit:.0%}" if size == 1 else ""
-            rows.append(
-                [size, side.name, f"{1e3 * seconds:,.0f}", limit, ratios[0], share, ratios[1]]
-            )
-    limit = f"of the memory limit ({statistics.median(speeds) / 1e9:.0f} GB/s)"
-    header = [f"tokens, after {depth:,}", "", "ms", limit, "times as fast"]
-    print_markdown([*header, "attention's share", "attention, times as fast"], rows)
+    speed, rows = statistics.median(machine.bytes_a_second() for _ in range(options.rounds)), []
+    cases = itertools.product(options.sizes, sides)
+    found = alternate(cases, range(options.rounds), lambda it, _: it[1].time((depth, it[0])))
+    for (size, side), timings in found.items():
+        own, base = ([t["all"] for t in each] for each in (timings, found[size, sides[-1]]))
+        seconds, attention = (
+            statistics.median(t[k] for t in timings) for k in ("all", "attention")
+        )
+        read = side.facts["weight_bytes"] + depth * side.facts["cell_bytes"]
+        limit = f"{read / seconds / speed:.0%}" if size == 1 else ""
+        share = f"{attention / seconds:.0%}" if attention else ""
+        ratio = ratios(base, own) if side is not sides[-1] else ""
+        rows.append([size, side.name, f"{1e3 * seconds:,.0f}", limit, ratio, share])
+    header = [f"tokens, after {depth:,}", "", "ms", f"of the memory limit ({speed / 1e9:.0f} GB/s)"]
+    print_markdown([*header, "times as fast", "attention's share"], rows)
 
 
 def shares(side: Side, depth: int, num_threads: int, options: Any) -> None:
@@ -123,8 +80,8 @@ def shares(side: Side, depth: int, num_threads: int, options: Any) -> None:
             timings.append(side.ask("time", depth, size, size * is_step, Mode.ALONE, passes))
         one, many = timings
         whole = (one["ours"] + one["rest"]) / (many["ours"] + one["rest"] / min(size, num_threads))
-        ratios = one["attention"] / many["attention"], one["ours"] / many["ours"], whole
-        rows.append([size, f"{1e3 * one['all']:,.0f}", *(f"{ratio:.1f}" for ratio in ratios)])
+        gains = one["attention"] / many["attention"], one["ours"] / many["ours"], whole
+        rows.append([size, f"{1e3 * one['all']:,.0f}", *(f"{gain:.1f}" for gain in gains)])
     header = [f"tokens, after {depth:,}", "one thread, ms"]
     header += [
         f"modelled on {num_threads}, times as fast: attention",
@@ -146,7 +103,6 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--threads", type=int, default=Engine().num_threads)
     options = parser.parse_args()
-    print_machine()
     sides = [
         Side(f"ours, {kind}", ROOT, options, kernels="own", cache_type_k=kind, cache_type_v=kind)
         for kind in options.caches
@@ -161,9 +117,8 @@ def main() -> None:
     prefill(sides, num_real := options.prompt or max(options.depths), peak)
     for side in sides:
         side.ask("repeat_cells", num_real, max(options.depths))
-    for depth in sorted(
-        options.depths, reverse=True
-    ):  # A step cuts the KV cache back to its depth.
+    # A step cuts the KV cache back to its depth, so the deepest go first.
+    for depth in sorted(options.depths, reverse=True):
         if options.shares:
             shares(sides[0], depth, options.shares, options)
         else:

@@ -1,12 +1,11 @@
 """Tokens a step at (15, 5, 15), which llama-lookahead fixes in code, beside that program."""
 
 import re
-from pathlib import Path
 
-from harness import Failed, arguments, ours, peer, print_markdown
+from benchmarks.harness import ROOT, Failed, arguments, ours, peer, print_markdown
 
 PROMPTS = {
-    "code": (Path(__file__).parent.parent / "data/edit-prompt.txt").read_text()[:700],
+    "code": (ROOT / "data/edit-prompt.txt").read_text()[:700],
     "prose": "The history of the bicycle begins",
     "a list": "Ten things to see in Rome:\n1.",
 }

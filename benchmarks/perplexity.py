@@ -3,8 +3,8 @@
 from pathlib import Path
 
 import numpy as np
-from harness import arguments, print_machine, print_markdown
 
+from benchmarks.harness import arguments, print_markdown
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.gguf_model import GgufModel
 from lookup_cli.llama.settings import Engine
@@ -37,7 +37,6 @@ def main() -> None:
     parser.add_argument("--windows", type=int, default=2)
     parser.add_argument("--caches", nargs="+", default=["f16", "q8_0"])
     options = parser.parse_args()
-    print_machine()
     rows = []
     for kind in options.caches:
         engines = (

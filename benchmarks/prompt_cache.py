@@ -1,15 +1,14 @@
 """The prompt cache: the first token after a restart, what storing costs, and many entries."""
 
 import os
-import statistics
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
-from clients import OURS, running
-from harness import arguments, print_machine, print_markdown, spread
 
+from benchmarks.clients import OURS, running
+from benchmarks.harness import alternate, arguments, print_markdown, ratios, spread
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
@@ -17,10 +16,9 @@ from lookup_cli.kv.disk import Folder
 from lookup_cli.kv.entries import NOTHING, Entry
 from lookup_cli.llama.settings import Engine
 from lookup_cli.llama.tokenizer import Tokenizer
-from lookup_cli.spec.draft_files import DraftFiles
-from lookup_cli.spec.settings import PLAIN
+from lookup_cli.spec.settings import PLAIN, DraftFiles
 
-ROUNDS, PIECE = 3, 256
+ROUNDS, PIECE = 2, 128
 
 
 def read_files(folder: Path, *, is_cold: bool) -> float:
@@ -86,18 +84,17 @@ def after_a_restart(model: Path, prompt: list[int], folder: Path) -> None:
 def cost_of_storing(model: Path, prompt: list[int], folder: Path) -> None:
     """One model reads new pieces of text, with and without storing in turn."""
     loaded = LoadedModel(model, Engine(prompt_cache=folder))
-    session, ratios = Session(loaded, PLAIN, DraftFiles()), []
+    session = Session(loaded, PLAIN, DraftFiles())
     session.warm_up()
-    for number in range(4 * ROUNDS):
-        seconds, piece = {}, np.array(prompt[1 + number :][:PIECE], np.int32)
-        for stores in (True, False)[:: -1 if number % 2 else 1]:
-            started = time.perf_counter()
-            session.generate(Request(prompt=piece, max_tokens=1, cache_prompt=stores)).finish()
-            loaded.disk.flush()
-            seconds[stores] = time.perf_counter() - started
-        ratios.append(seconds[True] / seconds[False])
-    mean = statistics.geometric_mean(ratios)
-    print(f"Storing, until all is written: {spread(ratios, 3)} times as long, {mean:.3f} in all.\n")
+
+    def seconds(stores: bool, start: int) -> float:
+        started, piece = time.perf_counter(), np.array(prompt[start:][:PIECE], np.int32)
+        session.generate(Request(prompt=piece, max_tokens=1, cache_prompt=stores)).finish()
+        loaded.disk.flush()
+        return time.perf_counter() - started
+
+    found = alternate((True, False), range(1, 2 * ROUNDS), seconds)
+    print(f"Storing, until all is written: {ratios(*found.values(), 3)} times as long.\n")
 
 
 def lookups(folder: Path) -> None:
@@ -119,13 +116,11 @@ def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("--tokens", type=int, default=8192)
-    parser.add_argument("--keep", type=Path, help="an empty folder, to keep the prompt's entries")
     options = parser.parse_args()
-    print_machine()
     text = options.text.read_bytes()[: 8 * options.tokens]
     prompt = Tokenizer.open(options.model).encode(text)[: options.tokens].tolist()
     with tempfile.TemporaryDirectory() as scratch:
-        after_a_restart(options.model, prompt, options.keep or Path(scratch, "restart"))
+        after_a_restart(options.model, prompt, Path(scratch, "restart"))
         cost_of_storing(options.model, prompt, Path(scratch, "storing"))
         lookups(Path(scratch, "lookups"))
 

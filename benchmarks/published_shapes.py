@@ -3,19 +3,16 @@
 Each vocabulary is cut so that the output layer keeps about its share of a step.
 """
 
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
 import gguf
 import numpy as np
-from harness import ROOT
 
 from lookup_cli.models.convert import write_gguf
-
-sys.path.append(str(ROOT / "tests"))
-from tiny_models import add_bytes, add_rows
-from weights import block_of, random_rows
+from tests.rig import tiny_models
+from tests.rig.tiny_models import add_bytes, add_rows
+from tests.rig.weights import block_of, random_rows
 
 Sizes = dict[str, list[int]]
 
@@ -110,8 +107,7 @@ SHAPES = {
 
 
 def write_shape(path: Path, shape: Shape, weights: str) -> Path:
-    """As in published files, the output layer and the values have more bits than `weights`."""
-    writer, random = gguf.GGUFWriter(path, shape.architecture), np.random.default_rng(0)
+    writer = gguf.GGUFWriter(path, shape.architecture)
     common = {"context_length": 32768, "embedding_length": shape.width}
     common |= {"block_count": len(shape.layers), "attention.layer_norm_rms_epsilon": 1e-5}
     for key, value in (common | shape.metadata).items():
@@ -121,6 +117,23 @@ def write_shape(path: Path, shape: Shape, weights: str) -> Path:
     tensors = {"token_embd": table, "output": table, "output_norm": [shape.width]}
     for number, layer in enumerate(shape.layers):
         tensors |= {f"blk.{number}.{name}": sizes for name, sizes in layer.items()}
+    write_random(writer, tensors, weights)
+    return path
+
+
+def write_hybrid(path: Path) -> None:
+    """Write Qwen3.5-0.8B's shape, with all its layers."""
+    shape = tiny_models.Shape(
+        1024, 3584, 8, 2, 256, layers=24, interval=4, rank=16, groups=16, state=128
+    )
+    tiny_models.write_model(
+        path, "qwen35", shape=shape, weights="Q4_K", padding=248_320 - 259, context=8192
+    )
+
+
+def write_random(writer: gguf.GGUFWriter, tensors: Sizes, weights: str) -> None:
+    """As in published files, the output layer and the values have more bits than `weights`."""
+    random = np.random.default_rng(0)
     for name, sizes in tensors.items():
         own = name.split(".", 2)[-1]
         name += "" if own.endswith(("bias", "ssm_a", "ssm_d")) else ".weight"
@@ -136,4 +149,3 @@ def write_shape(path: Path, shape: Shape, weights: str) -> Path:
             rows = random_rows(sizes, kind, 4 if own == "token_embd" else 0.02, random)
             add_rows(writer, name, rows, sizes, kind)
     write_gguf(writer)
-    return path

@@ -1,16 +1,12 @@
 """Each weight type in a published shape: our kernels in turns with llama.cpp's."""
 
 import argparse
-import statistics
 import tempfile
-from collections import defaultdict
 from pathlib import Path
 
-import numpy as np
-from harness import ROOT, print_machine, print_markdown, spread
-from kernels import CHUNK, Side, in_turns
-from published_shapes import SHAPES, write_shape
-
+from benchmarks.harness import ROOT, alternate, machine, print_markdown, ratios
+from benchmarks.kernels import CHUNK, Side
+from benchmarks.published_shapes import SHAPES, write_shape
 from lookup_cli.kernels.matmul.formats import FORMATS
 from lookup_cli.kernels.matmul.grid_formats import GRID_FORMATS
 from lookup_cli.llama.settings import Engine
@@ -18,23 +14,17 @@ from lookup_cli.llama.settings import Engine
 TYPES = [*GRID_FORMATS, "TQ1_0", "TQ2_0", "Q1_0", "Q2_0", "NVFP4", "F8_E4M3", "Q4_K"]
 
 
-def timings(sides: list[Side], options: argparse.Namespace) -> dict[tuple[Side, int], list[float]]:
-    """Time the prompt's last chunk, and steps after it. Each round's step has other tokens."""
-    found: dict[tuple[Side, int], list[float]] = defaultdict(list)
-    start = options.depth - options.chunk
-    for side in sides:
-        for at in range(0, start, CHUNK):
-            side.ask("time", at, min(CHUNK, start - at), 0)
-    for number in range(options.prompts):
-        for side in in_turns(sides, number):
-            found[side, options.chunk].append(side.ask("time", start, options.chunk, 0)["all"])
-    depth = options.depth
-    for number in range(options.rounds):
-        for size in (1, 8):
-            for side in in_turns(sides, number):
-                found[side, size].append(side.ask("time", depth, size, size)["all"])
-            depth += size
-    return found
+def timings(sides: list[Side], options: argparse.Namespace) -> list[dict[Side, list[float]]]:
+    """Time steps of 1 and of 8, and the prompt's last chunk. Each step has other tokens."""
+    depth, start = options.depth, options.depth - options.chunk
+    alternate(sides, ((at, min(CHUNK, start - at)) for at in range(0, start, CHUNK)), Side.time)
+    jobs = [
+        [(start, options.chunk)] * options.prompts,
+        [(depth + number, 1) for number in range(options.rounds)],
+        [(depth + options.rounds + 8 * number, 8) for number in range(options.rounds)],
+    ]
+    chunk, one, eight = (alternate(sides, it, lambda s, batch: s.time(batch)["all"]) for it in jobs)
+    return [one, eight, chunk]
 
 
 def rows_for(weights: str, options: argparse.Namespace) -> list[list[str]]:
@@ -46,11 +36,8 @@ def rows_for(weights: str, options: argparse.Namespace) -> list[list[str]]:
     sides.append(peer := Side("", options.against or ROOT, options, kernels=kernels, **cache))
     found, rows = timings(sides, options), []
     for side in sides[:-1]:
-        facts, sizes = side.ask("facts"), (1, 8, options.chunk)
-        ratios = [spread(np.divide(found[peer, size], found[side, size])) for size in sizes]
-        one, eight, chunk = (statistics.median(found[side, size]) for size in sizes)
-        ours = f"{1e3 * one:.1f}, {1e3 * eight:.0f}; {options.chunk / chunk:.0f}"
-        rows.append([weights, facts["packing"], *ratios, ours, f"{facts['held']:.2f}"])
+        facts, gains = side.ask("facts"), [ratios(each[peer], each[side]) for each in found]
+        rows.append([weights, facts["packing"], *gains, f"{facts['held']:.2f}"])
     for side in sides:
         side.close()
     return rows
@@ -70,12 +57,12 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=Engine().num_threads)
     options = parser.parse_args()
     options.depths, options.text = [options.depth], None
-    print_machine()
+    print(machine(), end="\n\n")
     header = [options.shape, "packing", "a plain step", "a step of 8", "a prompt"]
     with tempfile.TemporaryDirectory() as folder:
         options.model = Path(folder, "random.gguf")
         print_markdown(
-            [*header, "ours: ms, ms; tokens/s", "memory, of the file"],
+            [*header, "memory, of the file"],
             (row for weights in options.types for row in rows_for(weights, options)),
         )
 

@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from harness import arguments, print_markdown
 
+from benchmarks.harness import arguments, print_markdown
 from cache_formats.learned import Learned
 from lookup_cli.corpus.documents import Corpus
 from lookup_cli.corpus.settings import Input, Reading
@@ -21,10 +21,10 @@ from lookup_cli.llama.tokenizer import Tokenizer
 from lookup_cli.spec.auto.drafter import AutoDrafter
 from lookup_cli.spec.auto.network import NUM_ROWS, SHAPE_NAME
 from lookup_cli.spec.costs.curve import linear_cost
-from lookup_cli.spec.draft_files import DraftFiles, open_knowledge
+from lookup_cli.spec.draft_files import open_sources
 from lookup_cli.spec.replay import Recording, replay, replay_limits
-from lookup_cli.spec.settings import Speculation, make_drafter
-from lookup_cli.spec.sources import Knowledge
+from lookup_cli.spec.settings import DraftFiles, Speculation
+from lookup_cli.spec.sources import DraftSources, make_drafter
 
 COSTS = (0.25, 0.02)
 LENGTHS = (1, 2, 3, 4, 8, 16, 32)
@@ -40,15 +40,15 @@ PEERS = {
 MIN_SAMPLES = 500
 
 
-def held_out(folder: Path, workload: Path, tokenizer: Tokenizer) -> Knowledge:
+def held_out(folder: Path, workload: Path, tokenizer: Tokenizer) -> DraftSources:
     trained = np.load(folder / f"without-{workload.stem}.npy")
     weights = np.pad(trained, [(0, NUM_ROWS - len(trained)), (0, 0)])
     learned = Learned(weights={SHAPE_NAME: weights.ravel()})
-    return replace(open_knowledge(DraftFiles(), tokenizer), has_dynamic=True, learned=learned)
+    return replace(open_sources(DraftFiles(), tokenizer), has_dynamic=True, learned=learned)
 
 
 def speedups(
-    speculation: Speculation, knowledge: Knowledge, requests: list[Recording], branches: int = 64
+    speculation: Speculation, knowledge: DraftSources, requests: list[Recording], branches: int = 64
 ) -> list[float]:
     results, figures = [], None
     for cost in COSTS:
@@ -59,7 +59,7 @@ def speedups(
     return results
 
 
-def calibration_gap(knowledge: Knowledge, requests: list[Recording]) -> float:
+def calibration_gap(knowledge: DraftSources, requests: list[Recording]) -> float:
     """Return the largest gap, in points, between a tenth's predicted and real hit rates."""
     drafter = AutoDrafter(Speculation(), knowledge)
     probs, hits = [], []

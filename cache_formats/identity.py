@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
+MAX_ORDER = 8  # The most tokens in a key.
+
 
 class Format(StrEnum):
     LLAMA = "llama"

@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cache_formats.hashing import extend_hash, place_of
-from cache_formats.support.jit import inline, kernel, prefetch, wide
-from cache_formats.tables import MAX_COUNT, MAX_ORDER, TOKEN_BITS, Tokens
+from cache_formats.identity import MAX_ORDER
+from cache_formats.support.jit import inline, kernel, wide
+from cache_formats.tables import MAX_COUNT, TOKEN_BITS, Tokens
 
 Words = NDArray[np.uint32]
 Layout = NDArray[np.int64]
@@ -126,14 +127,6 @@ def filter_place(key_hash: int, num_words: int) -> tuple[int, int]:
     """Return a key's word in the filter, and its three bits there."""
     bits = 1 << (key_hash >> 17 & 31) | 1 << (key_hash >> 22 & 31) | 1 << (key_hash >> 27 & 31)
     return place_of(key_hash, num_words), bits
-
-
-@inline
-def expect_pair(words: Words, layout: Layout, first: int, second: int) -> None:
-    """Prefetch the words that `may_be_sure` and `find_key` will read first."""
-    word, _ = filter_place(pair_hash(first, second), layout[2, NUM_SURE])
-    prefetch(words, layout[2, SURE_AT] + word)
-    prefetch(words, layout[2, FIRST_AT] + second)
 
 
 @inline

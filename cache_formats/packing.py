@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cache_formats.container import Container, ContainerWriter, Section
+from cache_formats.identity import MAX_ORDER
 from cache_formats.packed import (
     BEST_COUNT,
     DIGIT_BITS,
@@ -38,7 +39,6 @@ from cache_formats.support.errors import InputError
 from cache_formats.support.jit import inline, kernel, wide
 from cache_formats.tables import (
     BLOCK_ROWS,
-    MAX_ORDER,
     MAX_TOKEN,
     Counts,
     PackedRows,

@@ -16,7 +16,6 @@ Counts = NDArray[np.int32]
 TOKEN_BITS = 21
 MAX_TOKEN = (1 << TOKEN_BITS) - 1
 MAX_COUNT = 2**31 - 1
-MAX_ORDER = 8
 BREAK = -1  # Stands between two documents: no n-gram spans it.
 NO_TOKENS: Tokens = np.empty(0, np.int32)
 BLOCK_ROWS = 1 << 18

@@ -7,6 +7,7 @@ with model.session() as session:
 """
 
 import itertools
+import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ from cache_formats import merge as _merge
 from cache_formats.cache import CacheSummary
 from cache_formats.identity import Format
 from cache_formats.support.errors import InputError, UsageError
+from lookup_cli.base.settings import check_range, whole_number
 from lookup_cli.chat.parsing.splitting import Splitter
 from lookup_cli.chat.templates.jinja import TemplateSource
 from lookup_cli.corpus.documents import Corpus
@@ -41,19 +43,11 @@ from lookup_cli.jobs.adapter import (
 )
 from lookup_cli.jobs.adapter import PathLike as _PathLike
 from lookup_cli.jobs.configs import prepared
-from lookup_cli.jobs.settings import DEFAULT_MEMORY, Budget
-from lookup_cli.llama.settings import (
-    DEFAULT_PARALLEL,
-    MAX_PARALLEL,
-    Engine,
-    Sampling,
-    check_range,
-    whole_number,
-)
+from lookup_cli.jobs.settings import Budget, Counting
+from lookup_cli.llama.settings import MAX_PARALLEL, Engine, Sampling
 from lookup_cli.models.hub import fetch_model
 from lookup_cli.overwrites import CACHE, check_output
-from lookup_cli.spec.draft_files import warn_of_unused
-from lookup_cli.spec.settings import Speculation
+from lookup_cli.spec.settings import Speculation, warn_of_unused
 
 __all__ = [
     "Cache",
@@ -171,17 +165,7 @@ class Session:
         reasoning_budget: int = -1,
     ) -> "Generation":
         """Continue text or token ids, or answer a list of chat messages."""
-        fields: dict[str, object] = {
-            "max_tokens": max_tokens,
-            "sampling": sampling,
-            "stop": stop,
-            "grammar": grammar,
-            "json_schema": json_schema,
-            "tools": tools,
-            "tool_choice": tool_choice,
-            "reasoning": reasoning,
-            "reasoning_budget": reasoning_budget,
-        }
+        fields = _request_fields(locals())
         fields["prompt"] = self._prompt(prompt, has_tools=tools is not None)
         return Generation(self._inner.generate(parse_request(fields)))
 
@@ -189,7 +173,7 @@ class Session:
         self,
         requests: Iterable[_Prompt | Mapping[str, Any]],
         *,
-        parallel: int = DEFAULT_PARALLEL,
+        parallel: int | None = None,
         max_tokens: int = -1,
         sampling: Sampling | None = None,
         stop: Sequence[str] = (),
@@ -201,26 +185,19 @@ class Session:
         reasoning_budget: int = -1,
     ) -> Iterator[dict[str, Any]]:
         """Yield what `lookup generate --batch` prints. A request is a prompt, or a record."""
-        fields = {
-            "max_tokens": max_tokens,
-            "sampling": sampling,
-            "stop": stop,
-            "grammar": grammar,
-            "json_schema": json_schema,
-            "tools": tools,
-            "tool_choice": tool_choice,
-            "reasoning": reasoning,
-            "reasoning_budget": reasoning_budget,
-        }
-        defaults = parse_request(fields)
-        check_range("parallel", parallel := whole_number("parallel", parallel), 1, MAX_PARALLEL)
+        defaults = parse_request(_request_fields(locals()))
+        if parallel is not None:
+            check_range("parallel", parallel := whole_number("parallel", parallel), 1, MAX_PARALLEL)
+            if parallel > (most := self._inner.model.engine.max_parallel):
+                logging.getLogger("lookup").warning(
+                    f"parallel: {most} run at once; Engine(parallel={parallel}) allows more."
+                )
         if isinstance(requests, str | Mapping) or not isinstance(requests, Iterable):
             raise UsageError("requests: is not a list of prompts or records")
         from lookup_cli.jobs.batch import Batch, tasks_of  # The APIs' types take a while to import.
 
         shapes = ShapeReader(Reading(), self._inner.model.tokenizer.size, Counter())
-        is_chosen = parallel != DEFAULT_PARALLEL
-        batch = Batch(self._inner, shapes, defaults, parallel, is_parallel_chosen=is_chosen)
+        batch = Batch(self._inner, shapes, defaults, parallel)
         tasks = tasks_of(map(record_from, itertools.count(1), requests))
         return (result for _, result in batch.run(tasks))
 
@@ -236,6 +213,11 @@ class Session:
         if isinstance(prompt, str):
             return prompt
         return token_ids("prompt", prompt, self._inner.model.tokenizer.size)
+
+
+def _request_fields(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The keyword arguments of `Session.generate` are named as the request's fields are."""
+    return {name: arguments[name] for name in Session.generate.__kwdefaults__ or ()}
 
 
 class Generation:
@@ -291,31 +273,27 @@ def create_cache(
     model: _PathLike | None = None,
     min_count: int = 1,
     ngram_max: int = 2,
-    memory: str | int = DEFAULT_MEMORY,
+    memory: str | int = Budget.memory,
     threads: int | None = None,
     force: bool = False,
 ) -> CacheSummary:
     """Count files and folders as `lookup create` does. Token files need no `model`."""
     corpus = Corpus([Input(path) for path in _paths("files", files)], Reading())
-    counting = _create.Counting(
-        min_count=whole_number("min_count", min_count),
-        ngram_max=whole_number("ngram_max", ngram_max),
-        threads=threads and whole_number("threads", threads),
-    )
+    counting = Counting(min_count=min_count, ngram_max=ngram_max, threads=threads)
     model_path = as_path("model", model) if model else None
     target = _create.output_for(as_path("output", output), corpus, model_path, force=force)
-    return _create.create_cache(corpus, target, model_path, counting, Budget.parse(memory))[0]
+    return _create.create_cache(corpus, target, model_path, counting, Budget(memory))[0]
 
 
 def merge_caches(
     inputs: Sequence[_PathLike],
     output: _PathLike,
     *,
-    memory: str | int = DEFAULT_MEMORY,
+    memory: str | int = Budget.memory,
     force: bool = False,
 ) -> CacheSummary:
     """Add caches together as `lookup merge` does."""
-    paths, in_bytes = _paths("inputs", inputs), Budget.parse(memory).memory
+    paths, in_bytes = _paths("inputs", inputs), Budget(memory).num_bytes
     target = check_output(as_path("output", output), CACHE, [], merged=paths, force=force)
     return _merge.merge_caches(
         paths,

@@ -29,7 +29,7 @@ if [ ! -e "$arm/ready" ]; then
     # shellcheck disable=SC2046
     "$host" -m pip install -q --upgrade --target "$site" --python-version 3.11 --only-binary :all: \
         $(printf -- '--platform manylinux_2_%s_aarch64 ' 17 24 26 27 28 31 34) --platform manylinux2014_aarch64 \
-        -r <(grep -v llama-cpp-python "$arm/requirements.txt") diskcache pytest pytest-xdist hypothesis
+        -r <(grep -v llama-cpp-python "$arm/requirements.txt") diskcache pytest pytest-timeout pytest-xdist hypothesis
     touch "$arm/ready"
 fi
 
@@ -42,6 +42,6 @@ EOF
 chmod +x "$arm/bin/emulated"
 
 export LOOKUP_ARM_PYTHON=$arm/bin/emulated
-"$host" -m pytest -q tests/emulated_arm.py "$@"
-"$LOOKUP_ARM_PYTHON" -m pytest -q -n auto --maxprocesses 4 tests/test_products.py tests/test_attention.py \
-    -k "not larger and not ignore" "$@"
+"$host" -m pytest -q --timeout 0 tests/kernels/emulated_arm.py "$@"
+"$LOOKUP_ARM_PYTHON" -m pytest -q -n auto --maxprocesses 4 --timeout 0 \
+    tests/kernels/test_products.py tests/kernels/test_attention.py -k "not larger and not ignore" "$@"

@@ -1,32 +1,32 @@
 import gc
-import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
-from dataclasses import dataclass
+import threading
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
-from vocabularies import fetch_from_llama_cpp
 
-from cache_formats.support.jit import load_compiler
 from lookup_cli.api import Model
 from lookup_cli.cli.main import run
-from lookup_cli.engine.drafters import DrafterPool
-from lookup_cli.engine.loaded_model import LoadedModel
-from lookup_cli.llama.native import llama
 from lookup_cli.llama.settings import Engine
 from lookup_cli.llama.tokenizer import Tokenizer
 from lookup_cli.models.hub import fetch_model
-from lookup_cli.spec.costs import measuring
-from lookup_cli.spec.costs.curve import CostCurve
-from lookup_cli.spec.draft_files import common_tokens
-
-ROOT = Path(__file__).parent.parent
-REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from lookup_cli.spec.settings import PLAIN
+from lookup_cli.spec.sources import make_drafter
+from tests.rig.basics import (
+    REPO,
+    ROOT,
+    Outcome,
+    from_llama_cpp,
+    missing,
+    requantized,
+    steady,
+    steady_model,
+)
 
 settings.register_profile(
     "seeded",
@@ -50,80 +50,6 @@ def pytest_configure():
         os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) % len(cores) :: count])
 
 
-def missing(what):
-    (pytest.fail if os.environ.get("LOOKUP_TEST_STRICT") else pytest.skip)(what)
-
-
-@dataclass
-class Outcome:
-    status: int
-    out: str
-    err: str
-
-    @property
-    def json(self):
-        assert self.out, self.err
-        result = json.loads(self.out)
-        assert self.status == (result.get("valid") is False), self.err
-        return result
-
-    def assert_refused(self, *words, status=1):
-        """One line, which names the subject and the cause."""
-        lines = [line for line in self.err.splitlines() if line.startswith("lookup: ")]
-        assert (self.status, len(lines), self.out) == (status, 1, ""), self.err
-        assert self.err.endswith(lines[0] + "\n")
-        for word in words:
-            assert str(word) in lines[0]
-
-
-class FixedCurve(CostCurve):
-    wants_plain_step = wants_larger_step = False
-
-    def observe(self, size, length, seconds):
-        """Real timings would make drafts differ from run to run."""
-
-    observe_prefill = observe
-
-
-@pytest.fixture(autouse=True, scope="session")
-def fixed_cost_curve():
-    """Tests in this process draft by one curve, whatever the machine."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(measuring, "load_curve", lambda _: FixedCurve.guess(0.01, 0.02))
-        patch.setattr(measuring, "quick_curve", lambda *_: FixedCurve.guess(0.01, 0.02))
-        patch.setattr(measuring, "save_curve", lambda *_: None)
-        yield
-
-
-@pytest.fixture(autouse=True, scope="session")
-def drafter_is_ready():
-    """In this process, no test's drafts depend on how soon the drafter has loaded."""
-
-    def pool(make, tap=None, in_background=False):
-        return DrafterPool(make, tap)
-
-    load_compiler()  # Small files would otherwise be read without the kernels under test.
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lookup_cli.engine.session.DrafterPool", pool)
-        yield
-
-
-@pytest.fixture(autouse=True, scope="session")
-def common_text_is_tokenized_once():
-    """Hundreds of models load, with a few vocabularies. One that spells in bytes takes longest."""
-    known = {}
-
-    def shared(tokenizer):
-        key = tokenizer.size, tokenizer.encode(b"A sample of 12 words, or so.").tobytes()
-        if key not in known:
-            known[key] = common_tokens(tokenizer)
-        return known[key]
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lookup_cli.spec.draft_files.common_tokens", shared)
-        yield
-
-
 @pytest.fixture(autouse=True, scope="session")
 def ctrl_c_works():
     """A shell's background job ignores Ctrl-C, and nohup SIGHUP. Their children inherit that."""
@@ -140,9 +66,9 @@ def in_empty_folder(tmp_path, monkeypatch):
 def lookup(capsys):
     """Run a command line in this process."""
 
-    def call(*args):
+    def call(*args, modelled=None):
         capsys.readouterr()
-        status = run([str(arg) for arg in args])
+        status = run([str(arg) for arg in args], modelled or steady())
         return Outcome(status, *capsys.readouterr())
 
     return call
@@ -184,21 +110,12 @@ def tokenizer(model_path):
 
 @pytest.fixture(scope="session")
 def model(model_path):
-    return LoadedModel(model_path, Engine(ctx_size=1024))
+    return steady_model(model_path, Engine(ctx_size=1024))
 
 
 @pytest.fixture(scope="session")
 def api_model(model_path):
     return Model(model_path, engine=Engine(ctx_size=1024))
-
-
-def requantized(source, path, kind, *, in_f32=None):
-    """`in_f32` is a pattern for tensors that stay as they are."""
-    params = llama.llama_model_quantize_default_params()
-    params.tt_overrides = (llama.llama_model_tensor_override * 2)((in_f32, 0))
-    params.ftype, params.allow_requantize = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{kind}"), True
-    assert llama.llama_model_quantize(bytes(source), bytes(path), params) == 0
-    return path
 
 
 @pytest.fixture(scope="session")
@@ -209,12 +126,6 @@ def k_quant_path(model_path, tmp_path_factory):
 @pytest.fixture(scope="session")
 def samples():
     return ROOT / "data"
-
-
-def from_llama_cpp(name):
-    if (folder := fetch_from_llama_cpp()) is None:
-        missing("llama-cpp-python's source archive, with its real tokenizers, cannot be fetched")
-    return folder / name
 
 
 @pytest.fixture(scope="session")
@@ -246,3 +157,15 @@ def peer():
         return result.stdout + result.stderr
 
     return call
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    """Making a drafter hangs until this event is set."""
+    opened = threading.Event()
+    monkeypatch.setattr(
+        "lookup_cli.engine.session.make_drafter",
+        lambda choice, *rest: (choice == PLAIN or opened.wait()) and make_drafter(choice, *rest),
+    )
+    yield opened
+    opened.set()

@@ -3,14 +3,14 @@ from pathlib import Path
 
 import llama_cpp
 import numpy as np
-import oracle
 import pytest
-from prompts import REPETITIVE
 
 from cache_formats.dynamic import add_to_dynamic
 from cache_formats.identity import Vocabulary
 from cache_formats.learned import History, Learned, Run
 from lookup_cli import api
+from tests.rig import oracle
+from tests.rig.prompts import REPETITIVE
 
 GREEDY = api.Sampling(temperature=0)
 

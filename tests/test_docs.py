@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import REPO, ROOT
-from servers import Server
 
 from lookup_cli.llama.settings import DEFAULT_REPO
+from tests.rig.basics import REPO, ROOT
+from tests.rig.servers import Server
 
 
 @pytest.fixture(autouse=True)
@@ -69,5 +69,5 @@ def test_the_command_reference_is_current():
 
 
 def test_every_benchmark_imports():
-    names = ", ".join(path.stem for path in (ROOT / "benchmarks").glob("*.py"))
-    subprocess.run([sys.executable, "-c", f"import {names}"], cwd=ROOT / "benchmarks", check=True)
+    names = ", ".join(f"benchmarks.{path.stem}" for path in (ROOT / "benchmarks").glob("*.py"))
+    subprocess.run([sys.executable, "-c", f"import {names}"], cwd=ROOT, check=True)

@@ -1,10 +1,10 @@
 """The scripts that make the shipped weights, on a few samples."""
 
 import numpy as np
-from conftest import ROOT
 
 from lookup_cli.spec.auto.layout import WIDTH
 from lookup_cli.spec.auto.network import TRAINED_ROWS
+from tests.rig.basics import ROOT
 
 
 def test_live_samples_can_be_trained_on(model, monkeypatch):

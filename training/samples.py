@@ -25,7 +25,7 @@ from lookup_cli.spec.auto.layout import CANDIDATE_FEATURES, MAX_CANDIDATES, SHAR
 from lookup_cli.spec.draft_files import common_tokens
 from lookup_cli.spec.replay import Recording
 from lookup_cli.spec.settings import Speculation
-from lookup_cli.spec.sources import Knowledge
+from lookup_cli.spec.sources import DraftSources
 
 SCALE = 64  # Features are stored as bytes, in steps of 1/64.
 SAMPLE = np.dtype(
@@ -47,7 +47,7 @@ class Harvest(NamedTuple):
 
 
 class Recorder(AutoDrafter):
-    def __init__(self, knowledge: Knowledge, harvest: Harvest) -> None:
+    def __init__(self, knowledge: DraftSources, harvest: Harvest) -> None:
         # A replay of token ids has no common text.
         common = harvest.common if harvest.rng.random() < 0.8 else NO_TOKENS
         spelling = harvest.spelling if len(common) or harvest.rng.random() < 0.5 else no_spelling()
@@ -78,7 +78,7 @@ def read_requests(path: Path, tokenizer: Tokenizer) -> list[Recording]:
     return list(Recordings(Corpus([Input(path)], Reading()), tokenizer, Chunking()).read(SILENT))
 
 
-def _replay(recordings: Iterable[Recording], knowledge: Knowledge, harvest: Harvest) -> None:
+def _replay(recordings: Iterable[Recording], knowledge: DraftSources, harvest: Harvest) -> None:
     drafter = Recorder(knowledge, harvest)
     for prompt, completion, _ in recordings:
         drafter.sync(prompt)
@@ -110,8 +110,10 @@ def replayed_samples(
     """Replay one workload in each way that users run: with history, without, and with caches."""
     num_tokens = sum(len(recording.completion) for recording in recordings)
     harvest = _harvest(min(1, 0.5 * wanted / num_tokens), tokenizer)
-    _replay(recordings, Knowledge(), harvest._replace(share=harvest.share * 0.7))
-    _replay(recordings, Knowledge(), harvest._replace(share=harvest.share * 0.3, common=NO_TOKENS))
+    _replay(recordings, DraftSources(), harvest._replace(share=harvest.share * 0.7))
+    _replay(
+        recordings, DraftSources(), harvest._replace(share=harvest.share * 0.3, common=NO_TOKENS)
+    )
     thirds = [
         recordings[len(recordings) * n // 3 : len(recordings) * (n + 1) // 3] for n in range(3)
     ]
@@ -123,10 +125,12 @@ def replayed_samples(
         others = [recording for other in thirds if other is not third for recording in other]
         statics = [*unrelated, *(_counts(others, range(2, n), with_prompts=False) for n in (3, 6))]
         dynamic = _counts(others[: len(others) // (index + 1)], range(1, 5), with_prompts=True)
-        choices = [Knowledge(static=static) for static in statics] + [Knowledge(dynamic=dynamic)]
+        choices = [DraftSources(static=static) for static in statics] + [
+            DraftSources(dynamic=dynamic)
+        ]
         choices += [replace(choices[-1], static=statics[index])]
         for recording in third:
-            _replay([recording], Knowledge(), harvest._replace(share=harvest.share * 0.4))
+            _replay([recording], DraftSources(), harvest._replace(share=harvest.share * 0.4))
             _replay(
                 [recording],
                 choices[harvest.rng.integers(len(choices))],
@@ -140,7 +144,7 @@ def lone_samples(recordings: Iterable[Recording], tokenizer: Tokenizer) -> np.nd
     """Replay each request with no history."""
     harvest = _harvest(1, tokenizer)
     for recording in recordings:
-        _replay([recording], Knowledge(), harvest)
+        _replay([recording], DraftSources(), harvest)
     return np.stack(harvest.samples)
 
 
@@ -150,7 +154,7 @@ def random_samples(common: Tokens) -> np.ndarray:
     for size, known in itertools.product((10, 100, 1000, 49_000), (NO_TOKENS, common)):
         harvest = harvest._replace(common=known)
         ids = harvest.rng.integers(0, size, (4, 1500), np.int32)
-        _replay((Recording(row[:1], row[1:]) for row in ids), Knowledge(), harvest)
+        _replay((Recording(row[:1], row[1:]) for row in ids), DraftSources(), harvest)
     return np.stack(harvest.samples)
 
 
@@ -158,7 +162,7 @@ def live_samples(transcripts: Iterable[Transcript], tokenizer: Tokenizer) -> np.
     """Replay a real model's steps, so that the weights learn what its logits are worth."""
     harvest = _harvest(1, tokenizer)
     for transcript in transcripts:
-        drafter = Recorder(Knowledge(), harvest)
+        drafter = Recorder(DraftSources(), harvest)
         drafter.sync(transcript.prompt)
         for tokens, rows in transcript.steps:
             drafter.commit(tokens, None)

@@ -12,9 +12,9 @@ from lookup_cli.engine.session import Session
 from lookup_cli.llama.settings import Sampling
 from lookup_cli.spec.auto.drafter import AutoDrafter
 from lookup_cli.spec.auto.layout import Floats
-from lookup_cli.spec.draft_files import DraftFiles, open_knowledge
-from lookup_cli.spec.settings import Speculation
-from lookup_cli.spec.sources import Knowledge
+from lookup_cli.spec.draft_files import open_sources
+from lookup_cli.spec.settings import DraftFiles, Speculation
+from lookup_cli.spec.sources import DraftSources
 
 
 class Transcript(NamedTuple):
@@ -27,7 +27,7 @@ class Transcript(NamedTuple):
 
 
 class _Transcriber(AutoDrafter):
-    def __init__(self, knowledge: Knowledge, transcript: Transcript) -> None:
+    def __init__(self, knowledge: DraftSources, transcript: Transcript) -> None:
         super().__init__(Speculation(), knowledge)
         self._transcript = transcript
 
@@ -48,7 +48,7 @@ class _Transcriber(AutoDrafter):
 def transcribe(model: LoadedModel, prompts: Sequence[str], max_tokens: int) -> list[Transcript]:
     """A third of the answers are sampled. A model that can reason does so in half of them."""
     session = Session(model, Speculation(), DraftFiles())
-    knowledge, transcripts = open_knowledge(DraftFiles(), model.tokenizer), []
+    knowledge, transcripts = open_sources(DraftFiles(), model.tokenizer), []
     for number, text in enumerate(prompts):
         request = Request(
             prompt=[{"role": "user", "content": text}],

@@ -2,6 +2,7 @@
 
 import contextlib
 import filecmp
+import hashlib
 import logging
 import os
 import platform
@@ -96,3 +97,35 @@ def _remove_abandoned(target: Path) -> None:
             match = pattern.fullmatch(name)
             if match and not psutil.pid_exists(int(match[1])):
                 (target.parent / name).unlink(missing_ok=True)
+
+
+class Memo:
+    """A result that is kept in the cache folder, under a key with a stable repr.
+
+    A damaged file is a miss, and a folder that cannot be written only costs time.
+    """
+
+    def __init__(self, folder: str, *key: object) -> None:
+        self._path = (
+            user_cache_folder() / folder / hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+        )
+
+    def read(self) -> bytes | None:
+        with contextlib.suppress(OSError):
+            return unsealed(self._path.read_bytes())
+        return None
+
+    def write(self, content: bytes) -> bytes:
+        with contextlib.suppress(OSError, InputError):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(self._path) as file:
+                file.write(sealed(content))
+        return content
+
+
+def sealed(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest() + content
+
+
+def unsealed(stored: bytes) -> bytes | None:
+    return content if sealed(content := stored[32:]) == stored else None

@@ -22,15 +22,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 wide = cast(Callable[[Any], int], np.int64)
 
 _lock = threading.RLock()
-_namespaces: dict[str, dict[str, Any]] = {}  # Of the modules that have kernels.
 
 
 class _ThreadState(threading.local):
     compiler_seconds = 0.0  # Spent importing numba, compiling, or loading from the cache.
     depth = 0
     started = 0.0
-    before_compiling: Callable[[], None] | None = None
-    interprets = is_inside = False  # The latter: inside a kernel that is being interpreted.
+    may_compile = True
 
 
 _thread = _ThreadState()
@@ -39,19 +37,21 @@ _thread = _ThreadState()
 class _Lazy:
     """Stands for a function's dispatcher, which is made when it is first needed."""
 
-    def __init__(self, function: Callable[..., Any], make: Callable[[Any], Any]) -> None:
-        self._function, self._make, self._made = function, make, None
-        _namespaces[function.__module__] = function.__globals__
+    def __init__(self, make: Callable[[Any], Any]) -> None:
+        self._make, self._made = make, None
 
     def __call__(self, *args: Any) -> Any:
-        if self._made is None and _thread.interprets:
-            return self._function(*args) if _thread.is_inside else _interpret(self._function, args)
         return (self._made or self.dispatcher())(*args)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):  # Tools that look a module over must not load the compiler.
             raise AttributeError(name)
         return getattr(self.dispatcher(), name)
+
+    @property
+    def _numba_type_(self) -> Any:
+        """numba asks for this when a kernel names this function."""
+        return load_compiler().type_of(self.dispatcher())
 
     def dispatcher(self) -> Any:
         with _lock:
@@ -61,11 +61,11 @@ class _Lazy:
 
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls. It may not allocate, and counts no references."""
-    return cast(Function, _Lazy(function, lambda compiler: compiler.cached(function, _nrt=False)))
+    return cast(Function, _Lazy(lambda compiler: compiler.cached(function, _nrt=False)))
 
 
 def allocating_kernel(function: Function) -> Function:
-    return cast(Function, _Lazy(function, lambda compiler: compiler.cached(function)))
+    return cast(Function, _Lazy(lambda compiler: compiler.cached(function)))
 
 
 def subroutine(function: Function) -> Function:
@@ -80,7 +80,7 @@ def inline(function: Function) -> Function:
 
 def _for_kernels(function: Function, **options: Any) -> Function:
     options |= {"_nrt": False, "no_cpython_wrapper": True}
-    return cast(Function, _Lazy(function, lambda compiler: compiler.uncached(function, **options)))
+    return cast(Function, _Lazy(lambda compiler: compiler.uncached(function, **options)))
 
 
 def _prefetch_intrinsic(compiler: Any) -> Any:
@@ -102,35 +102,7 @@ def _prefetch_intrinsic(compiler: Any) -> Any:
 
 
 # In a kernel, `prefetch(array, index)` starts a load. Any index is safe.
-prefetch = _Lazy(lambda _array, _index: None, _prefetch_intrinsic)
-
-
-@contextlib.contextmanager
-def interpreting(is_wanted: bool) -> Iterator[None]:
-    """Run kernels on whole numbers as plain Python. A small job ends before numba would start."""
-    _thread.interprets = is_wanted and not load_compiler.cache_info().currsize
-    try:
-        with np.errstate(over="ignore") if _thread.interprets else contextlib.nullcontext():
-            yield
-    finally:
-        _thread.interprets = False
-
-
-def _interpret(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-    """numba computes in 64 bits, whatever an array holds. So narrower arrays are copied."""
-    narrow = [n for n, arg in enumerate(args) if isinstance(arg, np.ndarray) and arg.itemsize < 8]
-    wider = [arg.astype(np.int64) if n in narrow else arg for n, arg in enumerate(args)]
-    _thread.is_inside = True
-    try:
-        result = function(*wider)
-    finally:
-        _thread.is_inside = False
-    for n in narrow:
-        if args[n].flags.writeable:
-            args[n][...] = wider[n]
-    if isinstance(result, tuple):
-        return tuple(map(int, result))
-    return result.item() if isinstance(result, np.generic) else result
+prefetch = _Lazy(_prefetch_intrinsic)
 
 
 @functools.cache
@@ -144,18 +116,25 @@ def load_compiler() -> Any:
     return compiler
 
 
-def call_before_compiling(function: Callable[[], None]) -> None:
-    """On this thread, it takes the place of the usual notice."""
-    _thread.before_compiling = function
+class NotCompiledError(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def cached_only() -> Iterator[None]:
+    """On this thread, raise NotCompiledError for a kernel that is not in the cache."""
+    _thread.may_compile = False
+    try:
+        yield
+    finally:
+        _thread.may_compile = True
 
 
 def _before_compiling() -> None:
-    """numba finds what a kernel calls among its module's names, and needs dispatchers there."""
+    if not _thread.may_compile:
+        raise NotCompiledError
     check_address_space("compiling kernels", COMPILER_BYTES)
-    (_thread.before_compiling or _announce)()
-    for names in list(_namespaces.values()):
-        lazy = {name: value for name, value in names.copy().items() if isinstance(value, _Lazy)}
-        names.update({name: value.dispatcher() for name, value in lazy.items()})
+    _announce()
 
 
 @functools.cache

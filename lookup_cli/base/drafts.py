@@ -1,9 +1,9 @@
 """The two sides of the decoding loop: a drafter proposes tokens, and a target verifies them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,9 @@ from cache_formats.tables import Tokens
 States = Sequence[NDArray[np.float32]]  # The main model's hidden state after each token.
 
 ROOT = -1  # The node of the last real token, from which every draft grows.
+
+
+_FREE = np.ones(1 << 13)
 
 
 class Source(IntEnum):
@@ -94,7 +97,8 @@ class Limits:
     max_nodes: int
     max_depth: int
     max_branches: int
-    cost: NDArray[np.float64]  # cost[k]: a step with k drafted tokens, in plain steps.
+    # cost[k]: a step with k drafted tokens, in plain steps.
+    cost: NDArray[np.float64] = field(default_factory=lambda: _FREE)
     refeed_cost: float = 0.0  # The cost of each accepted token that must be fed again.
     # In a draft with more nodes than this, one rejection means feeding all accepted tokens again.
     max_undone: int = 1 << 30
@@ -199,3 +203,12 @@ def with_room(array: NDArray[Any], size: int) -> NDArray[Any]:
     larger = np.zeros((max(size, 2 * len(array)), *array.shape[1:]), array.dtype)
     larger[: len(array)] = array
     return larger
+
+
+class HeadInputs(NamedTuple):
+    """What a head needs beside the tokens."""
+
+    states: States = ()
+    sequence: int = 0
+    num_skipped: int = 0  # The request's first tokens, which it is not shown.
+    depth: int = 0  # How many places a block should have.

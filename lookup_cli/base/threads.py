@@ -15,7 +15,6 @@ from cache_formats.support.errors import OutOfMemoryError
 
 Result = TypeVar("Result")
 
-_LOADING = "loading"
 _SWITCH_SECONDS = 1e-4
 _stack_size_lock = threading.Lock()
 
@@ -47,15 +46,6 @@ def switch_promptly() -> None:
     waits for as long as the switch interval.
     """
     sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_SECONDS))
-
-
-def is_loading() -> bool:
-    return any(thread.name == _LOADING for thread in threading.enumerate())
-
-
-def mark_as_loading() -> None:
-    """This thread loads code until it ends. It needs a core, and a teardown would crash it."""
-    threading.current_thread().name = _LOADING
 
 
 def fulfil(future: Future[Result], function: Callable[[], Result]) -> None:

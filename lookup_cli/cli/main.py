@@ -18,14 +18,15 @@ from cache_formats.support.errors import (
     UsageError,
     address_space_limit,
 )
-from lookup_cli.base.threads import is_loading, unwind_on_termination
+from lookup_cli.base.threads import unwind_on_termination
 from lookup_cli.cli.parsing import (
     LlamaStyleCommand,
     ServerCommand,
     StandInCommand,
-    with_groups,
+    with_flags,
 )
 from lookup_cli.cli.report.terminal import note, silence
+from lookup_cli.spec.settings import ModelledSeconds
 
 # Each is a function in the module of its name, which is imported only when it is needed.
 _COMMANDS: dict[str, type[LlamaStyleCommand]] = {
@@ -76,20 +77,20 @@ def make_app(first_word: str = "") -> typer.Typer:
     only_lists = first_word in _OWN_FLAGS and "_LOOKUP_COMPLETE" not in os.environ
     for name in [first_word] if first_word in _COMMANDS else _COMMANDS:
         command = getattr(importlib.import_module(f"lookup_cli.cli.commands.{name}"), name)
-        function = (lambda: None) if only_lists else with_groups(command)
+        function = (lambda: None) if only_lists else with_flags(command)
         app.command(name, cls=_COMMANDS[name], help=command.__doc__)(function)
     return app
 
 
-def run(args: Sequence[str]) -> int:
-    """Run one command line, and return its exit status."""
+def run(args: Sequence[str], modelled: ModelledSeconds | None = None) -> int:
+    """Run one command line, and return its exit status. `modelled` is as in `LoadedModel`."""
     if args and args[0].startswith("-") and args[0] not in _OWN_FLAGS:
         args = ["generate", *args]
     args = list(args) or ["--help"]
     try:
         if args[0] == "chat":
             raise UsageError("chat: no such command; `lookup generate` without a prompt is a chat")
-        status = make_app(args[0])(args, prog_name="lookup", standalone_mode=False)
+        status = make_app(args[0])(args, prog_name="lookup", standalone_mode=False, obj=modelled)
         sys.stdout.flush()
     except InputError as error:
         note(f"lookup: {error}")
@@ -138,12 +139,9 @@ def main(*command: str) -> NoReturn:
         sys.stdout.flush()
     except OSError:  # It has been reported. Python would report it again on its way out.
         silence(sys.stdout)
-    if status == INTERRUPTED:
-        os._exit(status)  # A thread may still be inside llama.cpp, whose teardown would crash it.
-    if is_loading():
+    if status != INTERRUPTED:  # Then a step may hang, and these would wait for it.
         atexit._run_exitfuncs()
-        os._exit(status)
-    sys.exit(status)
+    os._exit(status)  # A thread may be inside llama.cpp or LLVM, whose teardown would crash it.
 
 
 def main_create() -> NoReturn:

@@ -1,4 +1,4 @@
-"""Command lines as llama.cpp reads them, and options in reusable groups."""
+"""Command lines as llama.cpp reads them, and the flags that follow from declared settings."""
 
 import contextlib
 import dataclasses
@@ -9,14 +9,19 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from pathlib import Path
+from types import GenericAlias
+from typing import Annotated, Any, ClassVar, get_args, get_origin
 
-from typer import Context
+from typer import Context, Option
 from typer.core import TyperCommand
 
 from cache_formats.support.errors import UsageError
+from lookup_cli.base.settings import Setting, Settings, declared
 from lookup_cli.cli.report.terminal import note
+from lookup_cli.llama.settings import Engine, Sampling
 
+_METAVARS = {int: "N", float: "X", str: "TEXT", Path: "FILE", list[Path]: "FILE"}
 SWITCH_WORDS = {
     **dict.fromkeys(("on", "enabled", "true", "1"), "on"),
     **dict.fromkeys(("off", "disabled", "false", "0"), "off"),
@@ -36,16 +41,17 @@ _IDLE_FLAGS = {
 }
 # llama.cpp's tools share one set of flags, so a line for its `create` or `stats` can hold these.
 _SHARED_FLAGS = {
-    **dict.fromkeys(["--mmap", "--no-mmap", "--mlock", "--ignore-eos", "--jinja"], False),
-    **dict.fromkeys(["--display-prompt", "--no-display-prompt"], False),
+    **dict.fromkeys(["--jinja", "--display-prompt", "--no-display-prompt"], False),
+    **{
+        flag: entry.kind is not bool
+        for name, entry in (Sampling.settings() | Engine.settings()).items()
+        for flag in re.split("[ /]", entry.flags)
+        if not entry.panel and name not in ("exact", "kernels", "packing")
+    },
     **dict.fromkeys(
-        """-ngl --gpu-layers --n-gpu-layers -fa --flash-attn -ctk --cache-type-k -ctv --cache-type-v
-        -c --ctx-size -b --batch-size -ub --ubatch-size -t --threads -tb --threads-batch
-        -sys --system-prompt -n --predict --n-predict -co --color -lcd --lookup-cache-dynamic
-        --spec-draft-n-max --draft --draft-max --spec-draft-n-min --draft-min -s --seed --temp
-        --temperature --top-k --top-p --min-p --repeat-penalty --presence-penalty --repeat-last-n
-        --frequency-penalty --grammar --grammar-file -j --json-schema -jf --json-schema-file
-        """.split(),  # noqa: SIM905
+        """-sys --system-prompt -n --predict --n-predict -co --color -lcd --lookup-cache-dynamic
+        --spec-draft-n-max --draft --draft-max --spec-draft-n-min --draft-min --grammar
+        --grammar-file -j --json-schema -jf --json-schema-file""".split(),  # noqa: SIM905
         True,
     ),
 }
@@ -152,34 +158,93 @@ def _whole_words(args: list[str], takes_value: dict[str, bool]) -> Iterator[tupl
             yield flag, [flag, waiting.pop()] if takes_value[flag] else [flag]
 
 
-def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Spread each dataclass parameter into its fields for typer, and gather them again.
+class Only(frozenset[str]):
+    """In `Annotated[Group, Only({...})]`, the settings or panels that a command takes."""
 
-    A group gets only the options that the user gave, and has its own defaults for the rest.
+
+class Without(frozenset[str]):
+    """Likewise, those that it does not take."""
+
+
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Give typer a flag for each declared setting, and gather the values into their groups again.
+
+    A parameter is a `setting`, a class of Settings, one of typer's arguments, or `modelled`.
     """
-    parameters = [inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=Context)]
-    groups: dict[str, Any] = {}
-    for name, parameter in inspect.signature(command).parameters.items():
-        if dataclasses.is_dataclass(parameter.annotation):
-            groups[name] = parameter.annotation
-            parameters += [
-                inspect.Parameter(
-                    f.name, parameter.KEYWORD_ONLY, default=f.default, annotation=f.type
-                )
-                for f in dataclasses.fields(parameter.annotation)
-            ]
-        else:
-            parameters.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
+    parameters = [_keyword("context", Context)]
+    settings: dict[str, Setting] = {}
+    groups: dict[str, tuple[type[Settings], list[str]]] = {}
+    signature = inspect.signature(command).parameters
+    for name, parameter in signature.items():
+        group, *choice = get_args(parameter.annotation) or [parameter.annotation]
+        if isinstance(field := parameter.default, dataclasses.Field):
+            settings[name] = declared(field, parameter.annotation)
+            parameters.append(_flag(name, settings[name], field.default, ""))
+        elif isinstance(group, type) and issubclass(group, Settings):
+            chosen = dict(_chosen(group, *choice))
+            settings, groups[name] = settings | chosen, (group, list(chosen))
+            parameters += [_flag(n, it, getattr(group, n), group.PANEL) for n, it in chosen.items()]
+        elif name != "modelled":
+            parameters.append(parameter)
 
     @functools.wraps(command)
-    def spread(context: Any, **values: Any) -> None:
-        given = {name for name in values if context.get_parameter_source(name).name != "DEFAULT"}
-        for name, group in groups.items():
-            options = {field.name: values.pop(field.name) for field in dataclasses.fields(group)}
-            values[name] = group(**{key: options[key] for key in given & options.keys()})
+    def gathered(context: Any, **values: Any) -> None:
+        for name, entry in settings.items():
+            if values[name] is not None:
+                values[name] = _converted(entry, values[name])
+                values[name] = (
+                    entry.checked(name, values[name]) if name in signature else values[name]
+                )
+        for name, (group, members) in groups.items():
+            given = {member: values.pop(member) for member in members}
+            values[name] = group(**{key: it for key, it in given.items() if it is not None})
+        values |= {"modelled": context.obj} if "modelled" in signature else {}
         with contextlib.suppress(BrokenPipeError):  # The reader has all that it wants.
             command(**values)
 
-    spread.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    spread.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return spread
+    gathered.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    gathered.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return gathered
+
+
+def _chosen(
+    group: type[Settings], choice: frozenset[str] = Without()
+) -> Iterator[tuple[str, Setting]]:
+    for name, entry in group.settings().items():
+        if bool(choice & {name, entry.panel}) == isinstance(choice, Only):
+            yield name, entry
+
+
+def _flag(name: str, entry: Setting, default: object, panel: str) -> inspect.Parameter:
+    kind, text, usual = entry.kind, entry.help, entry.usual
+    if get_origin(kind) is tuple and entry.bounds:
+        kind, usual, entry = str, ",".join(map(str, usual)), entry._replace(metavar="LIST")
+    elif get_origin(kind) is tuple:
+        kind, default, text = GenericAlias(list, get_args(kind)[0]), None, f"{text} Repeatable."
+    metavar = entry.metavar or "|".join(entry.choices) or _METAVARS.get(kind)
+    text += f" [default: {usual}]" if usual is not None and usual is not False else ""
+    option = Option(
+        *entry.flags.split(),
+        help=text.strip(),
+        metavar=metavar,
+        rich_help_panel=entry.panel or panel,
+    )
+    return _keyword(name, Annotated[kind | None, option], default)
+
+
+def _keyword(name: str, annotation: object, default: object = ...) -> inspect.Parameter:
+    default = inspect.Parameter.empty if default is ... else default
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
+    )
+
+
+def _converted(entry: Setting, value: Any) -> Any:
+    """One number stands for all four of a list."""
+    if get_origin(entry.kind) is not tuple or not entry.bounds:
+        return tuple(value) if isinstance(value, list) else value
+    try:
+        numbers = tuple(int(part) for part in value.split(","))
+    except ValueError:
+        raise UsageError(f"{entry.flag}: {value!r} is not a list of whole numbers") from None
+    return numbers * 4 if len(numbers) == 1 else numbers

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from cache_formats.support.errors import UsageError
-from lookup_cli.spec.catalog import MAX_BRANCHES, MAX_DRAFT
+from lookup_cli.llama.settings import MAX_BRANCHES, MAX_DRAFT
 from lookup_cli.spec.settings import Speculation
 
 
 @dataclass(frozen=True)
-class Plan:
+class Capacity:
     """The field names are the JSON keys of `config`. Sizes are in drafted tokens."""
 
     largest_step: int
@@ -19,7 +19,7 @@ class Plan:
     warnings: list[str]
 
 
-def plan_for(speculation: Speculation, batch_size: int, context_size: int | None) -> Plan:
+def plan_for(speculation: Speculation, batch_size: int, context_size: int | None) -> Capacity:
     step, warnings = speculation.max_nodes, []
     # A step's batch also holds the last real token, and all of it must fit the context.
     room = {"-b": batch_size - 1, "-c": context_size - 2 if context_size else MAX_DRAFT}
@@ -52,4 +52,4 @@ def plan_for(speculation: Speculation, batch_size: int, context_size: int | None
         )
     step = min(step, verification)
     effective = max(proposal, step) if speculation.has_tree_shape else step
-    return Plan(step, verification, proposal, effective, runtime_batch, warnings)
+    return Capacity(step, verification, proposal, effective, runtime_batch, warnings)

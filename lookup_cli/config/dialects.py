@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from cache_formats.support.errors import InputError, UsageError
+from cache_formats.support.errors import InputError
 from lookup_cli.config.documents import BLOCKS, all_names, find_block, parse_document
 from lookup_cli.llama.heads.kinds import ANY_NAME, ANY_NAME_BUT_MTP, TITLES
-from lookup_cli.spec.settings import check_setting
+from lookup_cli.spec.settings import Speculation
 
 
 @dataclass
@@ -47,10 +47,9 @@ class Fields:
             return
         if type(value) in (str, float) and re.fullmatch(r"\s*\d{1,9}(\.0*)?\s*", str(value)):
             value = int(float(value))
-        try:
-            check_setting(setting, value if type(value) is int else short(value).strip("'"), name)
-        except UsageError as error:
-            raise self.error(str(error)) from None
+        low, high = Speculation.settings()[setting].bounds or (0, 0)
+        if type(value) is not int or not low <= value <= high:
+            raise self.error(f"{name}: {short(value)} is not a whole number from {low} to {high}")
         self.config.settings[setting] = value
 
 

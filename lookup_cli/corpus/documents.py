@@ -22,12 +22,12 @@ from lookup_cli.corpus.text import (
     OnBytes,
     decode,
     ignore_bytes,
-    looks_binary,
     numbered_lines,
     read_blocks,
     read_text,
     suffix_of,
     unescape,
+    why_not_text,
 )
 from lookup_cli.corpus.token_files import TOKEN_SUFFIXES, read_tokens
 
@@ -195,7 +195,9 @@ class Corpus:
             return self._read(file, vocabulary_size, on_bytes)
         may_be_binary = not file.source.binary and suffix_of(file.source) != ".npy"
         try:
-            if not (may_be_binary and looks_binary(self._start_of(file), self.reading)):
+            if not (
+                may_be_binary and why_not_text(file.source, self._start_of(file), self.reading)
+            ):
                 return self._as_far_as_sound(self._read(file, vocabulary_size, on_bytes))
             self.omissions.leave_out(file.source.path, "binary")
         except InputError as error:

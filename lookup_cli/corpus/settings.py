@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cache_formats.support.errors import UsageError
+from lookup_cli.base.settings import Settings, setting
 
 STDIN = Path("-")
 INPUT_FORMATS = ("text", "jsonl", "json", "csv")
@@ -20,20 +21,40 @@ class Input:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reading:
-    encoding: str | None = None  # For text without a byte order mark. None is UTF-8.
-    escape: bool = False
-    field: str | None = None  # The field to read from each record of a log.
-    prompt_field: str | None = None
-    input_format: str | None = None  # None takes the format from each file's name.
-    include: tuple[str, ...] = ()
-    exclude: tuple[str, ...] = ()
+class Reading(Settings):
+    PANEL = "Input"
+
+    encoding: str | None = setting(
+        "--encoding",
+        "The encoding of files without a byte order mark.",
+        usual="UTF-8",
+        metavar="NAME",
+    )
+    escape: bool | None = setting(
+        "--escape/--no-escape -e",
+        r"Read escapes such as \n and \t.",
+        usual="in a raw -p, not in a message",
+    )
+    field: str | None = setting(
+        "--field", "The field to read from each record of a log.", metavar="NAME"
+    )
+    prompt_field: str | None = setting(
+        "--prompt-field", "In a log, the prompt's field. --field is the answer's.", metavar="NAME"
+    )
+    input_format: str | None = setting(
+        "--input-format", "How to parse the files.", usual="by their names", choices=INPUT_FORMATS
+    )
+    include: tuple[str, ...] = setting(
+        "--include", "In a folder, read only matching files.", (), metavar="GLOB"
+    )
+    exclude: tuple[str, ...] = setting(
+        "--exclude", "Skip matching files and folders.", (), metavar="GLOB"
+    )
     is_one_of_many: bool = False
 
     def __post_init__(self) -> None:
-        if self.input_format not in (None, *INPUT_FORMATS):
-            choices = ", ".join(INPUT_FORMATS)
-            raise UsageError(f"--input-format: {self.input_format!r} is not one of {choices}")
+        object.__setattr__(self, "input_format", self.input_format and self.input_format.lower())
+        super().__post_init__()
         try:
             "".encode(self.encoding or "utf-8")
             codecs.getincrementaldecoder(self.encoding or "utf-8")

@@ -1,35 +1,21 @@
 """A file's text: decompressed, decoded, and with one kind of line end."""
 
-import bz2
 import codecs
 import contextlib
-import gzip
 import io
 import itertools
-import lzma
 import os
 import re
 import sys
-import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import IO, Any
+
+from xopen import xopen
 
 from cache_formats.support.errors import InputError, blaming
 from lookup_cli.corpus.settings import STDIN, Input, Reading
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
 BLOCK_BYTES = 1 << 18
 _COMPRESSED_SUFFIXES = (".gz", ".xz", ".zst", ".bz2")
-_OPENERS: dict[bytes, Callable[[Any], Any]] = {
-    rb"\x1f\x8b\x08": gzip.open,
-    rb"\xfd7zXZ\x00": lzma.open,
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": zstd.open,
-    rb"BZh[1-9]1AY&SY": bz2.open,
-}
 
 OnBytes = Callable[[int], None]
 
@@ -56,15 +42,15 @@ def read_blocks(source: Input, on_bytes: OnBytes = ignore_bytes) -> Generator[by
             if source.path == STDIN
             else stack.enter_context(source.path.open("rb"))
         )
-        start = raw.read(16)
-        file: IO[bytes] = io.BufferedReader(_Counted(start, raw, on_bytes))
-        for magic, opener in _OPENERS.items():
-            if not source.binary and re.match(magic, start):
-                file = stack.enter_context(opener(file))
+        file, position = raw if source.binary else xopen(raw, "rb", threads=0), 0
         try:
             while block := file.read(BLOCK_BYTES):
+                before, position = position, raw.tell() if raw.seekable() else position + len(block)
+                on_bytes(position - before)
                 yield block
-        except (EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+        except Exception as error:  # Each decompressor has errors of its own.
+            if file is raw or isinstance(error, MemoryError):
+                raise
             raise InputError(f"{source}: cannot decompress: {error}") from error
 
 
@@ -74,41 +60,22 @@ def read_arriving() -> Iterator[bytes]:
         yield from iter(lambda: os.read(sys.stdin.fileno(), BLOCK_BYTES), b"")
 
 
-class _Counted(io.RawIOBase):
-    """Puts the first bytes back in front of a stream that cannot seek, and reports progress."""
-
-    def __init__(self, start: bytes, rest: IO[bytes], on_bytes: OnBytes) -> None:
-        self._start, self._rest, self._on_bytes = io.BytesIO(start), rest, on_bytes
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._start.read(len(buffer)) or self._rest.read(len(buffer))
-        buffer[: len(data)] = data
-        self._on_bytes(len(data))
-        return len(data)
-
-
 # UTF-32's little-endian mark starts with UTF-16's, so it goes first.
 _MARKED = ("utf-32-le", "utf-32-be", "utf-8", "utf-16-le", "utf-16-be")
 _SNIFFED_BYTES = 8000
 MAX_PROMPT_BYTES = 1 << 24
 MAX_LINE_CHARACTERS = 1 << 26
-_UNPACK = "unpack it, and give the folder"
+_UNPACK = "not text; unpack it, and give the folder"
 _NOT_TEXT = {
-    rb".{257}ustar( {2})?\0": f"a tar archive, not text; {_UNPACK}",
-    rb"PK\x03\x04.*(word|ppt)/": "an Office document, not text; save it as plain text",
-    rb"PK\x03\x04.*xl/": "an Excel workbook, not text; save it as CSV",
-    rb"PK\x03\x04|PK\x05\x06": f"a zip archive, not text; {_UNPACK}",
-    rb"7z\xbc\xaf|Rar!\x1a": f"an archive, not text; {_UNPACK}",
-    rb"%PDF-\d": "a PDF, not text; take its text out first, as with pdftotext",
-    rb"PAR1[\0-\x1f]": "a Parquet file, not text; export it as .jsonl or CSV",
-    rb"ARROW1\0|SQLite format 3\0": "a database, not text; export it as .jsonl or CSV",
-    rb"GGUF.\0\0\0": "a GGUF model, not text; a model follows -m",
-    rb"\x89LKC": "a lookup cache, not text; a cache follows -lcs or -lcd",
-    rb"\x89PNG|\xff\xd8\xff": "an image, not text; give a text file",
+    **dict.fromkeys((".tar", ".tgz"), f"a tar archive, {_UNPACK}"),
+    ".zip": f"a zip archive, {_UNPACK}",
+    ".pdf": "a PDF, not text; take its text out first, as with pdftotext",
+    ".parquet": "a Parquet file, not text; export it as .jsonl or CSV",
+    ".xlsx": "an Excel workbook, not text; save it as CSV",
+    ".gguf": "a GGUF model, not text; a model follows -m",
+    ".lkc": "a lookup cache, not text; a cache follows -lcs or -lcd",
 }
+_HAS_ZEROS = "not text, since it has zero bytes; if it is in UTF-16, name that with --encoding"
 _ESCAPE = re.compile(rb"""\\(?:([nrt'"\\])|x([0-9a-fA-F]{2}))""")
 _ESCAPED = {b"n": b"\n", b"r": b"\r", b"t": b"\t"}
 
@@ -136,7 +103,7 @@ def decode(
 ) -> Iterator[str]:
     """Yield the text, without a byte order mark and with "\\n" for every line end."""
     first = next(blocks, b"")
-    if not lenient and (kind := non_text_kind(first)):
+    if not lenient and (kind := why_not_text(source, first, reading)):
         raise InputError(f"{source}: is {kind}")
     encoding, offset = encoding_of(first, reading.encoding)
     decoder = codecs.getincrementaldecoder(encoding)("replace" if lenient else "strict")
@@ -178,13 +145,10 @@ def numbered_lines(source: Input, texts: Iterator[str]) -> Iterator[tuple[int, s
             )
 
 
-def non_text_kind(start: bytes) -> str | None:
-    """Return a description and a remedy if `start` begins a well-known binary format, or None."""
-    return next((kind for magic, kind in _NOT_TEXT.items() if re.match(magic, start, re.S)), None)
-
-
-def looks_binary(start: bytes, reading: Reading) -> bool:
-    return bool(non_text_kind(start)) or "\0" in glimpse(start[:_SNIFFED_BYTES], reading)
+def why_not_text(source: Input, start: bytes, reading: Reading) -> str | None:
+    """Judge by the file's name, and else as git does."""
+    has_zeros = "\0" in glimpse(start[:_SNIFFED_BYTES], reading)
+    return _NOT_TEXT.get(suffix_of(source)) or (_HAS_ZEROS if has_zeros else None)
 
 
 def glimpse(start: bytes, reading: Reading) -> str:
@@ -205,14 +169,9 @@ def encoding_of(start: bytes, named: str | None) -> tuple[str, int]:
     for encoding in _MARKED:
         if start.startswith(mark := "\ufeff".encode(encoding)):
             return encoding, len(mark)
-    if named and (named := codecs.lookup(named).name) != "utf-16":
-        return named, 0
-    # UTF-16 without a mark: in text that is mostly Latin, every other byte is zero.
-    sample = start[:_SNIFFED_BYTES]
-    even, odd = sample[::2].count(0), sample[1::2].count(0)
-    if named or (max(even, odd) > 0.3 * len(sample) and min(even, odd) < 0.02 * len(sample)):
-        return ("utf-16-be" if even > odd else "utf-16-le"), 0
-    return "utf-8", 0
+    # Python's "utf-16" insists on a mark. Windows, where such files come from, is little-endian.
+    name = codecs.lookup(named or "utf-8").name
+    return "utf-16-le" if name == "utf-16" else name, 0
 
 
 def _without_last_newline(blocks: Iterable[bytes]) -> Iterator[bytes]:

@@ -1,7 +1,6 @@
 """The engine's one entrance, and the supervised thread that runs its steps."""
 
 import atexit
-import os
 import threading
 import time
 import weakref
@@ -12,18 +11,18 @@ from functools import partial
 from queue import SimpleQueue
 from typing import TypeVar
 
-from cache_formats.support.errors import EngineError
+from cache_formats.support.errors import EngineError, UsageError
 from lookup_cli.base.threads import fulfil
 from lookup_cli.engine.events import Failure
-from lookup_cli.engine.scheduler import Plan, Scheduler
+from lookup_cli.engine.scheduler import Scheduler, StepPlan
 from lookup_cli.engine.sequence import Sequence
 from lookup_cli.kv.disk import flush_all
 from lookup_cli.kv.sequence import BatchPart
 from lookup_cli.llama.logits import NodeLogits
 from lookup_cli.llama.model_file import keeping_leases
 from lookup_cli.llama.native_context import dismiss_workers
-from lookup_cli.spec.costs.curve import CostCurve
 from lookup_cli.spec.costs.passes import equal_passes, even_drafts
+from lookup_cli.spec.runner import Runner
 
 Result = TypeVar("Result")
 
@@ -38,18 +37,19 @@ class EngineCore:
     its output queue. The thread ends when this object is dropped.
     """
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+    def __init__(self, scheduler: Scheduler, runner: Runner, wakeups: "SimpleQueue[None]") -> None:
+        """A SimpleQueue is safe in a finalizer, which may run in the middle of any code."""
+        self._scheduler, self._runner, self._wakeups = scheduler, runner, wakeups
         self._tasks: deque[Callable[[], object]] = deque()
-        # A SimpleQueue is safe to use from a finalizer, which may run in the middle of any code.
-        self._wakeups: SimpleQueue[None] = SimpleQueue()
         self.wake: Callable[[], None] = partial(self._wakeups.put, None)
         self._unfinished: set[Sequence] = set()
         self._busy_since: float | None = None
         self.fatal_error: BaseException | None = None  # Once it is set, every request fails.
         weakref.finalize(self, self.wake).atexit = False
         _cores.add(self)
-        self._start_thread()
+        arguments = weakref.ref(self), wakeups
+        self._thread = threading.Thread(target=_run, args=arguments, name="engine", daemon=True)
+        self._thread.start()
 
     def add(self, sequence: Sequence) -> None:
         dismiss_workers()  # The caller may have run llama.cpp itself.
@@ -83,6 +83,8 @@ class EngineCore:
         return max(0, len(self._unfinished) - self.num_running)
 
     def _post(self, task: Callable[[], object]) -> None:
+        if not self._thread.is_alive():
+            raise UsageError("a model cannot run in a forked child; load it there")
         self._tasks.append(task)
         self.wake()
 
@@ -91,9 +93,10 @@ class EngineCore:
         plan = self._scheduler.schedule()
         if not (plan.prefills or plan.decodes):
             return plan.has_restored
-        parts, context = plan.prefills | self._draft(plan), self._scheduler.runner.context
-        started = time.perf_counter()
-        for batch in equal_passes(parts, context.prompt_batch) if context.is_recurrent else [parts]:
+        parts, kv = plan.prefills | self._draft(plan), self._runner.kv
+        for batch in (
+            [parts] if kv.kind.mixes_lengths else equal_passes(parts, kv.context.prompt_batch)
+        ):
             for sequence, logits in zip(batch, self._forward(batch), strict=False):
                 try:
                     if sequence in plan.prefills:
@@ -102,10 +105,9 @@ class EngineCore:
                         sequence.verify(logits)
                 except Exception as error:
                     _fail([sequence], error)
-        self._scheduler.note_time(plan, time.perf_counter() - started)
         return True
 
-    def _draft(self, plan: Plan) -> dict[Sequence, BatchPart]:
+    def _draft(self, plan: StepPlan) -> dict[Sequence, BatchPart]:
         proposals, parts = {}, {}
         for sequence in plan.decodes:
             try:
@@ -113,8 +115,8 @@ class EngineCore:
             except Exception as error:
                 _fail([sequence], error)
         sizes = [proposal.num_drafted for proposal in proposals.values()]
-        if len(sizes) > 1 and any(sizes) and self._scheduler.runner.context.is_recurrent:
-            sizes = even_drafts(list(proposals.values()), _curve_of(proposals))
+        if len(sizes) > 1 and any(sizes) and not self._runner.kv.kind.mixes_lengths:
+            sizes = even_drafts(list(proposals.values()), self._runner.costs.curve)
         for sequence, size in zip(proposals, sizes, strict=True):
             try:
                 parts[sequence] = sequence.stage(plan.share, size)
@@ -125,9 +127,7 @@ class EngineCore:
     def _forward(self, parts: dict[Sequence, BatchPart]) -> list[NodeLogits]:
         """Return each part's logits, or none if the pass has failed."""
         try:
-            return (
-                self._scheduler.runner.run(list(parts.values()), _curve_of(parts)) if parts else []
-            )
+            return self._runner.run(list(parts.values())) if parts else []
         except Exception as error:
             _fail(parts, error)
             return []
@@ -160,10 +160,6 @@ class EngineCore:
         except BaseException as second_error:
             self.fatal_error = second_error
 
-    def _start_thread(self) -> None:
-        arguments = weakref.ref(self), self._wakeups
-        threading.Thread(target=_run, args=arguments, name="engine", daemon=True).start()
-
 
 def _run(reference: "weakref.ref[EngineCore]", wakeups: "SimpleQueue[None]") -> None:
     """The step thread. While it is idle it holds nothing, so that a dropped model is freed."""
@@ -175,10 +171,6 @@ def _run(reference: "weakref.ref[EngineCore]", wakeups: "SimpleQueue[None]") -> 
         wakeups.get()
 
 
-def _curve_of(sequences: Iterable[Sequence]) -> CostCurve | None:
-    return next((sequence.curve for sequence in sequences if sequence.curve), None)
-
-
 def _fail(sequences: Iterable[Sequence], error: Exception) -> None:
     """End these requests. The others go on, unless the error is fatal."""
     if isinstance(error, EngineError) and error.is_fatal:
@@ -188,45 +180,12 @@ def _fail(sequences: Iterable[Sequence], error: Exception) -> None:
 
 
 _cores: "weakref.WeakSet[EngineCore]" = weakref.WeakSet()
-_fork_gates: list[threading.Event] = []
-
-
-def _hold_steps_for_fork() -> None:
-    """A child copies no thread, so it must not find a step half done."""
-    for core in list(_cores):
-        is_held, gate = threading.Event(), threading.Event()
-        core._post(partial(_hold, is_held, gate))
-        _fork_gates.append(gate)
-        is_held.wait()
-
-
-def _hold(is_held: threading.Event, gate: threading.Event) -> None:
-    is_held.set()
-    gate.wait()
-
-
-def _resume_after_fork() -> None:
-    while _fork_gates:
-        _fork_gates.pop().set()
-
-
-def _restart_in_child() -> None:
-    _fork_gates.clear()
-    for core in list(_cores):
-        core._start_thread()
 
 
 @atexit.register
 def _end_steps() -> None:
     """llama.cpp's teardown would crash a thread that is still in a step."""
-    for core in list(_cores):
+    for core in [core for core in _cores if core._thread.is_alive()]:
         core.fail_all(EngineError("lookup", "the program is ending"))
         core.call(lambda: None)
     flush_all(_FLUSH_SECONDS)
-
-
-os.register_at_fork(
-    before=_hold_steps_for_fork,
-    after_in_parent=_resume_after_fork,
-    after_in_child=_restart_in_child,
-)

@@ -1,45 +1,37 @@
-"""A session's drafters: one for each request under way, which share what they learn.
+"""A session's drafters: one for each request under way, which share what they learn."""
 
-Compiling holds Python's lock for long stretches, and so it gets a process of its own. That one goes
-on after a short command has ended, or short commands would never come to draft.
-"""
-
+import atexit
 import contextlib
-import functools
-import hashlib
-import importlib.util
 import logging
-import os
 import subprocess
 import sys
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from pathlib import Path
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
-from filelock import BaseFileLock, FileLock
-from llvmlite import binding
 
 from cache_formats.learned import Learned
-from cache_formats.support import jit
 from cache_formats.support.errors import one_line
-from cache_formats.support.kernel_folders import kernel_folder
+from cache_formats.support.jit import NotCompiledError, cached_only
 from cache_formats.tables import NO_TOKENS, Tokens
 from lookup_cli.base.drafts import Drafter, Learner, common_prefix
-from lookup_cli.base.threads import mark_as_loading, start_thread, switch_promptly
+from lookup_cli.base.threads import start_thread, switch_promptly
 from lookup_cli.engine.request import Request
-from lookup_cli.llama.heads.context import Tap
+from lookup_cli.llama.machine import FreeCores
 
 _COMPILER = "lookup_cli.jobs.precompile"
-_PATIENCE_SECONDS = 600  # With another process that compiles.
 _log = logging.getLogger("lookup")
 
 
 class Preparation:
-    def __init__(self, make: Callable[[], Drafter]) -> None:
-        self._make, self._compiler = make, _start_compiling()
+    """Makes `auto`'s first drafter while the model decodes, since drafts change no answer."""
+
+    def __init__(self, make: Callable[[], Drafter], cores: FreeCores) -> None:
+        self._make, self._cores = make, cores
         self._result: Future[Drafter | None] | None = None
+        self._is_done_or_compiling = threading.Event()
 
     @property
     def is_done(self) -> bool:
@@ -50,71 +42,51 @@ class Preparation:
 
         That call comes with the first steps. Earlier, the work would slow the model's loading.
         """
-        self._result = self._result or start_thread(self._prepare)
+        if self._result is None:
+            self._result = start_thread(self._prepare)
+            self._result.add_done_callback(lambda _: self._is_done_or_compiling.set())
         return self._result.result() if self._result.done() else None
 
     def finish_unless_compiling(self) -> bool:
         """Return whether the drafter is ready now."""
         self.poll()
-        return compiled_mark().exists() and bool(self._result and self._result.result())
+        self._is_done_or_compiling.wait()
+        return self.poll() is not None
 
     def _prepare(self) -> Drafter | None:
-        if self._compiler:
-            self._compiler.wait()
-        if not compiled_mark().exists():
-            with contextlib.suppress(OSError), compiler_lock(_PATIENCE_SECONDS):
-                pass  # Another command's process has been compiling.
-        mark_as_loading()
         switch_promptly()
-        jit.call_before_compiling(_remove_mark)
         try:
-            return self._make()
+            with contextlib.suppress(NotCompiledError), self._cores.lending_one(), cached_only():
+                return self._make()
+            self._is_done_or_compiling.set()
+            _compile_in_a_child()
+            with self._cores.lending_one():
+                return self._make()
         except Exception as error:
             _log.warning(f"The drafter cannot start, so answers have no drafts: {one_line(error)}")
             return None
 
 
-@functools.cache
-def compiled_mark() -> Path:
-    """The file that says that `auto`'s kernels are in the cache, for this processor and numba."""
-    numba = importlib.util.find_spec("numba")
-    key = binding.get_host_cpu_name(), sys.version, numba and os.stat(numba.origin or "").st_mtime
-    name = hashlib.sha256(repr(key).encode()).hexdigest()[:16]
-    return kernel_folder("lookup_cli.spec.auto.with_model") / f"{name}.compiled"
+def _compile_in_a_child() -> None:
+    """Compiling holds Python's lock for long stretches, so it gets a process of its own.
 
-
-def compiler_lock(timeout: float) -> BaseFileLock:
-    """It is held while `auto` is compiled. Its timeout is an OSError."""
-    compiled_mark().parent.mkdir(parents=True, exist_ok=True)
-    return FileLock(compiled_mark().with_suffix(".lock"), timeout=timeout)
-
-
-def _remove_mark() -> None:
-    """The cache lacks a kernel after all. A process, unlike this thread, will live to save it."""
-    with contextlib.suppress(OSError):
-        compiled_mark().unlink()
-
-
-@functools.cache
-def _start_compiling() -> "subprocess.Popen[bytes] | None":
-    """Start no process if another is compiling, or if no folder can be written."""
-    if compiled_mark().exists():
-        return None
-    with contextlib.suppress(OSError):
-        with compiler_lock(0):
-            _log.info(
-                "Compiling the drafter in the background, the first time only. "
-                "Drafts start within a minute."
-            )
-        nowhere = subprocess.DEVNULL
-        return subprocess.Popen(
-            [sys.executable, "-P", "-m", _COMPILER, "drafter"],
-            stdin=nowhere,
-            stdout=nowhere,
-            stderr=nowhere,
-            start_new_session=True,
-        )
-    return None
+    The child ends with its standard input, and so with this process, however that ends.
+    """
+    _log.info(
+        "Compiling the drafter in the background, the first time only. Drafts start within a "
+        f"minute. If this command ends sooner, run: {sys.executable} -m {_COMPILER}"
+    )
+    command, nowhere = (
+        [sys.executable, "-P", "-m", _COMPILER, "attached", "drafter"],
+        subprocess.DEVNULL,
+    )
+    # In a session of its own, it outlasts the Ctrl-C that stops one answer of a chat.
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere, start_new_session=True
+    ) as child:
+        atexit.register(child.wait)
+        atexit.register(child.kill)  # The last to be registered runs first.
+        child.wait()
 
 
 _NUM_KEPT_APART = 6  # Past so many, the oldest idle drafter is wiped and used again.
@@ -139,22 +111,14 @@ class DrafterPool:
     def __init__(
         self,
         make: Callable[[], Drafter],
-        tap: Tap | None = None,
+        preparation: Preparation | None = None,
         *,
-        in_background: bool = False,
-        after: "DrafterPool | None" = None,
+        is_lazy: bool = False,
     ) -> None:
-        """`tap` is the head that the drafters use, if any.
-
-        With `after`, it makes no drafter before that pool has one, and so has loaded the code.
-        """
-        self._make, self.tap = make, tap
-        self.preparation: Preparation | None = after.preparation if after else None
-        if in_background:
-            self.preparation = Preparation(make)
-        self._is_prepared_here, self._idle = in_background, list[_Idle]()
-        self._first = None if in_background or after else make()
-        self._idle += [_Idle(self._first)] if self._first else []
+        """With a `preparation`, it gives no drafter before that one has loaded their code."""
+        self._make, self.preparation, self._is_lazy = make, preparation, is_lazy
+        self._first = None if preparation or is_lazy else make()
+        self._idle = [_Idle(self._first)] if self._first else []
 
     @property
     def is_preparing(self) -> bool:
@@ -162,14 +126,14 @@ class DrafterPool:
 
     def beside(self, make: Callable[[], Drafter], *, is_apart: bool) -> "DrafterPool":
         """Return a pool that shares nothing that is learned with this one."""
-        return (_ApartPool if is_apart else DrafterPool)(make, self.tap, after=self)
+        return (_ApartPool if is_apart else DrafterPool)(make, self.preparation, is_lazy=True)
 
     def take(self, request: Request) -> Drafter | None:
         """There is none while the first is being prepared in the background."""
         if self.preparation and not self._first:
             if (prepared := self.preparation.poll()) is None:
                 return None
-            if self._is_prepared_here:
+            if not self._is_lazy:
                 self._first = prepared
                 return prepared
         return self._choose(request)

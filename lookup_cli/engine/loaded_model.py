@@ -2,62 +2,84 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 
 from lookup_cli.base.limits import parse_size
 from lookup_cli.chat.templates.jinja import TemplateSource
 from lookup_cli.chat.templates.template import ChatTemplate
 from lookup_cli.engine.core import EngineCore
-from lookup_cli.engine.draft_loader import DraftLoader
+from lookup_cli.engine.draft_loader import DraftLoader, Translator
 from lookup_cli.engine.prompts import ContextOverflowError, tokenized
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.scheduler import Scheduler
-from lookup_cli.engine.structured_outputs import Forms
+from lookup_cli.engine.structured_outputs import StructuredOutputs
 from lookup_cli.kv.disk import DiskCache
-from lookup_cli.kv.kinds import recurrent_context
-from lookup_cli.kv.slots import DEFAULT_IDS
-from lookup_cli.kv.store import KVStore
-from lookup_cli.llama.context import Context
-from lookup_cli.llama.exactness import NEIGHBOURS
+from lookup_cli.kv.manager import KVManager
+from lookup_cli.llama.exactness import NEIGHBOURS, Exactness
 from lookup_cli.llama.gguf_model import GgufModel
 from lookup_cli.llama.native_context import dismiss_workers
 from lookup_cli.llama.offloading import cache_room, cell_size
-from lookup_cli.llama.sampling import Recommended
-from lookup_cli.llama.settings import DEFAULT_CONTEXT, MAX_CONTEXT, Engine, round_context
+from lookup_cli.llama.sampling import recommended_by
+from lookup_cli.llama.settings import (
+    DEFAULT_CONTEXT,
+    MAX_CONTEXT,
+    Engine,
+    round_context,
+)
 from lookup_cli.llama.tokenizer import Tokenizer
-from lookup_cli.spec.catalog import MAX_BRANCHES
 from lookup_cli.spec.costs.curve import CostCurve
-from lookup_cli.spec.costs.measuring import StoredCurve
+from lookup_cli.spec.costs.model import CostModel
 from lookup_cli.spec.models.runner import DraftRunner
 from lookup_cli.spec.runner import Runner
-from lookup_cli.spec.settings import PLAIN, Speculation
+from lookup_cli.spec.settings import ModelledSeconds, Speculation
 
 _DEFAULT_ANSWER = 1024
 _LARGEST_FIXED = 32768
+_log = logging.getLogger("lookup")
 
 
 class LoadedModel:
     """The weights, one KV cache that all requests share, and its engine. Any thread may use it."""
 
-    def __init__(self, path: Path, engine: Engine, template: TemplateSource | None = None) -> None:
-        self.engine = engine
+    def __init__(
+        self,
+        path: Path,
+        engine: Engine,
+        template: TemplateSource | None = None,
+        *,
+        is_server: bool = False,
+        modelled: ModelledSeconds | None = None,
+    ) -> None:
+        """With `modelled` in place of the clock, drafts are the same in every run."""
         self.disk = None
         if engine.prompt_cache is not None:
             limit = parse_size("--prompt-cache-size", engine.prompt_cache_size)
             self.disk = DiskCache(Path(engine.prompt_cache), limit)
-        self.gguf = GgufModel(path, engine)
-        self.tokenizer = Tokenizer(self.gguf)
-        self.forms, self.recommended = Forms(self.tokenizer, template), Recommended(self.gguf)
-        self.scheduler = Scheduler()
-        self.core = EngineCore(self.scheduler)
-        if engine.ctx_size > (trained := self.gguf.trained_context) > 0:
-            logging.getLogger("lookup").warning(
-                f"-c {engine.ctx_size}: {self.gguf.name} was trained on {trained:,} tokens, "
+        self.gguf = gguf = GgufModel(path, engine)
+        self.tokenizer = Tokenizer(gguf)
+        self.forms, self.recommended = (
+            StructuredOutputs(self.tokenizer, template),
+            recommended_by(gguf),
+        )
+        if engine.ctx_size > (trained := gguf.trained_context) > 0:
+            _log.warning(
+                f"-c {engine.ctx_size}: {gguf.name} was trained on {trained:,} tokens, "
                 "and may answer badly past them."
             )
-        self._size, self._num_ids = 0, 1 if self.gguf.is_recurrent else DEFAULT_IDS
-        self._draft_loader = DraftLoader(self.tokenizer, self.scheduler)
-        self._curve = StoredCurve(self.gguf, engine)
+        if is_server and not engine.ctx_size:
+            engine = replace(engine, ctx_size=_lasting_size(gguf))
+        self.engine, self.costs = engine, CostModel(gguf, engine, modelled)
+        wakeups: SimpleQueue[None] = SimpleQueue()
+        wake, prefill_seconds = partial(wakeups.put, None), self.costs.curve.prefill_seconds
+        self.kv = KVManager(
+            gguf, engine, prefill_seconds, disk=self.disk, wake=wake, is_server=is_server
+        )
+        self.runner = Runner(self.kv, self.costs)
+        self.scheduler = Scheduler(self.kv, self.costs.curve)
+        self.core = EngineCore(self.scheduler, self.runner, wakeups)
+        self._draft_loader = DraftLoader(self.tokenizer, self.runner)
         dismiss_workers()
 
     @property
@@ -70,67 +92,38 @@ class LoadedModel:
             request, self.tokenizer, self.forms, most or self.context_size(MAX_CONTEXT)
         )
 
-    def fix_context(self) -> None:
-        """Choose one size for good, since a KV cache that grows loses all that it holds."""
-        if not self.engine.ctx_size:
-            size = min(self.gguf.trained_context or DEFAULT_CONTEXT, _LARGEST_FIXED)
-            backend = self.gguf.backend
-            room = cache_room() - backend.mapped_size
-            fitting = room // max(1, 2 * (backend.cell_size or cell_size(self.gguf.path)))
-            while size > max(DEFAULT_CONTEXT, fitting):
-                size //= 2
-            self.engine = replace(self.engine, ctx_size=size)
+    def reserve_parallel(self, count: int) -> Exactness:
+        """Make room for so many requests at once. Say if they cannot run so, or what it costs."""
+        self._reserve(self.context_size(0, 0), count := min(count, self.engine.max_parallel), 1)
+        kv = self.kv
+        cause, exactness = self.core.call(lambda: (kv.why_one_at_a_time, kv.context.exactness))
+        if count > 1 and cause:
+            _log.warning(f"Requests run one at a time: {cause}.")
+        elif count > 1 and not exactness.keeps_branches:
+            _log.warning(f"Requests share steps, and {NEIGHBOURS.cause}; -np 1 avoids that.")
+        return exactness if count == 1 or cause else exactness.beside_others()
 
-    def allow_parallel(self, parallel: int, *, is_chosen: bool = False) -> None:
-        """Let that many requests run at once, and say if they cannot, or what it costs."""
-        scheduler, log = self.scheduler, logging.getLogger("lookup")
-        self._reserve(self.context_size(0, 0), parallel * (1 if self.gguf.is_recurrent else 2))
-        scheduler.parallel = max(scheduler.parallel, parallel)
-        scheduler.is_parallel_chosen |= is_chosen and parallel > 1
-        cause, exactness = self.core.call(
-            lambda: (scheduler.why_one_at_a_time, self.runner.context.exactness)
-        )
-        if parallel > 1 and cause:
-            log.warning(f"Requests run one at a time: {cause}.")
-        elif parallel > 1 and not exactness.keeps_branches:
-            log.warning(f"Requests share steps, and {NEIGHBOURS.cause}; -np 1 avoids that.")
-
-    def draft_model(self, speculation: Speculation) -> DraftRunner | None:
+    def draft_model(self, speculation: Speculation) -> tuple[DraftRunner | None, Translator | None]:
         """Return the draft model or head that `speculation` uses, if any."""
-        load = self._draft_loader.loader_for(speculation, self.engine, self.largest_context)
-        if load:
-            self.reserve(1, 1)  # A head may attend to this model's KV cache.
-        return self.core.call(load) if load else None
+        if not (
+            load := self._draft_loader.loader_for(speculation, self.engine, self.largest_context)
+        ):
+            return None, None
+        self.reserve(1, 1)  # A head may attend to this model's KV cache.
+        runner, translator = self.core.call(load)
+        if speculation.method.reads_cost and not runner.runner.costs.curve.version:
+            self.core.call(runner.measure)
+        return runner, translator
 
-    def curve_for(self, speculation: Speculation, *, measures: bool = True) -> CostCurve | None:
-        """Return the cost curve for its drafts. One that they depend on is measured, or guessed."""
-        if speculation.spec_type == PLAIN.spec_type:
-            return None
-        if not speculation.method.reads_cost:
-            return self._curve.known
-        return self.cost_curve() if measures else self._curve.known_or_guessed()
-
-    def cost_curve(self) -> CostCurve:
-        def measure() -> CostCurve:
-            self.scheduler.preempt_all()
-            return self._curve.get(self.runner)
-
-        if self._curve.known:
-            return self._curve.known
-        self.reserve(1, 1)
-        return self.core.call(measure)
-
-    def save_curve(self) -> None:
-        self._curve.save()
-
-    @property
-    def runner(self) -> Runner:
-        """For the step thread, once a context has been reserved."""
-        return self.scheduler.runner
+    def measured_curve(self) -> CostCurve:
+        if not self.costs.is_measured:
+            self.reserve(1, 1)
+            self.core.call(self.runner.measure)
+        return self.costs.curve
 
     @property
     def largest_context(self) -> int:
-        return max(self._size, self.context_size())
+        return max(self.kv.size, self.context_size())
 
     def context_size(self, num_prompt: int = 0, max_tokens: int = -1) -> int:
         """Return `-c`, or else the model's own size, up to 8,192 or what the request needs."""
@@ -140,34 +133,23 @@ class LoadedModel:
         trained = self.gguf.trained_context or DEFAULT_CONTEXT
         return round_context(min(max(wanted, DEFAULT_CONTEXT), trained))
 
-    def reserve(self, num_prompt: int, max_tokens: int, num_ids: int = 1) -> int:
+    def reserve(self, num_prompt: int, max_tokens: int, num_branches: int = 1) -> int:
         """Make the KV cache large enough for a request, and return the context that it gets."""
         if num_prompt >= (size := self.context_size(num_prompt, max_tokens)):
             raise ContextOverflowError("prompt", num_prompt, size)
-        self._reserve(size, 1 if self.gguf.is_recurrent else num_ids)  # It verifies only chains.
+        self._reserve(size, 1, num_branches)
         return size
 
-    def _reserve(self, size: int, num_ids: int) -> None:
-        num_ids = min(num_ids, MAX_BRANCHES)
-        if size > self._size or num_ids > self._num_ids:
-            self.core.call(
-                lambda: self._enlarge(max(size, self._size), max(num_ids, self._num_ids))
-            )
+    def _reserve(self, *needs: int) -> None:
+        if not self.kv.has_room(*needs):
+            self.core.call(partial(self.kv.reserve, *needs))
 
-    def _enlarge(self, size: int, num_ids: int) -> None:
-        if (size, num_ids) == (self._size, self._num_ids):
-            return  # Another request has just done it.
-        self.scheduler.replace_runner(None)  # Free the old cache before making a larger one.
-        try:
-            self._make_runner(size, num_ids)
-        except BaseException:
-            if self._size:  # The other requests go on.
-                self._make_runner(self._size, self._num_ids)
-            raise
 
-    def _make_runner(self, size: int, num_ids: int) -> None:
-        make = recurrent_context if self.gguf.is_recurrent else Context
-        context = make(self.gguf, self.engine, size, num_ids)
-        store = KVStore(context, self.engine, self.disk, self.core.wake)
-        self.scheduler.replace_runner(Runner(context, store))
-        self._size, self._num_ids = size, num_ids
+def _lasting_size(model: GgufModel) -> int:
+    """Choose one size of context for good, since a KV cache that grows loses all that it holds."""
+    size = min(model.trained_context or DEFAULT_CONTEXT, _LARGEST_FIXED)
+    room = cache_room() - model.backend.mapped_size
+    fitting = room // max(1, 2 * (model.backend.cell_size or cell_size(model.path)))
+    while size > max(DEFAULT_CONTEXT, fitting):
+        size //= 2
+    return size

@@ -14,7 +14,7 @@ from lookup_cli.chat.copies import copy_references
 from lookup_cli.chat.messages import Message
 from lookup_cli.corpus.token_files import checked_ids
 from lookup_cli.engine.request import Request
-from lookup_cli.engine.structured_outputs import Forms
+from lookup_cli.engine.structured_outputs import StructuredOutputs
 from lookup_cli.llama.tokenizer import Tokenizer
 
 
@@ -30,7 +30,9 @@ class ContextOverflowError(InputError):
         )
 
 
-def tokenized(request: Request, tokenizer: Tokenizer, forms: Forms, context_size: int) -> Request:
+def tokenized(
+    request: Request, tokenizer: Tokenizer, forms: StructuredOutputs, context_size: int
+) -> Request:
     """Return the request with its prompt and prediction as tokens that fit the context."""
     if isinstance(messages := request.prompt, list):
         request = _as_chat(request, messages, forms, context_size)
@@ -61,7 +63,7 @@ class ChatText(NamedTuple):
     begun: str  # As in `Request`.
 
 
-def chat_text(request: Request, forms: Forms) -> ChatText:
+def chat_text(request: Request, forms: StructuredOutputs) -> ChatText:
     """Render a request's messages. A last one of the assistant's is continued."""
     messages, template = request.prompt, forms.template
     assert isinstance(messages, list)
@@ -92,7 +94,9 @@ def chat_text(request: Request, forms: Forms) -> ChatText:
     return found
 
 
-def _as_chat(request: Request, messages: list[Message], forms: Forms, context_size: int) -> Request:
+def _as_chat(
+    request: Request, messages: list[Message], forms: StructuredOutputs, context_size: int
+) -> Request:
     if len(messages) >= context_size:  # Each message takes a token at the least.
         raise ContextOverflowError("messages", None, context_size)
     template, (text, begun) = forms.template, chat_text(request, forms)

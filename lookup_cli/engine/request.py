@@ -1,4 +1,4 @@
-"""The one request type. `protocol/request_fields.py` makes it from any front end's fields."""
+"""The one request type. `request_fields.py` makes it from any front end's fields."""
 
 import hashlib
 import secrets
@@ -13,25 +13,23 @@ from cache_formats.tables import BREAK, NO_TOKENS, Tokens
 from lookup_cli.chat.messages import Message
 from lookup_cli.chat.templates.capabilities import reasoning_options
 from lookup_cli.constraints.structure import Structure, Tools
-from lookup_cli.llama.settings import MAX_CONTEXT, Sampling, check_choice, check_range
+from lookup_cli.engine.settings import AnswerSettings
+from lookup_cli.llama.settings import Sampling
 
 NUM_SEEDS = 2**32 - 1  # To llama.cpp, the next number asks for a random seed.
 Prompt = bytes | Tokens | list[Message]  # Raw text, token ids, or a chat.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Request:
+class Request(AnswerSettings):
     """A request without a prompt serves as the defaults for others."""
 
     prompt: Prompt = field(default_factory=NO_TOKENS.copy)
     suffix: bytes = b""  # The text after the gap, for a model that fills in the middle.
     prediction: bytes | Tokens | None = None  # What the answer is expected to be, to draft from.
-    max_tokens: int = -1  # Any negative number: until the end token or a full context.
     sampling: Sampling = Sampling()
     stop: Sequence[str] = ()
     structure: Structure | None = None
-    reasoning: str = "auto"  # As the template has it, or "on", or "off".
-    reasoning_budget: int = -1  # In tokens. -1 is no limit.
     template_kwargs: Mapping[str, object] = field(default_factory=dict)
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     num_logprobs: int | None = None  # Of the likeliest tokens, beside each picked token's own.
@@ -52,9 +50,7 @@ class Request:
     references: Tokens = field(default_factory=NO_TOKENS.copy)  # Further text to draft from.
 
     def __post_init__(self) -> None:
-        check_choice("--reasoning", self.reasoning, ("on", "off", "auto"), field="reasoning")
-        budget = self.reasoning_budget
-        check_range("--reasoning-budget", budget, -1, MAX_CONTEXT, field="reasoning_budget")
+        super().__post_init__()
         if "" in self.stop:
             raise FieldError("stop", "is empty, so it would match before any text", "--stop")
         if self.structure and self.sampling.ignore_eos:

@@ -1,19 +1,17 @@
 """Making and checking a `Request`. Every front end maps its own fields to the ones read here."""
 
-import math
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import fields, replace
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from cache_formats.support.errors import FieldError, InputError
 from lookup_cli.chat.messages import Message, MessageReader
 from lookup_cli.constraints.structure import Grammar, Schema, Structure, Tools
 from lookup_cli.engine.request import Request
-from lookup_cli.llama.settings import IDLE_SAMPLERS, SAMPLERS, Sampling, check_choice, whole_number
+from lookup_cli.llama.settings import Sampling
 
 Kind = TypeVar("Kind")
 
-SAMPLING_FIELDS = tuple(field.name for field in fields(Sampling))
 _FORMATS = ("response_format", "json_schema", "grammar")
 _STRUCTURE_FIELDS = (*_FORMATS, "tools", "tool_choice", "parallel_tool_calls")
 
@@ -31,11 +29,15 @@ def parse_request(
     defaults, names = defaults or Request(), names or {}
     given = {name: value for name, value in given.items() if value is not None}
     try:
-        own = given.keys() - {*SAMPLING_FIELDS, *_STRUCTURE_FIELDS}
-        values = {name: _READERS[name](name, given[name]) for name in sorted(own)}
-        sampling = {name: given[name] for name in given.keys() & SAMPLING_FIELDS}
-        _switch("ignore_eos", sampling.get("ignore_eos", False))
-        values["sampling"] = replace(values.get("sampling", defaults.sampling), **sampling)
+        names_of_sampling = given.keys() & Sampling.settings()
+        values = {n: given[n] for n in given.keys() - {*names_of_sampling, *_STRUCTURE_FIELDS}}
+        for name in ("prompt", "suffix", "prediction"):
+            if isinstance(text := given.get(name), str):  # Other prompts are checked as tokens.
+                values[name] = text.encode(errors="replace")
+        if "stop" in given:
+            values["stop"] = [of_kind("stop", text, str) for text in listed(given["stop"])]
+        sampling = of_kind("sampling", values.get("sampling", defaults.sampling), Sampling)
+        values["sampling"] = replace(sampling, **{n: given[n] for n in names_of_sampling})
         values["structure"] = _structure(given, names) or defaults.structure
         return replace(defaults, **values)
     except FieldError as error:
@@ -80,60 +82,6 @@ def listed(given: object) -> Iterable[object]:
     if isinstance(given, Iterable) and not isinstance(given, str | bytes):
         return given
     return [] if given is None else [given]
-
-
-def _switch(name: str, value: object) -> bool:
-    if value not in (True, False):
-        raise FieldError(name, f"{value!r:.60} is not true or false")
-    return bool(value)
-
-
-def _text_as_bytes(_name: str, value: Any) -> Any:
-    """Token ids and messages are checked when the request is tokenized."""
-    return value.encode(errors="replace") if isinstance(value, str) else value
-
-
-def _logit_bias(name: str, value: object) -> dict[int, float]:
-    biases = {str(token): bias for token, bias in of_kind(name, value, dict).items()}
-    if not all(token.isdecimal() and len(token) < 10 for token in biases):
-        raise FieldError(name, "has a key that is no token id")
-    if not all(
-        bias is False or (type(bias) in (int, float) and abs(bias) <= 100)
-        for bias in biases.values()
-    ):
-        raise FieldError(name, "has a bias that is not false, or a number from -100 to 100")
-    return {int(token): -math.inf if bias is False else bias for token, bias in biases.items()}
-
-
-def _samplers(name: str, value: object) -> list[str]:
-    names = [of_kind(name, stage, str) for stage in of_kind(name, value, list)]
-    if len(names) > len(SAMPLERS) + len(IDLE_SAMPLERS):
-        raise FieldError(name, "names more samplers than there are")
-    for stage in names:
-        check_choice(name, stage, (*SAMPLERS, *IDLE_SAMPLERS))
-    return [stage for stage in names if stage in SAMPLERS]
-
-
-def _duration(name: str, value: object) -> float:
-    if not isinstance(value, int | float) or not abs(value) < 1e12:
-        raise FieldError(name, f"{value!r:.60} is not a number of milliseconds")
-    return value
-
-
-_READERS: dict[str, Callable[[str, Any], Any]] = {
-    **dict.fromkeys(("prompt", "suffix", "prediction"), _text_as_bytes),
-    **dict.fromkeys(
-        ("max_tokens", "reasoning_budget", "num_logprobs", "priority", "min_indent"), whole_number
-    ),
-    **dict.fromkeys(("reasoning", "cache_salt"), lambda name, value: of_kind(name, value, str)),
-    **dict.fromkeys(("cache_prompt", "continues", "scores_prompt"), _switch),
-    "samplers": _samplers,
-    "max_milliseconds": _duration,
-    "template_kwargs": lambda name, value: of_kind(name, value, dict),
-    "sampling": lambda name, value: of_kind(name, value, Sampling),
-    "stop": lambda name, value: [of_kind(name, text, str) for text in listed(value)],
-    "logit_bias": _logit_bias,
-}
 
 
 def _structure(given: Mapping[str, Any], names: Mapping[str, str]) -> Structure | None:
@@ -183,8 +131,7 @@ def _tools(given: Mapping[str, Any], where: str) -> Tools | None:
         if len(functions) < len(allowed) or (tools.must_call and not functions):
             raise FieldError("tool_choice", "allows a function that is not among the tools")
         tools = replace(tools, functions=functions, may_call=bool(functions))
-    is_parallel = _switch("parallel_tool_calls", given.get("parallel_tool_calls", True))
-    return replace(tools, is_single=not is_parallel)
+    return replace(tools, is_single=not given.get("parallel_tool_calls", True))
 
 
 def _tool_choice(given: object) -> tuple[str, set[str] | None]:

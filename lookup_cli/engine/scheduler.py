@@ -2,15 +2,13 @@
 
 import math
 import time
-import weakref
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from lookup_cli.engine.sequence import Sequence
 from lookup_cli.engine.turns import Turns
-from lookup_cli.kv.sequence import MAX_CARRIED, BatchPart, SequenceKV
-from lookup_cli.llama.exactness import LLAMA_ATTENTION
-from lookup_cli.llama.settings import DEFAULT_PARALLEL
-from lookup_cli.spec.runner import Runner, Share
+from lookup_cli.kv.manager import KVManager
+from lookup_cli.kv.sequence import MAX_CARRIED, BatchPart, SequenceKV, Share
+from lookup_cli.spec.costs.curve import CostCurve
 
 # A step's prefill tokens. Running answers and new requests wait for each chunk.
 _CHUNK_BESIDE_DECODES = 64
@@ -22,59 +20,36 @@ _MIN_AWAITED_PREFIX = 16  # A shorter prefix is prefilled again sooner than wait
 _SLOW_GRAMMAR_SECONDS = 0.05  # In one step.
 
 
-class Plan(NamedTuple):
+class StepPlan(NamedTuple):
     prefills: dict[Sequence, BatchPart]
     decodes: list[Sequence]
     share: Share  # What each of the decodes may take of the step.
     has_restored: bool = False  # Whether cells came from the KV store, so that more may be ready.
 
 
-class Follower(Protocol):
-    def follow(self, runner: Runner | None) -> None:
-        """The KV cache is about to be freed, or a new and empty one has been made."""
-
-
 class Scheduler:
     """Only the step thread schedules."""
 
-    def __init__(self) -> None:
-        self._runner: Runner | None = None
-        self.followers: weakref.WeakSet[Follower] = weakref.WeakSet()
-        self.parallel = DEFAULT_PARALLEL
-        self.is_parallel_chosen = False  # Then requests share steps even at the cost of exactness.
-        self.most_at_once = 1  # So far. That many finished texts are kept for their prefixes,
-        self.least_kept = 1  # or this many.
+    def __init__(self, kv: KVManager, curve: CostCurve) -> None:
+        self._kv, self._curve = kv, curve
         self.running: list[Sequence] = []
         self._sequences: list[Sequence] = []  # The running and the waiting, by arrival.
         self._turns = Turns()
         self._blocked: object = None  # Who ran and who waited when admission last found no room.
         # For each prompt whose prefix a request waits for: the tokens which that request lacks.
         self._awaited: dict[Sequence, int] = {}
-        self._prefill_rate = 0.0  # In tokens a second.
-
-    @property
-    def runner(self) -> Runner:
-        assert self._runner, "a request has reserved its context"
-        return self._runner
-
-    def replace_runner(self, runner: Runner | None) -> None:
-        self.preempt_all()
-        self._runner = runner
-        for follower in list(self.followers):
-            follower.follow(runner)
 
     def add(self, sequence: Sequence) -> None:
         self._sequences.append(sequence)
-        slots = self._runner.slots if self._runner else None
-        prefix = slots and slots.cached_prefix(sequence.prompt, sequence.tap, sequence.reader)
-        self._turns.add(sequence, len(sequence.prompt) - (prefix.length if prefix else 0))
+        prefix = self._kv.cached_prefix(sequence.prompt, sequence.tap, sequence.reader)
+        self._turns.add(sequence, len(sequence.prompt) - prefix.length)
 
-    def schedule(self) -> Plan:
+    def schedule(self) -> StepPlan:
         ready, self._awaited = self._ready_sequences(), {}
         self._turns.follow()
         if not ready:
             self.running, self._blocked = [], None
-            return Plan({}, [], Share(0, 0, 0))
+            return StepPlan({}, [], Share(0, 0, 0))
         self._preempt_until_all_fit(ready)
         has_admitted = self._admit_waiting(ready)
         restored = [self._restore(s) for s in self.running if _kv(s).is_restoring]
@@ -85,48 +60,20 @@ class Scheduler:
         prefilling = [sequence for sequence in unfinished if not _kv(sequence).is_restoring]
         decodes = _without_slow_grammars(decodes, has_prefills=bool(prefilling))
         prefills = self._chunk_prefills(prefilling, beside_decodes=bool(decodes))
-        share = self.runner.share(
-            max(1, len(decodes)),
-            sum(len(part.tokens) for part in prefills.values()),
-            sum(len(_kv(sequence).pending) for sequence in unfinished),
-        )
+        num_prefill = sum(len(part.tokens) for part in prefills.values())
+        num_promised = sum(len(_kv(sequence).pending) for sequence in unfinished)
         if decodes or prefills:
-            self._turns.advance(share.num_prefill)
-        if decodes and self.runner.context.is_recurrent:  # A prefill has a pass of its own there.
-            share = share._replace(num_prefill=0)
-        return Plan(prefills, decodes, share, any(restored))
-
-    @property
-    def why_one_at_a_time(self) -> str | None:
-        """Why requests cannot share a step in this context, if they cannot."""
-        context, exactness = self.runner.context, self.runner.context.exactness
-        if self.runner.slots.num_ids == 1 and context.is_recurrent:
-            return f"there is room for only one of {context.model.name}'s recurrent states"
-        is_inexact = exactness.why_inexact(LLAMA_ATTENTION.largest_batch)
-        if exactness.keeps_branches or is_inexact or self.is_parallel_chosen:
-            return None
-        return "on llama.cpp's kernels an answer would depend on its neighbours; -np N allows that"
-
-    def note_time(self, plan: Plan, seconds: float) -> None:
-        if plan.prefills and not plan.decodes:
-            self._prefill_rate = plan.share.num_prefill / seconds
-
-    def preempt_all(self) -> None:
-        """Free the runner for other use. The requests resume with the next step."""
-        for sequence in self._sequences:
-            sequence.preempt()
-        self.running = []
+            self._turns.advance(num_prefill)
+        share = self._kv.share(max(1, len(decodes)), num_prefill, num_promised)
+        return StepPlan(prefills, decodes, share, any(restored))
 
     def reset(self, error: BaseException) -> None:
         """Fail every request and empty the KV cache, whose state a fault has left unknown."""
         for sequence in self._sequences:
-            if sequence.kv:
-                sequence.kv.stop_restoring()
             sequence.kv = None
             sequence.finish(error)
         self._sequences, self.running = [], []
-        if self._runner:
-            self._runner.slots.clear()
+        self._kv.reset()
 
     def _ready_sequences(self) -> list[Sequence]:
         """Drop the requests that have ended, and preempt those whose consumer is behind."""
@@ -146,11 +93,11 @@ class Scheduler:
 
         Two answers that are consumed in turns would otherwise be prefilled over and over.
         """
-        return bool(sequence.kv and sequence.was_preempted and self.why_one_at_a_time)
+        return bool(sequence.kv and sequence.was_preempted and self._kv.why_one_at_a_time)
 
     def _preempt_until_all_fit(self, ready: list[Sequence]) -> None:
         self.running = running = [sequence for sequence in ready if sequence.kv]
-        while len(running) > 1 and _cells_needed(running) > self.runner.slots.num_spare_cells:
+        while len(running) > 1 and _cells_needed(running) > self._kv.num_spare_cells:
             self._preempt(self._turns.first_to_yield(running)[0])
 
     def _preempt(self, sequence: Sequence) -> None:
@@ -162,9 +109,9 @@ class Scheduler:
         """Start the waiting requests that have room, or are due it. Return whether any started."""
         if not (waiting := [s for s in ready if not (s.kv or s.is_finished)]):
             return False
-        turns, queue, most = self._turns, self._turns.queue(waiting), self._max_running()
+        turns, queue, most = self._turns, self._turns.queue(waiting), self._kv.max_running
         # Decoding frees no cell and adds no prefix, so only a displacement could change anything.
-        state = self.running.copy(), waiting, self.parallel
+        state = self.running.copy(), waiting, most
         is_unchanged = state == self._blocked and self.running
         passed: list[Sequence] = []
         has_admitted = may_change = False
@@ -192,14 +139,13 @@ class Scheduler:
 
     def _to_displace(self, sequence: Sequence, yielding: list[Sequence]) -> list[Sequence] | None:
         """Return the first few of `yielding` that leave room, or None if even all would not."""
-        slots = self.runner.slots
-        prefix = slots.cached_prefix(sequence.tokens, sequence.tap, sequence.reader)
+        prefix = self._kv.cached_prefix(sequence.tokens, sequence.tap, sequence.reader)
         for count in range(len(yielding) + 1):
             rest = [other for other in self.running if other not in yielding[:count]]
             needed = _cells_needed(rest) + sequence.length - prefix.length
-            spare = slots.cells_left_with(prefix, [other.reader for other in yielding[:count]])
+            spare = self._kv.cells_left_with(prefix, [other.reader for other in yielding[:count]])
             fits = needed + _HEADROOM * (len(rest) + 1) <= spare
-            if not rest or (fits and len(rest) < self._max_running()):
+            if not rest or (fits and len(rest) < self._kv.max_running):
                 return yielding[:count]
         return None
 
@@ -216,11 +162,10 @@ class Scheduler:
         tokens, reader = sequence.tokens, sequence.reader
         reusable = {s: reader.reusable(s.reader, s.prompt[:-1], tokens) for s in others}
         shared, kv = reusable[donor := max(others, key=reusable.__getitem__)], _kv(donor)
-        cached = self.runner.slots.cached_prefix(tokens, sequence.tap, reader).length
+        cached = self._kv.cached_prefix(tokens, sequence.tap, reader).length
         if shared - cached < _MIN_AWAITED_PREFIX and shared not in kv.checkpoints:
             return False
-        if kv.rewinds and shared not in kv.checkpoints:
-            kv.checkpoints.append(shared)
+        kv.share_up_to(shared)
         self._awaited[donor] = min(len(tokens) - 1 - cached, self._tokens_left(donor))
         return True
 
@@ -229,26 +174,12 @@ class Scheduler:
         return self._awaited.get(sequence, len(_kv(sequence).pending))
 
     def _admit(self, sequence: Sequence) -> None:
-        context, slots = self.runner.context, self.runner.slots
-        if not self.why_one_at_a_time:
-            self.most_at_once = max(self.most_at_once, len(self.running) + 1)
-            preempted = (s for s in self._sequences if s.has_started and not s.kv)
-            num_preempted = sum(other is not sequence for other in preempted)
-            slots.capacity = max(self.most_at_once, self.least_kept) + num_preempted
-        max_carried = context.max_batch // (2 * self._max_running())
+        max_carried = self._kv.context.max_batch // (2 * self._kv.max_running)
         try:
-            sequence.resume(slots, max(1, min(MAX_CARRIED, max_carried)))
+            sequence.resume(max(1, min(MAX_CARRIED, max_carried)))
         except Exception as error:
             sequence.finish(error)
         self.running += [sequence] if sequence.kv else []
-
-    def _max_running(self) -> int:
-        context = self.runner.context
-        if self.why_one_at_a_time:
-            return 1
-        # Half of the ids are left for branches, which a recurrent state does not have.
-        num_ids = self.runner.slots.num_ids if context.is_recurrent else context.num_sequences // 2
-        return max(1, min(self.parallel, num_ids, context.max_batch // 2))
 
     def _restore(self, sequence: Sequence) -> bool:
         try:
@@ -266,7 +197,7 @@ class Scheduler:
         """
         if not prefilling:
             return {}
-        context, first = self.runner.context, prefilling[0]
+        context, first = self._kv.context, prefilling[0]
         budget = self._lone_chunk(prefilling)
         if beside_decodes:
             budget = min(budget, _CHUNK_BESIDE_DECODES, context.max_batch // 2)
@@ -286,11 +217,16 @@ class Scheduler:
 
     def _lone_chunk(self, prefilling: list[Sequence]) -> int:
         """Return the tokens of a step that only prefills. A new request waits for one such step."""
-        context = self.runner.context
+        context = self._kv.context
         # A mixture of experts needs large batches to use each expert's weights more than once.
-        if self.why_one_at_a_time or context.model.has_experts:
+        if self._kv.why_one_at_a_time or context.model.has_experts:
             return context.prompt_batch
-        most = max(_MIN_LONE_CHUNK, int(self._prefill_rate * _LONE_CHUNK_SECONDS))
+        first = _kv(prefilling[0])
+        depth = first.length - len(first.pending)
+        most = max(
+            _MIN_LONE_CHUNK,
+            int(_LONE_CHUNK_SECONDS / self._curve.prefill_seconds(depth, depth + 1)),
+        )
         left = sum(len(_kv(sequence).pending) for sequence in prefilling)
         return min(context.prompt_batch, math.ceil(left / max(1, left // most)))
 

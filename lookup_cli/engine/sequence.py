@@ -15,23 +15,22 @@ from lookup_cli.engine.drafters import DrafterPool
 from lookup_cli.engine.events import Failure, Finish, Progress, PromptLogprobs
 from lookup_cli.engine.generation import Decoded, OutputQueue
 from lookup_cli.engine.request import Request
-from lookup_cli.kv.sequence import BatchPart, SequenceKV
+from lookup_cli.kv.manager import KVManager
+from lookup_cli.kv.sequence import BatchPart, SequenceKV, Share
 from lookup_cli.kv.slot import Reader
-from lookup_cli.kv.slots import Slots
 from lookup_cli.llama.logits import Logprobs, NodeLogits, logprobs_of
 from lookup_cli.llama.sampling import Sampler
 from lookup_cli.spec import loop
 from lookup_cli.spec.costs.passes import Proposed
-from lookup_cli.spec.costs.pricing import StepAccounting
+from lookup_cli.spec.costs.pricing import Pricing
 from lookup_cli.spec.models.runner import DraftRunner
-from lookup_cli.spec.plain import PlainDrafter
-from lookup_cli.spec.runner import Share
 from lookup_cli.spec.settings import PLAIN
-from lookup_cli.spec.sources import Knowledge
+from lookup_cli.spec.sources import DraftSources, PlainDrafter
 
 _SCORED_CHUNK = 64  # Each of its tokens takes a row of logits.
 _SHORT_PROMPT = 256
-_NO_DRAFTS = PlainDrafter(PLAIN, Knowledge())
+_log = logging.getLogger("lookup")
+_NO_DRAFTS = PlainDrafter(PLAIN, DraftSources())
 
 
 class Sequence:
@@ -41,12 +40,13 @@ class Sequence:
         self,
         request: Request,
         outputs: OutputQueue,
+        manager: KVManager,
         *,
         sampler: Sampler,
         constraint: MeteredConstraint | None,
         stop_checker: StopChecker,
         drafters: DrafterPool,
-        accounting: StepAccounting,
+        pricing: Pricing,
         min_draft: int,
         end_tokens: Ordered[int],
         draft_runner: DraftRunner | None = None,
@@ -54,10 +54,10 @@ class Sequence:
     ) -> None:
         self._request, self.outputs, self._draft_prompt = request, outputs, draft_prompt
         self._sampler, self._constraint, self._stop_checker = sampler, constraint, stop_checker
-        self._drafters, self._accounting, self._min_draft = drafters, accounting, min_draft
+        self._drafters, self._pricing, self._min_draft = drafters, pricing, min_draft
         self.prompt, self.priority = request.prompt_tokens, request.priority
-        self.curve, self.tap = accounting.curve, drafters.tap
-        self._draft_runner = draft_runner
+        self._manager, self._draft_runner = manager, draft_runner
+        self.tap = draft_runner.tap if draft_runner else None
         self.reader = Reader(
             request.scope,
             shares=request.cache_prompt and not request.scores_prompt,
@@ -68,18 +68,17 @@ class Sequence:
         )
         self.generated: list[int] = []
         self.kv: SequenceKV | None = None
-        self.is_finished = self.was_preempted = False
+        self.is_finished = self.was_preempted = self._has_begun_prefill = False
         # For the scheduler.
         self.most_new_tokens = stop_checker.remaining
         self._num_held = 0  # Its tokens in the KV cache, when it was last preempted.
         self.num_lost = 0  # Those of them that it had to prefill again.
         self.deferred_until = 0.0
-        self._max_length = len(self.prompt) + stop_checker.remaining
         self._drafter: Drafter | None = None  # Until the pool has one.
         self._logprobs: list[Logprobs] = []
-        self._num_cached = self._num_scored = 0
+        self._num_cached = self._num_common = self._num_scored = 0
         self._acceptance = 0.5  # Of its latest drafted tokens.
-        self._started = self._prefill_since = self._decoding_since = 0.0
+        self._started = self._decoding_since = 0.0
 
     @property
     def tokens(self) -> Tokens:
@@ -108,19 +107,20 @@ class Sequence:
         """Whether this request may share a prefix with `other` in the KV cache."""
         return self.reader.shares_with(other.reader) and self.tap in (None, other.tap)
 
-    def resume(self, slots: Slots, max_carried: int) -> None:
+    def resume(self, max_carried: int) -> None:
         """Take a slot with the longest cached prefix, at the start or after a preemption."""
         self.was_preempted = self.has_started
         self._started = self._started or clock()
         self._ready_drafter()
-        self.reader.go_on()
-        self.kv = SequenceKV(
-            slots,
+        if not self.was_preempted and _log.isEnabledFor(logging.DEBUG):
+            self._num_common = self._manager.num_common(self.prompt, self.tap, self.reader)
+        self.kv = self._manager.acquire(
             self.tokens,
-            1 if self._request.scores_prompt else max_carried,
-            len(self.generated),
-            tap=self.tap,
-            reader=self.reader,
+            self.reader,
+            self.tap,
+            max_carried=1 if self._request.scores_prompt else max_carried,
+            num_answered=len(self.generated),
+            preempt=self.preempt,
         )
         self._note_cached()
 
@@ -135,13 +135,12 @@ class Sequence:
         """Release the slot. Its cells stay cached, and move to memory if others need the room."""
         if self.kv:
             self._num_held = self.length - len(self.kv.pending)
-            self.reader.pause()
-            self._release()
+            self._release(is_paused=True)
 
-    def _release(self) -> None:
+    def _release(self, *, is_paused: bool = False) -> None:
         if kv := self.kv:
             self.kv = None
-            kv.close(saves=True)
+            self._manager.release(kv, is_paused=is_paused)
 
     def finish(self, error: BaseException | None = None) -> None:
         """Release all that the request holds, and send its last event."""
@@ -156,7 +155,7 @@ class Sequence:
         if error:
             self.outputs.put(Failure(error))
         elif reason := self._stop_checker.reason:
-            cost, why_no_draft = self._accounting.summarize(len(self.prompt))
+            cost, why_no_draft = self._pricing.summarize(len(self.prompt))
             if why_no_draft and not drafter:
                 why_no_draft = "the answer ended before the drafter was ready"
             self.outputs.put(Finish(reason, self._stop_checker.stop_string, cost, why_no_draft))
@@ -183,10 +182,10 @@ class Sequence:
     def propose(self, share: Share) -> Proposed:
         """Draft as many tokens as pay within `share`."""
         assert self.kv
-        limits = self._accounting.limits(self.kv, share, self._max_length)
+        limits = self._pricing.limits(self.kv, share, len(self.prompt) + self.most_new_tokens)
         limits.rules = self._constraint
         if self._draft_runner:
-            self._draft_runner.read_as(self.reader)
+            self._draft_runner.reader = self.reader
         self._proposal = loop.propose(self._ready_drafter(), self, limits, self._min_draft)
         return Proposed(len(self.kv.pending), self._proposal.draft.size, self._acceptance)
 
@@ -194,7 +193,7 @@ class Sequence:
         """Return this request's part of a batch, with so many of the draft's first nodes."""
         assert self.kv
         self._proposal.draft.size = num_drafted
-        self._accounting.note(self.kv, share, num_drafted)
+        self._pricing.note(self.kv, share, num_drafted)
         return self.kv.stage(self._proposal.draft)
 
     def verify(self, logits: NodeLogits) -> None:
@@ -235,17 +234,15 @@ class Sequence:
         assert self.kv
         if not self.kv.is_restoring:
             self.num_lost = max(0, self._num_held - self.kv.num_reused)
-            if not self._prefill_since:
-                self._num_cached, self._prefill_since = self.kv.num_reused, clock()
-                self._log_parting(self.kv.num_common)
+            if not self._has_begun_prefill:
+                self._num_cached, self._has_begun_prefill = self.kv.num_reused, True
+                self._log_parting(max(self._num_cached, self._num_common))
             self._report_progress()
 
     def _log_parting(self, place: int) -> None:
-        if place < len(self.prompt) - 1 and (log := logging.getLogger("lookup")).isEnabledFor(
-            logging.DEBUG
-        ):
+        if place < len(self.prompt) - 1:
             turn = 1 + np.isin(self.prompt[:place], self.reader.end_tokens).sum()
-            log.debug(
+            _log.debug(
                 f"A prompt of {len(self.prompt):,} tokens parts from what is cached at token "
                 f"{place:,}{f', in turn {turn}' * self._request.is_chat}, "
                 f"and reuses {self._num_cached:,}."
@@ -257,16 +254,15 @@ class Sequence:
             return
         now, size = clock(), len(self.prompt)
         num_done = size - len(self.kv.pending) * self.kv.is_prefilling
-        cost = self.curve.prefill_seconds if self.curve else lambda start, end: end - start
-        done, spent = cost(self._num_cached, num_done), now - self._prefill_since
-        left = spent * cost(num_done, size) / done if done > 0 else None
+        is_timed = num_done > self._num_cached
+        left = self._pricing.curve.prefill_seconds(num_done, size) if is_timed else None
         self.outputs.put(Progress(size, self._num_cached, num_done, now - self._started, left))
         if not self.kv.is_prefilling:
             self._decoding_since = now
             if self._stop_checker.reason:  # No token was asked for.
                 self.finish()
 
-    # The rest is the `Target` that decoding/loop.py verifies a draft against.
+    # The rest is the `Target` that spec/loop.py verifies a draft against.
 
     @property
     def num_refed(self) -> int:

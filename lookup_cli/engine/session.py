@@ -17,7 +17,7 @@ from lookup_cli.base.drafts import ROOT, Drafter, StepLogits
 from lookup_cli.base.threads import uninterrupted
 from lookup_cli.engine.answer import Answer
 from lookup_cli.engine.detokenizer import StopChecker
-from lookup_cli.engine.drafters import DrafterPool
+from lookup_cli.engine.drafters import DrafterPool, Preparation
 from lookup_cli.engine.events import Token
 from lookup_cli.engine.generation import Generation, Notify, OutputQueue
 from lookup_cli.engine.loaded_model import LoadedModel
@@ -26,11 +26,10 @@ from lookup_cli.engine.sequence import Sequence
 from lookup_cli.llama import logits
 from lookup_cli.llama.sampling import Sampler
 from lookup_cli.overwrites import check_dynamic
-from lookup_cli.spec.costs.pricing import StepAccounting
-from lookup_cli.spec.draft_files import DraftFiles, open_knowledge
-from lookup_cli.spec.plain import PlainDrafter
-from lookup_cli.spec.settings import PLAIN, Speculation, make_drafter
-from lookup_cli.spec.sources import Knowledge, RecentTexts
+from lookup_cli.spec.costs.pricing import Pricing
+from lookup_cli.spec.draft_files import open_sources
+from lookup_cli.spec.settings import PLAIN, DraftFiles, Speculation
+from lookup_cli.spec.sources import DraftSources, PlainDrafter, RecentTexts, make_drafter
 
 
 @dataclass
@@ -81,14 +80,15 @@ class Session:
         files: DraftFiles,
         *,
         saves: bool = True,
-        waits: bool = True,
+        background: bool = False,
         owner: str | None = None,
     ) -> None:
-        """Unless it `waits`, `auto` gets ready and learns its costs while the model answers.
+        """With `background=True`, `auto` loads on a thread while the model answers.
 
         `owner` is the tenant whose requests read the dynamic cache, and add to it.
         """
-        self.model, self._waits, self._owner = model, waits, owner
+        self.model, self._owner = model, owner
+        self._in_background = background and not model.costs.modelled
         self._history = UnsavedHistory()
         self._saving = threading.Lock()
         self.reconfigure(speculation, files)
@@ -97,19 +97,22 @@ class Session:
 
     def reconfigure(self, speculation: Speculation, files: DraftFiles) -> None:
         """Start new drafters. If that fails, the old ones stay."""
-        knowledge = open_knowledge(files, self.model.tokenizer)
-        if speculation.is_tree and self.model.gguf.is_recurrent:
+        sources = open_sources(files, self.model.tokenizer)
+        if speculation.is_tree and not self.model.kv.kind.verifies_trees:
             logging.getLogger("lookup").warning(
                 f"{self.model.gguf.name} has a recurrent state, so it verifies a chain, not a tree."
             )
-        draft_runner = self.model.draft_model(speculation)
-        knowledge = replace(knowledge, draft_model=draft_runner)
+        draft_runner, translator = self.model.draft_model(speculation)
+        sources = replace(sources, draft_model=draft_runner)
         # Other methods' counts are compared with llama.cpp's, and so must not depend on timing.
-        in_background = not self._waits and speculation.method.reads_cost
-        tap = draft_runner.tap if draft_runner else None
-        usual = DrafterPool(_maker(speculation, knowledge), tap, in_background=in_background)
+        make, in_background = (
+            _maker(speculation, sources),
+            self._in_background and speculation.method.reads_cost,
+        )
+        cores = self.model.gguf.backend.free_cores
+        usual = DrafterPool(make, Preparation(make, cores) if in_background else None)
         empty = Packed.empty()
-        public = replace(knowledge, dynamic=empty, dynamic_tables=tuple, learned=Learned())
+        public = replace(sources, dynamic=empty, dynamic_tables=tuple, learned=Learned())
         self._drafters, self._draft_runner = usual, draft_runner
         self._salted_drafters = functools.lru_cache(MAX_SALTS)(
             lambda _scope: usual.beside(_maker(speculation, public), is_apart=False)
@@ -117,8 +120,7 @@ class Session:
         self._tenants_drafters = functools.cache(
             lambda _tenant: usual.beside(_maker(speculation, public), is_apart=True)
         )
-        self._translator = draft_runner.translator if draft_runner else None
-        self.speculation, self.files = speculation, files
+        self.speculation, self.files, self._translator = speculation, files, translator
 
     def generate(
         self, request: Request, *, num_known: int = 0, drafters: DrafterPool | None = None
@@ -155,7 +157,7 @@ class Session:
     def save(self) -> None:
         """Add the requests since the last save to the dynamic cache, if there is one."""
         with uninterrupted(), self._saving:
-            self.model.save_curve()
+            self.model.costs.save()
             if self._history:
                 self._history.save(self._write_dynamic)
 
@@ -175,20 +177,19 @@ class Session:
         """Do the slow preparations on the caller's thread, and add the request to the engine."""
         model, speculation, pool = self.model, self.speculation, self._pool_for(request)
         size = model.reserve(answer.n_prompt, request.max_tokens, speculation.max_branches)
-        sampling = model.recommended.applied_to(request.sampling)
+        sampling = request.sampling.over(model.recommended)
         constraint, room = model.forms.constraint(answer.form, request), size - answer.n_prompt
         sequence = Sequence(
             request,
             OutputQueue(notify, model.core.wake),
+            model.kv,
             sampler=Sampler(
                 sampling, model.tokenizer, size, constraint, request.logit_bias, request.samplers
             ),
             constraint=constraint,
             stop_checker=StopChecker(model.tokenizer, request, answer.form, room),
             drafters=drafters or pool,
-            accounting=StepAccounting(
-                model.curve_for(speculation, measures=self._waits), speculation
-            ),
+            pricing=Pricing(model.costs, speculation),
             min_draft=speculation.draft_n_min or 0,
             end_tokens=model.tokenizer.end_tokens,
             draft_runner=self._draft_runner,
@@ -208,11 +209,11 @@ class Session:
         return self._tenants_drafters(request.tenant)
 
 
-def _maker(speculation: Speculation, knowledge: Knowledge) -> Callable[[], Drafter]:
+def _maker(speculation: Speculation, sources: DraftSources) -> Callable[[], Drafter]:
     def make() -> Drafter:
         if speculation.spec_type != PLAIN.spec_type:
             logits.warm_up()
-        return make_drafter(speculation, knowledge)
+        return make_drafter(speculation, sources)
 
     return make
 
@@ -221,7 +222,7 @@ class _Comparer(PlainDrafter):
     """It sees each step's logits, and notes how far the expected token was behind."""
 
     def __init__(self, expected: list[int]) -> None:
-        super().__init__(PLAIN, Knowledge())
+        super().__init__(PLAIN, DraftSources())
         self._expected = iter(expected)
         self.gaps: list[float] = []
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _LONGEST_MARK = 48  # In tokens, with the white space after it.
 
 
-class Forms:
+class StructuredOutputs:
     def __init__(self, tokenizer: Tokenizer, source: TemplateSource | None) -> None:
         self._tokenizer, self.source = tokenizer, source or TemplateSource.of(tokenizer)
         self._thinking = thinking_in(self.source.text)

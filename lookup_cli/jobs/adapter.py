@@ -13,15 +13,16 @@ from numpy.typing import NDArray
 
 from cache_formats.support.errors import InputError, UsageError, one_line
 from cache_formats.tables import NO_TOKENS
+from lookup_cli.base.settings import check_range
 from lookup_cli.chat.messages import Message
 from lookup_cli.corpus.logs.records import Record
 from lookup_cli.engine.request_fields import listed, read_messages
-from lookup_cli.llama.files import open_tokenizer
-from lookup_cli.llama.settings import check_range
+from lookup_cli.llama.opening import open_tokenizer
 from lookup_cli.spec.costs.curve import linear_cost
-from lookup_cli.spec.draft_files import DraftFiles, open_knowledge
+from lookup_cli.spec.draft_files import open_sources
 from lookup_cli.spec.replay import replay_limits
-from lookup_cli.spec.settings import Speculation, make_drafter
+from lookup_cli.spec.settings import DraftFiles, Speculation
+from lookup_cli.spec.sources import make_drafter
 
 PathLike = str | os.PathLike[str]
 
@@ -97,7 +98,7 @@ class LlamaDrafter:
                 "LlamaDrafter: a cache needs model=, so that its tokenizer can be checked"
             )
         tokenizer = open_tokenizer(Path(model)) if model else None
-        self._drafter = make_drafter(speculation, open_knowledge(files, tokenizer))
+        self._drafter = make_drafter(speculation, open_sources(files, tokenizer))
         self._limits = replace(replay_limits(linear_cost(verify_cost)), max_branches=1)
         self._min_size = speculation.draft_n_min or 0
         self._context = NO_TOKENS

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from cache_formats.support.errors import InputError, blaming
-from cache_formats.support.files import check_writable, replacing
+from cache_formats.support.files import replacing
 from lookup_cli.base.threads import uninterrupted
 from lookup_cli.corpus.logs.records import Record
 from lookup_cli.corpus.logs.shapes import ShapeReader, without_last_answers
@@ -23,7 +23,7 @@ from lookup_cli.engine.request import Prompt, Request
 from lookup_cli.engine.session import Session, check_against_plain
 from lookup_cli.jobs.prompts import Framing
 from lookup_cli.jobs.settings import SILENT, Progress
-from lookup_cli.llama.files import weights_size
+from lookup_cli.llama.shards import weights_size
 from lookup_cli.protocol.host import Host
 from lookup_cli.protocol.records import Asked, read_record, with_usual_names
 
@@ -73,21 +73,20 @@ class Batch:
         session: Session,
         shapes: ShapeReader,
         defaults: Request,
-        parallel: int,
+        parallel: int | None = None,
         framing: Framing | None = None,
         check: bool = False,
-        is_parallel_chosen: bool = False,
     ) -> None:
         self.session, self.defaults, self.framing = session, defaults, framing or Framing()
-        self._shapes, self._parallel, self._check = shapes, parallel, check
-        self._is_parallel_chosen = is_parallel_chosen
+        self._shapes, self._check = shapes, check
+        self._parallel = parallel or session.model.engine.max_parallel
         self._host = Host(session.model, defaults, session.model.gguf.name)
         self._window: list[_Entry] = []  # Those that have begun, and were not yet yielded.
 
     def run(
         self, tasks: Iterable[Task], progress: Progress = SILENT, *, in_order: bool = True
     ) -> Iterator[tuple[Task, Result]]:
-        self.session.model.allow_parallel(self._parallel, is_chosen=self._is_parallel_chosen)
+        self.session.model.reserve_parallel(self._parallel)
         window, running, upcoming = self._window, list[_Entry](), iter(tasks)
         saved, one_has_ended = time.monotonic(), threading.Event()
         try:
@@ -193,7 +192,6 @@ def settings_digest(batch: Batch) -> str:
 class BatchOutput:
     def __init__(self, path: Path, *, private: bool) -> None:
         """The file stays locked until `close`."""
-        check_writable(path)
         self._path, self._mode = path, 0o600 if private else 0o666
         self._file = self._opened()
         self._answered: Counter[bytes] = Counter()

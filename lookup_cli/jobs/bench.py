@@ -1,13 +1,11 @@
 """Live timing: each way to draft beside plain decoding, prompt by prompt."""
 
+import contextlib
 import logging
 import statistics
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from cache_formats.support.errors import InputError, UsageError
 from cache_formats.tables import Tokens
@@ -19,11 +17,9 @@ from lookup_cli.engine.session import Session
 from lookup_cli.jobs.prompts import Framing
 from lookup_cli.jobs.settings import Progress
 from lookup_cli.llama.binding_peer import BindingPeer
-from lookup_cli.llama.context import Context
-from lookup_cli.llama.settings import DEFAULT_SAMPLING
-from lookup_cli.spec.draft_files import DraftFiles
+from lookup_cli.llama.settings import Sampling
 from lookup_cli.spec.loop import ratio
-from lookup_cli.spec.settings import PLAIN, Speculation
+from lookup_cli.spec.settings import PLAIN, DraftFiles, Speculation
 
 CONTROL, PEER = "plain (control)", "llama-cpp-python"
 _PEER_DRAFT = 16  # It drafts past the last token, and fails if that passes the context.
@@ -81,12 +77,13 @@ class Bench:
             raise InputError("-f: holds no prompts")
         longest = max(map(len, prompts))
         self.model.reserve(longest, self.request.max_tokens)
-        self.model.cost_curve()
+        if any(choice.spec_type != PLAIN.spec_type for choice in speculations.values()):
+            self.model.measured_curve()
         contenders = {name: self._ours(choice) for name, choice in speculations.items()}
         bare = self.files.baseline_for(speculations)
         if bare:
             contenders[bare.name] = replace(self, files=DraftFiles())._ours(speculations[bare.of])
-        sampling, window = self.request.sampling.values, DEFAULT_SAMPLING.repeat_last_n
+        sampling, window = self.request.sampling.values, Sampling().values.repeat_last_n
         if with_peer and (sampling.ignore_eos or sampling.repeat_last_n != window):
             logging.getLogger("lookup").warning(
                 f"{PEER} is left out: it is not run with --ignore-eos or --repeat-last-n."
@@ -101,7 +98,7 @@ class Bench:
             for name, pair in _interleave(in_turn, plain, prompt):
                 pairs[name].append(pair)
             progress.advance(1)
-        self.model.save_curve()
+        self.model.costs.save()
         baselines = [baseline for baseline, _ in pairs[CONTROL]]
         rows = {name: _summary(name, timings) for name, timings in pairs.items()}
         return {
@@ -117,7 +114,7 @@ class Bench:
 
     def _ours(self, speculation: Speculation) -> Contender:
         def run(prompt: Tokens) -> Timing:
-            if draft_runner := self.model.draft_model(speculation):
+            if draft_runner := self.model.draft_model(speculation)[0]:
                 self.model.core.call(draft_runner.forget)
             # A new session has no history, and one that is not saved changes no file.
             answer = (
@@ -139,7 +136,7 @@ class Bench:
     def _peer(self, longest: int) -> Contender:
         size = longest + self.request.max_tokens + _PEER_DRAFT
         peer = BindingPeer(self.model.gguf.path, self.model.engine, size, prompt_lookup=True)
-        sampling = self.model.recommended.applied_to(self.request.sampling).values
+        sampling = self.request.sampling.over(self.model.recommended).values
         return lambda prompt: Timing(*peer.generate(prompt, self.request.max_tokens, sampling))
 
 
@@ -196,39 +193,6 @@ SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
 _ROUNDS = 5
 
 
-class StepTimer:
-    """Times steps that all start after the same `depth` tokens."""
-
-    def __init__(self, context: Context, depth: int) -> None:
-        self._context, self._depth = context, depth
-        # Varied tokens, since a mixture of experts is cheaper on equal ones.
-        random = np.random.default_rng(0)
-        self._tokens = random.integers(context.vocabulary_size, size=depth + max(SIZES)).tolist()
-        context.clear()
-        context.decode(self._tokens[:1], [0], 1)  # The first step pages the weights in.
-
-    def time_prompt(self) -> float:
-        """Return its tokens a second. Steps can be timed after this."""
-        context, started = self._context, time.perf_counter()
-        context.clear()
-        for start in range(0, self._depth, context.prompt_batch):
-            stop = min(start + context.prompt_batch, self._depth)
-            context.decode(self._tokens[start:stop], range(start, stop), 0)
-        speed = self._depth / (time.perf_counter() - started)
-        self._state = context.save_state(0) if context.model.is_recurrent else None
-        return speed
-
-    def time_step(self, size: int) -> float:
-        context, places = self._context, range(self._depth, self._depth + size)
-        started = time.perf_counter()
-        context.decode(self._tokens[places.start : places.stop], places, size)
-        seconds = time.perf_counter() - started
-        if self._state is not None:
-            context.restore_state(0, self._state)
-        context.truncate(self._depth)
-        return seconds
-
-
 def step_costs(model: LoadedModel, depth: int, progress: Progress) -> dict[str, Any]:
     if depth >= (size := model.context_size(depth, max(SIZES))):
         raise UsageError(
@@ -239,17 +203,16 @@ def step_costs(model: LoadedModel, depth: int, progress: Progress) -> dict[str, 
 
 
 def _time_steps(model: LoadedModel, depth: int, progress: Progress) -> dict[str, Any]:
-    model.scheduler.preempt_all()
-    context = model.runner.context
+    model.kv.clear()
+    context = model.kv.context
     sizes = [size for size in SIZES if size <= min(context.max_batch, context.size - depth)]
-    timer = StepTimer(context, depth)
+    list(model.runner.time_steps([1]))  # The first step pages the weights in.
     progress.begin("Timing steps", _ROUNDS, in_bytes=False)
-    prompt_speed = timer.time_prompt()
-    rounds = []
-    for _ in range(_ROUNDS):
-        rounds.append([timer.time_step(size) for size in sizes])
-        progress.advance(1)
-    model.runner.slots.clear()
+    with contextlib.closing(model.runner.time_steps(sizes * _ROUNDS, depth)) as timings:
+        prompt_speed, rounds = ratio(depth, next(timings)), []
+        for _ in range(_ROUNDS):
+            rounds.append([next(timings) for _ in sizes])
+            progress.advance(1)
     seconds = [statistics.median(times) for times in zip(*rounds, strict=True)]
     return {
         "n_depth": depth,

@@ -10,7 +10,7 @@ from cache_formats.identity import Vocabulary
 from cache_formats.support.errors import InputError, one_line
 from lookup_cli.corpus.tokens.shards import Shard, ShardCounts, count_shard
 from lookup_cli.corpus.tokens.tokenizing import PassageTokenizer, in_order
-from lookup_cli.llama.files import open_tokenizer
+from lookup_cli.llama.opening import open_tokenizer
 
 _CONNECT_SECONDS = 10
 _WORKER_MEMO_BYTES = 1 << 27

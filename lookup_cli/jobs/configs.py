@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cache_formats.support.errors import UsageError
-from lookup_cli.config.capacity import Plan, plan_for
+from lookup_cli.config.capacity import Capacity, plan_for
 from lookup_cli.corpus.settings import Input
 from lookup_cli.corpus.text import read_small_text
-from lookup_cli.llama.files import open_tokenizer
+from lookup_cli.llama.opening import open_tokenizer
 from lookup_cli.llama.settings import Engine, layers_of, round_context
 from lookup_cli.models.hub import looks_like_a_repository
 from lookup_cli.spec.catalog import DEFAULT_DRAFT
@@ -66,7 +66,7 @@ def combine(flags: Mapping[str, Any], config: "Config | None", default_type: str
 
 def plan_run(
     speculation: Speculation, model: Path | None, engine: Engine, *, offline: bool = False
-) -> tuple[Speculation, Plan]:
+) -> tuple[Speculation, Capacity]:
     """Check all that can be checked without loading weights.
 
     Return the speculation, with any draft model resolved to a local file, and its batch sizes.
@@ -88,7 +88,7 @@ def plan_run(
     return with_draft_file(speculation, main, offline=offline), plan
 
 
-def step_warnings(plan: Plan, engine: Engine) -> list[str]:
+def step_warnings(plan: Capacity, engine: Engine) -> list[str]:
     """Return a warning if the steps are too large to be exact with any model."""
     if plan.largest_step <= DEFAULT_DRAFT:  # The common case, which then need not load llama.cpp.
         return []

@@ -1,45 +1,23 @@
 """A corpus becomes a static cache, or a token file."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from cache_formats.cache import CacheSummary, write_cache
 from cache_formats.identity import Format
 from cache_formats.support.errors import InputError, UsageError
-from cache_formats.tables import MAX_COUNT, MAX_ORDER, Table, Tokens
+from cache_formats.tables import Table, Tokens
 from cache_formats.tally import Tally
 from lookup_cli.corpus.documents import Corpus
 from lookup_cli.corpus.token_files import TOKEN_SUFFIXES, write_tokens
 from lookup_cli.corpus.tokens.shards import count_shard, into_shards, with_seams
 from lookup_cli.corpus.tokens.tokenizing import MEMO_BYTES, PassageTokenizer, on_threads, recut
-from lookup_cli.jobs.settings import SILENT, Budget, Progress
-from lookup_cli.llama.files import open_tokenizer
-from lookup_cli.llama.settings import check_range, threads_or_cores
+from lookup_cli.jobs.settings import SILENT, Budget, Counting, Progress
+from lookup_cli.llama.opening import open_tokenizer
+from lookup_cli.llama.settings import threads_or_cores
 from lookup_cli.overwrites import CACHE, TOKENS, Output, check_output
 
 _MIN_BYTES_PER_THREAD = 48 << 20
-
-
-@dataclass(frozen=True, kw_only=True)
-class Counting:
-    cache_format: Format | None = None  # None takes the format from the output's name.
-    min_count: int = 1
-    ngram_max: int = 2
-    threads: int | None = None
-    scheduler: str | None = None
-
-    def __post_init__(self) -> None:
-        check_range("--min-count", self.min_count, 1, MAX_COUNT)
-        check_range("--ngram-max", self.ngram_max, 2, MAX_ORDER)
-
-    def format_for(self, output: Path) -> Format:
-        cache_format = self.cache_format or Format.for_name(output)
-        if self.ngram_max > 2 and cache_format is Format.LLAMA:
-            raise UsageError(
-                f"--ngram-max {self.ngram_max} needs a .lkc output, or --format mapped"
-            )
-        return cache_format
 
 
 def output_for(path: Path, corpus: Corpus, model: Path | None, *, force: bool = False) -> Output:
@@ -62,13 +40,13 @@ def create_cache(
     cache_format = counting.format_for(output.path)
     orders = range(2, counting.ngram_max + 1)
     threads = min(
-        threads_or_cores(counting.threads), max(1, budget.memory // _MIN_BYTES_PER_THREAD)
+        threads_or_cores(counting.threads), max(1, budget.num_bytes // _MIN_BYTES_PER_THREAD)
     )
     # The tally gets half of the memory, the tokenizer's memos a quarter, and the shards the rest.
-    per_thread = budget.memory // threads
+    per_thread = budget.num_bytes // threads
     shard_bytes = min(per_thread // (128 * len(orders)), 1 << 21)
 
-    with Tally(budget.memory // 2, budget.scratch or output.path.resolve().parent) as tally:
+    with Tally(budget.num_bytes // 2, budget.scratch or output.path.resolve().parent) as tally:
         progress.begin("Counting", corpus.size)
         tokenizer = open_tokenizer(model) if model else None
         needs_fingerprint = cache_format is Format.MAPPED or counting.scheduler
@@ -80,7 +58,7 @@ def create_cache(
         if counting.scheduler:
             from lookup_cli.jobs.cluster import count_on_cluster
 
-            max_ahead = budget.memory // (16 * shard_bytes * len(orders))
+            max_ahead = budget.num_bytes // (16 * shard_bytes * len(orders))
             results = count_on_cluster(
                 counting.scheduler, shards, model, vocabulary, orders, max_ahead
             )

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cache_formats.support.errors import InputError, UsageError
-from lookup_cli.llama.files import open_tokenizer, weights_size
 from lookup_cli.llama.heads.facts import HeadFacts, check_fit, head_in
 from lookup_cli.llama.heads.kinds import TITLES
+from lookup_cli.llama.opening import open_tokenizer
+from lookup_cli.llama.shards import weights_size
 from lookup_cli.models.hub import fetch_model
 from lookup_cli.models.local import LocalModel, local_models, model_file
 from lookup_cli.spec.settings import Speculation

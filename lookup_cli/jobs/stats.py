@@ -11,10 +11,11 @@ from cache_formats.support.jit import clock
 from lookup_cli.jobs.settings import Progress
 from lookup_cli.llama.settings import Engine
 from lookup_cli.spec.costs.curve import Doubles, linear_cost
-from lookup_cli.spec.draft_files import DraftFiles, open_knowledge
+from lookup_cli.spec.draft_files import open_sources
 from lookup_cli.spec.loop import ratio
 from lookup_cli.spec.replay import Recording, replay, replay_limits
-from lookup_cli.spec.settings import Speculation, make_drafter
+from lookup_cli.spec.settings import DraftFiles, ModelledSeconds, Speculation
+from lookup_cli.spec.sources import make_drafter
 
 if TYPE_CHECKING:
     from lookup_cli.llama.tokenizer import Tokenizer
@@ -27,7 +28,9 @@ _FAIR_SAMPLE = 1000
 _WORTHWHILE = 1.02
 
 
-def step_costs(per_token: float | None, model: Path | None, engine: Engine) -> Doubles:
+def step_costs(
+    per_token: float | None, model: Path | None, engine: Engine, modelled: ModelledSeconds | None
+) -> Doubles:
     """Return the cost of a step by its draft's size. Without `per_token` it is this machine's."""
     if per_token is not None:
         return linear_cost(per_token)
@@ -37,7 +40,7 @@ def step_costs(per_token: float | None, model: Path | None, engine: Engine) -> D
         )
     from lookup_cli.engine.loaded_model import LoadedModel
 
-    return LoadedModel(model, engine).cost_curve().relative(_TYPICAL_CONTEXT)
+    return LoadedModel(model, engine, modelled=modelled).measured_curve().relative(_TYPICAL_CONTEXT)
 
 
 class Replayer:
@@ -50,16 +53,14 @@ class Replayer:
                 f"-lcd {files.dynamic}: does not exist, so it counts as empty."
             )
         # As in llama.cpp, each chunk's counts join the dynamic cache even without -lcd.
-        self._knowledge = replace(open_knowledge(files, tokenizer), has_dynamic=True)
+        self._sources = replace(open_sources(files, tokenizer), has_dynamic=True)
         self._cost, self._files, self._tokenizer = cost, files, tokenizer
 
     def run(self, speculation: Speculation, recordings: Iterable[Recording]) -> Result:
         started = clock()
-        drafter = make_drafter(speculation, self._knowledge)
+        drafter = make_drafter(speculation, self._sources)
         # A drafter may copy or index the dynamic cache, which is part of opening it.
-        open_seconds = self._knowledge.open_seconds + (
-            clock() - started if self._has_dynamic else 0
-        )
+        open_seconds = self._sources.open_seconds + (clock() - started if self._has_dynamic else 0)
         limits = replay_limits(self._cost)
         figures = replay(drafter, recordings, limits, min_draft=speculation.draft_n_min or 0)
         spent = sum(self._cost[sent] * steps for sent, steps in figures.steps_by_sent.items())

@@ -97,9 +97,9 @@ class Folder:
     def _reserve(self, size: int, stamp: int) -> bool:
         """The ledger is raised before a write, so a kill can only leave it too high."""
         used = self._read_ledger()
-        if used is None or size > self._room(used):
+        if used is None or not (fits := size <= self._room(used)):
             used = self._evict(size, stamp)
-        fits = size <= self._room(used)
+            fits = size <= self._room(used)
         self._write_ledger(used + size * fits)
         return fits
 
@@ -198,7 +198,10 @@ class DiskCache:
     def __init__(self, path: Path, limit: int) -> None:
         self._folder = Folder(path, limit)
         self._paused_until, self._has_warned = 0.0, False
-        self._forget_writer()
+        self._lock = threading.Lock()
+        self._tasks: deque[Callable[[], None]] = deque()
+        self._unwritten: dict[bytes, Entry] = {}
+        self._writer = None
         _caches.add(self)
         self._post(self._folder.tidy)
 
@@ -261,24 +264,9 @@ class DiskCache:
             self._writer = None
             return None
 
-    def _forget_writer(self) -> None:
-        self._lock = threading.Lock()
-        self._tasks: deque[Callable[[], None]] = deque()
-        self._unwritten: dict[bytes, Entry] = {}
-        self._writer = None
-
 
 def flush_all(seconds: float) -> None:
     """Give the writers so long to finish, before the process ends."""
     deadline = time.monotonic() + seconds
     for cache in list(_caches):
         cache.flush(max(0.0, deadline - time.monotonic()))
-
-
-def _forget_writers() -> None:
-    """A child of a fork has no writer, and its parent writes the backlog."""
-    for cache in _caches:
-        cache._forget_writer()
-
-
-os.register_at_fork(after_in_child=_forget_writers)

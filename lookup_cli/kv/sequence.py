@@ -1,20 +1,20 @@
 """A sequence's part of the KV cache: its prompt's chunks, and then a draft in each step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from cache_formats.support.errors import EngineError
 from cache_formats.tables import Tokens
-from lookup_cli.base.drafts import ROOT, Draft, common_prefix, num_in_place
-from lookup_cli.kv.slot import Reader
+from lookup_cli.base.drafts import ROOT, Draft, Limits, common_prefix, num_in_place
+from lookup_cli.kv.slot import Reader, Variant
 from lookup_cli.kv.slots import Slots
 from lookup_cli.kv.stored_text import StoredText
-from lookup_cli.llama.context import State
 from lookup_cli.llama.exactness import LLAMA_ATTENTION, Exactness
-from lookup_cli.llama.heads.context import Tap
+from lookup_cli.llama.head_context import Tap
 from lookup_cli.llama.logits import Floats
+from lookup_cli.llama.settings import MAX_DRAFT
 
 _TURN_OPENING = 16  # Tokens that open an answer and its reasoning, at most.
 _INTERVAL = 2048
@@ -46,6 +46,16 @@ def checkpoints_in(
 MAX_CARRIED = 8  # So few tokens ride along with the next step more cheaply than alone.
 
 
+class Share(NamedTuple):
+    """One sequence's part of a step."""
+
+    num_tokens: int  # In the batch, counting its pending tokens.
+    num_cells: int  # Likewise in the KV cache.
+    num_branches: int
+    num_decoding: int = 1  # Sequences that verify in this step.
+    num_prefill: int = 0  # Prefill tokens in the same batch.
+
+
 class BatchPart(NamedTuple):
     """What one sequence puts into a batch."""
 
@@ -71,41 +81,34 @@ class SequenceKV:
         self,
         slots: Slots,
         tokens: Tokens,
-        max_carried: int = MAX_CARRIED,
-        num_answered: int = 0,
-        *,
-        tap: Tap | None = None,
-        kind: object = None,
-        reader: Reader | None = None,
+        reader: Reader,
+        variant: Variant,
+        max_carried: int,
+        num_answered: int,
     ) -> None:
-        """Up to `max_carried` uncached tokens need no prefill, and go with the first decode.
-
-        With `tap`, the sequence keeps the hidden states which that head reads.
-        """
-        self.tap = tap
+        self.tap = variant if isinstance(variant, Tap) else None
         self.latest_states: Floats = np.empty((0, 0), np.float32)  # Of its last part's tokens.
-        self._slots, self._context = slots, slots.context
-        self.rewinds = self._context.is_recurrent
-        self.keeps_branches = self._context.exactness.keeps_branches and not self.rewinds
-        self._tokens, self._max_carried, self._reader = tokens, max_carried, reader or Reader()
+        self._slots, self._context, self._memory = slots, slots.context, slots.memory
+        self.keeps_branches = self._memory.keeps_branches
+        self._tokens, self._max_carried, self.reader = tokens, max_carried, reader
         # The prompt's last token. The tokens from here on were first decoded, not prefilled.
         self._first_step = len(tokens) - num_answered - 1
         self.checkpoints: list[int] = []  # Those that the prefill has yet to reach.
-        self._slot = slot = slots.lease(tokens, tap or kind, self._reader)
+        self._slot = slot = slots.lease(tokens, variant, reader)
         self._stored: StoredText | None = None
         try:
-            if slots.store and slots.store.may_hold(self._reader):
+            if slots.store and slots.store.may_hold(self.reader):
                 self._stored = StoredText(slots.store, slots, slot, tokens[:-1])
             elif not slots.can_go_on(slot):
                 slots.cut(slot, 0)
         except BaseException:
-            slots.release(slot, [])
+            slots.end_lease(slot, [])
             raise
         self._note_reused()
         self.num_refed = 0  # Accepted tokens that the next step feeds again.
-        self._must_undo = False  # Whether one rejected token means undoing the whole step.
-        self._state_before_step: State | None = None
+        self._undo: Callable[[], object] | None = None  # If one rejection undoes the whole step.
         self._branches: _Branches | None = None
+        self._growing: Draft | None = None
 
     @property
     def is_restoring(self) -> bool:
@@ -134,16 +137,16 @@ class SequenceKV:
         self.is_prefilling = self.is_restoring or len(self.pending) > most
         if self.is_restoring:
             return
-        self._reader.parked.clear()
-        if self.rewinds and self._stored and self.is_prefilling and self._reader.shares:
+        self.reader.parked.clear()
+        if (
+            self._memory.needs_checkpoints
+            and self._stored
+            and self.is_prefilling
+            and self.reader.shares
+        ):
             prompt, num_shared = tokens[: self._first_step + 1], self._stored.num_shared
-            end_tokens = self._reader.end_tokens
+            end_tokens = self.reader.end_tokens
             self.checkpoints += checkpoints_in(prompt, slot.length, num_shared, end_tokens)
-
-    @property
-    def num_common(self) -> int:
-        """The longest prefix that any cached text of its scope had, whether reused or not."""
-        return max(self.num_reused, self._slot.num_common)
 
     @property
     def exactness(self) -> Exactness:
@@ -159,14 +162,27 @@ class SequenceKV:
         """llama.cpp's id for it."""
         return self._slot.id
 
-    @property
-    def states(self) -> list[Floats]:
-        return self._slot.states
+    def limits(self, share: Share, max_batch: int, end: int) -> Limits:
+        """Return the room for a draft, which reaches no further than the length `end`."""
+        num_pending, left = len(self.pending), end - self.length
+        max_nodes = min(max_batch, share.num_tokens, share.num_cells) - num_pending
+        if self._memory.needs_checkpoints and num_pending > MAX_CARRIED:
+            max_nodes = 0  # A step without a draft cannot fail, so it clears the backlog.
+        max_nodes = max(0, min(max_nodes, MAX_DRAFT))
+        return Limits(
+            max_nodes,
+            max(0, min(max_nodes, left - 1)),
+            share.num_branches,
+            max_undone=self._memory.max_undone(num_pending),
+            num_left=left,
+            states=self._slot.states,
+            sequence=self._slot.id,
+        )
 
-    @property
-    def max_undone(self) -> int:
-        """The most drafted tokens that can be taken back without feeding any again."""
-        return self._context.num_snapshots + 1 - len(self.pending) if self.rewinds else 1 << 30
+    def share_up_to(self, place: int) -> None:
+        """Another request will go on from this place of the prompt, once that is prefilled."""
+        if self._memory.needs_checkpoints and place not in self.checkpoints:
+            self.checkpoints.append(place)
 
     def next_chunk(self, most: int) -> BatchPart:
         """Return up to `most` tokens of the prompt. Once they have run, call `note_prefilled`."""
@@ -189,7 +205,11 @@ class SequenceKV:
         self._slot.extend(chunk.tokens)
         del self.pending[: len(chunk.tokens)]
         self.is_prefilling = len(self.pending) > 1
-        is_due = self._slot.length in self.checkpoints if self.rewinds else not self.is_prefilling
+        is_due = (
+            self._slot.length in self.checkpoints
+            if self._memory.needs_checkpoints
+            else not self.is_prefilling
+        )
         self.checkpoints = [place for place in self.checkpoints if place > self._slot.length]
         if self._stored and is_due:
             self._stored.save_end()
@@ -201,11 +221,12 @@ class SequenceKV:
 
         Called again before `keep`, it returns only the nodes that were added since.
         """
-        start, carried = self._slot.length, []
+        start, carried, self._growing = self._slot.length, [], draft if will_grow else None
         if self._branches is None:
-            self._must_undo = self.rewinds and (will_grow or draft.size > max(0, self.max_undone))
-            if self._must_undo and start:
-                self._state_before_step = self._context.save_state(self._slot.id)
+            if self._memory.needs_checkpoints and (
+                will_grow or draft.size > max(0, self._memory.max_undone(len(self.pending)))
+            ):
+                self._undo = self._memory.undoer(self._slot.id, start)
             carried = self.pending
             self._branches = _Branches(self._slots, self._slot.id, self.length - 1)
         first = self._branches.size
@@ -234,8 +255,8 @@ class SequenceKV:
         if in_place < len(path) and self.keeps_branches:
             context.adopt(self._branches.sequence_of[path[-1]], slot.id, self.length + in_place)
             in_place = len(path)
-        if self._must_undo and in_place < num_nodes:
-            self._undo_step()
+        if self._undo and in_place < num_nodes:
+            self._undo()
             self.pending += tokens
         else:
             slot.extend([*self.pending, *tokens[:in_place]])
@@ -247,8 +268,19 @@ class SequenceKV:
         if self._stored:
             self._stored.save_blocks()
 
+    def keep_guesses(self, *, keeps_nodes: bool) -> None:
+        """End a draft model's growing step, if any. Its first branch stays, where that is free."""
+        if (draft := self._growing) is None:
+            return
+        path = [ROOT]
+        for node, parent in enumerate(
+            draft.parents[: self._branches.size if self._branches else 0].tolist()
+        ):
+            path += [node] if parent == path[-1] and keeps_nodes and not self._undo else []
+        self.keep(path[1:], draft.tokens[path[1:]].tolist())
+
     def close(self, *, saves: bool = False) -> None:
-        """Leave the slot for reuse, in whatever state a step was."""
+        """Leave the slot for reuse, in whatever state a step was. `KVManager.release` calls it."""
         self._close_step()
         try:
             saves = saves and not self.is_restoring
@@ -259,30 +291,24 @@ class SequenceKV:
             elif saves:
                 self._save()
         finally:
-            self._slots.release(self._slot, self.pending)
+            self._slots.end_lease(self._slot, self.pending)
 
     def _save(self) -> None:
-        if self._stored and self._reader.shows_its_end:
+        if self._stored and self.reader.shows_its_end:
             self._stored.save_end()
         elif self._stored:
             self._stored.save_blocks(float("inf"))
-        if self._reader.is_paused and self.rewinds and self._slots.store:
+        if self.reader.is_paused and self._memory.needs_checkpoints and self._slots.store:
             self._slots.store.park_state(self._slot)
 
     @property
     def _tapped(self) -> "SequenceKV | None":
         return self if self.tap else None
 
-    def _undo_step(self) -> None:
-        if self._state_before_step is None:
-            self._context.truncate(0, self._slot.id)
-        else:
-            self._context.restore_state(self._slot.id, self._state_before_step)
-
     def _close_step(self) -> None:
         while self._branches and self._branches.borrowed:
             self._slots.return_id(self._branches.borrowed.pop())
-        self._branches = self._state_before_step = None
+        self._branches = self._undo = None
 
 
 class _Branches:

@@ -1,4 +1,4 @@
-"""Who reads a text into the KV cache, and how much of another reader's text it may reuse.
+"""A slot, who reads a text into it, and how much of another reader's text it may reuse.
 
 Counts and times show how much of a prompt was reused. A reader that could reuse any prefix could
 so guess another's text token by token. Readers that are *apart* therefore reuse only whole blocks,
@@ -10,11 +10,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from cache_formats.tables import Tokens
-from lookup_cli.base.drafts import common_prefix
+from cache_formats.tables import NO_TOKENS, Tokens
+from lookup_cli.base.drafts import common_prefix, with_room
 from lookup_cli.kv.entries import Entry
+from lookup_cli.llama.head_context import Tap
+from lookup_cli.llama.logits import Floats
 
 BLOCK = 64  # Tokens.
+# What else a slot's content depends on: the head whose hidden states it keeps, or in a head's own
+# cache, the text's first token. A request with None may reuse any slot.
+Variant = Tap | int | None
 
 
 @dataclass(eq=False)
@@ -33,12 +38,6 @@ class Reader:
     def shows_its_end(self) -> bool:
         """Whether others may reuse its text to the end. Where a pause cuts it is theirs to time."""
         return not self.is_paused and (not self.is_apart or len(self.whole_texts) > 1)
-
-    def pause(self) -> None:
-        self.is_paused = True
-
-    def go_on(self) -> None:
-        self.is_paused = False
 
     def end(self, whole_text: Tokens | None) -> None:
         """There is no whole text after an abort or a failure."""
@@ -73,3 +72,31 @@ class Reader:
         start = len(tokens) // BLOCK * BLOCK
         rest = tokens[start:].tolist()
         return start + max((n for n, it in enumerate(rest, 1) if it in self.end_tokens), default=0)
+
+
+@dataclass(eq=False)
+class Slot:
+    """One of llama.cpp's sequence ids, and the tokens that the cache holds for it."""
+
+    id: int
+    length: int = 0
+    unfed: list[int] = field(default_factory=list)  # What was to follow when it was released.
+    # Slots can share the cells of a prefix. Each segment is a lease, and the position from which
+    # that lease wrote the cells.
+    segments: list[tuple[int, int]] = field(default_factory=list)
+    variant: Variant = None
+    reader: Reader = field(default_factory=Reader)  # Who leased it last.
+    states: list[Floats] = field(default_factory=list)  # For a head, after each token.
+    _tokens: Tokens = field(default_factory=NO_TOKENS.copy)
+
+    @property
+    def tokens(self) -> Tokens:
+        return self._tokens[: self.length]
+
+    def segments_before(self, length: int) -> list[tuple[int, int]]:
+        return [segment for segment in self.segments if segment[1] < length]
+
+    def extend(self, tokens: Sequence[int] | Tokens) -> None:
+        start, self.length = self.length, self.length + len(tokens)
+        self._tokens = with_room(self._tokens, self.length)
+        self._tokens[start : self.length] = tokens

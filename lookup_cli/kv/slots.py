@@ -2,76 +2,38 @@
 
 import itertools
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
 
-from cache_formats.tables import NO_TOKENS, Tokens
-from lookup_cli.base.drafts import common_prefix, with_room
-from lookup_cli.kv.slot import Reader
+from cache_formats.tables import Tokens
+from lookup_cli.base.drafts import common_prefix
+from lookup_cli.kv.kinds import Attention
+from lookup_cli.kv.slot import Reader, Slot, Variant
 from lookup_cli.kv.store import KVStore
 from lookup_cli.llama.context import Context, State
-from lookup_cli.llama.logits import Floats
 
-DEFAULT_IDS = 64  # llama.cpp's sequence ids, for slots and branches together.
 _SMALL_LOSS = 32  # A slot that would lose so few tokens is taken over, and not copied.
 
 
-@dataclass(eq=False)
-class Slot:
-    """One of llama.cpp's sequence ids, and the tokens that the cache holds for it."""
-
-    id: int
-    length: int = 0
-    unfed: list[int] = field(default_factory=list)  # What was to follow when it was released.
-    # Slots can share the cells of a prefix. Each segment is a lease, and the position from which
-    # that lease wrote the cells.
-    segments: list[tuple[int, int]] = field(default_factory=list)
-    # The head whose hidden states the slot keeps. In a head's own cache, the text's first token.
-    kind: object = None  # A request of no kind may reuse any slot.
-    reader: Reader = field(default_factory=Reader)  # Who leased it last.
-    num_common: int = 0  # What that reader's text had in common with an earlier one.
-    states: list[Floats] = field(default_factory=list)  # For a head, after each token.
-    _tokens: Tokens = field(default_factory=NO_TOKENS.copy)
-
-    @property
-    def tokens(self) -> Tokens:
-        return self._tokens[: self.length]
-
-    def segments_before(self, length: int) -> list[tuple[int, int]]:
-        return [segment for segment in self.segments if segment[1] < length]
-
-    def extend(self, tokens: Sequence[int] | Tokens) -> None:
-        start, self.length = self.length, self.length + len(tokens)
-        self._tokens = with_room(self._tokens, self.length)
-        self._tokens[start : self.length] = tokens
-
-
 class Slots:
-    def __init__(self, context: Context, store: KVStore | None = None) -> None:
-        self.context, self.store = context, store
-        self.capacity = 1  # The most slots that are kept. Each makes attention look further.
-        self.num_ids = context.num_sequences - bool(store and store.copies_cells)
-        self._leases = itertools.count()
-        self._idle: list[Slot] = []  # The least recently used is first.
-        self._leased: list[Slot] = []
-        self._free_ids: list[int] = []
-        self.clear()
+    """The prefix cache of one context. `KVManager` adds all that other packages ask of it."""
 
-    def clear(self) -> None:
-        self.context.clear()
-        self._idle, self._leased = [], []
+    context: Context
+    memory: Attention
+    store: KVStore | None
+    _idle: list[Slot]  # The least recently used is first.
+    _leased: list[Slot]
+    capacity = 1  # The most slots that are kept. Each makes attention look further.
+
+    def _forget(self) -> None:
+        self._leases, self._idle, self._leased = itertools.count(), [], []
+        self.num_ids = self.context.num_sequences - bool(self.store and self.store.copies_cells)
         self._free_ids = list(reversed(range(self.num_ids)))
-        if self.store:
-            self.store.memory.clear()
 
-    def lease(self, tokens: Tokens, kind: object, reader: Reader) -> Slot:
+    def lease(self, tokens: Tokens, variant: Variant, reader: Reader) -> Slot:
         """Return a slot with the longest prefix of `tokens` that the reader may reuse.
 
         It may lack the recurrent state at that prefix's end, which only a checkpoint can give it.
         """
-        donor, length = self._longest_prefix(tokens, kind, reader)
-        num_common = max(
-            (common_prefix(it.tokens, tokens) for it in self._alike(kind, reader)), default=0
-        )
+        donor, length = self._longest_prefix(tokens, variant, reader)
         is_free = donor in self._idle and reader.may_take_over(donor.reader, tokens, length)
         slot = self._choose(donor if is_free else None, length)
         try:
@@ -80,8 +42,8 @@ class Slots:
             self.return_id(slot.id)
             raise
         self._leased.append(slot)
-        slot.kind, slot.states = kind, slot.states if kind is not None else []
-        slot.reader, slot.num_common = reader, num_common
+        slot.variant, slot.states = variant, slot.states if variant is not None else []
+        slot.reader = reader
         if len(self._leased) + len(self._idle) == 1:
             slot.segments = [(next(self._leases), 0)]
         return slot
@@ -99,14 +61,16 @@ class Slots:
             slot.extend(prefix)
             slot.segments, slot.states = donor.segments, donor.states
         self.cut(slot, length)
-        if not (self.context.is_recurrent or self.can_go_on(slot)):
+        if not (self.memory.needs_checkpoints or self.can_go_on(slot)):
             self.cut(slot, 0)
 
     def cut(self, slot: Slot, length: int) -> None:
         """Shorten a slot, and let it write its next cells under a new lease."""
         if not length:
             self.context.truncate(0, slot.id)
-        elif length < slot.length and (self.context.copies_cells or not self.context.is_recurrent):
+        elif length < slot.length and (
+            self.context.copies_cells or not self.memory.needs_checkpoints
+        ):
             # Snapshots could take a state back a little, but other sequences' passes spoil them.
             self.context.drop_state(slot.id)
             self.context.truncate(length, slot.id)
@@ -122,7 +86,7 @@ class Slots:
         self.cut(slot, length)
         self.context.restore_state(slot.id, state)
 
-    def release(self, slot: Slot, unfed: list[int]) -> None:
+    def end_lease(self, slot: Slot, unfed: list[int]) -> None:
         slot.unfed = unfed
         self._leased.remove(slot)
         self._idle.append(slot)
@@ -145,10 +109,15 @@ class Slots:
         """The cells that no running request holds. Those of idle slots count as spare."""
         return self.context.size - _num_cells(self._leased)
 
-    def cached_prefix(self, tokens: Tokens, kind: object, reader: Reader) -> Slot:
+    def cached_prefix(self, tokens: Tokens, variant: Variant, reader: Reader) -> Slot:
         """Return a stand-in for the slot that `lease` would give."""
-        donor, length = self._longest_prefix(tokens, kind, reader)
+        donor, length = self._longest_prefix(tokens, variant, reader)
         return Slot(-1, length, segments=donor.segments_before(length) if donor else [])
+
+    def num_common(self, tokens: Tokens, variant: Variant, reader: Reader) -> int:
+        """Return the longest prefix that any cached text of its scope has, reusable or not."""
+        alike = self._alike(variant, reader)
+        return max((common_prefix(slot.tokens, tokens) for slot in alike), default=0)
 
     def cells_left_with(self, prefix: Slot, without: Collection[Reader]) -> int:
         """Return the spare cells if `prefix` were leased, and some readers' slots released.
@@ -157,7 +126,7 @@ class Slots:
         slot may hold the same tokens in other cells, which count as spare until they are leased.
         """
         leased = [slot for slot in self._leased if slot.reader not in without]
-        return self.context.size - _num_cells(leased + [prefix] * bool(prefix.length))
+        return self.context.size - _num_cells([*leased, prefix] if prefix.length else leased)
 
     def make_room(self, num_cells: int) -> None:
         """A paused request gives up only its last blocks, which are quick to bring back."""
@@ -165,7 +134,7 @@ class Slots:
             if (lack := _num_cells(self._leased + self._idle) + num_cells - self.context.size) <= 0:
                 return
             slot, store, length = self._least_needed(), self.store, 0
-            if store and slot.reader.is_paused and store.parks_tails:
+            if store and slot.reader.is_paused and self.memory.parks_tails:
                 length = (slot.length - lack) // store.block_size * store.block_size
             if store and length > 0:
                 store.keep(slot, length)
@@ -183,14 +152,16 @@ class Slots:
         self._idle.remove(donor)
         return donor
 
-    def _alike(self, kind: object, reader: Reader) -> list[Slot]:
+    def _alike(self, variant: Variant, reader: Reader) -> list[Slot]:
         slots = (*self._idle[::-1], *self._leased)
-        return [it for it in slots if kind in (None, it.kind) and reader.shares_with(it.reader)]
+        return [
+            it for it in slots if variant in (None, it.variant) and reader.shares_with(it.reader)
+        ]
 
     def _longest_prefix(
-        self, tokens: Tokens, kind: object, reader: Reader
+        self, tokens: Tokens, variant: Variant, reader: Reader
     ) -> tuple[Slot | None, int]:
-        alike = self._alike(kind, reader)
+        alike = self._alike(variant, reader)
         found = ((slot, reader.reusable(slot.reader, slot.tokens, tokens)) for slot in alike)
         return max(found, key=lambda pair: (pair[1], pair[0].reader is reader), default=(None, 0))
 

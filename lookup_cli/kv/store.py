@@ -9,22 +9,20 @@ import logging
 import time
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from lookup_cli.base.threads import ReadAhead
 from lookup_cli.kv.disk import DiskCache
 from lookup_cli.kv.entries import NOTHING, VERSION, Entry, Keys, MemoryCache, Span, digest, stamp_of
-from lookup_cli.kv.slot import BLOCK, Reader
+from lookup_cli.kv.kinds import Attention
+from lookup_cli.kv.slot import Reader, Slot, Variant
 from lookup_cli.llama.context import Context
-from lookup_cli.llama.heads.context import Tap
+from lookup_cli.llama.head_context import Tap
 from lookup_cli.llama.identity import arithmetic_of, weights_digest
 from lookup_cli.llama.machine import free_memory
 from lookup_cli.llama.settings import Engine
-
-if TYPE_CHECKING:
-    from lookup_cli.kv.slots import Slot
 
 MIN_SAVED = 16  # Fewer tokens are prefilled about as soon as they are restored.
 _MAX_MEMORY = 4 << 30
@@ -34,12 +32,14 @@ class KVStore:
     def __init__(
         self,
         context: Context,
+        kind: Attention,
         engine: Engine,
-        disk: DiskCache | None = None,
-        wake: Callable[[], None] = lambda: None,
+        disk: DiskCache | None,
+        wake: Callable[[], None],
+        prefill_seconds: Callable[[int, int], float],
     ) -> None:
         """`wake` is called from another thread when an entry has been read from `disk`."""
-        self._context, self.wake = context, wake
+        self._context, self.wake, self._prefill_seconds = context, wake, prefill_seconds
         # Cells pass through this sequence id. llama.cpp saves and loads only whole sequences.
         self.own_id = context.num_sequences - 1
         self.copies_cells = context.copies_cells and context.num_sequences > 1
@@ -52,11 +52,10 @@ class KVStore:
             )
         default = min(free_memory() // 4, _MAX_MEMORY)
         limit = default if engine.cache_ram < 0 else engine.cache_ram << 20
-        self.memory = MemoryCache(limit if keeps_few_texts(context) else 0)
+        # Idle slots are too dear where each has recurrent states, or changes attention's sums.
+        self.memory = MemoryCache(0 if kind.keeps_branches else limit)
         self._most_parked, self._parkers = limit, weakref.WeakSet[Reader]()
-        # llama.cpp saves only the cells within a sliding window of a sequence's end.
-        self.block_size = min(BLOCK, context.window or BLOCK)
-        self.token_seconds = 0.0  # Of the latest prefill.
+        self.block_size = kind.block_size
         self._identity = ""
         if self.disk:
             self._identity = weights_digest(context.model) + arithmetic_of(context, engine)
@@ -73,35 +72,30 @@ class KVStore:
             "--prompt-cache: a read hangs, so prompts are prefilled until it returns."
         )
 
-    @property
-    def parks_tails(self) -> bool:
-        """Whether a paused request can give up its last blocks, and go on from the others."""
-        return not (keeps_few_texts(self._context) or self._context.window)
-
     def may_hold(self, reader: Reader) -> bool:
         return bool(reader.parked or (reader.shares and (self._disk or self.memory.limit)))
 
-    def keys_for(self, slot: "Slot") -> Keys:
-        head = self._head_name(slot.kind)
+    def keys_for(self, slot: Slot) -> Keys:
+        head = self._head_name(slot.variant)
         root = VERSION, self._identity, self.block_size, head, slot.reader.scope
         return Keys(digest(ascii(root).encode()), self.block_size)
 
-    def entry_of(self, slot: "Slot", span: Span) -> Entry | None:
+    def entry_of(self, slot: Slot, span: Span) -> Entry | None:
         """Return None if some of the span's cells have left a sliding window, and are gone."""
         is_whole = self._context.has_cells_from(slot.id, span.start)
         return self._copy(slot, span) if is_whole else None
 
-    def _copy(self, slot: "Slot", span: Span) -> Entry:
+    def _copy(self, slot: Slot, span: Span) -> Entry:
         context, cells, hidden = self._context, NOTHING, NOTHING
         if self.copies_cells:
             cells = context.save_cells(slot.id, span.start, span.end, self.own_id)
-        if isinstance(slot.kind, Tap):
-            rows = slot.kind.inputs_from(slot.states[span.start : span.end])
+        if isinstance(slot.variant, Tap):
+            rows = slot.variant.inputs_from(slot.states[span.start : span.end])
             hidden = np.array(rows, np.float32).reshape(-1).view(np.uint8)
         state = context.save_state(slot.id) if span.is_checkpoint else NOTHING
-        return Entry(cells, state, hidden, self.token_seconds * (span.end - span.start))
+        return Entry(cells, state, hidden, self._prefill_seconds(span.start, span.end))
 
-    def add_cells(self, slot: "Slot", span: Span, entry: Entry) -> bool:
+    def add_cells(self, slot: Slot, span: Span, entry: Entry) -> bool:
         """Append a span's cells to a slot that ends at its start. Return whether that worked."""
         if not self._context.load_cells(slot.id, entry.cells, self.own_id):
             return False
@@ -111,14 +105,14 @@ class KVStore:
             )
         return True
 
-    def keep(self, slot: "Slot", start: int = 0) -> None:
+    def keep(self, slot: Slot, start: int = 0) -> None:
         """Copy the cells that a text is about to lose. Its checkpoints have been saved already."""
         reader = slot.reader
         if not (self.copies_cells and (reader.is_paused or (reader.shares and self.memory.limit))):
             return
         ends = [*range(start + self.block_size, slot.length + 1, self.block_size)]
         has_tail = slot.length >= MIN_SAVED and not self._context.is_recurrent
-        ends += [slot.length] * (has_tail and (reader.is_paused or reader.shows_its_end))
+        ends += [slot.length] if has_tail and (reader.is_paused or reader.shows_its_end) else []
         keys, now = self.keys_for(slot), time.time_ns()
         if reader.is_paused:
             self._park(slot, keys, list(map(keys.span, ends)))
@@ -130,13 +124,13 @@ class KVStore:
             if not ((entry := self.entry_of(slot, span)) and self.memory.put(key, entry, stamp)):
                 return
 
-    def park_state(self, slot: "Slot") -> None:
+    def park_state(self, slot: Slot) -> None:
         """Other requests' steps may spoil a paused one's recurrent state, or take its slot."""
         if slot.length >= MIN_SAVED:
             keys = self.keys_for(slot)
             self._park(slot, keys, [keys.span(slot.length, is_checkpoint=True)])
 
-    def _park(self, slot: "Slot", keys: Keys, spans: list[Span]) -> None:
+    def _park(self, slot: Slot, keys: Keys, spans: list[Span]) -> None:
         """Requests with one prefix hold one copy of it. What does not fit is prefilled again."""
         self._parkers.add(slot.reader)
         parked = [pair for other in self._parkers for pair in other.parked.items()]
@@ -150,15 +144,10 @@ class KVStore:
                 return
             slot.reader.parked[key] = entry
 
-    def _head_name(self, head: object) -> str:
+    def _head_name(self, head: Variant) -> str:
         if not isinstance(head, Tap):
             return ""
         if head not in self._head_names:
             weights = weights_digest(head.model) if self._disk else head.model.identity
             self._head_names = {head: f"{head.facts.kind.name} {weights}"}
         return self._head_names[head]
-
-
-def keeps_few_texts(context: Context) -> bool:
-    """Whether idle slots are too dear: each has recurrent states, or changes attention's sums."""
-    return context.is_recurrent or not context.exactness.keeps_branches

@@ -7,7 +7,8 @@ from cache_formats.tables import Tokens
 from lookup_cli.base.threads import ReadAhead
 from lookup_cli.kv.disk import DiskCache
 from lookup_cli.kv.entries import Entry, Span, stamp_of
-from lookup_cli.kv.slots import Slot, Slots
+from lookup_cli.kv.slot import Slot
+from lookup_cli.kv.slots import Slots
 from lookup_cli.kv.store import MIN_SAVED, KVStore
 
 _STEP_BYTES = 64 << 20  # Restored or saved in one step, for which other requests wait.

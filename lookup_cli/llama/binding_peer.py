@@ -5,12 +5,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 from cache_formats.support.errors import InputError
 from cache_formats.tables import Tokens
 from lookup_cli.llama.native import llama
-from lookup_cli.llama.settings import CACHE_TYPES, Engine, SamplingValues, layers_of
+from lookup_cli.llama.settings import CACHE_TYPES, Engine, layers_of
 
 
 class PeerAnswer(NamedTuple):
@@ -52,7 +53,7 @@ class BindingPeer:
 
         self._model.eval = counted
 
-    def generate(self, prompt: Tokens, max_tokens: int, sampling: SamplingValues) -> PeerAnswer:
+    def generate(self, prompt: Tokens, max_tokens: int, sampling: SimpleNamespace) -> PeerAnswer:
         """As in our loop, the prompt's last token is the first step."""
         model, tokens = self._model, []
         model.set_seed(sampling.seed & llama.LLAMA_DEFAULT_SEED)

@@ -1,7 +1,7 @@
 """A llama.cpp context: its KV cache, and batches decoded into it."""
 
 import ctypes
-import os
+import itertools
 import weakref
 from collections.abc import Sequence
 from ctypes import c_bool, c_int32, c_void_p
@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cache_formats.support.errors import EngineError, UsageError
-from lookup_cli.llama.exactness import EXACT, passes_trial
+from cache_formats.support.errors import EngineError
+from lookup_cli.llama.exactness import EXACT
 from lookup_cli.llama.gguf_model import GgufModel
 from lookup_cli.llama.native import first_error, llama
 from lookup_cli.llama.native_context import (
@@ -39,26 +39,22 @@ class _Params(ctypes.Structure):
 
 
 class ThreadPool:
+    """One for a context. Without OpenMP, ggml would start new threads for every step."""
+
     def __init__(self, context: int, num_threads: int) -> None:
-        self._owner = os.getpid()
         # Idle threads sleep at once, since a draft model's pool wants the same cores.
         params = _Params(num_threads=num_threads, poll=0)
         self._pool = ggml.function("ggml_threadpool_new", c_void_p, c_void_p)(ctypes.byref(params))
         attach = ggml.function("llama_attach_threadpool", None, c_void_p, c_void_p, c_void_p)
         attach(context, self._pool, self._pool)
 
-    @property
-    def is_inherited(self) -> bool:
-        """A fork copies the pool, but not its threads."""
-        return os.getpid() != self._owner
-
     def free(self) -> None:
         """Call this only after the pool's context has been freed."""
-        if not self.is_inherited:
-            ggml.function("ggml_threadpool_free", None, c_void_p)(self._pool)
+        ggml.function("ggml_threadpool_free", None, c_void_p)(self._pool)
 
 
 State = NDArray[np.uint8]
+_TRIAL_TOKENS = 70  # llama.cpp changes some of its methods at 64.
 
 _STATE_ONLY = llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
@@ -90,7 +86,7 @@ class Context:
         self.threads = self._most_threads = (engine.num_threads, engine.num_batch_threads)
         self._yields_cores = False
         self.copies_cells = has_plain_memory(self.handle)
-        self.window: int = 0 if self.is_recurrent else llama.llama_model_n_swa(model.handle)
+        self.window: int = 0 if self.is_recurrent else model.window
 
         self.num_sequences: int = llama.llama_n_seq_max(self.handle)
         self.size = size
@@ -104,7 +100,7 @@ class Context:
         self._no_state = self.save_state(0) if self.is_recurrent and self.copies_cells else None
         # Sparse attention changes only in long contexts, where no short trial would see it.
         if self.exactness.is_in_doubt and self.copies_cells and not role and self.max_batch > 8:
-            self.exactness = EXACT if passes_trial(self) else self.exactness
+            self.exactness = EXACT if _passes_trial(self) else self.exactness
         # Only where no result depends on the number of threads.
         self._yields_cores = self.exactness.keeps_branches and not engine.has_chosen_threads
 
@@ -123,8 +119,6 @@ class Context:
         size = len(tokens)
         if size > self.max_batch:
             raise EngineError(self.model.path, f"{size} tokens do not fit -b {self.max_batch}")
-        if self._pool and self._pool.is_inherited:
-            raise UsageError("a model cannot run in a forked child on this build; load it there")
         self._tokens[:size], self._positions[:size] = tokens, positions
         if isinstance(outputs, int):
             outputs = [False] * (size - outputs) + [True] * outputs
@@ -286,3 +280,18 @@ def _free(handle: object, _model: GgufModel, pool: ThreadPool | None) -> None:
     llama.llama_free(handle)
     if pool:
         pool.free()
+
+
+def _passes_trial(context: Context) -> bool:
+    """Whether batches of several sizes give the bits of single steps, on random tokens."""
+    size = min(_TRIAL_TOKENS, context.max_batch)
+    tokens = np.random.default_rng(0).integers(context.vocabulary_size, size=size).tolist()
+
+    def logits(*cuts: int) -> Any:
+        runs = (range(start, stop) for start, stop in itertools.pairwise((0, *cuts)))
+        found = [context.decode(tokens[r.start : r.stop], r, len(r))[:9].copy() for r in runs]
+        context.clear()
+        return np.vstack(found)[:9]
+
+    alone = logits(*range(1, 10))
+    return all(np.array_equal(alone, logits(*cuts)) for cuts in ((2, 5, 9), (9,), (size,)))

@@ -4,24 +4,17 @@ This is judged here alone, from the operations in a context's graphs and from wh
 those leave a doubt, a trial decides.
 """
 
-import itertools
 import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from lookup_cli.kernels import survey
 from lookup_cli.kernels.ggml import hook
 from lookup_cli.kernels.ggml.library import Op, Tensor
 from lookup_cli.llama.native_context import ggml
 
-if TYPE_CHECKING:
-    from lookup_cli.llama.context import Context
-
-_TRIAL_TOKENS = 70  # llama.cpp changes some of its methods at 64.
 TILING = "GGML_CPU_TILED_MM"
 # From a batch of 8, llama.cpp multiplies these in tiles, unless TILING is 0.
 TILED_TYPES = re.compile(r"Q\d_K|IQ[123]_\w+|IQ4_XS")
@@ -84,21 +77,6 @@ def judge(operations: Iterable[Tensor], *, has_own_kernels: bool) -> Exactness:
         return EXACT
     is_in_doubt = has_own_kernels and not any(limit.is_certain for limit in limits)
     return Exactness(tuple(limits), is_in_doubt=is_in_doubt)
-
-
-def passes_trial(context: "Context") -> bool:
-    """Whether batches of several sizes give the bits of single steps, on random tokens."""
-    size = min(_TRIAL_TOKENS, context.max_batch)
-    tokens = np.random.default_rng(0).integers(context.vocabulary_size, size=size).tolist()
-
-    def logits(*cuts: int) -> Any:
-        runs = (range(start, stop) for start, stop in itertools.pairwise((0, *cuts)))
-        found = [context.decode(tokens[r.start : r.stop], r, len(r))[:9].copy() for r in runs]
-        context.clear()
-        return np.vstack(found)[:9]
-
-    alone = logits(*range(1, 10))
-    return all(np.array_equal(alone, logits(*cuts)) for cuts in ((2, 5, 9), (9,), (size,)))
 
 
 def _limit_of(node: Tensor) -> Limit | None:

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 
 from cache_formats.support.errors import InputError, blaming, check_address_space
 from lookup_cli.base.threads import in_thread
-from lookup_cli.llama.files import weights_size
 from lookup_cli.llama.model_file import ModelFiles
 from lookup_cli.llama.native import first_error, forget_errors, llama
 from lookup_cli.llama.settings import Engine
+from lookup_cli.llama.shards import weights_size
 
 if TYPE_CHECKING:
     from lookup_cli.llama.native_context import Role
@@ -124,6 +124,11 @@ class GgufModel:
     @property
     def has_chat_template(self) -> bool:
         return bool(self.metadata("tokenizer.chat_template"))
+
+    @property
+    def window(self) -> int:
+        """Of its sliding attention, or 0."""
+        return int(llama.llama_model_n_swa(self.handle))
 
     @property
     def is_recurrent(self) -> bool:

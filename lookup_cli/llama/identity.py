@@ -1,6 +1,5 @@
 """All that decides the bits of a KV cache, so that stored cells meet only their own arithmetic."""
 
-import contextlib
 import hashlib
 import logging
 import os
@@ -10,14 +9,14 @@ from pathlib import Path
 import xxhash
 
 from cache_formats.support.errors import InputError, blaming
-from cache_formats.support.files import replacing, user_cache_folder
+from cache_formats.support.files import Memo
 from lookup_cli.kernels.ir.compiling import sources_digest
 from lookup_cli.llama.backend import system_info
 from lookup_cli.llama.context import Context
-from lookup_cli.llama.files import shards
 from lookup_cli.llama.gguf_model import GgufModel, file_identity
 from lookup_cli.llama.native import SUPPORTED_VERSION
 from lookup_cli.llama.settings import Engine
+from lookup_cli.llama.shards import shards
 
 _SLOW_BYTES = 4 << 30
 
@@ -51,17 +50,9 @@ def _file_digest(path: Path) -> str:
         status = os.fstat(file.fileno())
         # Unlike the time of change, no copy can set the last of these.
         facts = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        name = hashlib.sha256(repr((platform.node(), facts)).encode()).hexdigest()[:32]
-        memo = user_cache_folder() / "digests" / name
-        with contextlib.suppress(OSError, ValueError):
-            known, again = memo.read_text().split()  # It is written twice, to show damage.
-            if known == again:
-                return known
+        memo = Memo("digests", platform.node(), facts)
+        if known := memo.read():
+            return known.decode()
         if status.st_size > _SLOW_BYTES:
             logging.getLogger("lookup").info(f"Hashing {path.name} for the prompt cache, once.")
-        found = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
-    with contextlib.suppress(OSError, InputError):  # A read-only cache only costs time.
-        memo.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(memo) as output:
-            output.write(f"{found} {found}".encode())
-    return found
+        return memo.write(hashlib.file_digest(file, xxhash.xxh3_128).hexdigest().encode()).decode()

@@ -1,13 +1,13 @@
 """What other programs leave of this machine's cores and memory."""
 
+import contextlib
 import math
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
-
-from lookup_cli.base.threads import is_loading
 
 CGROUP = Path("/sys/fs/cgroup")
 _WINDOW_SECONDS = 0.2  # The system counts in ticks of 10 ms.
@@ -33,6 +33,7 @@ class FreeCores:
         self._cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(every)
         self.total = self._count = len(self._cores)
         self._looked, self._others = time.monotonic(), self._seconds_of_others()
+        self._num_lent = 0
 
     def count(self) -> int:
         """The cores that others left lately, and at least 1. It is cheap to ask often."""
@@ -42,7 +43,16 @@ class FreeCores:
             taken = (others - self._others) / (now - self._looked)
             self._count = max(1, len(self._cores) - math.ceil(taken - _NOISE_CORES))
             self._looked, self._others = now, others
-        return max(1, self._count - is_loading())
+        return max(1, self._count - self._num_lent)
+
+    @contextlib.contextmanager
+    def lending_one(self) -> Iterator[None]:
+        """Leave a core to a thread of this process, which `count` would take for the model's."""
+        self._num_lent += 1
+        try:
+            yield
+        finally:
+            self._num_lent -= 1
 
     def _seconds_of_others(self) -> float:
         """Programs that were made nice give way by themselves, and are not counted."""

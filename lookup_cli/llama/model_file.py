@@ -15,9 +15,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from cache_formats.support.errors import EngineError, blaming
-from lookup_cli.llama.files import shards
+from lookup_cli.llama.shards import shards
 
-_all_files: "weakref.WeakSet[ModelFiles]" = weakref.WeakSet()
 _kept: "ContextVar[set[ModelFiles] | None]" = ContextVar("kept leases", default=None)
 
 
@@ -33,13 +32,12 @@ class ModelFiles:
             weakref.finalize(self, os.close, descriptor)
             self._versions[descriptor] = _version(descriptor)
         self._is_leased = False
-        _all_files.add(self)
 
     def __enter__(self) -> None:
         if not self._is_leased:
             self._is_leased = all(map(_lease, self._versions))
             self._check()
-        elif not all(map(_is_unwanted, self._versions)):
+        elif not all(map(_lease_is_intact, self._versions)):
             self._fail()  # The writer would go ahead in the middle of this step.
 
     def __exit__(self, *_: object) -> None:
@@ -80,20 +78,8 @@ def keeping_leases() -> Iterator[None]:
             files.release()
 
 
-def _reopen_in_child() -> None:
-    """A fork shares its parent's leases, and either process could end the other's."""
-    for files in _all_files:
-        files._is_leased = False
-        for descriptor in files._versions:
-            with contextlib.suppress(OSError), open(f"/proc/self/fd/{descriptor}", "rb") as own:
-                os.dup2(own.fileno(), descriptor, inheritable=False)
-
-
-os.register_at_fork(after_in_child=_reopen_in_child)
-
-
-def _is_unwanted(descriptor: int) -> bool:
-    """Whether no writer waits for the lease."""
+def _lease_is_intact(descriptor: int) -> bool:
+    """A writer that waits for the file breaks the lease."""
     return fcntl.fcntl(descriptor, fcntl.F_GETLEASE) == fcntl.F_RDLCK
 
 

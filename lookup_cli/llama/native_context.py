@@ -1,7 +1,6 @@
 """Making a llama.cpp context, and reading the graphs that it would run."""
 
 import ctypes
-import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -17,14 +16,10 @@ ggml = Ggml(llama.llama_cpp._lib._name)
 
 _FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
 _RESERVE_GRAPH = "_Z19llama_graph_reserveP13llama_contextjjj"
-_SOFT_PAUSE, _HARD_PAUSE = 1, 2
+_SOFT_PAUSE = 1
 # The kinds of llama.cpp's memory that can copy any range of a sequence. Some others would abort.
 _PLAIN_MEMORY = re.compile(rb"\d+llama_(kv_cache|memory_recurrent|memory_hybrid)(_iswa)?")
 HAS_OPENMP = hasattr(ggml.library, "omp_pause_resource_all")
-
-if HAS_OPENMP:
-    # A child would wait for ever for OpenMP's threads, which a fork does not copy.
-    os.register_at_fork(before=lambda: ggml.library.omp_pause_resource_all(_HARD_PAUSE))
 
 
 def dismiss_workers() -> None:

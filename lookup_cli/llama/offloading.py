@@ -7,11 +7,11 @@ from ctypes import c_int32, c_size_t, c_void_p
 from functools import partial
 from pathlib import Path
 
-from lookup_cli.llama.files import weights_size
 from lookup_cli.llama.header import Header
 from lookup_cli.llama.machine import free_memory
 from lookup_cli.llama.native_context import ggml
 from lookup_cli.llama.settings import DEFAULT_CONTEXT
+from lookup_cli.llama.shards import weights_size
 
 Metadata = Callable[[str], str | None]
 

@@ -2,19 +2,20 @@
 
 import math
 import os
-from dataclasses import dataclass, fields, replace
-from numbers import Real
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
 
-from cache_formats.support.errors import FieldError, UsageError
+from cache_formats.support.errors import UsageError
 from lookup_cli.base.limits import parse_size
+from lookup_cli.base.settings import Settings, setting
 from lookup_cli.llama.cores import default_threads
 
 DEFAULT_REPO = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_CONTEXT = 8192
 MAX_CONTEXT = 1 << 24
 MAX_THREADS = 512
+MAX_DRAFT, MAX_BRANCHES = 2048, 256  # The latter is llama.cpp's limit on sequences in a batch.
 DEFAULT_PARALLEL, MAX_PARALLEL = 8, 128
+SWITCH = ("on", "off", "auto")
 # llama.cpp's samplers in their usual order, and those that we have only in their state of rest.
 USUAL_SAMPLERS = ("penalties", "top_k", "top_p", "min_p", "temperature")
 SAMPLERS = (*USUAL_SAMPLERS, "infill")
@@ -33,44 +34,104 @@ CACHE_TYPES = {
 }
 
 
+_PROMPTS = "Many prompts"
+_THREADS, _ANY = (-1, MAX_THREADS), (-1e6, 1e6)
+
+
 @dataclass(frozen=True, kw_only=True)
-class Engine:
+class Engine(Settings):
     """llama.cpp's settings. Sizes of 0 and thread counts of None are chosen for you."""
 
-    ctx_size: int = 0
-    batch_size: int = 2048
-    ubatch_size: int = 512
-    threads: int | None = None
-    threads_batch: int | None = None
-    gpu_layers: int | str = "auto"
-    mmap: bool = True
-    flash_attn: str = "auto"
-    cache_type_k: str = "f16"
-    cache_type_v: str = "f16"
-    exact: bool = False
-    kernels: str = "auto"
-    packing: str = "auto"
-    mlock: bool = False
-    prompt_cache: str | os.PathLike[str] | None = None
-    prompt_cache_size: str | int = "8G"
-    cache_ram: int = -1  # In MiB.
+    PANEL = "Engine"
+
+    ctx_size: int = setting(
+        "-c --ctx-size",
+        "Context size. 0 is the model's own, up to 8,192 or what the prompt needs; "
+        "for `serve`, up to 32,768 as far as memory allows.",
+        0,
+        bounds=(0, MAX_CONTEXT),
+    )
+    batch_size: int = setting(
+        "-b --batch-size", "Most tokens in a step.", 2048, bounds=(1, MAX_CONTEXT)
+    )
+    ubatch_size: int = setting(
+        "-ub --ubatch-size", "Most tokens computed at once.", 512, bounds=(1, MAX_CONTEXT)
+    )
+    threads: int | None = setting(
+        "-t --threads", usual="the fast cores that are free", bounds=_THREADS
+    )
+    threads_batch: int | None = setting(
+        "-tb --threads-batch", "Threads for batches.", usual="-t", bounds=_THREADS
+    )
+    gpu_layers: int | str = setting(
+        "-ngl --gpu-layers --n-gpu-layers",
+        "Layers on the GPU: a number, auto or all.",
+        "auto",
+        metavar="N",
+    )
+    mmap: bool = setting("--mmap/--no-mmap", "Map the model's file.", True)
+    flash_attn: str = setting("-fa --flash-attn", "Flash attention.", "auto", choices=SWITCH)
+    cache_type_k: str = setting(
+        "-ctk --cache-type-k",
+        "Type of the KV cache's keys.",
+        "f16",
+        metavar="TYPE",
+        choices=(*CACHE_TYPES,),
+    )
+    cache_type_v: str = setting(
+        "-ctv --cache-type-v", "Type of its values.", "f16", metavar="TYPE", choices=(*CACHE_TYPES,)
+    )
+    exact: bool = setting(
+        "--exact", "Make llama.cpp's kernels exact on K-quants too, at some cost in speed.", False
+    )
+    kernels: str = setting(
+        "--kernels",
+        "Ours, with cheap and exact drafts, or llama.cpp's. auto takes ours where they run.",
+        "auto",
+        choices=("auto", "own", "llama"),
+    )
+    packing: str = setting(
+        "--packing",
+        "How our kernels hold the weights, which changes no answer. wide takes more "
+        "memory for IQ1 to IQ3, compact keeps the file's size, and none copies nothing.",
+        "auto",
+        choices=("auto", "wide", "compact", "none"),
+    )
+    mlock: bool = setting("--mlock", "Keep the weights from being swapped out.", False)
+    # Only a number that the user chose lets requests share steps at the cost of exactness.
+    parallel: int | None = setting(
+        "-np --parallel --max-num-seqs",
+        "Answers at once.",
+        usual=DEFAULT_PARALLEL,
+        bounds=(1, MAX_PARALLEL),
+        panel=_PROMPTS,
+    )
+    prompt_cache: str | os.PathLike[str] | None = setting(
+        "--prompt-cache",
+        "Keep prompts' KV state here, so that none is read twice. It holds your text.",
+        metavar="DIR",
+        panel=_PROMPTS,
+    )
+    prompt_cache_size: str | int = setting(
+        "--prompt-cache-size", "The most that DIR may take.", "8G", metavar="SIZE", panel=_PROMPTS
+    )
+    cache_ram: int = setting(
+        "--cache-ram -cram",
+        "Memory for the idle texts of a hybrid model, or on llama.cpp's kernels. "
+        "-1 is a quarter of what is free, up to 4,096.",
+        -1,
+        metavar="MIB",
+        bounds=(-1, 1 << 30),
+        panel=_PROMPTS,
+    )
 
     def __post_init__(self) -> None:
-        _check_numbers(self)
-        check_range("-c", self.ctx_size, 0, MAX_CONTEXT)
-        check_range("-b", self.batch_size, 1, MAX_CONTEXT)
-        check_range("-ub", self.ubatch_size, 1, MAX_CONTEXT)
-        check_range("-t", self.threads or 0, -1, MAX_THREADS)
-        check_range("-tb", self.threads_batch or 0, -1, MAX_THREADS)
-        check_choice("-fa", self.flash_attn, ("on", "off", "auto"))
-        check_choice("--kernels", self.kernels, ("auto", "own", "llama"))
-        check_choice("--packing", self.packing, ("auto", "wide", "compact", "none"))
+        if self.parallel == -1:  # To llama-server that is "auto".
+            object.__setattr__(self, "parallel", None)
+        super().__post_init__()
         if self.kernels == "llama" and self.packing != Engine.packing:
             raise UsageError("--packing: is for our kernels, which --kernels llama turns off")
-        check_choice("-ctk", self.cache_type_k, tuple(CACHE_TYPES))
-        check_choice("-ctv", self.cache_type_v, tuple(CACHE_TYPES))
         layers_of("-ngl", self.gpu_layers)
-        check_range("--cache-ram", self.cache_ram, -1, 1 << 30)
         parse_size("--prompt-cache-size", self.prompt_cache_size)
         if self.prompt_cache is None and self.prompt_cache_size != Engine.prompt_cache_size:
             raise UsageError("--prompt-cache-size: bounds a folder; give --prompt-cache DIR")
@@ -88,6 +149,10 @@ class Engine:
         return max(self.threads or 0, self.threads_batch or 0) > 0
 
     @property
+    def max_parallel(self) -> int:
+        return self.parallel or DEFAULT_PARALLEL
+
+    @property
     def num_threads(self) -> int:
         return threads_or_cores(self.threads)
 
@@ -96,69 +161,50 @@ class Engine:
         return threads_or_cores(self.threads_batch, self.threads)
 
 
-# Each numeric field's flag and range.
-_SAMPLING_RANGES = {
-    "temperature": ("--temp", -1e6, 1e6),
-    "top_k": ("--top-k", -1, 2**31 - 1),
-    "top_p": ("--top-p", 0, 1),
-    "min_p": ("--min-p", 0, 1),
-    "repeat_penalty": ("--repeat-penalty", 1e-6, 1e6),
-    "presence_penalty": ("--presence-penalty", -1e6, 1e6),
-    "frequency_penalty": ("--frequency-penalty", -1e6, 1e6),
-    "repeat_last_n": ("--repeat-last-n", -1, MAX_CONTEXT),
-    "seed": ("--seed", -1, 2**32 - 1),
-}
-
-
-class SamplingValues(NamedTuple):
-    """A value for every setting. The defaults are llama.cpp's."""
-
-    temperature: float = 0.8
-    top_k: int = 40
-    top_p: float = 0.95
-    min_p: float = 0.05
-    repeat_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repeat_last_n: int = 64
-    seed: int = -1
-    ignore_eos: bool = False
-
-
-DEFAULT_SAMPLING = SamplingValues()
-
-
 @dataclass(frozen=True, kw_only=True)
-class Sampling:
-    """How a token is picked. A seed of -1 is a random one.
+class Sampling(Settings):
+    """How a token is picked. `llama/sampling.py` applies these.
 
-    None takes the model's own setting if it has one, and else llama.cpp's default.
+    None takes the model's own setting if it has one, and else llama.cpp's usual one.
     """
 
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repeat_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repeat_last_n: int | None = None
-    seed: int | None = None
-    ignore_eos: bool | None = None
+    PANEL = "Sampling"
 
-    def __post_init__(self) -> None:
-        _check_numbers(self)
-        for name, (flag, low, high) in _SAMPLING_RANGES.items():
-            if (value := getattr(self, name)) is not None:
-                check_range(flag, value, low, high, field=name)
-
-    @property
-    def given(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value is not None}
-
-    @property
-    def values(self) -> SamplingValues:
-        return SamplingValues(**self.given)
+    temperature: float | None = setting(
+        "--temp --temperature", "0 is greedy.", usual=0.8, bounds=_ANY, gguf_key="temp"
+    )
+    top_k: int | None = setting(
+        "--top-k", "0 is off.", usual=40, bounds=(-1, 2**31 - 1), gguf_key="top_k"
+    )
+    top_p: float | None = setting(
+        "--top-p", "1 is off.", usual=0.95, bounds=(0, 1), gguf_key="top_p"
+    )
+    min_p: float | None = setting(
+        "--min-p", "0 is off.", usual=0.05, bounds=(0, 1), gguf_key="min_p"
+    )
+    repeat_penalty: float | None = setting(
+        "--repeat-penalty",
+        "1 is off.",
+        usual=1.0,
+        bounds=(1e-6, 1e6),
+        api_names=("repetition_penalty",),
+        gguf_key="penalty_repeat",
+    )
+    presence_penalty: float | None = setting(
+        "--presence-penalty", "0 is off.", usual=0.0, bounds=_ANY
+    )
+    frequency_penalty: float | None = setting(
+        "--frequency-penalty", "0 is off.", usual=0.0, bounds=_ANY
+    )
+    repeat_last_n: int | None = setting(
+        "--repeat-last-n",
+        "Generated tokens that penalties look at. -1 is all.",
+        usual=64,
+        bounds=(-1, MAX_CONTEXT),
+        gguf_key="penalty_last_n",
+    )
+    seed: int | None = setting("--seed -s", "-1 is random.", usual=-1, bounds=(-1, 2**32 - 1))
+    ignore_eos: bool | None = setting("--ignore-eos", "Never pick an end token.", usual=False)
 
     def over(self, other: "Sampling") -> "Sampling":
         """Return these settings, with the other's in place of those that are None."""
@@ -167,38 +213,6 @@ class Sampling:
     @property
     def has_seed(self) -> bool:
         return self.seed not in (None, -1, 2**32 - 1)  # To llama.cpp the last two are one number.
-
-
-def whole_number(name: str, value: Any) -> int:
-    if not _is_number(value) or value % 1:
-        raise FieldError(name, f"{value!r:.60} is not a whole number")
-    return int(value)
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool)
-
-
-def _check_numbers(settings: Any) -> None:
-    """The Python API lets any value in, and llama.cpp would fail on it much later."""
-    for field in fields(settings):
-        value = getattr(settings, field.name)
-        if value is None and field.default is None:
-            continue
-        if field.type in (int, int | None):
-            object.__setattr__(settings, field.name, whole_number(field.name, value))
-        elif field.type == float | None and not _is_number(value):
-            raise FieldError(field.name, f"{value!r:.60} is not a number")
-
-
-def check_range(flag: str, value: float, low: float, high: float, *, field: str = "") -> None:
-    if not low <= value <= high:
-        raise FieldError(field or flag, f"{value} is not from {low:.10g} to {high:.10g}", flag)
-
-
-def check_choice(flag: str, value: str, choices: tuple[str, ...], *, field: str = "") -> None:
-    if value not in choices:
-        raise FieldError(field or flag, f"{value!r:.60} is not one of {', '.join(choices)}", flag)
 
 
 def layers_of(flag: str, value: int | str) -> int:

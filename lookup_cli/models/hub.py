@@ -10,8 +10,8 @@ from pathlib import Path
 from cache_formats.support.errors import InputError, UsageError, blaming, one_line
 from cache_formats.support.files import user_cache_folder
 from lookup_cli.base.threads import start_thread
-from lookup_cli.llama.files import shards
 from lookup_cli.llama.heads.kinds import ANY_NAME, ANY_NAME_BUT_MTP
+from lookup_cli.llama.shards import shards
 
 # Files that go beside a model: vision projectors, draft heads, and importance matrices.
 # A head has its kind as a word of its name, or as its folder.

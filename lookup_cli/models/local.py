@@ -13,7 +13,7 @@ import platformdirs
 
 from cache_formats.support.errors import blaming
 from cache_formats.support.files import user_cache_folder
-from lookup_cli.llama.files import shards, weights_size
+from lookup_cli.llama.shards import shards, weights_size
 from lookup_cli.models.hub import head_files, hub_caches, model_files
 
 OURS, HUB = "lookup", "Hugging Face"

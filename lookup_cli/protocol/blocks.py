@@ -21,7 +21,7 @@ _OPAQUE = "lookup:"
 
 
 @dataclass
-class Block:
+class AnswerBlock:
     index: int
     kind: str  # "reasoning", "text" or "call".
     name: str = ""  # Of the tool.
@@ -38,10 +38,10 @@ class Blocks:
     def __init__(self, generation: Generation) -> None:
         self._generation, self.answer = generation, generation.answer
         self.parser = OutputParser(self.answer)
-        self.all: list[Block] = []
+        self.all: list[AnswerBlock] = []
         self.stop_string: str | None = None
 
-    def read(self) -> Iterator[tuple[Change, Block]]:
+    def read(self) -> Iterator[tuple[Change, AnswerBlock]]:
         """Yield what has come since the last call. A block that grew has that as its last piece."""
         for event in self.parser.parse(self._generation.poll()):
             match event:
@@ -69,13 +69,13 @@ class Blocks:
                         block.is_cut = reason in ("length", "context")
                         yield "closed", block
 
-    def _open(self, kind: str, name: str = "") -> Iterator[tuple[Change, Block]]:
+    def _open(self, kind: str, name: str = "") -> Iterator[tuple[Change, AnswerBlock]]:
         if self.all:
             yield "closed", self.all[-1]
-        self.all.append(Block(len(self.all), kind, name))
+        self.all.append(AnswerBlock(len(self.all), kind, name))
         yield "opened", self.all[-1]
 
-    def _grow(self, text: str) -> tuple[Change, Block]:
+    def _grow(self, text: str) -> tuple[Change, AnswerBlock]:
         self.all[-1].pieces.append(text)
         return "grew", self.all[-1]
 

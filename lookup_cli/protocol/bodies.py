@@ -1,12 +1,13 @@
 """The fields that the APIs have in common, and those that they define and lookup does not act on.
 
-The fields of the type `Passed` go to `parse_request`, which checks them.
+The fields of a `Passed` type go to `parse_request` as they are.
 """
 
 import difflib
 import json
+import math
 from collections.abc import Collection, Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
     AliasChoices,
@@ -15,14 +16,19 @@ from pydantic import (
     ConfigDict,
     Field,
     PrivateAttr,
+    TypeAdapter,
     ValidationError,
+    create_model,
 )
+from pydantic.alias_generators import to_camel
 
 from cache_formats.support.errors import FieldError
+from lookup_cli.base.settings import Setting
 from lookup_cli.constraints.structure import MAX_STRUCTURE_BYTES
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import NUM_SEEDS, Request
 from lookup_cli.engine.request_fields import parse_request, read_text
+from lookup_cli.llama.settings import IDLE_SAMPLERS, SAMPLERS, Sampling
 from lookup_cli.protocol.errors import ApiError
 from lookup_cli.protocol.host import (
     MAX_CHOICES,
@@ -94,7 +100,11 @@ def ignored_fields(fields: Mapping[str, Any], known: Collection[str]) -> list[st
 
 _FOR_THE_ENGINE = object()
 _MAX_BIASED_TEXT = 256
-Passed = Annotated[Any, _FOR_THE_ENGINE]
+Kind = TypeVar("Kind")
+Passed = Annotated[Kind | None, _FOR_THE_ENGINE]
+Switch = Annotated[bool, Field(strict=False)]  # Some clients send 0 and 1.
+_Bias = Annotated[float, Field(ge=-100, le=100)] | Literal[False]
+_BIASES = TypeAdapter(dict[Annotated[int, Field(ge=0)], _Bias])
 Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Stops = Annotated[
@@ -179,25 +189,29 @@ class Fields(Strict):
         return {"ignored_fields": self.ignored} if self._ignored else {}
 
 
-class Body(Fields):
+def _field_for(name: str, entry: Setting) -> Any:
+    """`Sampling` checks the value. Some clients spell its name in camel case."""
+    return Annotated[Any, _FOR_THE_ENGINE], named(
+        *dict.fromkeys([name, *entry.api_names, to_camel(name)])
+    )
+
+
+if TYPE_CHECKING:
+    _SamplingFields = Fields
+else:
+    _fields = {name: _field_for(name, entry) for name, entry in Sampling.settings().items()}
+    _SamplingFields = create_model("_SamplingFields", __base__=Fields, **_fields)
+
+
+class Body(_SamplingFields):
     """What a request for answers may have in every API."""
 
     model: str = ""  # The server has one model, whatever a request calls it.
     stream: bool = False
     seed: int | None = None
-    temperature: Passed = None
-    top_p: Passed = named("top_p", "topP")
-    top_k: Passed = named("top_k", "topK")
-    min_p: Passed = named("min_p", "minP")
-    presence_penalty: Passed = named("presence_penalty", "presencePenalty")
-    frequency_penalty: Passed = named("frequency_penalty", "frequencyPenalty")
-    repeat_penalty: Passed = named("repeat_penalty", "repetition_penalty", "repeatPenalty")
-    repeat_last_n: Passed = None
-    ignore_eos: Passed = None
-    cache_salt: Passed = None
-    cache_prompt: Passed = None
-    priority: Passed = None
-
+    cache_salt: Passed[str] = None
+    cache_prompt: Passed[Switch] = None
+    priority: Passed[int] = None
     # The API's own names for the engine's fields, which errors use.
     NAMES: ClassVar[dict[str, str]] = {}
 
@@ -232,7 +246,7 @@ class SampledBody(Body):
     """What OpenAI's two completions and llama-server's own routes have in common."""
 
     stream_options: StreamOptions = StreamOptions()
-    return_progress: Annotated[bool, Field(strict=False)] = False
+    return_progress: Switch = False
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     max_tokens: Annotated[int | None, Field(ge=-1), _FOR_THE_ENGINE] = named(
         "max_completion_tokens",
@@ -244,14 +258,13 @@ class SampledBody(Body):
     )
     stop: Stops | None = None
     logit_bias: Any = None
-    response_format: Passed = None
-    json_schema: Passed = None
+    response_format: Passed[Any] = None
+    json_schema: Passed[Any] = None
     grammar: str = ""
     prediction: Prediction | None = None
-    samplers: Annotated[Passed, BeforeValidator(lambda given: given or None)] = None
-    min_indent: Passed = named("n_indent")
-    max_milliseconds: Passed = named("t_max_predict_ms")
-
+    samplers: Annotated[list[str], Field(max_length=len(SAMPLERS + IDLE_SAMPLERS))] = []
+    min_indent: Passed[int] = named("n_indent")
+    max_milliseconds: Passed[float] = named("t_max_predict_ms")
     NAMES: ClassVar[dict[str, str]] = {
         "template_kwargs": "chat_template_kwargs",
         "min_indent": "n_indent",
@@ -270,12 +283,17 @@ class SampledBody(Body):
         predicted = self.prediction.content if self.prediction else None
         for part in predicted if isinstance(predicted, list) else ():
             self.ignore_keys("prediction", part, "type", "text")
+        if unknown := set(self.samplers) - {*SAMPLERS, *IDLE_SAMPLERS}:
+            known = ", ".join(SAMPLERS + IDLE_SAMPLERS)
+            raise FieldError("samplers", f"{min(unknown)!r:.60} is not one of {known}")
+        samplers = [name for name in self.samplers if name in SAMPLERS]
         return super().engine_fields(host) | {
+            "samplers": samplers if self.samplers else None,
             "stop": self.stop and list(filter(None, self.stop)),
             "grammar": self.grammar or None,
             "num_logprobs": self.num_logprobs,
             "prediction": None if predicted is None else read_text("prediction", predicted),
-            "logit_bias": _biases_by_id(self.logit_bias, host.model),
+            "logit_bias": None if self.logit_bias is None else _biases(self.logit_bias, host.model),
         }
 
 
@@ -286,6 +304,15 @@ def checked_size(field: str, value: object, before: int = 0) -> int:
     if (size := before + len(value.encode(errors="replace"))) > MAX_STRUCTURE_BYTES:
         raise FieldError(field, f"is past the limit of {MAX_STRUCTURE_BYTES:,} bytes")
     return size
+
+
+def _biases(given: object, model: LoadedModel) -> dict[int, float]:
+    try:
+        biases = _BIASES.validate_python(_biases_by_id(given, model))
+    except ValidationError:
+        cause = "must give each token id a bias that is false, or a number from -100 to 100"
+        raise FieldError("logit_bias", cause) from None
+    return {token: -math.inf if bias is False else bias for token, bias in biases.items()}
 
 
 def _biases_by_id(given: object, model: LoadedModel) -> object:

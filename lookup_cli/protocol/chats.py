@@ -14,7 +14,7 @@ from lookup_cli.chat.tools import declared_tools, flattened_tools, function_of, 
 from lookup_cli.constraints.input_grammars import pattern_of
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.request_fields import read_messages
-from lookup_cli.engine.structured_outputs import Forms
+from lookup_cli.engine.structured_outputs import StructuredOutputs
 from lookup_cli.protocol.bodies import Body, Fields, checked_size
 from lookup_cli.protocol.client_tools import ITEM_FIELDS, as_function
 from lookup_cli.protocol.host import Host
@@ -155,7 +155,7 @@ class ConversationBody(Body):
             request = replace(request, structure=tools)
         return [request]
 
-    def _read(self, chat: Chat, forms: Forms) -> list[Message]:
+    def _read(self, chat: Chat, forms: StructuredOutputs) -> list[Message]:
         where = self.NAMES.get("messages", "messages")
         messages, left_out = read_messages(where, chat.entries)
         self.ignore(*left_out)
@@ -211,5 +211,5 @@ def check_role(where: str, number: int, message: dict[str, Any]) -> None:
         raise FieldError(where, f"number {number} has no role among {', '.join(_ROLES)}")
 
 
-def _reads(forms: Forms, key: str) -> bool:
+def _reads(forms: StructuredOutputs, key: str) -> bool:
     return any(spelled in forms.source.text for spelled in (f".{key}", f"'{key}'", f'"{key}"'))

@@ -28,7 +28,15 @@ from lookup_cli.engine.request import Request
 from lookup_cli.engine.request_fields import parse_request
 from lookup_cli.llama.logits import Logprobs
 from lookup_cli.llama.tokenizer import Tokenizer
-from lookup_cli.protocol.bodies import Nested, NumLogprobs, Objects, Passed, SampledBody, named
+from lookup_cli.protocol.bodies import (
+    Nested,
+    NumLogprobs,
+    Objects,
+    Passed,
+    SampledBody,
+    Switch,
+    named,
+)
 from lookup_cli.protocol.chats import Chat, ConversationBody, Toolbox, check_role
 from lookup_cli.protocol.errors import ApiError
 from lookup_cli.protocol.host import MAX_CHOICES, MAX_MESSAGES, Host
@@ -274,14 +282,14 @@ class ChatBody(SampledBody, ConversationBody):
     top_logprobs: NumLogprobs = 0
     tools: Objects = []
     tool_choice: Any = None
-    parallel_tool_calls: Passed = None
+    parallel_tool_calls: Passed[Switch] = None
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
     reasoning: _Reasoning = ChatReasoning()
     thinking: _Reasoning = ChatReasoning()
     reasoning_effort: str | None = None
     reasoning_format: Literal["auto", "deepseek", "deepseek-legacy", "none"] = "auto"
-    reasoning_budget: Passed = named(
+    reasoning_budget: Passed[Any] = named(
         "reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens"
     )
 

@@ -10,7 +10,7 @@ from pydantic import Field
 from cache_formats.support.errors import FieldError
 from lookup_cli.engine.generation import Generation
 from lookup_cli.engine.request_fields import read_text
-from lookup_cli.protocol.blocks import Block, Blocks, as_object, as_opaque, from_opaque
+from lookup_cli.protocol.blocks import AnswerBlock, Blocks, as_object, as_opaque, from_opaque
 from lookup_cli.protocol.bodies import Nested, Objects, Stops
 from lookup_cli.protocol.chats import Chat, ConversationBody, Toolbox
 from lookup_cli.protocol.errors import MESSAGES_PATH, ApiError
@@ -172,7 +172,7 @@ class MessagesReply(Reply):
     def failure(self, error: ApiError) -> str:
         return frame(error.as_json(MESSAGES_PATH), is_named=True)
 
-    def _content(self, block: Block) -> Json:
+    def _content(self, block: AnswerBlock) -> Json:
         if block.kind == "text":
             return {"type": "text", "text": block.text}
         if block.kind == "reasoning":
@@ -181,7 +181,7 @@ class MessagesReply(Reply):
         call = {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name}
         return call | {"input": as_object(block.text)}
 
-    def _signature(self, block: Block) -> str:
+    def _signature(self, block: AnswerBlock) -> str:
         """Reasoning that is not shown must still come back with the next turn."""
         return as_opaque(block.text if self._hides_thinking else "")
 
@@ -217,7 +217,7 @@ class MessagesReply(Reply):
         return {"usage": usage, **figures_of(answer, self.host), **caveats}
 
 
-def _delta(block: Block, delta: Json) -> str:
+def _delta(block: AnswerBlock, delta: Json) -> str:
     return _event("content_block_delta", index=block.index, delta=delta)
 
 

@@ -198,7 +198,7 @@ class NativeReply(Reply):
 
 
 def settings_of(request: Request, model: LoadedModel) -> Json:
-    sampling = model.recommended.applied_to(request.sampling).values._asdict()
+    sampling = vars(request.sampling.over(model.recommended).values)
     limits = {"n_predict": request.max_tokens, "max_tokens": request.max_tokens}
     return {**sampling, **limits, "stop": list(request.stop), "n_ctx": model.largest_context}
 

@@ -13,7 +13,14 @@ from pydantic import BeforeValidator, Field, PrivateAttr
 from cache_formats.support.errors import FieldError
 from lookup_cli.chat.tools import CUSTOM_ARGUMENT
 from lookup_cli.engine.generation import Generation
-from lookup_cli.protocol.blocks import Block, Blocks, Change, as_object, as_opaque, from_opaque
+from lookup_cli.protocol.blocks import (
+    AnswerBlock,
+    Blocks,
+    Change,
+    as_object,
+    as_opaque,
+    from_opaque,
+)
 from lookup_cli.protocol.bodies import Body, Nested, Objects, Passed, named
 from lookup_cli.protocol.chats import Chat, ConversationBody, Toolbox, check_role
 from lookup_cli.protocol.client_tools import ITEM_FIELDS, arguments_in, item_fields, output_in
@@ -68,7 +75,7 @@ class ResponsesBody(ConversationBody):
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool = True
     reasoning: Reasoning = Reasoning()
-    reasoning_budget: Passed = None
+    reasoning_budget: Passed[Any] = None
     text: TextSettings = TextSettings()
     include: list[str] = []
     metadata: dict[str, str] = {}
@@ -262,7 +269,7 @@ class ResponsesReply(Reply):
             return None
         return self._event("created", response=self._response("in_progress")) + self.failure(error)
 
-    def _events(self, change: Change, block: Block) -> Iterator[str]:
+    def _events(self, change: Change, block: AnswerBlock) -> Iterator[str]:
         kind = self._kind(block)
         if kind in ITEM_FIELDS:  # These items have no events for their arguments.
             if change == "closed":
@@ -294,13 +301,13 @@ class ResponsesReply(Reply):
                 yield self._event("content_part.done", **place, part=_part(block))
             yield self._done(block)
 
-    def _done(self, block: Block) -> str:
+    def _done(self, block: AnswerBlock) -> str:
         item = self._item(block)
         if self.body.store:
             self.host.items.put(self.generations[0].request.cache_salt, item)
         return self._event("output_item.done", output_index=block.index, item=item)
 
-    def _item(self, block: Block, status: str = "") -> Json:
+    def _item(self, block: AnswerBlock, status: str = "") -> Json:
         kind, status = self._kind(block), status or ("incomplete" if block.is_cut else "completed")
         item: Json = {"id": self._item_id(block), "status": status}
         if kind == "text":
@@ -318,12 +325,12 @@ class ResponsesReply(Reply):
             return item | {"type": "custom_tool_call", "input": self._inputs[block.index].text}
         return item | {"type": "function_call", "arguments": block.text}
 
-    def _kind(self, block: Block) -> str:
+    def _kind(self, block: AnswerBlock) -> str:
         declared = self.body.declaration_of(block.name).get("type")
         is_special = block.kind == "call" and declared in ("custom", *ITEM_FIELDS)
         return str(declared) if is_special else block.kind
 
-    def _item_id(self, block: Block) -> str:
+    def _item_id(self, block: AnswerBlock) -> str:
         return f"{_KINDS.get(self._kind(block), _KINDS['call'])[0]}_{block.id}"
 
     def _finished(self) -> Json:
@@ -348,7 +355,7 @@ class ResponsesReply(Reply):
     def _response(self, status: str) -> Json:
         body = self.body
         request = self.generations[0].request if self.generations else self.host.defaults
-        sampling = self.host.model.recommended.applied_to(request.sampling)
+        sampling = request.sampling.over(self.host.model.recommended)
         return {
             "id": self._id,
             "object": "response",
@@ -380,7 +387,7 @@ class ResponsesReply(Reply):
         return frame(event, is_named=True)
 
 
-def _part(block: Block) -> Json:
+def _part(block: AnswerBlock) -> Json:
     if block.kind == "reasoning":
         return {"type": "reasoning_text", "text": block.text}
     return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}

@@ -10,7 +10,7 @@ from pydantic import Field
 from cache_formats.support.errors import FieldError
 from lookup_cli.chat.templates.jinja import TemplateError
 from lookup_cli.engine.prompts import chat_text, token_ids
-from lookup_cli.llama.files import weights_size
+from lookup_cli.llama.shards import weights_size
 from lookup_cli.protocol.bodies import Fields
 from lookup_cli.protocol.completions import ChatBody
 from lookup_cli.protocol.host import Host
@@ -97,7 +97,7 @@ def props(service: Service) -> Json:
     settings = {"params": settings_of(service.defaults, model), "n_ctx": model.largest_context}
     return {
         "default_generation_settings": settings,
-        "total_slots": model.scheduler.parallel,
+        "total_slots": model.engine.max_parallel,
         "model_alias": service.name,
         "model_path": model.gguf.path.name,  # Its folder is no client's business.
         "chat_template": model.forms.source.text,

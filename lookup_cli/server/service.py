@@ -15,7 +15,6 @@ from lookup_cli.engine.core import EngineCore
 from lookup_cli.engine.generation import Generation, Notify
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
-from lookup_cli.llama.settings import DEFAULT_PARALLEL
 from lookup_cli.protocol.errors import ApiError
 from lookup_cli.protocol.host import Host
 
@@ -73,7 +72,6 @@ class Metrics:
 
 PROGRESS_SECONDS = 5
 _MAX_HOSTED = 16
-_NUM_KEPT = 16  # Finished texts, so that clients who take turns each find their prefix.
 
 
 class Service:
@@ -83,25 +81,18 @@ class Service:
         defaults: Request,
         *,
         name: str,
-        parallel: int | None,
         max_queue: int,
         on_answer: Callable[[Answer], None],
         tenants: Sequence[str | None] = (None,),
     ) -> None:
         self.session, self.model, self.name = session, session.model, name
         self.defaults, self._on_answer = defaults, on_answer
-        is_chosen, parallel = parallel is not None, parallel or DEFAULT_PARALLEL
+        parallel = self.model.engine.max_parallel
         self._max_answers, self._num_preparing = parallel + max_queue, 0
         self._generations: list[Generation] = []
         self._has_warned, self._hosted_tools = False, set[str]()
-        self.model.allow_parallel(parallel, is_chosen=is_chosen)
-        scheduler = self.model.scheduler
-        # On llama.cpp's kernels idle texts go to the KV store, where they change no other's sums.
-        exactness = self.model.core.call(lambda: scheduler.runner.context.exactness)
-        is_exact, is_alone = exactness.keeps_branches, parallel == 1 or scheduler.why_one_at_a_time
-        exactness = exactness if is_alone else exactness.beside_others()
+        exactness = self.model.reserve_parallel(parallel)
         self.why_inexact = exactness.why_inexact(session.speculation.max_nodes + 1)
-        scheduler.parallel, scheduler.least_kept = parallel, _NUM_KEPT if is_exact else 1
         self.hosts = {
             tenant: Host(
                 self.model, replace(defaults, tenant=tenant, is_apart=True), name, self.why_inexact

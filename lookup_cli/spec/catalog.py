@@ -1,18 +1,17 @@
 """The list of drafters. A new drafter needs a file of its own, and an entry here.
 
-A method's own options are a class here too. They become fields of Speculation, and flags.
+A method's own options are entries in `MethodOptions`, which makes them fields of Speculation.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 from cache_formats.support.errors import UsageError
+from lookup_cli.base.settings import Settings, setting
 from lookup_cli.llama.heads.kinds import HEAD_KINDS
-
-MAX_DRAFT = 2048
-MAX_BRANCHES = 256  # llama.cpp's limit on sequences in a batch.
+from lookup_cli.llama.settings import MAX_BRANCHES, MAX_DRAFT
 
 
 class Size(NamedTuple):
@@ -26,7 +25,7 @@ class Size(NamedTuple):
 
 @dataclass(frozen=True)
 class Method:
-    drafter: str  # "file.Class", imported on use, and called with a Speculation and a Knowledge.
+    drafter: str  # "file.Class", imported on use, and called with a Speculation and a DraftSources.
     default_length: int
     uses: tuple[str, ...]  # Prefixes of the names of the settings and files that the method uses.
     reads_cost: bool = False
@@ -41,96 +40,76 @@ class Method:
     check: Callable[[Any, int, str], list[str]] | None = None
 
 
-@dataclass(frozen=True)
-class Setting:
-    low: float
-    high: float
-    metavar: str = "N"
-    help: str = ""
-    panel: str = "Drafting"
-    by_key_length: bool = False  # Whether the value is four numbers, for keys of 1 to 4 tokens.
-
-
-def setting(*args: Any, **options: Any) -> Any:
-    """Return a field of Speculation. The field's name gives the name of its flag."""
-    return field(default=None, metadata={"setting": Setting(*args, **options)})
-
-
 # The default limit on `auto`'s drafts. Steps of this size are exact on llama.cpp's kernels too.
 DEFAULT_DRAFT = 62
 
 _LARGE_LOOKAHEAD = 512
+TREES = "Trees and lookahead"
 _RULES = "Thresholds of ngram-cache (lists are for keys of 1 to 4 tokens)"
-_length = partial(setting, 1, MAX_DRAFT)
-_sample = partial(setting, 1, 2**31 - 1, panel=_RULES)
-_percent = partial(setting, 0, 100, panel=_RULES)
-_tree = partial(_length, panel="Trees and lookahead")
+length_setting = partial(setting, bounds=(1, MAX_DRAFT))
+_sample = partial(setting, bounds=(1, 2**31 - 1), panel=_RULES)
+_percent = partial(setting, bounds=(0, 100), panel=_RULES)
+_tree = partial(length_setting, panel=TREES)
 
 
 @dataclass(frozen=True, kw_only=True)
-class PromptLookupOptions:
-    prompt_lookup_min: int | None = _length(
-        "N", "prompt-lookup's shortest match, in tokens. [default: the longest, or 5]"
-    )
-    prompt_lookup_max: int | None = _length(
-        "N", "prompt-lookup's longest match, in tokens. [default: the shortest, or 5]"
-    )
+class MethodOptions(Settings):
+    """The options that only one method reads."""
 
-
-@dataclass(frozen=True, kw_only=True)
-class NgramCacheOptions:
-    context_min_sample: tuple[int, ...] | None = _sample(
-        "LIST",
-        "How often the context must hold an n-gram to draft from it. [default: 2,2,1,1]",
-        by_key_length=True,
+    prompt_lookup_min: int | None = length_setting(
+        "--prompt-lookup-min", "prompt-lookup's shortest match.", usual="the longest, or 5"
     )
-    context_min_percent: tuple[int, ...] | None = _percent(
-        "LIST",
-        "How often, in percent, the drafted token must follow that n-gram. [default: 66,50,50,50]",
-        by_key_length=True,
+    prompt_lookup_max: int | None = length_setting(
+        "--prompt-lookup-max", "prompt-lookup's longest match.", usual="the shortest, or 5"
     )
-    dynamic_min_sample: tuple[int, ...] | None = _sample(
-        "LIST",
-        "As --context-min-sample, for the dynamic cache. [default: 4,3,2,2]",
-        by_key_length=True,
-    )
-    dynamic_min_percent: tuple[int, ...] | None = _percent(
-        "LIST",
-        "As --context-min-percent, for the dynamic cache. [default: 75,66,66,66]",
-        by_key_length=True,
-    )
-    static_min_sample: int | None = _sample(
-        "N", "As --context-min-sample, for the static cache. [default: 2]"
-    )
-    static_min_percent: int | None = _percent(
-        "N", "As --context-min-percent, for the static cache. [default: 50]"
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
-class LookaheadOptions:
     lookahead_window: int | None = _tree(
-        "W", "Lookahead's window: the guesses refined in each step. [default: 3]"
+        "--lookahead-window",
+        "The guesses that lookahead refines in each step.",
+        usual=3,
+        metavar="W",
     )
     lookahead_ngram: int | None = _tree(
-        "N", "The tokens in each of lookahead's n-grams. [default: 5]"
+        "--lookahead-ngram", "The tokens in each of lookahead's n-grams.", usual=5
     )
     lookahead_verify: int | None = _tree(
-        "G", "The n-grams that lookahead verifies in each step. [default: 3]"
+        "--lookahead-verify",
+        "The n-grams that lookahead verifies in each step.",
+        usual=3,
+        metavar="G",
+    )
+    # The usual thresholds are the ones that llama.cpp fixes in code.
+    context_min_sample: tuple[int, ...] | None = _sample(
+        "--context-min-sample", "How often the context must hold an n-gram.", usual=(2, 2, 1, 1)
+    )
+    context_min_percent: tuple[int, ...] | None = _percent(
+        "--context-min-percent",
+        "How often the drafted token must follow it.",
+        usual=(66, 50, 50, 50),
+    )
+    dynamic_min_sample: tuple[int, ...] | None = _sample(
+        "--dynamic-min-sample", "As --context-min-sample, for -lcd.", usual=(4, 3, 2, 2)
+    )
+    dynamic_min_percent: tuple[int, ...] | None = _percent(
+        "--dynamic-min-percent", "As --context-min-percent, for -lcd.", usual=(75, 66, 66, 66)
+    )
+    static_min_sample: int | None = _sample("--static-min-sample", "Likewise for -lcs.", usual=2)
+    static_min_percent: int | None = _percent(
+        "--static-min-percent", "Likewise for -lcs.", usual=50
     )
 
     @property
     def lookahead_shape(self) -> tuple[int, int, int]:
-        return self.lookahead_window or 3, self.lookahead_ngram or 5, self.lookahead_verify or 3
+        values = self.values
+        return values.lookahead_window, values.lookahead_ngram, values.lookahead_verify
 
 
-def _lookahead_size(options: LookaheadOptions) -> Size:
+def _lookahead_size(options: MethodOptions) -> Size:
     window, ngram, verify = options.lookahead_shape
     nodes = max(ngram - 2, 0) + (window - 1 + verify) * (ngram - 1)
     return Size(ngram - 1, nodes, min(MAX_BRANCHES, window + verify), is_tree=True)
 
 
-def _check_lookahead(options: LookaheadOptions, verification: int, flag: str) -> list[str]:
+def _check_lookahead(options: MethodOptions, verification: int, flag: str) -> list[str]:
     window, ngram, _ = shape = options.lookahead_shape
     step = _lookahead_size(options).nodes
     subject = f"lookahead with (W, N, G) = {shape} sends {step} tokens a step"
@@ -152,13 +131,8 @@ def _check_lookahead(options: LookaheadOptions, verification: int, flag: str) ->
     return [warning] * (step > _LARGE_LOOKAHEAD)
 
 
-@dataclass(frozen=True, kw_only=True)
-class MethodOptions(NgramCacheOptions, LookaheadOptions, PromptLookupOptions):
-    """The options of all methods together."""
-
-
 METHODS = {
-    "none": Method("plain.PlainDrafter", 0, ()),
+    "none": Method("sources.PlainDrafter", 0, ()),
     "auto": Method(
         "auto.with_model.make_auto",
         DEFAULT_DRAFT,
@@ -171,10 +145,10 @@ METHODS = {
     "prompt-lookup": Method(
         "ngram.prompt_lookup.PromptLookupDrafter", 5, ("draft_n_", "prompt_lookup_")
     ),
-    "draft-model": Method("models.drafter.DraftModelDrafter", 16, ("draft_",), colour=92),
+    "draft-model": Method("draft_model.DraftModelDrafter", 16, ("draft_",), colour=92),
     **{
         f"draft-{kind.name}": Method(
-            "models.drafter.DraftModelDrafter",
+            "draft_model.DraftModelDrafter",
             7 if kind.is_block else 3,
             ("draft_",),
             head=kind.name,

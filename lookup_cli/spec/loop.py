@@ -18,7 +18,6 @@ class Proposal(NamedTuple):
     draft: Draft
     num_refed: int
     seconds: float
-    cost: float
 
 
 @dataclass(slots=True)
@@ -29,7 +28,6 @@ class Step:
     num_refed: int
     draft_seconds: float
     is_last: bool
-    cost: float = 1.0  # In plain steps, by the target's cost curve.
 
 
 def propose(drafter: Drafter, target: Target, limits: Limits, min_draft: int) -> Proposal:
@@ -39,7 +37,7 @@ def propose(drafter: Drafter, target: Target, limits: Limits, min_draft: int) ->
     target.prune(draft)
     if draft.size < min_draft:
         draft.size = 0
-    return Proposal(draft, target.num_refed, seconds, limits.cost[draft.size])
+    return Proposal(draft, target.num_refed, seconds)
 
 
 def verify(
@@ -53,16 +51,14 @@ def verify(
 
     `stops` is called once for each real token, and returns whether that token is the last.
     """
-    draft, num_refed, seconds, cost = proposal
+    draft, num_refed, seconds = proposal
     path, tokens, is_last = _follow_target(draft, target, stops)
     target.keep(path, tokens)
     sources = draft.source[: draft.size].tolist()
     started = clock()
     drafter.commit(np.array(tokens, np.int32), logits)
     seconds += clock() - started
-    return Step(
-        tokens, [sources[node] for node in path], sources, num_refed, seconds, is_last, cost
-    )
+    return Step(tokens, [sources[node] for node in path], sources, num_refed, seconds, is_last)
 
 
 def _follow_target(

@@ -17,7 +17,7 @@ from lookup_cli.base.drafts import (
     cost_per_node,
     num_in_place,
 )
-from lookup_cli.spec.catalog import MAX_DRAFT
+from lookup_cli.llama.settings import MAX_DRAFT
 from lookup_cli.spec.loop import Figures, Step, propose, verify
 from lookup_cli.spec.ngram.ngram_cache import NgramCacheDrafter
 

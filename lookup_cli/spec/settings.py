@@ -1,57 +1,110 @@
-"""How to draft. Flags, config files and the Python API all end up here."""
+"""How to draft, and from which files. Flags, config files and the Python API all end up here."""
 
-import importlib
+import logging
 import shlex
-from dataclasses import dataclass, fields
-from functools import cached_property
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from cache_formats.support.errors import UsageError
+from lookup_cli.base.settings import Settings, setting
+from lookup_cli.corpus.settings import Reading
 from lookup_cli.llama.heads.kinds import HeadKind
+from lookup_cli.llama.settings import MAX_BRANCHES, MAX_DRAFT
 from lookup_cli.spec.catalog import (
     ALIASES,
     DEFAULT_DRAFT,
-    MAX_BRANCHES,
-    MAX_DRAFT,
     METHODS,
+    TREES,
     Method,
     MethodOptions,
-    Setting,
     Size,
-    setting,
+    length_setting,
     source_name,
 )
 
-if TYPE_CHECKING:
-    from lookup_cli.base.drafts import Drafter
-    from lookup_cli.spec.sources import Knowledge
+DRAFT_MODEL = "Draft model"
+_of_model = partial(setting, panel=DRAFT_MODEL)
+_LENGTHS = ", ".join(
+    f"{m.default_length} for {name}" for name, m in METHODS.items() if m.default_length
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class _CommonOptions:
-    spec_type: str = "auto"
-    draft_n_max: int | None = setting(0, MAX_DRAFT)
-    draft_n_min: int | None = setting(0, MAX_DRAFT)
-    draft_model: str | None = None
-    draft_repo: str | None = None
-    draft_gpu_layers: str | None = None
-    draft_batch_size: int | None = setting(1, 1 << 24)
-    draft_p_min: float | None = setting(0.0, 1.0)
-    draft_top_k: int | None = setting(1, MAX_BRANCHES)
-    draft_steps: int | None = setting(1, MAX_DRAFT)
-    draft_verify_size: int | None = setting(1, MAX_DRAFT)
+class _CommonOptions(Settings):
+    PANEL = "Drafting"
+
+    draft_n_max: int | None = setting(
+        "--spec-draft-n-max --draft --draft-max",
+        "The most tokens to draft in a row.",
+        usual=_LENGTHS,
+        bounds=(0, MAX_DRAFT),
+    )
+    draft_n_min: int | None = setting(
+        "--spec-draft-n-min --draft-min", "Discard drafts of fewer tokens.", bounds=(0, MAX_DRAFT)
+    )
+    draft_model: str | None = _of_model(
+        "-md --model-draft --spec-draft-model",
+        "A smaller GGUF with any tokenizer, or a draft head. "
+        "auto picks one of the models on this machine.",
+        metavar="FILE|auto",
+    )
+    draft_repo: str | None = _of_model(
+        "-hfd -hfrd --hf-repo-draft --spec-draft-hf",
+        "A draft model or head on Hugging Face.",
+        metavar="REPO[:QUANT]",
+    )
+    draft_gpu_layers: str | None = _of_model(
+        "-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl",
+        "The draft model's layers on the GPU.",
+        usual="auto",
+        metavar="N",
+    )
+    draft_batch_size: int | None = _of_model(
+        "--spec-draft-batch-size", "The draft model's batch size.", usual="-b", bounds=(1, 1 << 24)
+    )
+    draft_p_min: float | None = _of_model(
+        "--spec-draft-p-min --draft-p-min",
+        "The draft model stops at a token below this probability.",
+        usual="0.75 in a draft-model chain, or 0",
+        bounds=(0, 1),
+    )
+    draft_top_k: int | None = setting(
+        "--spec-draft-top-k",
+        "The children of each tree node, for a draft model or auto.",
+        metavar="K",
+        bounds=(1, MAX_BRANCHES),
+        panel=TREES,
+    )
+    draft_steps: int | None = length_setting(
+        "--spec-draft-steps", "The draft tree's depth.", metavar="S", panel=TREES
+    )
+    draft_verify_size: int | None = length_setting(
+        "--spec-draft-verify-size",
+        "How many of its likeliest tokens are verified.",
+        metavar="V",
+        panel=TREES,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
-class Speculation(MethodOptions, _CommonOptions):
+class DraftSettings(MethodOptions, _CommonOptions):
+    """The settings of all methods, each checked alone."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Speculation(DraftSettings):
     """A drafting method and its settings. None leaves a setting to the method."""
+
+    spec_type: str = "auto"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "spec_type", ALIASES.get(self.spec_type, self.spec_type))
         if self.spec_type not in METHODS:
             raise UsageError(f"--spec-type: {self.spec_type!r} is not one of {', '.join(METHODS)}")
-        for name, value in self.given().items():
-            check_setting(name, value, flag_of(name))
+        super().__post_init__()
         if self.draft_model and self.draft_repo:
             raise UsageError("-md and -hfd both name a draft model; give one")
         if self.draft_steps and self.draft_n_max not in (None, self.draft_steps):
@@ -67,10 +120,9 @@ class Speculation(MethodOptions, _CommonOptions):
         return METHODS[self.spec_type]
 
     def uses(self, name: str) -> bool:
-        """Whether the method reads this setting or kind of knowledge."""
-        return name.startswith(self.method.uses) and (
-            name not in _FOR_A_DRAFT_MODEL or self.uses_draft_model
-        )
+        """Whether the method reads this setting or kind of file."""
+        needs_model = name in ("draft_gpu_layers", "draft_batch_size", "draft_p_min")
+        return name.startswith(self.method.uses) and (self.uses_draft_model or not needs_model)
 
     @property
     def has_draft_model(self) -> bool:
@@ -140,7 +192,7 @@ class Speculation(MethodOptions, _CommonOptions):
 
     def as_flags(self) -> str:
         words = ["--spec-type", self.spec_type]
-        for name, value in self.given().items():
+        for name, value in self.given.items():
             if self.uses(name):
                 words += [
                     flag_of(name),
@@ -148,48 +200,82 @@ class Speculation(MethodOptions, _CommonOptions):
                 ]
         return shlex.join(words)
 
-    def given(self) -> dict[str, object]:
-        values = {field.name: getattr(self, field.name) for field in fields(Speculation)[1:]}
-        return {name: value for name, value in values.items() if value is not None}
-
     def _check_ordered(self, lower: str, upper: str) -> None:
         low, high = getattr(self, lower), getattr(self, upper)
         if low is not None and high and low > high:
             raise UsageError(f"{flag_of(lower)} {low} is above {flag_of(upper)} {high}")
 
 
-_FOR_A_DRAFT_MODEL = ("draft_gpu_layers", "draft_batch_size", "draft_p_min")
-_NAMES = {"draft_model": "-md", "draft_repo": "-hfd", "draft_gpu_layers": "-ngld"}
-_SHORT_FLAGS = {**_NAMES, "max_nodes": "--spec-draft-n-max"}
-SETTINGS: dict[str, Setting] = {
-    field.name: field.metadata["setting"] for field in fields(Speculation) if field.metadata
-}
-
-
 def flag_of(name: str) -> str:
-    prefix = "--spec-" if name.startswith("draft_") else "--"
-    return _SHORT_FLAGS.get(name) or prefix + name.replace("_", "-")
-
-
-def check_setting(name: str, value: object, subject: str) -> None:
-    """Refuse a value out of range, under the name by which the user gave it."""
-    if name not in SETTINGS:
-        return
-    low, high, by_key_length = SETTINGS[name].low, SETTINGS[name].high, SETTINGS[name].by_key_length
-    if by_key_length and not (isinstance(value, tuple) and len(value) == 4):
-        raise UsageError(f"{subject}: needs four numbers, for keys of 1, 2, 3 and 4 tokens")
-    kinds = (int, float) if isinstance(high, float) else (int,)
-    for number in value if by_key_length and isinstance(value, tuple) else (value,):
-        if type(number) not in kinds or not low <= number <= high:
-            kind = "a number" if float in kinds else "a whole number"
-            raise UsageError(f"{subject}: {number!r} is not {kind} from {low} to {high}")
-
-
-def make_drafter(speculation: Speculation, knowledge: "Knowledge") -> "Drafter":
-    file, name = speculation.method.drafter.rsplit(".", 1)
-    module = importlib.import_module(f"{__package__}.{file}")
-    drafter: Drafter = getattr(module, name)(speculation, knowledge)
-    return drafter
+    return Speculation.settings()["draft_n_max" if name == "max_nodes" else name].flag
 
 
 PLAIN = Speculation(spec_type="none")
+
+
+class Baseline(NamedTuple):
+    """A row of a comparison, to be run once more without the caches and references."""
+
+    of: str
+    flags: list[str]
+
+    @property
+    def name(self) -> str:
+        return f"{self.of}, without {' and '.join(self.flags)}"
+
+    def brought(self, rows: Mapping[str, Mapping[str, Any]], key: str) -> dict[str, Any]:
+        with_them, without = rows[self.of][key], rows[self.name][key]
+        return {"name": self.of, "flags": self.flags, "with": with_them, "without": without}
+
+
+@dataclass(frozen=True)
+class DraftFiles(Settings):
+    PANEL = "Drafting"
+
+    static: Path | None = setting("-lcs --lookup-cache-static", "A cache from `lookup create`.")
+    dynamic: Path | None = setting(
+        "-lcd --lookup-cache-dynamic", "A cache of earlier runs. `generate` and `serve` add to it."
+    )
+    references: tuple[Path, ...] = setting(
+        "--reference", "Text to draft from that is not in the prompt.", ()
+    )
+    reading: Reading = Reading()  # Of the references.
+
+    @property
+    def has_caches(self) -> bool:
+        return bool(self.static or self.dynamic)
+
+    def baseline_for(self, speculations: Mapping[str, Speculation]) -> Baseline | None:
+        """Choose the first way to draft that uses any of these, to run once more without them."""
+        for name, choice in speculations.items():
+            used = {
+                "-lcs": self.static and choice.uses("static_cache"),
+                "-lcd": self.dynamic and choice.uses("static_cache"),  # Caches are read alike.
+                "--reference": self.references and choice.uses("reference"),
+            }
+            if flags := [flag for flag, is_used in used.items() if is_used]:
+                return Baseline(name, flags)
+        return None
+
+
+def warn_of_unused(speculations: Collection[Speculation], files: DraftFiles) -> None:
+    """Name the options that none of the chosen methods reads.
+
+    They are no error, since users compare by "the same run with --spec-type none".
+    """
+    given = {name: flag_of(name) for choice in speculations for name in choice.given}
+    given |= {"static_cache": "-lcs"} if files.static else {}
+    given |= {"reference": "--reference"} if files.references else {}
+    if unused := [
+        flag
+        for name, flag in given.items()
+        if not any(choice.uses(name) for choice in speculations)
+    ]:
+        names = ",".join(dict.fromkeys(choice.spec_type for choice in speculations))
+        logging.getLogger("lookup").warning(
+            f"--spec-type {names} does not use {', '.join(unused)}."
+        )
+
+
+# In place of the clock: the seconds of a pass, by its tokens and by whether a drafter runs it.
+ModelledSeconds = Callable[[int, bool], float]

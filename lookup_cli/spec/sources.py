@@ -1,79 +1,23 @@
-"""What a drafter may draw on besides the context."""
+"""What a drafter may draw on besides the context, and making one."""
 
+import importlib
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING
 
 from cache_formats.learned import MAX_HISTORY_TOKENS, Learned
 from cache_formats.packed import Packed
 from cache_formats.tables import NO_TOKENS, Table, Tokens
-from lookup_cli.base.drafts import Draft, Limits, States, StepLogits, TopTokens, common_prefix
+from lookup_cli.base.drafts import Draft, Drafter, Limits, StepLogits, common_prefix
 from lookup_cli.llama.spelling import Spelling, no_spelling
-from lookup_cli.spec.splitter import Splitter
+from lookup_cli.spec.settings import Speculation
 
-
-class Translation(NamedTuple):
-    """The two vocabularies of a draft model that does not share the main model's."""
-
-    main: Splitter
-    own: Splitter
-
-
-class PassSeconds(NamedTuple):
-    first: float  # A pass with one token.
-    extra: float  # Each further token in that pass.
-    prefill: float  # Each token of a prefill.
-
-
-class Asking(NamedTuple):
-    """What a head needs beside the tokens."""
-
-    states: States = ()
-    sequence: int = 0
-    num_skipped: int = 0  # The request's first tokens, which it is not shown.
-    depth: int = 0  # How many places a block should have.
-
-
-class Exploring(Protocol):
-    """A draft model that has been prefilled with a text, and evaluates draft nodes after it."""
-
-    @property
-    def limits(self) -> Limits: ...
-
-    @property
-    def seconds(self) -> float:
-        """What its passes so far should have taken, by the draft model's prices."""
-
-    def evaluate(self, draft: Draft) -> TopTokens:
-        """Run the model on the nodes that were added since the last call, and first on the root."""
-
-
-class ExploringLogits(Exploring, Protocol):
-    def evaluate(self, draft: Draft) -> StepLogits: ...
-
-
-class DraftModel(Protocol):
-    # True for a head, which reads the main model's hidden states. It evaluates a node only in a
-    # later pass than the node's parent, unless it has a block.
-    reads_states: bool
-    max_block: int  # The most places that one pass guesses, for a block head. Otherwise 0.
-    context_size: int
-    vocabulary_size: int
-    shared_size: int  # Ids below this are in the main model too. The rest is padding.
-    translation: Translation | None
-
-    def seconds(self, length: int) -> PassSeconds:
-        """Return its prices after `length` tokens."""
-
-    def after(
-        self, tokens: Tokens, asking: Asking
-    ) -> AbstractContextManager[ExploringLogits | None]:
-        """Prefill `tokens`. A long text takes several calls, and all but the last give None."""
+if TYPE_CHECKING:
+    from lookup_cli.spec.models.runner import DraftRunner
 
 
 @dataclass(frozen=True)
-class Knowledge:
+class DraftSources:
     static: Packed = field(default_factory=Packed.empty)
     dynamic: Packed = field(default_factory=Packed.empty)
     # The dynamic counts as tables, for a drafter that adds to a copy of its own.
@@ -82,7 +26,7 @@ class Knowledge:
     common: Callable[[], Tokens] = NO_TOKENS.copy  # Returns the shipped text, tokenized on demand.
     spelling: Callable[[], Spelling] = no_spelling
     references: tuple[Tokens, ...] = ()
-    draft_model: DraftModel | None = None
+    draft_model: "DraftRunner | None" = None
     has_dynamic: bool = False  # Whether a request's counts are kept for later requests.
     open_seconds: float = 0.0  # The time that opening the caches took.
 
@@ -111,3 +55,26 @@ class RecentTexts:
         while total > 2 * MAX_HISTORY_TOKENS and len(self._texts) > 1:
             total -= len(self._texts.pop(0))
         return max(shared, default=0)
+
+
+def make_drafter(speculation: Speculation, sources: DraftSources) -> Drafter:
+    file, name = speculation.method.drafter.rsplit(".", 1)
+    module = importlib.import_module(f"{__package__}.{file}")
+    drafter: Drafter = getattr(module, name)(speculation, sources)
+    return drafter
+
+
+class PlainDrafter:
+    """`none`: plain decoding, as a drafter that never guesses."""
+
+    def __init__(self, speculation: Speculation, sources: DraftSources) -> None:
+        self._empty = Draft(0)
+
+    def sync(self, tokens: Tokens) -> None:
+        """The context does not matter."""
+
+    def propose(self, limits: Limits) -> Draft:
+        return self._empty
+
+    def commit(self, tokens: Tokens, logits: StepLogits | None) -> None:
+        """There is nothing to learn."""

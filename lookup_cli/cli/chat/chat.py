@@ -18,47 +18,20 @@ from lookup_cli.cli.report.terminal import note, quiet_note, says_yes, to_stderr
 from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.corpus.text import MAX_PROMPT_BYTES, read_small_text
 from lookup_cli.engine.request import Request
+from lookup_cli.engine.request_fields import parse_request
+from lookup_cli.engine.settings import AnswerSettings
 from lookup_cli.jobs.configs import prepared
 from lookup_cli.jobs.saved_chats import chat_replaced_at, load_chat, save_chat
-from lookup_cli.llama.settings import DEFAULT_SAMPLING
+from lookup_cli.llama.settings import Sampling
 from lookup_cli.spec.catalog import METHODS
-from lookup_cli.spec.draft_files import warn_of_unused
+from lookup_cli.spec.settings import warn_of_unused
 
-_OF_SAMPLING = {
-    "temp" if name == "temperature" else name.replace("_", "-"): name
-    for name, default in DEFAULT_SAMPLING._asdict().items()
-    if not isinstance(default, bool)
+# What `/set` can change between turns, by the name of its flag.
+SETTINGS = {
+    entry.flag.lstrip("-"): (name, entry)
+    for name, entry in (Sampling.settings() | AnswerSettings.settings()).items()
+    if entry.kind is not bool
 }
-_OF_REQUEST = {"n": "max_tokens", "reasoning": "reasoning", "reasoning-budget": "reasoning_budget"}
-SETTINGS = (*_OF_SAMPLING, *_OF_REQUEST)
-_ALIASES = {"temperature": "temp", "s": "seed", "predict": "n", "n-predict": "n", "max-tokens": "n"}
-
-
-def settings_of(request: Request) -> dict[str, Any]:
-    return {
-        name: getattr(request.sampling.values, field) for name, field in _OF_SAMPLING.items()
-    } | {name: getattr(request, field) for name, field in _OF_REQUEST.items()}
-
-
-def with_setting(request: Request, assignment: str) -> Request:
-    words = assignment.replace("=", " ").split()
-    if len(words) != 2:
-        raise UsageError("/set: write it as /set NAME VALUE, or alone to see the settings")
-    name, text = words[0].lstrip("-").lower().replace("_", "-"), words[1]
-    if (name := _ALIASES.get(name, name)) not in SETTINGS:
-        raise UsageError(f"/set: {words[0]!r} is not one of {', '.join(SETTINGS)}")
-    now = settings_of(request)[name]
-    kind = next(kind for kind in (str, float, int) if isinstance(now, kind))
-    try:
-        value: Any = kind(text.lower())
-    except ValueError:
-        wanted = "a number" if kind is float else "a whole number"
-        raise UsageError(f"/set {name}: {text!r} is not {wanted}") from None
-    if name in _OF_REQUEST:
-        return replace(request, **{_OF_REQUEST[name]: value})
-    return replace(request, sampling=replace(request.sampling, **{_OF_SAMPLING[name]: value}))
-
-
 COMMANDS = {
     "/help": "list these commands",
     "/stats": "figures for the chat so far",
@@ -218,10 +191,10 @@ class Chat:
 
     def _set(self, assignment: str | None = None) -> None:
         if assignment:
-            self._request = with_setting(self._request, assignment)
-        sampling = self._session.model.recommended.applied_to(self._request.sampling)
-        now = settings_of(replace(self._request, sampling=sampling))
-        quiet_note(", ".join(f"{name}={value}" for name, value in now.items()))
+            self._request = _with_setting(self._request, assignment)
+        sampling = self._request.sampling.over(self._session.model.recommended)
+        now = vars(sampling.values) | self._request.given
+        quiet_note(", ".join(f"{flag}={now[name]}" for flag, (name, _) in SETTINGS.items()))
 
     def _write(self, path: Path) -> None:
         write_code(path, self._conversation.messages, self._reading.encoding, self._reply)
@@ -267,6 +240,21 @@ class Chat:
         for message in self._conversation.messages[-_NUM_RECALLED:]:
             said = message["content"] or spoken(message)
             wrapped_note(f"{message['role']}: {_shortened(said)}", indent=2)
+
+
+def _with_setting(request: Request, assignment: str) -> Request:
+    words = assignment.replace("=", " ").split()
+    if len(words) != 2:
+        raise UsageError("/set: write it as /set NAME VALUE, or alone to see the settings")
+    if (flag := words[0].lstrip("-").lower().replace("_", "-")) not in SETTINGS:
+        raise UsageError(f"/set: {words[0]!r} is not one of {', '.join(SETTINGS)}")
+    name, entry = SETTINGS[flag]
+    try:
+        value = entry.kind(words[1].lower())
+    except ValueError:
+        wanted = "a number" if entry.kind is float else "a whole number"
+        raise UsageError(f"/set {flag}: {words[1]!r} is not {wanted}") from None
+    return parse_request({name: value}, request, {name: entry.flag})
 
 
 def _shortened(text: str) -> str:

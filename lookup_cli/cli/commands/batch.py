@@ -6,74 +6,44 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
-
-from typer import Option
+from typing import TYPE_CHECKING, Any
 
 from cache_formats.support.errors import InputError, UsageError
+from lookup_cli.base.settings import Settings, setting
 from lookup_cli.cli.report.answers import TRY_CHAT, check_line, differs, is_empty
 from lookup_cli.cli.report.progress import showing_progress
 from lookup_cli.cli.report.terminal import note, print_json, quiet_note
-from lookup_cli.corpus.settings import INPUT_FORMATS, STDIN, Input, Reading
-from lookup_cli.llama.settings import DEFAULT_PARALLEL, MAX_PARALLEL, check_range
+from lookup_cli.corpus.settings import STDIN, Input, Reading
+from lookup_cli.llama.settings import Engine
 
 if TYPE_CHECKING:
     from lookup_cli.corpus.documents import Corpus
     from lookup_cli.jobs.batch import Batch, Task
 
-_batch = partial(Option, rich_help_panel="Batches")
-
 
 @dataclass(frozen=True)
-class BatchOptions:
-    batch: Annotated[
-        Path | None,
-        _batch("--batch", metavar="FILE", help="Print a line of JSON for each request."),
-    ] = None
-    results: Annotated[
-        Path | None,
-        _batch(
-            "-o",
-            "--output",
-            metavar="OUT",
-            help="Write the lines here as they finish. Run again, it does only what is missing.",
-        ),
-    ] = None
-    parallel: Annotated[
-        int | None,
-        _batch(
-            "-np",
-            "--parallel",
-            metavar="N",
-            help=f"How many at once. [default: {DEFAULT_PARALLEL}]",
-        ),
-    ] = None
-    field: Annotated[str | None, _batch("--field", metavar="NAME", help="The prompt's field.")] = (
-        None
-    )
-    input_format: Annotated[
-        str | None,
-        _batch(
-            "--input-format",
-            metavar="|".join(INPUT_FORMATS),
-            help="[default: by its name; jsonl for -]",
-        ),
-    ] = None
+class BatchOptions(Settings):
+    PANEL = "Many prompts"
 
-    def corpus(self, encoding: str | None) -> "Corpus | None":
-        check_range("-np", 1 if self.parallel is None else self.parallel, 1, MAX_PARALLEL)
+    batch: Path | None = setting("--batch", "Print a line of JSON for each request.")
+    results: Path | None = setting(
+        "-o --output",
+        "Write the lines here as they finish. Run again, it does only what is missing.",
+        metavar="OUT",
+    )
+
+    def corpus(self, source: Reading, engine: Engine) -> "Corpus | None":
         if self.batch is None:
-            if (self.parallel or 1) > 1 or self.field or self.input_format or self.results:
+            if (engine.parallel or 1) > 1 or source.field or source.input_format or self.results:
                 raise UsageError(
                     "-np, -o, --field and --input-format are for many requests; give --batch FILE"
                 )
             return None
         from lookup_cli.corpus.documents import Corpus
 
-        kind = self.input_format or ("jsonl" if self.batch == STDIN else None)
-        reading = Reading(encoding=encoding, field=self.field, input_format=kind and kind.lower())
+        kind = source.input_format or ("jsonl" if self.batch == STDIN else None)
+        reading = Reading(encoding=source.encoding, field=source.field, input_format=kind)
         corpus = Corpus([Input(self.batch)], reading, expects_logs=True)
         if self.results:
             from lookup_cli.overwrites import Kind, check_output

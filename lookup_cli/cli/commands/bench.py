@@ -1,50 +1,56 @@
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Annotated, Any
 
-from typer import Option
-
 from cache_formats.support.errors import UsageError
-from lookup_cli.cli.options.common import CorpusOptions, ModelOptions, OutputOptions
-from lookup_cli.cli.options.drafting import DraftFileOptions, DraftingOptions
-from lookup_cli.cli.options.engine import EngineOptions, GreedySamplingOptions
+from lookup_cli.base.settings import setting
+from lookup_cli.cli.options.common import (
+    CorpusOptions,
+    InputOptions,
+    ModelOptions,
+    Printing,
+)
+from lookup_cli.cli.options.drafting import DraftingOptions
+from lookup_cli.cli.parsing import Without
 from lookup_cli.cli.report.comparisons import print_bench, print_curve
 from lookup_cli.cli.report.progress import showing_progress
 from lookup_cli.cli.report.terminal import note, print_json
-from lookup_cli.llama.settings import MAX_CONTEXT, check_range
+from lookup_cli.llama.settings import MAX_CONTEXT, Engine, Sampling
+from lookup_cli.spec.settings import DraftFiles, ModelledSeconds
 
 _DEFAULT_TOKENS, _DEFAULT_DEPTH = 128, 400
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Greedy(Sampling):
+    temperature: float | None = setting("--temp --temperature", "0 is greedy.", 0.0)
+
+
 def bench(
     *,
-    max_tokens: Annotated[
-        int,
-        Option("-n", "--predict", "--n-predict", metavar="N", help="Most tokens for each prompt."),
-    ] = _DEFAULT_TOKENS,
-    limit: Annotated[
-        int | None, Option("--limit", metavar="N", help="Use the first N prompts.")
-    ] = None,
-    chat: Annotated[
-        bool | None,
-        Option("--chat/--no-chat", help="Apply the chat template. [default: if there is one]"),
-    ] = None,
-    peer: Annotated[
-        bool, Option("--peer/--no-peer", help="Time llama-cpp-python's prompt lookup too.")
-    ] = True,
-    curve: Annotated[
-        bool, Option("--curve", help="Time steps of each size. It needs no prompts.")
-    ] = False,
-    depth: Annotated[
-        int | None,
-        Option("-d", "--n-depth", metavar="N", help="Tokens before those steps. [default: 400]"),
-    ] = None,
-    output: OutputOptions,
+    max_tokens: int = setting(
+        "-n --predict --n-predict",
+        "Most tokens for each prompt.",
+        _DEFAULT_TOKENS,
+        bounds=(1, MAX_CONTEXT),
+    ),
+    limit: int | None = setting("--limit", "Use the first N prompts.", bounds=(1, 10**9)),
+    chat: bool | None = setting(
+        "--chat/--no-chat", "Apply the chat template.", usual="if there is one"
+    ),
+    peer: bool = setting("--peer/--no-peer", "Time llama-cpp-python's prompt lookup too.", True),
+    curve: bool = setting("--curve", "Time steps of each size. It needs no prompts.", False),
+    depth: int | None = setting(
+        "-d --n-depth", "Tokens before those steps.", usual=_DEFAULT_DEPTH, bounds=(0, MAX_CONTEXT)
+    ),
+    output: Printing,
     model: ModelOptions,
     source: CorpusOptions,
-    caches: DraftFileOptions,
+    caches: DraftFiles,
     drafting: DraftingOptions,
-    sampling: GreedySamplingOptions,
-    engine: EngineOptions,
+    sampling: _Greedy,
+    engine: Annotated[Engine, Without({"Many prompts"})],
+    modelled: ModelledSeconds | None,
 ) -> None:
     """Time each way to draft beside plain decoding, live. No cache is changed.
 
@@ -59,14 +65,11 @@ def bench(
     from lookup_cli.engine.request import Request
     from lookup_cli.jobs.bench import Bench, read_prompts, step_costs
     from lookup_cli.jobs.configs import prepared
-    from lookup_cli.spec.draft_files import warn_of_unused
+    from lookup_cli.spec.settings import warn_of_unused
 
-    check_range("-n", max_tokens, 1, MAX_CONTEXT)
-    check_range("--limit", 1 if limit is None else limit, 1, 10**9)
-    check_range("-d", depth or 0, 0, MAX_CONTEXT)
     if depth is not None and not curve:
         raise UsageError("-d sets where --curve measures, so it needs --curve")
-    has_prompts = not curve or source != CorpusOptions()
+    has_prompts = not curve or source != InputOptions()
     groups = (caches, drafting, sampling)
     if not has_prompts and (
         (max_tokens, limit, chat) != (_DEFAULT_TOKENS, None, None)
@@ -75,16 +78,15 @@ def bench(
         note("Without prompts, --curve reads only the model's and the engine's options.")
     speculations = drafting.several() if has_prompts else {}
     corpus = source.corpus(expects_logs=True, is_chat=chat is not False) if has_prompts else None
-    files = caches.files(source.reading())
-    request = Request(max_tokens=max_tokens, sampling=sampling.sampling()).seeded(0)
+    files = replace(caches, reading=source.reading())
+    request = Request(max_tokens=max_tokens, sampling=Sampling(**sampling.given)).seeded(0)
     warn_of_unused(speculations.values(), files)
-    settings = engine.engine()
     path = model.find_or_default()
     speculations = {
-        name: prepared(choice, path, settings, offline=model.offline)
+        name: prepared(choice, path, engine, offline=model.offline)
         for name, choice in speculations.items()
     }
-    loaded = LoadedModel(path, settings)
+    loaded = LoadedModel(path, engine, modelled=modelled)
     backend = loaded.gguf.backend
     result: dict[str, Any] = {"kernels": backend.name, "packing": backend.packing}
     with showing_progress() as progress:

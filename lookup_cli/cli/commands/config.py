@@ -2,14 +2,14 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
-from lookup_cli.cli.options.common import ModelOptions, OutputOptions
-from lookup_cli.cli.options.drafting import DraftModelOptions
-from lookup_cli.cli.options.engine import Kernels
+from lookup_cli.cli.options.common import ModelOptions, Printing
+from lookup_cli.cli.parsing import Only
 from lookup_cli.cli.report.terminal import print_json, print_table
-from lookup_cli.llama.files import open_tokenizer
+from lookup_cli.llama.opening import open_tokenizer
 from lookup_cli.llama.settings import Engine
+from lookup_cli.spec.settings import DRAFT_MODEL, DraftSettings
 
 if TYPE_CHECKING:
     from lookup_cli.llama.heads.facts import HeadFacts
@@ -21,16 +21,10 @@ def config(
     source: Annotated[
         str, Argument(metavar="JSON|FILE", help="vLLM, Baseten or Edge-LLM settings.")
     ],
-    ctx_size: Annotated[
-        int, Option("-c", "--ctx-size", metavar="N", help="The context size, as for `generate`.")
-    ] = Engine.ctx_size,
-    batch_size: Annotated[
-        int, Option("-b", "--batch-size", metavar="N", help="The batch size, as for `generate`.")
-    ] = Engine.batch_size,
-    kernels: Kernels = Engine.kernels,
-    output: OutputOptions,
+    output: Printing,
     model: ModelOptions,
-    draft_model: DraftModelOptions,
+    draft_model: Annotated[DraftSettings, Only({DRAFT_MODEL})],
+    engine: Annotated[Engine, Only({"ctx_size", "batch_size", "kernels"})],
 ) -> None:
     """Show what another engine's settings mean here.
 
@@ -42,12 +36,10 @@ def config(
     """
     from lookup_cli.jobs.configs import combine, load_config, plan_run, step_warnings
 
-    read, engine = (
-        load_config(source),
-        Engine(ctx_size=ctx_size, batch_size=batch_size, kernels=kernels),
-    )
-    speculation, path = combine(draft_model.given(), read, "auto"), model.find()
-    tokenizer = open_tokenizer(path) if path else None
+    read = load_config(source)
+    speculation, path = combine(draft_model.given, read, "auto"), model.find()
+    if path:
+        open_tokenizer(path)  # A file that is no model is refused, whatever the settings.
     checked, plan = plan_run(speculation, path, engine, offline=model.offline)
     speculation = replace(speculation, spec_type=checked.spec_type)
     head = _head_of(checked, path)
@@ -57,8 +49,11 @@ def config(
         warnings.append(f"{speculation.spec_type} does not use the draft model")
     if speculation.uses_draft_model and not speculation.has_draft_model and mode != "mtp":
         warnings.append("this method needs a draft model; give -md or -hfd")
-    if speculation.is_tree and tokenizer and tokenizer.model.is_recurrent:
-        warnings.append("this model cannot verify a tree, so it gets a chain")
+    if speculation.is_tree and path:
+        from lookup_cli.kv.kinds import kind_of
+
+        if not kind_of(open_tokenizer(path).model).verifies_trees:
+            warnings.append("this model cannot verify a tree, so it gets a chain")
     facts = {
         "dialect": read.dialect,
         "method": speculation.spec_type,

@@ -6,18 +6,20 @@ import termios
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Exit, Option
+from typer import Exit
 
 from cache_formats.support.errors import UsageError
+from lookup_cli.base.settings import setting
 from lookup_cli.cli.commands.batch import BatchOptions, print_batch
 from lookup_cli.cli.options.answers import AnswerOptions
-from lookup_cli.cli.options.common import InputOptions, ModelOptions, OutputOptions
-from lookup_cli.cli.options.drafting import DraftFileOptions, DraftingOptions
-from lookup_cli.cli.options.engine import CachingEngineOptions, SamplingOptions
+from lookup_cli.cli.options.common import InputOptions, ModelOptions, Printing
+from lookup_cli.cli.options.drafting import DraftingOptions
+from lookup_cli.cli.parsing import Without
 from lookup_cli.cli.report.answers import TRY_CHAT, is_empty
 from lookup_cli.cli.report.terminal import note, print_json, quiet_note
 from lookup_cli.corpus.settings import STDIN
-from lookup_cli.llama.settings import DEFAULT_PARALLEL, check_choice
+from lookup_cli.llama.settings import SWITCH, Engine, Sampling
+from lookup_cli.spec.settings import DraftFiles, ModelledSeconds
 
 if TYPE_CHECKING:
     from lookup_cli.cli.chat.presenter import Presenter
@@ -26,44 +28,33 @@ if TYPE_CHECKING:
 
 def generate(
     *,
-    chat: Annotated[bool, Option("--chat", help="Apply the model's chat template.")] = False,
-    interactive: Annotated[
-        bool,
-        Option(
-            "-i/-no-cnv",
-            "--interactive/--no-conversation",
-            "-cnv",
-            "--conversation",
-            help="Chat. This is the default without a prompt.",
-        ),
-    ] = False,
-    _jinja: Annotated[
-        bool, Option("--jinja", help="Run the chat template with Jinja, as is always done.")
-    ] = False,
-    display_prompt: Annotated[
-        bool,
-        Option("--display-prompt/--no-display-prompt", help="Print the prompt before the answer."),
-    ] = False,
-    system: Annotated[
-        str | None,
-        Option("-sys", "--system-prompt", metavar="TEXT", help="A system message. Implies --chat."),
-    ] = None,
-    colour: Annotated[
-        str,
-        Option(
-            "-co", "--color", metavar="on|off|auto", help="Colour drafted tokens by their source."
-        ),
-    ] = "auto",
-    check: Annotated[bool, Option("--check", help="Run plain decoding too, and compare.")] = False,
-    output: OutputOptions,
+    chat: bool = setting("--chat", "Apply the model's chat template.", False),
+    interactive: bool = setting(
+        "-i/-no-cnv --interactive/--no-conversation -cnv --conversation",
+        "Chat. This is the default without a prompt.",
+        False,
+    ),
+    _jinja: bool = setting(
+        "--jinja", "Run the chat template with Jinja, as is always done.", False
+    ),
+    display_prompt: bool = setting(
+        "--display-prompt/--no-display-prompt", "Print the prompt before the answer.", False
+    ),
+    system: str | None = setting("-sys --system-prompt", "A system message. Implies --chat."),
+    colour: str = setting(
+        "-co --color", "Colour drafted tokens by their source.", "auto", choices=SWITCH
+    ),
+    check: bool = setting("--check", "Run plain decoding too, and compare.", False),
+    output: Printing,
     model: ModelOptions,
-    source: InputOptions,
+    source: Annotated[InputOptions, Without({"prompt_field", "include", "exclude"})],
     many: BatchOptions,
     answer: AnswerOptions,
-    caches: DraftFileOptions,
+    caches: DraftFiles,
     drafting: DraftingOptions,
-    sampling: SamplingOptions,
-    engine: CachingEngineOptions,
+    sampling: Sampling,
+    engine: Engine,
+    modelled: ModelledSeconds | None,
 ) -> None:
     """Generate text, or chat: the same as plain decoding, in fewer steps.
 
@@ -74,11 +65,10 @@ def generate(
     Example:
       lookup generate --chat -f data/edit-prompt.txt --temp 0
     """
-    check_choice("-co", colour, ("on", "off", "auto"))
-    (speculation,), settings = drafting.one("auto").values(), engine.engine()
-    stop = [source.typed(text).decode(errors="replace") for text in answer.stop or ()]
-    request = answer.request(sampling.sampling(), stop, source.reading())
-    corpus = many.corpus(source.encoding)
+    (speculation,) = drafting.one("auto").values()
+    stop = [source.typed(text).decode(errors="replace") for text in answer.stop]
+    request = answer.request(sampling, stop, source.reading())
+    corpus = many.corpus(source, engine)
     if corpus and (interactive or source.inputs or display_prompt):
         raise UsageError("--batch holds the prompts, so it takes no -f, -i or --display-prompt")
     template = answer.template(source.reading())
@@ -91,25 +81,19 @@ def generate(
     from lookup_cli.cli.chat.presenter import Presenter
     from lookup_cli.engine.loaded_model import LoadedModel
     from lookup_cli.engine.session import Session
-    from lookup_cli.jobs.configs import plan_run, prepared
     from lookup_cli.jobs.prompts import Framing
-    from lookup_cli.spec.draft_files import warn_of_unused
 
-    files = caches.files(source.reading())
-    warn_of_unused([speculation], files)
-    plan_run(speculation, None, settings)  # What needs no model is refused before a download.
-    path = model.find_or_default()
-    speculation = prepared(speculation, path, settings, offline=model.offline)
-    loaded = LoadedModel(path, settings, template)
+    files = replace(caches, reading=source.reading())
+    path, speculation = model.find_for(speculation, files, engine)
+    loaded = LoadedModel(path, engine, template, modelled=modelled)
     # A bad one is refused before anything is typed.
     loaded.forms.structure_constraint(request.structure)
-    session = Session(loaded, speculation, files, waits=False)
+    session = Session(loaded, speculation, files, background=True)
     if corpus:
         from lookup_cli.jobs.batch import Batch
 
         shapes, framing = corpus.shapes(loaded.tokenizer.size), Framing(chat, system, text)
-        parallel = many.parallel or DEFAULT_PARALLEL
-        batch = Batch(session, shapes, request, parallel, framing, check, bool(many.parallel))
+        batch = Batch(session, shapes, request, framing=framing, check=check)
         print_batch(batch, corpus, many.results)
         return
     if source.prompt is not None and not (interactive or source.inputs) and _input_waits():

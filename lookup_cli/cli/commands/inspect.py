@@ -3,14 +3,14 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
 from cache_formats.support.errors import UsageError
-from lookup_cli.cli.options.common import ModelOptions, OutputOptions
+from lookup_cli.base.settings import setting
+from lookup_cli.cli.options.common import ModelOptions, Printing
 from lookup_cli.cli.report.caches import print_inspection
 from lookup_cli.cli.report.terminal import note, print_json
-from lookup_cli.llama.files import open_tokenizer
-from lookup_cli.llama.settings import check_range
+from lookup_cli.llama.opening import open_tokenizer
 
 if TYPE_CHECKING:
     from lookup_cli.llama.tokenizer import Tokenizer
@@ -19,21 +19,14 @@ if TYPE_CHECKING:
 def inspect(
     *,
     path: Annotated[Path, Argument(metavar="CACHE", help="A cache of either format.")],
-    top: Annotated[
-        int, Option("--top", metavar="N", help="How many n-grams or next tokens to list.")
-    ] = 10,
-    after: Annotated[
-        str | None,
-        Option(
-            "--after",
-            metavar="PHRASE",
-            help="List the tokens that follow this phrase. Without a model, give token ids.",
-        ),
-    ] = None,
-    check: Annotated[
-        bool, Option("--check", help="Read the whole file, and test its integrity.")
-    ] = False,
-    output: OutputOptions,
+    top: int = setting("--top", "How many n-grams or next tokens to list.", 10, bounds=(0, 10**6)),
+    after: str | None = setting(
+        "--after",
+        "List the tokens that follow this phrase. Without a model, give token ids.",
+        metavar="PHRASE",
+    ),
+    check: bool = setting("--check", "Read the whole file, and test its integrity.", False),
+    output: Printing,
     model: ModelOptions,
 ) -> None:
     """Show what a cache holds. With a model, n-grams are shown as text.
@@ -45,20 +38,17 @@ def inspect(
       lookup inspect corpus.lkc -hf HuggingFaceTB/SmolLM2-360M-Instruct --after " of the"
     """
     from cache_formats.cache import Cache
-    from cache_formats.small_files import uncompiled_if_small
     from lookup_cli.jobs.inspect import describe, followers
 
-    check_range("--top", top, 0, 1_000_000)
-    with uncompiled_if_small([path]):
-        cache = Cache(path)
-        tokenizer = open_tokenizer(model_path) if (model_path := model.find()) else None
-        if tokenizer:
-            cache.check_fits(tokenizer.vocabulary)
-        if check:
-            cache.verify()
-        facts = {**describe(cache, tokenizer, top if after is None else 0), "checked": check}
-        phrases = [] if after is None else _readings(after, tokenizer)
-        found = [followers(cache, phrase, tokenizer, top) for phrase in phrases]
+    cache = Cache(path)
+    tokenizer = open_tokenizer(model_path) if (model_path := model.find()) else None
+    if tokenizer:
+        cache.check_fits(tokenizer.vocabulary)
+    if check:
+        cache.verify()
+    facts = {**describe(cache, tokenizer, top if after is None else 0), "checked": check}
+    phrases = [] if after is None else _readings(after, tokenizer)
+    found = [followers(cache, phrase, tokenizer, top) for phrase in phrases]
     if found:
         best = max(found, key=lambda key: (key["count"] > 0, len(key["tokens"]), key["count"]))
         shortest, given = (

@@ -6,17 +6,13 @@ from typer import Argument
 
 from cache_formats.identity import Format
 from cache_formats.support.errors import UsageError
-from lookup_cli.cli.options.common import (
-    BudgetOptions,
-    Force,
-    ModelOptions,
-    OutputFormat,
-    OutputOptions,
-)
+from lookup_cli.cli.options.common import ModelOptions, OutputOptions
+from lookup_cli.cli.parsing import Only
 from lookup_cli.cli.report.caches import print_written
 from lookup_cli.cli.report.progress import showing_progress
 from lookup_cli.cli.report.terminal import print_json
-from lookup_cli.llama.files import open_tokenizer
+from lookup_cli.jobs.settings import Budget, Counting
+from lookup_cli.llama.opening import open_tokenizer
 
 
 def merge(
@@ -25,9 +21,8 @@ def merge(
         list[Path],
         Argument(metavar="IN... OUT", help="The caches to add up, and then the output file."),
     ],
-    cache_format: OutputFormat = None,
-    force: Force = False,
-    budget: BudgetOptions,
+    counting: Annotated[Counting, Only({"cache_format"})],
+    budget: Budget,
     output: OutputOptions,
     model: ModelOptions,
 ) -> None:
@@ -40,23 +35,22 @@ def merge(
       lookup merge notes.bin code.lkc all.lkc
     """
     from cache_formats.merge import merge_caches
-    from cache_formats.small_files import uncompiled_if_small
     from lookup_cli.overwrites import CACHE, check_output
 
     *inputs, result = paths
     if not inputs:
         raise UsageError(f"{result}: is the only file given; name the inputs, and then the output")
-    target = check_output(result, CACHE, [model.model], merged=inputs, force=force)
-    limits, model_path = budget.budget(), model.find()
-    with showing_progress() as progress, uncompiled_if_small(inputs):
+    target = check_output(result, CACHE, [model.model], merged=inputs, force=output.force)
+    model_path = model.find()
+    with showing_progress() as progress:
         progress.begin("Merging", len(inputs), in_bytes=False)
         summary = merge_caches(
             inputs,
             result,
-            cache_format or Format.for_name(result),
+            counting.cache_format or Format.for_name(result),
             vocabulary=open_tokenizer(model_path).vocabulary if model_path else None,
-            memory_bytes=limits.memory,
-            scratch=limits.scratch,
+            memory_bytes=budget.num_bytes,
+            scratch=budget.scratch,
             backup=target.backup,
             on_input_done=lambda: progress.advance(1),
         )

@@ -1,28 +1,20 @@
 import sys
-from typing import Annotated
-
-from typer import Option
 
 from cache_formats.support.errors import InputError, UsageError
-from lookup_cli.cli.options.common import OutputOptions
+from lookup_cli.base.settings import setting
+from lookup_cli.cli.options.common import OutputOptions, Printing
 from lookup_cli.cli.report.terminal import in_units, note, print_json, print_table, says_yes
 
 
 def models(
     *,
-    remove: Annotated[
-        str | None,
-        Option(
-            "--remove",
-            metavar="NAME",
-            help="Delete a model from lookup's cache or the Hub's, after asking.",
-        ),
-    ] = None,
-    fetch: Annotated[
-        str | None,
-        Option("--fetch", metavar="REPO", help="Fetch a model as -hf does, and print its path."),
-    ] = None,
-    output: OutputOptions,
+    remove: str | None = setting(
+        "--remove", "Delete a model from lookup's cache or the Hub's, after asking.", metavar="NAME"
+    ),
+    fetch: str | None = setting(
+        "--fetch", "Fetch a model as -hf does, and print its path.", metavar="REPO"
+    ),
+    output: Printing,
 ) -> None:
     """List the models on this machine: lookup's, the Hub's, llama.cpp's and Ollama's.
 

@@ -1,71 +1,56 @@
 import os
 import re
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
 from cache_formats.support.errors import UsageError
+from lookup_cli.base.settings import Settings, setting
 from lookup_cli.cli.options.answers import TurnOptions
-from lookup_cli.cli.options.common import LogOptions, ModelOptions, TracksGiven
-from lookup_cli.cli.options.drafting import DraftFileOptions, DraftingOptions
-from lookup_cli.cli.options.engine import CachingEngineOptions, SamplingOptions
+from lookup_cli.cli.options.common import ModelOptions, OutputOptions
+from lookup_cli.cli.options.drafting import DraftingOptions
+from lookup_cli.cli.parsing import Only
 from lookup_cli.cli.report.answers import summary_of
 from lookup_cli.cli.report.terminal import note, quiet_note
 from lookup_cli.corpus.settings import Reading
-from lookup_cli.llama.settings import DEFAULT_PARALLEL, MAX_PARALLEL, check_range
+from lookup_cli.llama.settings import Engine, Sampling
 from lookup_cli.models.hub import looks_like_a_repository
-from lookup_cli.server.listening import DEFAULT_QUEUE
+from lookup_cli.server.listening import DEFAULT_QUEUE, is_loopback, listen, url_of
+from lookup_cli.spec.settings import DraftFiles
 
 if TYPE_CHECKING:
     from lookup_cli.engine.answer import Answer
 
-_server = partial(Option, rich_help_panel="Server")
 _KEY_VARIABLES = ("LOOKUP_API_KEY", "LLAMA_API_KEY", "VLLM_API_KEY")
 
 
 @dataclass(frozen=True)
-class ServerOptions(TracksGiven):
-    host: Annotated[str, _server("--host", metavar="ADDRESS")] = "127.0.0.1"
-    port: Annotated[int, _server("--port", metavar="N", help="0 takes any that is free.")] = 8080
-    parallel: Annotated[
-        int, _server("-np", "--parallel", "--max-num-seqs", metavar="N", help="Answers at once.")
-    ] = DEFAULT_PARALLEL
-    max_queue: Annotated[
-        int, _server("--max-queue", metavar="N", help="Answers that may wait beyond those.")
-    ] = DEFAULT_QUEUE
-    api_keys: Annotated[
-        list[str] | None,
-        _server("--api-key", metavar="KEY", help="Repeatable. [default: $LOOKUP_API_KEY]"),
-    ] = None
-    cors_origins: Annotated[
-        list[str] | None,
-        _server("--cors-origins", metavar="ORIGIN", help="Let a web page in. Repeatable."),
-    ] = None
-    allowed_hosts: Annotated[
-        list[str] | None,
-        _server(
-            "--allowed-hosts",
-            metavar="NAME",
-            help="Let in a Host such as host.docker.internal. Repeatable.",
-        ),
-    ] = None
-    alias: Annotated[
-        str | None,
-        _server("-a", "--alias", "--served-model-name", metavar="NAME", help="The model's name."),
-    ] = None
-    save_seconds: Annotated[
-        float, _server("--save-every", metavar="SECONDS", help="How often -lcd is saved.")
-    ] = 30
+class ServerOptions(Settings):
+    PANEL = "Server"
 
-    def __post_init__(self) -> None:
-        check_range("--port", self.port, 0, 65535)
-        check_range("-np", 1 if self.chosen_parallel is None else self.parallel, 1, MAX_PARALLEL)
-        check_range("--max-queue", self.max_queue, 0, 4096)
-        check_range("--save-every", self.save_seconds, 0.01, 86400)
+    host: str = setting("--host", "", "127.0.0.1", metavar="ADDRESS")
+    port: int = setting("--port", "0 takes any that is free.", 8080, bounds=(0, 65535))
+    max_queue: int = setting(
+        "--max-queue", "Answers that may wait beyond -np.", DEFAULT_QUEUE, bounds=(0, 4096)
+    )
+    api_keys: tuple[str, ...] = setting("--api-key", "", (), usual="$LOOKUP_API_KEY", metavar="KEY")
+    cors_origins: tuple[str, ...] = setting(
+        "--cors-origins", "Let a web page in.", (), metavar="ORIGIN"
+    )
+    allowed_hosts: tuple[str, ...] = setting(
+        "--allowed-hosts", "Let in a Host such as host.docker.internal.", (), metavar="NAME"
+    )
+    alias: str | None = setting(
+        "-a --alias --served-model-name", "The model's name.", metavar="NAME"
+    )
+    save_seconds: float = setting(
+        "--save-every", "How often -lcd is saved.", 30, metavar="SECONDS", bounds=(0.01, 86400)
+    )
 
     def keys(self) -> list[str]:
         from_environment = [key for name in _KEY_VARIABLES if (key := os.environ.get(name))]
@@ -75,24 +60,19 @@ class ServerOptions(TracksGiven):
         return keys
 
     def origins(self) -> list[str]:
-        origins = [origin.lower().rstrip("/") for origin in _split(self.cors_origins or [])]
+        origins = [origin.lower().rstrip("/") for origin in _split(self.cors_origins)]
         if not all(re.fullmatch(r"\*|[a-z][a-z\d+.-]*://[^/*\s]+", origin) for origin in origins):
             raise UsageError("--cors-origins: write each as http://localhost:3000, or * for all")
         return origins
 
-    @property
-    def chosen_parallel(self) -> int | None:
-        """To llama-server, -1 is "auto"."""
-        return self.parallel if "parallel" in self._given and self.parallel != -1 else None
-
     def hosts(self) -> list[str]:
-        hosts = [host.lower() for host in _split(self.allowed_hosts or [])]
+        hosts = [host.lower() for host in _split(self.allowed_hosts)]
         if not all(re.fullmatch(r"[\w.-]+", host) for host in hosts):
             raise UsageError("--allowed-hosts: write each as host.docker.internal, with no port")
         return hosts
 
 
-def _split(lists: list[str]) -> list[str]:
+def _split(lists: Sequence[str]) -> list[str]:
     return [word.strip() for listed in lists for word in listed.split(",")]
 
 
@@ -101,14 +81,14 @@ def serve(
     named: Annotated[
         str | None, Argument(metavar="[MODEL]", help="What -m or -hf would take.")
     ] = None,
-    log: LogOptions,
+    log: Annotated[OutputOptions, Only({"verbose"})],
     server: ServerOptions,
     model: ModelOptions,
     answer: TurnOptions,
-    caches: DraftFileOptions,
+    files: DraftFiles,
     drafting: DraftingOptions,
-    sampling: SamplingOptions,
-    engine: CachingEngineOptions,
+    sampling: Sampling,
+    engine: Engine,
 ) -> None:
     """Serve a model to editors and agents, over OpenAI's, Anthropic's and llama-server's APIs.
 
@@ -118,36 +98,28 @@ def serve(
     Example:
       lookup serve -hf HuggingFaceTB/SmolLM2-360M-Instruct -lcd mine.lkc
     """
-    from lookup_cli.server.listening import is_loopback, listen, url_of
 
     model, keys, origins = _with_named(model, named), server.keys(), server.origins()
     hosts = server.hosts()
-    (speculation,), settings = drafting.one("auto").values(), engine.engine()
+    (speculation,) = drafting.one("auto").values()
     with listen(server.host, server.port) as listener:
         from lookup_cli.engine.loaded_model import LoadedModel
         from lookup_cli.engine.session import Session
-        from lookup_cli.jobs.configs import plan_run, prepared
         from lookup_cli.server import running
         from lookup_cli.server.guard import Access
         from lookup_cli.server.service import PROGRESS_SECONDS, Service
-        from lookup_cli.spec.draft_files import warn_of_unused
 
-        defaults, template = answer.defaults(sampling.sampling()), answer.template(Reading())
-        files, url = caches.files(Reading()), url_of(listener)
-        warn_of_unused([speculation], files)
-        plan_run(speculation, None, settings)
+        defaults, template = answer.defaults(sampling), answer.template(Reading())
+        url = url_of(listener)
         if not (is_loopback(listener) or keys):
             note(f"Warning: anyone who reaches {url} can use it. Give --api-key.")
-        path = model.find_or_default()
-        speculation = prepared(speculation, path, settings, offline=model.offline)
-        loaded = LoadedModel(path, settings, template)
-        loaded.fix_context()
+        path, speculation = model.find_for(speculation, files, engine)
+        loaded = LoadedModel(path, engine, template, is_server=True)
         access = Access(is_loopback(listener), keys, origins, hosts)
         service = Service(
-            Session(loaded, speculation, files, waits=False, owner=access.tenants[0]),
+            Session(loaded, speculation, files, background=True, owner=access.tenants[0]),
             defaults,
             name=server.alias or model.hf_repo or _name_of(path, loaded.gguf.name),
-            parallel=server.chosen_parallel,
             max_queue=server.max_queue,
             tenants=access.tenants,
             on_answer=partial(

@@ -1,59 +1,50 @@
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
-
-from typer import Option
 
 from cache_formats.support.errors import UsageError
-from lookup_cli.cli.options.common import CorpusOptions, Force, ModelOptions, OutputOptions, Threads
-from lookup_cli.cli.options.drafting import DraftFileOptions, DraftingOptions
+from lookup_cli.base.settings import check_range, setting
+from lookup_cli.cli.options.common import (
+    InputOptions,
+    ModelOptions,
+    OutputOptions,
+    Threads,
+)
+from lookup_cli.cli.options.drafting import DraftingOptions
 from lookup_cli.cli.report.comparisons import print_comparison, print_replay
 from lookup_cli.cli.report.progress import showing_progress
 from lookup_cli.cli.report.terminal import note, print_json
-from lookup_cli.llama.files import open_tokenizer
-from lookup_cli.llama.settings import MAX_CONTEXT, Engine, check_range, round_context
+from lookup_cli.llama.opening import open_tokenizer
+from lookup_cli.llama.settings import MAX_CONTEXT, Engine, round_context
+from lookup_cli.spec.settings import DraftFiles, ModelledSeconds
 
 MEASURED, DEFAULT_COST = "measured", "0.25"
 
 
 def stats(
     *,
-    ctx_size: Annotated[
-        int, Option("-c", "--ctx-size", metavar="N", help="Replay text in chunks of N tokens.")
-    ] = 4096,
-    drop_last: Annotated[
-        bool, Option("--drop-last", help="Leave out the last, partial chunk, as llama.cpp does.")
-    ] = False,
-    verify_cost: Annotated[
-        str,
-        Option(
-            "--verify-cost",
-            metavar="C",
-            help="A drafted token's cost in plain steps (a GPU's is about 0.02), or `measured`.",
-        ),
-    ] = DEFAULT_COST,
-    threads: Threads = None,
-    compare: Annotated[
-        bool,
-        Option("--compare", help="Set the n-gram drafters side by side, each at its best length."),
-    ] = False,
-    plot: Annotated[
-        Path | None,
-        Option("--plot", metavar="FILE", help="Draw acceptance and speed-up against draft length."),
-    ] = None,
-    force: Force = False,
-    prompt_field: Annotated[
-        str | None,
-        Option(
-            "--prompt-field",
-            metavar="NAME",
-            help="In a log, the prompt's field. --field is the answer's.",
-        ),
-    ] = None,
+    ctx_size: int = setting(
+        "-c --ctx-size", "Replay text in chunks of N tokens.", 4096, bounds=(0, MAX_CONTEXT)
+    ),
+    drop_last: bool = setting(
+        "--drop-last", "Leave out the last, partial chunk, as llama.cpp does.", False
+    ),
+    verify_cost: str = setting(
+        "--verify-cost",
+        "A drafted token's cost in plain steps (a GPU's is about 0.02), or `measured`.",
+        DEFAULT_COST,
+        metavar="C",
+    ),
+    compare: bool = setting(
+        "--compare", "Set the n-gram drafters side by side, each at its best length.", False
+    ),
+    plot: Path | None = setting("--plot", "Draw acceptance and speed-up against draft length."),
+    counting: Threads,
     output: OutputOptions,
     model: ModelOptions,
-    source: CorpusOptions,
-    caches: DraftFileOptions,
+    source: InputOptions,
+    caches: DraftFiles,
     drafting: DraftingOptions,
+    modelled: ModelledSeconds | None,
 ) -> None:
     """Replay a text or a log, and show what drafting would gain. No file is changed.
 
@@ -65,13 +56,12 @@ def stats(
     from lookup_cli.jobs.recordings import Chunking, Recordings
     from lookup_cli.jobs.stats import Replayer, step_costs
     from lookup_cli.overwrites import PLOT, check_output
-    from lookup_cli.spec.draft_files import warn_of_unused
+    from lookup_cli.spec.settings import warn_of_unused
 
-    check_range("-c", ctx_size, 0, MAX_CONTEXT)
-    cost = _parse_cost(verify_cost)
+    cost, threads = _parse_cost(verify_cost), counting.threads
     if plot:
         check_plot_name(plot)
-    elif force:
+    elif output.force:
         raise UsageError("--force lets --plot replace a file, so it needs --plot")
     if threads is not None and cost is not None:
         note(f"-t: no effect on `lookup stats` without --verify-cost {MEASURED}.")
@@ -85,16 +75,18 @@ def stats(
             if not speculations:
                 raise UsageError(refusal)
             note(f"{refusal}.")
-    corpus = source.corpus(expects_logs=True, prompt_field=prompt_field)
-    files = caches.files(source.reading())
+    corpus = source.corpus(expects_logs=True)
+    files = replace(caches, reading=source.reading())
     if plot:
         others = [model.model, files.static, files.dynamic, *files.references]
-        check_output(plot, PLOT, [*corpus.paths, *others], force=force)
+        check_output(plot, PLOT, [*corpus.paths, *others], force=output.force)
     warn_of_unused(speculations.values(), files)
     tokenizer = open_tokenizer(model_path) if (model_path := model.find()) else None
     size = ctx_size or (tokenizer.model.trained_context if tokenizer else 0) or 4096
     recordings = Recordings(corpus, tokenizer, Chunking(round_context(size), drop_last))
-    replayer = Replayer(files, tokenizer, step_costs(cost, model_path, Engine(threads=threads)))
+    replayer = Replayer(
+        files, tokenizer, step_costs(cost, model_path, Engine(threads=threads), modelled)
+    )
 
     cost_name = f"--verify-cost {verify_cost}"
     with showing_progress() as progress:

@@ -1,9 +1,7 @@
 from pathlib import Path
-from typing import Annotated
 
-from typer import Option
-
-from lookup_cli.cli.options.common import CorpusOptions, Force, ModelOptions, OutputOptions, Threads
+from lookup_cli.base.settings import setting
+from lookup_cli.cli.options.common import CorpusOptions, ModelOptions, OutputOptions, Threads
 from lookup_cli.cli.report.progress import showing_progress
 from lookup_cli.cli.report.terminal import print_json, printable
 from lookup_cli.llama.settings import threads_or_cores
@@ -11,9 +9,8 @@ from lookup_cli.llama.settings import threads_or_cores
 
 def tokenize(
     *,
-    path: Annotated[Path, Option("-o", "--output", metavar="FILE", help="A .npy or .tokens file.")],
-    force: Force = False,
-    threads: Threads = None,
+    path: Path = setting("-o --output", "A .npy or .tokens file.", ...),
+    counting: Threads,
     output: OutputOptions,
     model: ModelOptions,
     source: CorpusOptions,
@@ -27,10 +24,10 @@ def tokenize(
     from lookup_cli.jobs.create import check_token_output, tokenize_corpus
 
     corpus = source.corpus()
-    check_token_output(path, corpus, model.model, force=force)
-    model_path = model.find()
+    check_token_output(path, corpus, model.model, force=output.force)
+    model_path, threads = model.find(), threads_or_cores(counting.threads)
     with showing_progress() as progress:
-        num_tokens = tokenize_corpus(corpus, path, model_path, threads_or_cores(threads), progress)
+        num_tokens = tokenize_corpus(corpus, path, model_path, threads, progress)
     if output.as_json:
         print_json({"n_tokens": num_tokens, "bytes": path.stat().st_size})
     else:

@@ -2,72 +2,35 @@
 
 import os
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
-
-from typer import Option
+from typing import TYPE_CHECKING
 
 from cache_formats.support.errors import InputError, UsageError
+from lookup_cli.base.settings import setting
 from lookup_cli.constraints.structure import MAX_STRUCTURE_BYTES
 from lookup_cli.corpus.settings import Input, Reading
+from lookup_cli.engine.settings import AnswerSettings
 from lookup_cli.llama.settings import Sampling
 
 if TYPE_CHECKING:
     from lookup_cli.chat.templates.jinja import TemplateSource
     from lookup_cli.engine.request import Request
 
-_answer = partial(Option, rich_help_panel="Answer")
-_FLAGS = {
-    name: "--" + name.replace("_", "-")
-    for name in ("stop", "reasoning", "reasoning_budget", "tool_choice", "ignore_eos")
-}
+_FLAGS = {"stop": "--stop", "tool_choice": "--tool-choice", "ignore_eos": "--ignore-eos"}
 _FILE_FLAGS = {"-j": "-jf", "--grammar": "--grammar-file"}
 
 
-@dataclass(frozen=True)
-class TurnOptions:
-    max_tokens: Annotated[
-        int,
-        _answer(
-            "-n",
-            "--predict",
-            "--n-predict",
-            metavar="N",
-            help="Most tokens to generate. -1 is no limit.",
-        ),
-    ] = -1
-    reasoning: Annotated[
-        str,
-        _answer(
-            "-rea",
-            "--reasoning",
-            metavar="on|off|auto",
-            help="Whether the model reasons first. auto leaves it to the chat template.",
-        ),
-    ] = "auto"
-    reasoning_budget: Annotated[
-        int,
-        _answer(
-            "--reasoning-budget", metavar="N", help="Most tokens of reasoning. -1 is no limit."
-        ),
-    ] = -1
-    chat_template_file: Annotated[
-        Path | None,
-        _answer(
-            "--chat-template-file",
-            metavar="FILE",
-            help="A Jinja template in place of the model's own.",
-        ),
-    ] = None
-    chat_template_date: Annotated[
-        str | None,
-        _answer(
-            "--chat-template-date",
-            metavar="YYYY-MM-DD",
-            help="The day that a template prints, so that prompts stay cached. [default: today]",
-        ),
-    ] = None
+@dataclass(frozen=True, kw_only=True)
+class TurnOptions(AnswerSettings):
+    chat_template_file: Path | None = setting(
+        "--chat-template-file", "A Jinja template in place of the model's own."
+    )
+    chat_template_date: str | None = setting(
+        "--chat-template-date",
+        "The day that a template prints, so that prompts stay cached.",
+        usual="today",
+        metavar="YYYY-MM-DD",
+    )
 
     def template(self, reading: Reading) -> "TemplateSource | None":
         if (path := self.chat_template_file) is None:
@@ -85,9 +48,7 @@ class TurnOptions:
     def defaults(self, sampling: Sampling) -> "Request":
         from lookup_cli.engine.request_fields import parse_request
 
-        given = {
-            name: getattr(self, name) for name in ("max_tokens", "reasoning", "reasoning_budget")
-        }
+        given = {name: getattr(self, name) for name in AnswerSettings.settings()}
         if self.chat_template_date is not None:
             from lookup_cli.chat.templates.jinja import DATE_VARIABLE, now_for
 
@@ -96,38 +57,21 @@ class TurnOptions:
         return parse_request(given | {"sampling": sampling}, names=_FLAGS)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AnswerOptions(TurnOptions):
-    stop: Annotated[
-        list[str] | None,
-        _answer("--stop", metavar="TEXT", help="End before this text. Repeatable."),
-    ] = None
-    grammar: Annotated[
-        str | None, _answer("--grammar", metavar="GBNF", help="A grammar to follow.")
-    ] = None
-    grammar_file: Annotated[Path | None, _answer("--grammar-file", metavar="FILE")] = None
-    json_schema: Annotated[
-        str | None, _answer("-j", "--json-schema", metavar="JSON", help="A JSON schema to follow.")
-    ] = None
-    json_schema_file: Annotated[
-        Path | None, _answer("-jf", "--json-schema-file", metavar="FILE")
-    ] = None
-    tools: Annotated[
-        Path | None,
-        _answer(
-            "--tools",
-            metavar="FILE",
-            help="Tools that the model can call, in OpenAI's form. They are never run.",
-        ),
-    ] = None
-    tool_choice: Annotated[
-        str | None,
-        _answer(
-            "--tool-choice",
-            metavar="CHOICE",
-            help="auto, none, required or a tool's name. [default: auto]",
-        ),
-    ] = None
+    stop: tuple[str, ...] = setting("--stop", "End before this text.", (), metavar="TEXT")
+    grammar: str | None = setting("--grammar", "A grammar to follow.", metavar="GBNF")
+    grammar_file: Path | None = setting("--grammar-file")
+    json_schema: str | None = setting(
+        "-j --json-schema", "A JSON schema to follow.", metavar="JSON"
+    )
+    json_schema_file: Path | None = setting("-jf --json-schema-file")
+    tools: Path | None = setting(
+        "--tools", "Tools that the model can call, in OpenAI's form. They are never run."
+    )
+    tool_choice: str | None = setting(
+        "--tool-choice", "auto, none, required or a tool's name.", usual="auto", metavar="CHOICE"
+    )
 
     def request(self, sampling: Sampling, stop: list[str], reading: Reading) -> "Request":
         from lookup_cli.engine.request_fields import parse_request
@@ -146,16 +90,9 @@ class AnswerOptions(TurnOptions):
         def text_of(path: Path) -> str:
             return read_small_text(Input(path), MAX_STRUCTURE_BYTES, reading).decode()
 
-        flags = ("--grammar", "--grammar-file", "-j", "-jf", "--tools")
-        values = (
-            self.grammar,
-            self.grammar_file,
-            self.json_schema,
-            self.json_schema_file,
-            self.tools,
-        )
-        given: dict[str, Any] = {
-            flag: value for flag, value in zip(flags, values, strict=True) if value is not None
+        forms = ("grammar", "grammar_file", "json_schema", "json_schema_file", "tools")
+        given = {
+            self.settings()[name].flag: self.given[name] for name in forms if name in self.given
         }
         if len(given) > 1:
             raise UsageError(f"{' and '.join(given)} each give the answer's form; give one")

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 
 from lookup_cli.cli.report.terminal import colour_is_welcome, in_units, note
+from lookup_cli.jobs.settings import Progress
 
 _FIRST_LINE_SECONDS = 1
 _LINE_SECONDS = 5
@@ -20,8 +21,7 @@ class _Stage:
     def __init__(self, name: str, total: int | None, in_bytes: bool, unit: str) -> None:
         self.name, self.total, self._in_bytes, self._unit = name, total, in_bytes, unit
         self.done = 0
-        self.started = time.monotonic()
-        self._mark = self.started, 0
+        self._mark = time.monotonic(), 0
 
     def advance(self, amount: int) -> None:
         # Loading and compiling come before the first real progress, and say nothing of the rate.
@@ -41,12 +41,12 @@ class _Stage:
         return f"{spell(self.done)} of {spell(self.total)}{speed}{left}"
 
 
-class _Lines:
+class _Lines(Progress):
     def begin(
         self, stage: str, total: int | None, *, in_bytes: bool = True, unit: str = ""
     ) -> None:
         self._stage = _Stage(stage, total, in_bytes, unit)
-        self._next_line = self._stage.started + _FIRST_LINE_SECONDS
+        self._next_line = time.monotonic() + _FIRST_LINE_SECONDS
         if in_bytes and (total or 0) > 1 << 22:
             note(f"{stage} {in_units(total or 0)}.")
 
@@ -57,17 +57,18 @@ class _Lines:
             note(f"{self._stage.name}: {self._stage}")
 
 
-class _Bar:
+class _Bar(Progress):
     def __init__(self) -> None:
         from rich.console import Console
-        from rich.progress import BarColumn, Progress, TextColumn
+        from rich.progress import BarColumn, TextColumn
+        from rich.progress import Progress as Display
 
         columns = (
             TextColumn("{task.description}"),
             BarColumn(),
             TextColumn("{task.fields[stage]}"),
         )
-        self.display = Progress(
+        self.display = Display(
             *columns,
             console=Console(stderr=True),
             transient=True,
@@ -89,7 +90,7 @@ class _Bar:
 
 
 @contextlib.contextmanager
-def showing_progress(*, as_lines: bool = False) -> Iterator[_Lines | _Bar]:
+def showing_progress(*, as_lines: bool = False) -> Iterator[Progress]:
     if sys.stderr.isatty() and not as_lines:
         bar = _Bar()
         with bar.display:

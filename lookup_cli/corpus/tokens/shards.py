@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cache_formats.tables import BREAK, MAX_ORDER, Table, Tokens, count_ngrams
+from cache_formats.identity import MAX_ORDER
+from cache_formats.tables import BREAK, Table, Tokens, count_ngrams
 from lookup_cli.corpus.documents import Passage
 
 Shard = list[Passage]

@@ -1,6 +1,5 @@
 """Turning a module into machine code, which is kept in the user's cache folder."""
 
-import contextlib
 import ctypes
 import functools
 import hashlib
@@ -13,12 +12,11 @@ from typing import Any
 import llvmlite
 from llvmlite import binding, ir
 
-from cache_formats.support.errors import COMPILER_BYTES, InputError, check_address_space
-from cache_formats.support.files import replacing, user_cache_folder
+from cache_formats.support.errors import COMPILER_BYTES, check_address_space
+from cache_formats.support.files import Memo
 from lookup_cli.kernels.ir.isa import InstructionSet
 from lookup_cli.kernels.ir.values import I64
 
-_DIGEST_SIZE = hashlib.sha256().digest_size
 _lock = threading.Lock()
 
 
@@ -45,16 +43,14 @@ class Library:
 def compiled(write: Callable[..., None], isa: InstructionSet, *settings: Hashable) -> Library:
     """Load what `write(module, isa, *settings)` writes. The settings must have a stable repr."""
     compiler = llvmlite.__version__, binding.get_process_triple()
-    key = repr((sources_digest(), compiler, write.__name__, isa, settings))
-    path = user_cache_folder() / "kernels" / f"{hashlib.sha256(key.encode()).hexdigest()[:20]}.o"
+    memo = Memo("machine-code", sources_digest(), compiler, write.__name__, isa, settings)
     with _lock:
-        machine_code = _read(path)
+        machine_code = memo.read()
         if machine_code is None:
             check_address_space("compiling kernels", COMPILER_BYTES)
             _announce()
             machine = _machine(isa)
-            machine_code = machine.emit_object(written(machine, write, isa, *settings))
-            _save(path, machine_code)
+            machine_code = memo.write(machine.emit_object(written(machine, write, isa, *settings)))
         return Library(machine_code, isa)
 
 
@@ -90,23 +86,6 @@ def _machine(isa: InstructionSet) -> Any:
     binding.initialize_native_asmprinter()
     binding.initialize_native_asmparser()
     return target_machine(isa, binding.get_process_triple())
-
-
-def _read(path: Path) -> bytes | None:
-    """A file that is missing or damaged is compiled again."""
-    try:
-        content = path.read_bytes()
-    except OSError:
-        return None
-    machine_code, digest = content[:-_DIGEST_SIZE], content[-_DIGEST_SIZE:]
-    return machine_code if hashlib.sha256(machine_code).digest() == digest else None
-
-
-def _save(path: Path, machine_code: bytes) -> None:
-    with contextlib.suppress(OSError, InputError):  # A read-only cache only costs time.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as file:
-            file.write(machine_code + hashlib.sha256(machine_code).digest())
 
 
 @functools.cache

@@ -120,7 +120,7 @@ def _sums_for_tiles(
 def _sums_for_element_tiles(
     isa: InstructionSet, format_: Codes, record: Value, number: int, whole: Value
 ) -> None:
-    """Likewise for element_tiles.py, which itself takes the zero off a type with many groups."""
+    """Likewise for tiles.py, which itself takes the zero off a type with many groups."""
     sums, total = record + sums_offset(format_), whole.reduced("add")
     if format_.num_groups == 1:
         start = total * -format_.offset(isa) + _FLOAT_BASE_BITS

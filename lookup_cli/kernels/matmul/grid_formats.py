@@ -1,7 +1,7 @@
 """IQ1, IQ2 and IQ3, whose files hold the numbers of points in a grid.
 
 Looking a point up costs far more than multiplying with it. So packing looks each up, and writes its
-weights as small codes, which takes a fifth to two fifths more room and rounds nothing.
+weights as small codes, which takes more room and rounds nothing.
 
 Points are handled as *nibble words*: eight codes, with weight j in the low half of byte j, and
 weight j + 4 in the high half.

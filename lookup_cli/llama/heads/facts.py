@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cache_formats.support.errors import InputError
-from lookup_cli.llama.files import shards
 from lookup_cli.llama.header import Header
 from lookup_cli.llama.heads.kinds import HEAD_KINDS, HeadKind
 from lookup_cli.llama.heads.trial import gives_layer_inputs, runs_mtp
+from lookup_cli.llama.shards import shards
 
 _USUAL_BLOCK = 16
 _UNBOUNDED = 1 << 30

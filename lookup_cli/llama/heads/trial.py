@@ -3,9 +3,7 @@
 So a trial runs in a process of its own, once for each architecture.
 """
 
-import contextlib
 import functools
-import hashlib
 import os
 import resource
 import signal
@@ -14,7 +12,7 @@ import sys
 from pathlib import Path
 
 from cache_formats.support.errors import InputError
-from cache_formats.support.files import user_cache_folder
+from cache_formats.support.files import Memo
 from lookup_cli.llama.native import SUPPORTED_VERSION, llama
 from lookup_cli.llama.native_context import Role, new_context, operations
 from lookup_cli.llama.settings import Engine
@@ -35,11 +33,9 @@ def runs_mtp(model: Path, architecture: str, num_layers: int) -> bool:
 @functools.cache
 def _passes(trial: str, model: Path, subject: str) -> bool:
     """True also where the model does not load, since loading it for real gives that cause."""
-    name = hashlib.sha256(f"{SUPPORTED_VERSION} {trial} {subject}".encode()).hexdigest()[:20]
-    known = user_cache_folder() / "trials" / name
-    with contextlib.suppress(OSError):
-        if (result := known.read_bytes()) in (b"True", b"False"):
-            return result == b"True"
+    memo = Memo("trials", SUPPORTED_VERSION, trial, subject)
+    if known := memo.read():
+        return known == b"0"
     status = subprocess.run(
         [sys.executable, "-P", "-m", __name__, trial, model],
         env=os.environ | {"GGML_NO_BACKTRACE": "1", "PYTHONPATH": os.pathsep.join(sys.path)},
@@ -49,9 +45,7 @@ def _passes(trial: str, model: Path, subject: str) -> bool:
     ).returncode
     # An abort may come of a damaged file, so it is not held against the architecture for good.
     if status in (0, _CANNOT):
-        with contextlib.suppress(OSError):  # A read-only cache only costs time.
-            known.parent.mkdir(parents=True, exist_ok=True)
-            known.write_text(str(status == 0))
+        memo.write(str(status).encode())
     return status not in (_CANNOT, -signal.SIGABRT, -signal.SIGSEGV)
 
 

@@ -1,7 +1,7 @@
 """A draft model's probabilities after some nodes of a tree, combined with the n-grams' own.
 
 Each candidate from either side gets a score that is linear in a few features, in a softmax with
-"none of them". The weights take one gradient step on each real token that both sides predicted.
+"none of them".
 """
 
 import math
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cache_formats.support.jit import inline, kernel, subroutine
+from cache_formats.support.jit import inline, subroutine
 from cache_formats.tables import Tokens
 from lookup_cli.spec.auto.layout import (
     MAX_GUESSES,
@@ -23,9 +23,8 @@ NOT_ASKED = -1
 # A candidate's n-gram probability and its draft model probability are three features each: whether
 # it is above zero, its logarithm, and how near it is to 1. The model's top token has three more.
 _NGRAM, _MODEL, _BEST, _SURE_BEST, _AGREED, _BIAS = 0, 3, 6, 7, 8, 9
-# The values that the weights converged to with SmolLM2's 135M drafting for SmolLM3-3B.
-INITIAL_WEIGHTS = (1.15, 0.28, 0.45, 2.55, 0.4, 0.75, 0.4, 0.38, 0.17, -2.45)
-_RATE = 0.01
+# Fitted with SmolLM2's 135M drafting for SmolLM3-3B.
+_WEIGHTS = np.array([1.15, 0.28, 0.45, 2.55, 0.4, 0.75, 0.4, 0.38, 0.17, -2.45], np.float32)
 
 
 class DraftProbs(NamedTuple):
@@ -36,10 +35,7 @@ class DraftProbs(NamedTuple):
     nodes: Tokens  # and its own token.
     tokens: Tokens  # [row, rank]: the model's likeliest next tokens,
     probs: Floats  # and their probabilities.
-    num_weighed: Tokens  # [row]: the number of candidates, set by `combine`.
-    weighed: Tokens  # [row, candidate]
-    features: Floats
-    weights: Floats
+    features: Floats  # [candidate, feature], of the row that was combined last.
 
 
 def new_draft_probs(max_rows: int) -> DraftProbs:
@@ -49,10 +45,7 @@ def new_draft_probs(max_rows: int) -> DraftProbs:
         np.zeros(max_rows, np.int32),
         np.zeros((max_rows, NUM_MODEL_CANDIDATES), np.int32),
         np.zeros((max_rows, NUM_MODEL_CANDIDATES), np.float32),
-        np.zeros(max_rows, np.int32),
-        np.zeros((max_rows, MAX_GUESSES), np.int32),
-        np.zeros((max_rows, MAX_GUESSES, _BIAS + 1), np.float32),
-        np.zeros(_BIAS + 1, np.float32),
+        np.zeros((MAX_GUESSES, _BIAS + 1), np.float32),
     )
 
 
@@ -79,7 +72,7 @@ def _describe(features: Floats, first: int, prob: float) -> None:
 @subroutine
 def combine(draft_probs: DraftProbs, row: int, position: Position, num_ngram: int) -> int:
     """Add the model's candidates to the position's, rescore them all, and return their number."""
-    features, size = draft_probs.features[row], num_ngram
+    features, size = draft_probs.features, num_ngram
     for candidate in range(MAX_GUESSES):
         for feature in range(_BIAS + 1):
             features[candidate, feature] = feature == _BIAS
@@ -100,46 +93,23 @@ def combine(draft_probs: DraftProbs, row: int, position: Position, num_ngram: in
             if rank == 0:
                 features[candidate, _BEST], features[candidate, _SURE_BEST] = 1, prob
                 features[candidate, _AGREED] = ngram_prob
-    draft_probs.num_weighed[row] = size
+    total = 1.0
     for candidate in range(size):
-        draft_probs.weighed[row, candidate] = position.tokens[candidate]
-    _weigh(draft_probs, row, position.probs)
+        score = 0.0
+        for feature in range(_BIAS + 1):
+            score += _WEIGHTS[feature] * features[candidate, feature]
+        position.probs[candidate] = math.exp(score)
+        total += position.probs[candidate]
+    for candidate in range(size):
+        position.probs[candidate] /= total
     return size
 
 
 @inline
-def is_from_model(draft_probs: DraftProbs, row: int, candidate: int) -> bool:
+def is_from_model(draft_probs: DraftProbs, candidate: int) -> bool:
     """Whether the model gave the candidate a higher probability than the n-grams did."""
-    features = draft_probs.features[row, candidate]
+    features = draft_probs.features[candidate]
     return features[_MODEL + 2] > features[_NGRAM + 2] or not features[_NGRAM]
-
-
-@subroutine
-def _weigh(draft_probs: DraftProbs, row: int, probs: Floats) -> None:
-    total = 1.0
-    for candidate in range(draft_probs.num_weighed[row]):
-        score = 0.0
-        for feature in range(_BIAS + 1):
-            score += draft_probs.weights[feature] * draft_probs.features[row, candidate, feature]
-        probs[candidate] = math.exp(min(score, 30.0))
-        total += probs[candidate]
-    for candidate in range(draft_probs.num_weighed[row]):
-        probs[candidate] /= total
-
-
-@kernel
-def learn_weights(draft_probs: DraftProbs, tokens: Tokens, probs: Floats) -> None:
-    """Take a gradient step on each real token that follows a row. `probs` is scratch space."""
-    row = 0 if draft_probs.size[0] else NOT_ASKED
-    for token in tokens:
-        if row == NOT_ASKED:
-            break
-        _weigh(draft_probs, row, probs)
-        for candidate in range(draft_probs.num_weighed[row]):
-            step = _RATE * ((draft_probs.weighed[row, candidate] == token) - probs[candidate])
-            for feature in range(_BIAS + 1):
-                draft_probs.weights[feature] += step * draft_probs.features[row, candidate, feature]
-        row = row_after(draft_probs, row, token)
 
 
 _PRIOR_YIELD, _BLOCKS_PRIOR_YIELD = 0.6, 3.0  # Tokens for each miss. A block goes on past it.
@@ -150,9 +120,10 @@ _MEMORY, _IDLE_MEMORY = 0.995, 0.95
 
 
 class DraftModelStats:
+    """A running estimate of how many tokens the draft model adds to the n-grams' drafts."""
+
     def __init__(self, *, has_block: bool = False) -> None:
         self._prior = _BLOCKS_PRIOR_YIELD if has_block else _PRIOR_YIELD
-        self.weights = np.array(INITIAL_WEIGHTS, np.float32)
         self._expected_misses = self._gained = 0.0
 
     def note(self, expected_misses: float, gained: float) -> None:

@@ -31,7 +31,7 @@ from lookup_cli.spec.auto.logs import (
 )
 from lookup_cli.spec.auto.network import SHAPE_NAME
 from lookup_cli.spec.settings import Speculation
-from lookup_cli.spec.sources import Knowledge
+from lookup_cli.spec.sources import DraftSources
 
 LEARNING_RATES = (0.003, 0.1)  # For the network, and for the per-token biases.
 # Reading a row of logits takes a pass over the vocabulary, so a very short step recycles only some
@@ -45,10 +45,10 @@ _MAX_REPLANS = 6  # Each replan uses the grammar mask that the plan before it ad
 
 class AutoDrafter:
     def __init__(
-        self, speculation: Speculation, knowledge: Knowledge, experience: Experience | None = None
+        self, speculation: Speculation, sources: DraftSources, experience: Experience | None = None
     ) -> None:
-        self._made_from = speculation, knowledge
-        self._experience = experience or Experience(knowledge)
+        self._made_from = speculation, sources
+        self._experience = experience or Experience(sources)
         self._max_depth = speculation.max_length
         self._min_nodes = speculation.draft_n_min or 0
         self._max_nodes = speculation.max_nodes
@@ -71,11 +71,11 @@ class AutoDrafter:
         self._trail = np.zeros(TRAIL_SIZE, np.int64)
 
         self._context, self._bytes = new_log(), new_byte_log(self._experience.spelling)
-        for reference in knowledge.references:
+        for reference in sources.references:
             self._context = extended(extended(self._context, reference), ONE_BREAK)
         self._references_end = self._context_start = int(self._context.size[0])
         self._prediction: Tokens | None = None
-        self._stored = knowledge.dynamic, knowledge.static
+        self._stored = sources.dynamic, sources.static
         self._answer_start = self._answer_start_byte = 0
         self._make_room(0)
         self._warm_up()

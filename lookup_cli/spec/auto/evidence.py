@@ -1,5 +1,6 @@
 """Collecting the candidate tokens for one position, with each source's evidence for them."""
 
+from cache_formats.identity import MAX_ORDER
 from cache_formats.packed import (
     NO_KEY,
     NUM_KEYS,
@@ -13,7 +14,7 @@ from cache_formats.packed import (
     summarize,
 )
 from cache_formats.support.jit import inline, subroutine
-from cache_formats.tables import BREAK, MAX_ORDER, Tokens
+from cache_formats.tables import BREAK, Tokens
 from lookup_cli.llama.spelling import longest_token
 from lookup_cli.spec.auto.layout import (
     ALIGNED,

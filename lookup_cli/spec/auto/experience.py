@@ -10,39 +10,38 @@ from lookup_cli.spec.auto import recycling
 from lookup_cli.spec.auto.draft_probs import DraftModelStats
 from lookup_cli.spec.auto.layout import MAX_CANDIDATES, WIDTH, Floats
 from lookup_cli.spec.auto.logs import START, Log, extended, new_log, truncate
-from lookup_cli.spec.auto.network import EARLIER_SHAPES, NUM_ROWS, SHAPE_NAME, TRAINED_ROWS
-from lookup_cli.spec.sources import Knowledge, RecentTexts
+from lookup_cli.spec.auto.network import NUM_ROWS, TRAINED_ROWS, migrated
+from lookup_cli.spec.sources import DraftSources, RecentTexts
 
 # An answer is stored with this many of its prompt's last tokens, so that its first tokens can be
 # drafted.
 _LEAD_IN = 8
-_MAX_WEIGHT = 1e3
 _RECENT_TOKENS, _FREQUENT_SHARE = 8192, 0.005
 ONE_BREAK = np.array([BREAK], np.int32)
 
 
 class Experience:
-    def __init__(self, knowledge: Knowledge) -> None:
-        self.spelling = knowledge.spelling()
-        common = knowledge.common()
+    def __init__(self, sources: DraftSources) -> None:
+        self.spelling = sources.spelling()
+        common = sources.common()
         answers = new_log(len(common) + _RECENT_TOKENS)
         answers = extended(answers, np.append(common, ONE_BREAK)) if len(common) else answers
         self.logs = answers, new_log()  # Earlier answers, and earlier prompts.
         self.history_start = int(answers.size[0])
-        self.reset(knowledge)
+        self.reset(sources)
 
-    def reset(self, knowledge: Knowledge) -> None:
+    def reset(self, sources: DraftSources) -> None:
         """Forget all requests. The common text stays, since indexing it is slow."""
         for log, start in zip(self.logs, (self.history_start, START), strict=True):
             if log.size[0] > start:
                 truncate(log, start)
-        self.weights = _initial_weights(knowledge)
-        self.expectations = recycling.new_expectations(knowledge.learned.expected)
-        has_block = bool(knowledge.draft_model and knowledge.draft_model.max_block)
+        self.weights = _initial_weights(sources)
+        self.expectations = recycling.new_expectations(sources.learned.expected)
+        has_block = bool(sources.draft_model and sources.draft_model.max_block)
         self.draft_model_stats = DraftModelStats(has_block=has_block)
         self._recent = RecentTexts()
         self.frequent = _most_frequent(self.logs[0])
-        self.remember(knowledge.learned.history)
+        self.remember(sources.learned.history)
 
     def remember_request(self, text: Tokens, num_prompt: int) -> None:
         """Add a prompt and its answer, less any prefix that a recent request had too."""
@@ -83,18 +82,11 @@ def _with_more(log: Log, parts: list[Tokens]) -> Log:
     return log
 
 
-def _initial_weights(knowledge: Knowledge) -> Floats:
+def _initial_weights(sources: DraftSources) -> Floats:
     """Return the dynamic cache's weights if they fit the network, or else the shipped weights."""
+    if (stored := migrated(sources.learned.weights)) is not None:
+        return stored
     weights = np.zeros((NUM_ROWS, WIDTH), np.float32)
-    for name, lacking in {SHAPE_NAME: [], **EARLIER_SHAPES}.items():
-        stored, rows = knowledge.learned.weights.get(name), np.delete(np.arange(NUM_ROWS), lacking)
-        if (
-            stored is not None
-            and stored.size == len(rows) * WIDTH
-            and abs(stored).max() < _MAX_WEIGHT
-        ):
-            weights[rows] = stored.reshape(-1, WIDTH)
-            return weights
     with resources.files(__package__).joinpath("weights.npy").open("rb") as file:
         weights[:TRAINED_ROWS] = np.load(file)
     return weights

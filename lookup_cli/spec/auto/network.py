@@ -5,6 +5,7 @@ hash. Those biases start at zero and are learned only from the user's own text.
 """
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -30,19 +31,27 @@ _NUM_BIASES = 1 << 16
 NUM_ROWS = TRAINED_ROWS + _NUM_BIASES // WIDTH
 # Weights are stored under this name. Change it when the features or the shape change.
 SHAPE_NAME = "auto-3"
-# Each earlier shape's name, and the rows that it lacks. Zeros there leave its answers as they were.
-EARLIER_SHAPES = {
-    "auto-2": [
-        *range(SHARED_ROWS - CANDIDATE_BYTE_FEATURES, SHARED_ROWS),
-        *range(SECOND_ROWS - SHARED_BYTE_FEATURES, SECOND_ROWS),
-    ]
-}
 
 # Rows of Position.hidden, after two for each candidate.
 _SHARED, _FIRST_ERROR, _SECOND_ERROR, _SHARED_ERROR = range(
     2 * MAX_CANDIDATES, 2 * MAX_CANDIDATES + 4
 )
-_MAX_SCORE = 30.0
+_MAX_SCORE, _MAX_WEIGHT = 30.0, 1e3
+
+
+def migrated(stored: Mapping[str, Floats]) -> Floats | None:
+    """Return a dynamic cache's weights in today's shape, if it has any that fit."""
+    weights = stored.get(SHAPE_NAME)
+    if weights is None and (older := stored.get("auto-2")) is not None:
+        # That shape lacks the features of bytes. Zeros there leave its answers as they were.
+        rows = [SHARED_ROWS - CANDIDATE_BYTE_FEATURES] * CANDIDATE_BYTE_FEATURES
+        rows += [
+            SECOND_ROWS - CANDIDATE_BYTE_FEATURES - SHARED_BYTE_FEATURES
+        ] * SHARED_BYTE_FEATURES
+        weights = np.insert(older, np.minimum(np.repeat(rows, WIDTH) * WIDTH, len(older)), 0)
+    if weights is None or weights.size != NUM_ROWS * WIDTH or abs(weights).max() >= _MAX_WEIGHT:
+        return None
+    return weights.reshape(NUM_ROWS, WIDTH).copy()
 
 
 @subroutine

@@ -211,7 +211,7 @@ def _expand(
             guess[TOKEN], guess[PARENT], guess[DEPTH] = token, parent, guesses[parent, DEPTH] + 1
             if mask_row != NOT_ASKED and mask.entries[mask_row] == token:
                 guess[SOURCE] = _CONSTRAINT
-            elif row != NOT_ASKED and is_from_model(draft_probs, row, candidate):
+            elif row != NOT_ASKED and is_from_model(draft_probs, candidate):
                 guess[SOURCE] = _DRAFT_MODEL
             else:
                 guess[SOURCE] = source_of(stores, position, candidate)

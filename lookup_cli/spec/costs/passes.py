@@ -1,4 +1,4 @@
-"""A step of a model with recurrent layers, whose forward pass takes only parts of equal length."""
+"""A step where a forward pass takes only parts of equal length, as with recurrent layers."""
 
 import itertools
 from collections import Counter
@@ -6,11 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from lookup_cli.kv.sequence import BatchPart
-from lookup_cli.spec.costs.curve import CostCurve, linear_cost
+from lookup_cli.spec.costs.curve import CostCurve
 
 Owner = TypeVar("Owner")
-
-_USUAL_TOKEN_COST = 0.15  # In plain steps, where no cost curve has been measured.
 
 
 class Proposed(NamedTuple):
@@ -19,13 +17,13 @@ class Proposed(NamedTuple):
     acceptance: float  # The share of its drafted tokens that was lately accepted.
 
 
-def even_drafts(proposals: Sequence[Proposed], curve: CostCurve | None) -> list[int]:
+def even_drafts(proposals: Sequence[Proposed], curve: CostCurve) -> list[int]:
     """Return how much of each chain to keep, for the most tokens a second.
 
     Each distinct length costs a pass, so chains are cut to at most two lengths.
     """
     most = sum(proposal.num_pending + proposal.num_drafted for proposal in proposals)
-    seconds = curve.seconds(0, most) if curve else linear_cost(_USUAL_TOKEN_COST)
+    seconds = curve.seconds(0, most)
     lengths = sorted({1, *(proposal.num_pending + proposal.num_drafted for proposal in proposals)})
 
     def cut_to(short: int, long: int) -> list[int]:

@@ -5,18 +5,24 @@ Say that the draft model gives "4" 90%, and the main model's tokens hold up to t
 and so "48" gets 85% and "4" the rest.
 """
 
+from __future__ import annotations
+
 import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cache_formats.tables import Tokens
 from lookup_cli.base.drafts import ROOT, Draft, Source
-from lookup_cli.spec.sources import ExploringLogits, Translation
+from lookup_cli.spec.models.splitter import Translation
+
+if TYPE_CHECKING:
+    from lookup_cli.spec.models.runner import DraftPass
 
 Floats = NDArray[np.float32]
 
@@ -52,7 +58,7 @@ class _Node:
     """A node of the draft model's tree. The last three fields are set once it is evaluated."""
 
     index: int
-    children: dict[int, "_Node"] = field(default_factory=dict)
+    children: dict[int, _Node] = field(default_factory=dict)
     likeliest: list[tuple[int, float]] = field(default_factory=list)
     logits: Floats | None = None
     log_total: float = 0.0
@@ -71,11 +77,11 @@ class _Guesses:
 
 
 class ByteTree:
-    """An `Exploring` in the main model's tokens, on top of one in the draft model's."""
+    """A `DraftPass` in the main model's tokens, on top of one in the draft model's."""
 
     def __init__(
         self,
-        own: ExploringLogits,
+        own: DraftPass,
         translation: Translation,
         rates: JoinRates,
         held: Sequence[int],
@@ -83,7 +89,7 @@ class ByteTree:
         size: int,
     ) -> None:
         """`own` lacks the text's last token `held`. It evaluates up to `size` nodes."""
-        self._exploring, self._rates, (self._main, self._own) = own, rates, translation
+        self._passes, self._rates, (self._main, self._own) = own, rates, translation
         self._draft, self._root = Draft(min(size, own.limits.max_nodes)), _Node(ROOT)
         self._waiting, self._num_branches = [self._root], 1
         self._texts, self._last_pieces = {ROOT: self._own.join(held)}, {ROOT: last_piece}
@@ -92,9 +98,9 @@ class ByteTree:
 
     @property
     def seconds(self) -> float:
-        return self._exploring.seconds
+        return self._passes.seconds
 
-    def evaluate(self, draft: Draft) -> "ByteTree":
+    def evaluate(self, draft: Draft) -> ByteTree:
         """A pass can change the guesses after earlier nodes too."""
         new = range(len(self._texts) - 1 if self._root.logits is not None else ROOT, draft.size)
         for node in new:
@@ -135,7 +141,7 @@ class ByteTree:
     def _run_pass(self) -> None:
         if not self._waiting:
             return
-        logits = self._exploring.evaluate(self._draft)
+        logits = self._passes.evaluate(self._draft)
         tokens, probs = logits.top([node.index for node in self._waiting], _NUM_CHILDREN)
         for node, own, likely in zip(self._waiting, tokens.tolist(), probs.tolist(), strict=True):
             node.logits = logits.logits(node.index).copy()

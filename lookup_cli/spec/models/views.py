@@ -1,16 +1,21 @@
 """What a draft model sees of a request's text: a window of it, perhaps in tokens of its own."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from cache_formats.tables import NO_TOKENS, Tokens
-from lookup_cli.base.drafts import Limits, States, common_prefix, with_room
+from lookup_cli.base.drafts import HeadInputs, Limits, States, common_prefix, with_room
 from lookup_cli.spec.models.byte_tree import ByteTree, JoinRates
-from lookup_cli.spec.sources import Asking, DraftModel, Exploring, ExploringLogits, Translation
+from lookup_cli.spec.models.splitter import Translation
+
+if TYPE_CHECKING:
+    from lookup_cli.spec.models.runner import DraftPass, DraftRunner
 
 
 class _Window(NamedTuple):
@@ -30,9 +35,9 @@ _MODELS_WINDOW, _HEADS_WINDOW = _Window(48, 208, 2048), _Window(0, 1024, 8192)
 
 
 class ModelView:
-    def __init__(self, model: DraftModel, *, reads_all: bool) -> None:
+    def __init__(self, model: DraftRunner, *, reads_all: bool) -> None:
         self._model, self._reads_all = model, reads_all
-        self._window = _HEADS_WINDOW if model.reads_states else _MODELS_WINDOW
+        self._window = _HEADS_WINDOW if model.tap else _MODELS_WINDOW
         self._tokens: Tokens = NO_TOKENS
         # The model sees the tokens before `_gap`, and those from `_start` to `_end`.
         self._gap = self._start = self._prefilled = self._end = 0
@@ -50,7 +55,7 @@ class ModelView:
     def sees_all(self) -> bool:
         """Whether the model would know the whole text, as a head always does from its states."""
         fits = self._end - self._prefilled <= self._window.size
-        return self._reads_all or self._model.reads_states or (fits and not self._start)
+        return self._reads_all or bool(self._model.tap) or (fits and not self._start)
 
     def sync(self, tokens: Tokens, own_prompt: Tokens | None) -> None:
         """Start a request, keeping any prefix that is prefilled already, as in a chat."""
@@ -71,11 +76,11 @@ class ModelView:
         self.extend(tokens)
 
     def can_explore(self, states: States) -> bool:
-        return not self._model.reads_states or len(states) >= self._end - 1 > 0
+        return not self._model.tap or len(states) >= self._end - 1 > 0
 
     def explore(
         self, num_nodes: int, limits: Limits, depth: int = 0
-    ) -> AbstractContextManager[ExploringLogits | None]:
+    ) -> AbstractContextManager[DraftPass | None]:
         """Prefill the draft model, and return it ready to evaluate up to `num_nodes` nodes.
 
         While a long text is still being prefilled, there is nothing to evaluate with. If the text
@@ -89,15 +94,15 @@ class ModelView:
             self._gap, self._start = 0, self._end - size // 2
         self._prefilled = self._end
         seen = np.concatenate([self._tokens[: self._gap], self._tokens[self._start : self._end]])
-        asking = Asking(limits.states[self._start :], limits.sequence, self._start, depth)
-        return self._model.after(seen, asking)
+        inputs = HeadInputs(limits.states[self._start :], limits.sequence, self._start, depth)
+        return self._model.after(seen, inputs)
 
 
 _OPEN_TOKENS = 4  # At least so many of the last tokens are split again when text is added.
 _OWN_NODES = 3  # The most of the draft model's nodes that one of the main model's takes on average.
 
 
-def view_of(model: DraftModel, *, reads_all: bool) -> "ModelView | ByteView":
+def view_of(model: DraftRunner, *, reads_all: bool) -> ModelView | ByteView:
     """A draft model with another tokenizer never reads all of a long prompt."""
     if model.translation:
         return ByteView(model, model.translation)
@@ -107,7 +112,7 @@ def view_of(model: DraftModel, *, reads_all: bool) -> "ModelView | ByteView":
 class ByteView:
     """It takes the main model's tokens, as a ModelView does, and gives guesses in them too."""
 
-    def __init__(self, model: DraftModel, translation: Translation) -> None:
+    def __init__(self, model: DraftRunner, translation: Translation) -> None:
         self._view, self._translation = ModelView(model, reads_all=False), translation
         self._rates = JoinRates()
         self._num_settled = 0  # The draft model's tokens that no later text can change.
@@ -148,11 +153,13 @@ class ByteView:
         return True
 
     @contextlib.contextmanager
-    def explore(self, num_nodes: int, limits: Limits, depth: int = 0) -> Iterator[Exploring | None]:
+    def explore(self, num_nodes: int, limits: Limits, depth: int = 0) -> Iterator[ByteTree | None]:
         held, size = self._split(), _OWN_NODES * num_nodes + 1
         with self._view.explore(size, limits) as own:
-            yield own and ByteTree(
-                own, self._translation, self._rates, held, self._last_piece, size
+            yield (
+                ByteTree(own, self._translation, self._rates, held, self._last_piece, size)
+                if own
+                else None
             )
 
     def _split(self) -> tuple[int, ...]:

@@ -11,7 +11,6 @@ from cache_formats.packed import (
     SURE_TOTAL,
     Layout,
     Words,
-    expect_pair,
     find_key,
     follower_count,
     followers_of_key,
@@ -200,7 +199,6 @@ def _draft(
         if token == NO_TOKEN:
             return size
         tokens[length + size], sources[size] = token, source
-        expect_pair(caches[3], caches[4], tokens[length + size - 1], token)
         hashes = _next_hashes(hashes, token)
         suffixes = _next_nodes(caches[0], suffixes, hashes, token)
     return max_size
@@ -284,8 +282,6 @@ def replay(
             token = truth[done]
             accepted = num_accepted < size and tokens[length] == token
             tokens[length] = token
-            if not accepted:
-                expect_pair(caches[3], caches[4], tokens[max(length - 1, 0)], token)
             _observe(caches[0], state, token)
             length += 1
             done += 1

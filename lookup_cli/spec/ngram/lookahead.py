@@ -10,13 +10,13 @@ from collections import deque
 from cache_formats.tables import Tokens
 from lookup_cli.base.drafts import ROOT, Draft, Limits, Source, StepLogits
 from lookup_cli.spec.settings import Speculation
-from lookup_cli.spec.sources import Knowledge
+from lookup_cli.spec.sources import DraftSources
 
 Gram = tuple[int, ...]
 
 
 class LookaheadDrafter:
-    def __init__(self, speculation: Speculation, knowledge: Knowledge) -> None:
+    def __init__(self, speculation: Speculation, sources: DraftSources) -> None:
         self._width, self._gram_size, self._pool_size = speculation.lookahead_shape
         self._draft = Draft(speculation.max_nodes)
         self._pool: dict[int, deque[Gram]] = {}  # By first token, newest first.

@@ -1,32 +1,25 @@
 """`ngram-cache`: llama.cpp's context, dynamic and static caches, under its rules."""
 
-from collections.abc import Callable
-from functools import cached_property
-from typing import Any
-
-import numba
 import numpy as np
 
 from cache_formats.tables import Tokens
-from lookup_cli.base.drafts import Draft, Limits, StepLogits, common_prefix, with_room
+from lookup_cli.base.drafts import Draft, Limits, Source, StepLogits, common_prefix, with_room
 from lookup_cli.spec.ngram import kernels, trie
 from lookup_cli.spec.ngram.kernels import MAX_KEY, MIN_PERCENT, MIN_SAMPLE, Integers
 from lookup_cli.spec.ngram.trie import Trie
 from lookup_cli.spec.settings import Speculation
-from lookup_cli.spec.sources import Knowledge
-
-Threshold = int | tuple[int, ...]
+from lookup_cli.spec.sources import DraftSources
 
 _NODES_PER_TOKEN = MAX_KEY + 1
 
 
 class NgramCacheDrafter:
-    def __init__(self, speculation: Speculation, knowledge: Knowledge) -> None:
+    def __init__(self, speculation: Speculation, sources: DraftSources) -> None:
         self._max_length = speculation.max_length
-        self._static = knowledge.static
-        self._carries_over = knowledge.has_dynamic
+        self._static = sources.static
+        self._carries_over = sources.has_dynamic
         self._context, self._dynamic = trie.new_trie(), trie.new_trie()
-        for table in knowledge.dynamic_tables():
+        for table in sources.dynamic_tables():
             if table.order <= MAX_KEY:
                 self._dynamic = trie.plus_table(self._dynamic, table)
         self._state = _initial_state(speculation)
@@ -53,7 +46,7 @@ class NgramCacheDrafter:
 
     def propose(self, limits: Limits) -> Draft:
         draft = self._draft
-        draft.size = self._propose(
+        draft.size = kernels.propose(
             self._caches,
             self._state,
             self._tokens,
@@ -68,7 +61,7 @@ class NgramCacheDrafter:
         if self._length + len(tokens) > self._room:
             self._reserve(len(tokens))
         tokens = np.ascontiguousarray(tokens, np.int32)
-        self._observe(self._context, self._state, self._tokens, self._length, tokens)
+        kernels.observe(self._context, self._state, self._tokens, self._length, tokens)
         self._length += len(tokens)
 
     def replay(
@@ -95,15 +88,6 @@ class NgramCacheDrafter:
         )
         self._length += len(truth)
 
-    @cached_property
-    def _propose(self) -> Callable[..., int]:
-        tokens = self._tokens
-        return direct(kernels.propose, self._caches, self._state, tokens, 0, tokens, 0, tokens)
-
-    @cached_property
-    def _observe(self) -> Callable[..., None]:
-        return direct(kernels.observe, self._context, self._state, self._tokens, 0, self._tokens)
-
     def _reserve(self, num_tokens: int) -> None:
         num_tokens = max(num_tokens, 256)
         self._tokens = with_room(self._tokens, self._length + num_tokens + self._max_length)
@@ -124,23 +108,9 @@ class NgramCacheDrafter:
         )
 
 
-def _initial_state(given: Speculation) -> Integers:
-    """Set the thresholds. The defaults are the ones that llama.cpp fixes in code."""
-    state = np.zeros((kernels.STATE_ROWS, MAX_KEY), np.int64)
-    thresholds: list[tuple[int, Threshold | None, Threshold]] = [
-        (MIN_SAMPLE + kernels.CONTEXT, given.context_min_sample, (2, 2, 1, 1)),
-        (MIN_PERCENT + kernels.CONTEXT, given.context_min_percent, (66, 50, 50, 50)),
-        (MIN_SAMPLE + kernels.DYNAMIC, given.dynamic_min_sample, (4, 3, 2, 2)),
-        (MIN_PERCENT + kernels.DYNAMIC, given.dynamic_min_percent, (75, 66, 66, 66)),
-        (MIN_SAMPLE + kernels.STATIC, given.static_min_sample, 2),
-        (MIN_PERCENT + kernels.STATIC, given.static_min_percent, 50),
-    ]
-    for row, value, default in thresholds:
-        state[row] = default if value is None else value
+def _initial_state(speculation: Speculation) -> Integers:
+    state, values = np.zeros((kernels.STATE_ROWS, MAX_KEY), np.int64), vars(speculation.values)
+    for cache in (Source.CONTEXT, Source.DYNAMIC, Source.STATIC):
+        state[MIN_SAMPLE + cache] = values[f"{cache.name.lower()}_min_sample"]
+        state[MIN_PERCENT + cache] = values[f"{cache.name.lower()}_min_percent"]
     return state
-
-
-def direct(kernel: Any, *example: object) -> Callable[..., Any]:
-    """Return the kernel as compiled for these arguments. Later calls must pass the same types."""
-    compiled: Callable[..., Any] = kernel.compile(tuple(map(numba.typeof, example)))
-    return compiled

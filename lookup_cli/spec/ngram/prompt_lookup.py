@@ -4,7 +4,7 @@ from cache_formats.support.jit import kernel
 from cache_formats.tables import NO_TOKENS, Tokens
 from lookup_cli.base.drafts import Draft, Limits, StepLogits, with_room
 from lookup_cli.spec.settings import Speculation
-from lookup_cli.spec.sources import Knowledge
+from lookup_cli.spec.sources import DraftSources
 
 DEFAULT_MATCH = 5
 
@@ -12,7 +12,7 @@ DEFAULT_MATCH = 5
 class PromptLookupDrafter:
     """Copies what followed the longest earlier match of the last tokens, the earliest on a tie."""
 
-    def __init__(self, speculation: Speculation, knowledge: Knowledge) -> None:
+    def __init__(self, speculation: Speculation, sources: DraftSources) -> None:
         low, high = speculation.prompt_lookup_min, speculation.prompt_lookup_max
         self._shortest, self._longest = low or high or DEFAULT_MATCH, high or low or DEFAULT_MATCH
         self._max_length = speculation.max_length

@@ -5,92 +5,78 @@ tree's nodes need no branches.
 """
 
 import contextlib
-import time
 from collections.abc import Iterator
 
 from cache_formats.tables import Tokens
-from lookup_cli.base.drafts import ROOT, Draft, Limits, StepLogits
-from lookup_cli.engine.scheduler import Scheduler
-from lookup_cli.llama.heads.context import HeadContext, HeadWeights, Tap
+from lookup_cli.base.drafts import ROOT, Draft, HeadInputs, Limits, StepLogits
+from lookup_cli.llama.context import Context
+from lookup_cli.llama.head_context import HeadContext, Tap
 from lookup_cli.llama.logits import Floats, NodeLogits
-from lookup_cli.spec.costs.curve import linear_cost
-from lookup_cli.spec.models.heads.base import Setting
-from lookup_cli.spec.models.runner import DraftRunner, Exploring
+from lookup_cli.spec.models.heads.base import HeadSetup
+from lookup_cli.spec.models.runner import DraftPass, DraftRunner, PassSeconds
 from lookup_cli.spec.runner import Runner
-from lookup_cli.spec.sources import Asking
 
 _ANY_LENGTH = 1 << 30  # It has no context to overflow.
 
 
-class _Attached:
-    """The head's context on the main model's KV cache. Making one empties that cache."""
-
-    def __init__(self, weights: HeadWeights, scheduler: Scheduler) -> None:
-        self._weights = weights
-        self.context: HeadContext | None = None
-        scheduler.preempt_all()
-        scheduler.runner.slots.clear()
-        self.follow(scheduler.runner)
-        scheduler.followers.add(self)
-
-    def follow(self, runner: Runner | None) -> None:
-        self.context = None
-        if runner:
-            main = runner.context
-            self.context = HeadContext(self._weights, main.size, main.num_sequences, main)
-
-
 class AssistantRunner(DraftRunner):
-    def __init__(self, setting: Setting) -> None:
-        weights, self._scheduler = setting.weights, setting.scheduler
-        self._attached = _Attached(weights, self._scheduler)
+    """Its `kv` is the main model's own."""
+
+    context: HeadContext
+
+    def __init__(self, setup: HeadSetup) -> None:
+        self._weights = weights = setup.weights
         self.tap = Tap(weights.facts, weights.model)
-        max_batch = min(weights.engine.batch_size, weights.engine.ubatch_size)
-        super().__init__(weights.model, _ANY_LENGTH, max_batch, setting.main_size)
+        setup.main.attach(self)
+        super().__init__(Runner(setup.main, setup.costs), setup.main.context.vocabulary_size)
+        self.context_size = _ANY_LENGTH
+
+    def follow(self, context: Context | None) -> None:
+        if context:
+            self.context = HeadContext(self._weights, context.size, context.num_sequences, context)
+        else:
+            del self.context
+
+    def measure(self, num_tries: int = 3) -> None:
+        """While the main model's cells are all taken, it cannot run at all."""
+        for size in [1, min(8, self._room)] * num_tries if self._room else ():
+            self.run([0] * size, 0)
+            self.runner.costs.curve.catch_up()
+
+    def prices(self, length: int) -> PassSeconds:
+        return super().prices(length)._replace(prefill=0.0)
+
+    def forget(self) -> None:
+        """It has no KV cache to empty."""
 
     @contextlib.contextmanager
-    def after(self, tokens: Tokens, asking: Asking) -> Iterator[Exploring | None]:
-        main = self._scheduler.runner
-        # llama.cpp finds free cells for a pass, though it leaves them free.
-        room = min(main.slots.num_spare_cells, self.context.prompt_batch)
-        if (
-            not room
-            or main.context.length_of(asking.sequence) != asking.num_skipped + len(tokens) - 1
-        ):
+    def after(self, tokens: Tokens, inputs: HeadInputs) -> Iterator[DraftPass | None]:
+        room, length = self._room, inputs.num_skipped + len(tokens)
+        if not room or self.kv.context.length_of(inputs.sequence) != length - 1:
             yield None  # Some accepted tokens are about to be fed to the main model again.
         else:
-            limits = Limits(room - 1, room - 1, room, linear_cost(0))
-            yield from _Assisting(self, limits, tokens, asking).lent()
-
-    @property
-    def context(self) -> HeadContext:
-        assert self._attached.context, "the main model has a KV cache"
-        return self._attached.context
+            yield _AssistantPass(self, Limits(room - 1, room - 1, room), tokens, inputs)
 
     def run(self, tokens: list[int], sequence: int) -> Floats:
-        main, size = self._scheduler.runner, len(tokens)
-        main.slots.make_room(size)
-        position = main.context.length_of(sequence)
-        return self.context.decode(tokens, [position] * size, size, [[sequence]] * size)
+        size = len(tokens)
+        self.kv.make_room(size)
+        position = self.kv.context.length_of(sequence)
+        with self.runner.costs.timing([(size, position)]):
+            return self.context.decode(tokens, [position] * size, size, [[sequence]] * size)
 
-    def _time_pass(self, size: int, num_outputs: int) -> float:
-        """It needs no prefill. While the main model's cells are all taken, it cannot run at all."""
-        fitting = min(size, self.context.prompt_batch, self._scheduler.runner.slots.num_spare_cells)
-        if not (num_outputs and fitting):
-            return float(num_outputs)
-        started = time.perf_counter()
-        self.run([0] * fitting, 0)
-        return (time.perf_counter() - started) * size / fitting
+    @property
+    def _room(self) -> int:
+        """llama.cpp finds free cells for a pass, though it leaves them free."""
+        return min(self.kv.num_spare_cells, self.context.prompt_batch)
 
 
-class _Assisting(Exploring):
+class _AssistantPass(DraftPass):
     def __init__(
-        self, head: AssistantRunner, limits: Limits, tokens: Tokens, asking: Asking
+        self, head: AssistantRunner, limits: Limits, tokens: Tokens, inputs: HeadInputs
     ) -> None:
-        super().__init__(head.costs, limits, asking.num_skipped + len(tokens))
-        self._head, self._sequence, self._root = head, asking.sequence, int(tokens[-1])
-        self._length = asking.num_skipped + len(tokens)
-        self._states = [asking.states[len(tokens) - 2]]  # The root's input, and then each output.
+        super().__init__(head, limits, inputs.num_skipped + len(tokens))
+        self._head, self._sequence, self._root = head, inputs.sequence, int(tokens[-1])
+        self._states = [inputs.states[len(tokens) - 2]]  # The root's input, and then each output.
 
     def evaluate(self, draft: Draft) -> StepLogits:
         """A node's parent must have been evaluated by an earlier call."""
@@ -101,9 +87,7 @@ class _Assisting(Exploring):
             tokens = draft.tokens[first : draft.size].tolist()
             inputs = [self._states[parent + 2] for parent in draft.parents[first : draft.size]]
         context.inputs[: len(inputs)] = inputs
-        with self._timed_pass(len(tokens)):
-            logits = self._head.run(tokens, self._sequence)
-        if curve := self._costs.pricing.curve:
-            curve.observe(len(tokens), self._length, self._pass_seconds[-1])
+        self._charge(len(tokens))
+        logits = self._head.run(tokens, self._sequence)
         self._states += list(context.outputs(len(tokens)))
         return NodeLogits(logits, first)

@@ -8,35 +8,41 @@ import numpy as np
 
 from cache_formats.tables import Tokens
 from lookup_cli.base.drafts import States
-from lookup_cli.engine.scheduler import Scheduler
+from lookup_cli.kv.manager import KVManager
 from lookup_cli.kv.sequence import BatchPart, SequenceKV
-from lookup_cli.llama.heads.context import HeadContext, HeadWeights, Tap
+from lookup_cli.kv.slot import Variant
+from lookup_cli.llama.head_context import HeadContext, HeadWeights, Tap
 from lookup_cli.llama.logits import Floats, NodeLogits
-from lookup_cli.spec.models.runner import DraftModelRunner
+from lookup_cli.spec.costs.model import CostModel
+from lookup_cli.spec.models.runner import DraftRunner
 from lookup_cli.spec.runner import Runner
 
 
-class Setting(NamedTuple):
+class HeadSetup(NamedTuple):
     """All that a runner is made from."""
 
     weights: HeadWeights
-    scheduler: Scheduler  # The main model's.
-    main_size: int  # Of the main model's vocabulary.
+    main: KVManager
+    costs: CostModel
     context_size: int
     num_ids: int
 
 
-class HeadRunner(DraftModelRunner):
+class HeadRunner(DraftRunner):
     """A head with a KV cache of its own, which catches up from the main model's states."""
 
     tap: Tap
 
-    def __init__(self, setting: Setting, context: HeadContext, tap: Tap | None = None) -> None:
+    def __init__(self, setup: HeadSetup, context: HeadContext, tap: Tap | None = None) -> None:
         self.context, self.tap = context, tap or Tap(context.facts, context.model)
-        super().__init__(Runner(context), setting.main_size, lambda: setting.scheduler.most_at_once)
+        prefill_seconds = setup.costs.curve.prefill_seconds
+        kv = KVManager(
+            context.model, setup.weights.engine, prefill_seconds, main=setup.main, head=context
+        )
+        super().__init__(Runner(kv, setup.costs), setup.main.context.vocabulary_size)
 
     def _caught_up(
-        self, tokens: Tokens, states: States, kind: object, max_carried: int
+        self, tokens: Tokens, states: States, variant: Variant, max_carried: int
     ) -> AbstractContextManager[SequenceKV | None]:
         """`states` has the input for each of `tokens`, but perhaps for the last."""
 
@@ -44,7 +50,7 @@ class HeadRunner(DraftModelRunner):
             inputs = self.tap.inputs_from(states[chunk.length : chunk.num_held])
             self.context.inputs[: len(inputs)] = inputs
 
-        return self._prefilled(tokens, give_states, kind=kind, max_carried=max_carried)
+        return self._prefilled(tokens, give_states, variant, max_carried)
 
 
 class KeptLogits:

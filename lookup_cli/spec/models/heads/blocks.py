@@ -1,4 +1,4 @@
-"""Block heads: DFlash, DFlash2 and DSpark, which guess several tokens in one pass.
+"""PlaceGuesses heads: DFlash, DFlash2 and DSpark, which guess several tokens in one pass.
 
 Their KV cache is written from the main model's states. A block is the last real token and some mask
 tokens, and it gives a distribution for each place. So every node of a tree has guesses, by its
@@ -12,21 +12,19 @@ import numpy as np
 
 from cache_formats.support.errors import UsageError
 from cache_formats.tables import Tokens
-from lookup_cli.base.drafts import ROOT, Draft, Limits
+from lookup_cli.base.drafts import ROOT, Draft, HeadInputs, Limits
 from lookup_cli.kv.sequence import SequenceKV
-from lookup_cli.llama.heads.context import BlockContext
+from lookup_cli.llama.head_context import BlockContext
 from lookup_cli.llama.logits import Floats, NodeLogits
-from lookup_cli.spec.catalog import MAX_DRAFT
-from lookup_cli.spec.costs.curve import linear_cost
-from lookup_cli.spec.models.heads.base import HeadRunner, Setting
-from lookup_cli.spec.models.runner import Exploring
-from lookup_cli.spec.sources import Asking
+from lookup_cli.llama.settings import MAX_DRAFT
+from lookup_cli.spec.models.heads.base import HeadRunner, HeadSetup
+from lookup_cli.spec.models.runner import DraftPass
 
-_ANY_TREE = Limits(MAX_DRAFT, MAX_DRAFT, MAX_DRAFT, linear_cost(0))
+_ANY_TREE = Limits(MAX_DRAFT, MAX_DRAFT, MAX_DRAFT)
 _OFF_PATH = 0.5  # What is left of DSpark's probabilities after another token than its own guess.
 
 
-class Block:
+class PlaceGuesses:
     """One pass's guesses. DFlash's for a place do not depend on the token before."""
 
     def __init__(self, context: BlockContext, logits: Floats) -> None:
@@ -40,7 +38,7 @@ class Block:
         return self._tops[place, count]
 
 
-class MarkovBlock(Block):
+class MarkovGuesses(PlaceGuesses):
     """DSpark's logits follow from its own best guess before. It may also say how sure it is."""
 
     def __init__(self, context: BlockContext, logits: Floats) -> None:
@@ -58,7 +56,7 @@ class MarkovBlock(Block):
         return tokens, probs if is_on_path else probs * np.float32(_OFF_PATH)
 
 
-class LatticeBlock(Block):
+class LatticeGuesses(PlaceGuesses):
     """DFlash2 has a few candidates for each place, and a score for each pair of neighbours."""
 
     def __init__(self, context: BlockContext, logits: Floats) -> None:
@@ -77,49 +75,49 @@ class LatticeBlock(Block):
 
 class BlockRunner(HeadRunner):
     context: BlockContext
-    block = Block
+    block = PlaceGuesses
 
-    def __init__(self, setting: Setting) -> None:
-        context = BlockContext(setting.weights, setting.context_size, setting.num_ids)
+    def __init__(self, setup: HeadSetup) -> None:
+        context = BlockContext(setup.weights, setup.context_size, setup.num_ids)
         # llama.cpp cannot split a block.
         self.max_block = min(
             context.facts.max_length, context.prompt_batch - context.facts.first_place
         )
         if self.max_block < 1:
             raise UsageError(f"{context.model.path}: a block needs a batch of 2 tokens or more")
-        super().__init__(setting, context)
+        super().__init__(setup, context)
 
     @contextlib.contextmanager
-    def after(self, tokens: Tokens, asking: Asking) -> Iterator[Exploring | None]:
-        with self._caught_up(tokens, asking.states, None, 1) as kv:
-            yield from _BlockExploring(self, kv, asking.depth).lent() if kv else [None]
+    def after(self, tokens: Tokens, inputs: HeadInputs) -> Iterator[DraftPass | None]:
+        with self._caught_up(tokens, inputs.states, None, 1) as kv:
+            yield _BlockPass(self, kv, inputs.depth) if kv else None
 
 
 class DSparkRunner(BlockRunner):
-    block = MarkovBlock
+    block = MarkovGuesses
 
 
 class DFlash2Runner(BlockRunner):
-    block = LatticeBlock
+    block = LatticeGuesses
 
 
-class _BlockExploring(Exploring):
+class _BlockPass(DraftPass):
     def __init__(self, head: BlockRunner, kv: SequenceKV, depth: int) -> None:
-        super().__init__(head.costs, _ANY_TREE, kv.length)
+        super().__init__(head, _ANY_TREE, kv.length)
         self._draft, first = Draft(0), head.context.facts.first_place
-        size = min(first + min(depth, head.max_block), head.runner.slots.num_spare_cells)
+        size = min(first + min(depth, head.max_block), head.kv.num_spare_cells)
         self._head, self._kv, self._size = head, kv, size if size > first else 0
-        self._block: Block | None = None
+        self._block: PlaceGuesses | None = None
         self._depths = {ROOT: 0}
 
-    def evaluate(self, draft: Draft) -> "_BlockExploring":
+    def evaluate(self, draft: Draft) -> "_BlockPass":
         """Only the first call runs the head. The block's cells go when the slot is released."""
         head, kv, self._draft = self._head, self._kv, draft
         if self._block is None and self._size:
             masks = Draft(self._size - 1)
             masks.tokens[:], masks.size = head.context.mask, self._size - 1
-            with self._timed_pass(self._size):
-                (logits,) = head.runner.run([kv.stage(masks)], self._costs.pricing.curve)
+            self._charge(self._size)
+            (logits,) = head.runner.run([kv.stage(masks)])
             self._block = head.block(head.context, logits.rows)
         for node in range(len(self._depths) - 1, draft.size):
             self._depths[node] = self._depths[draft.parents[node]] + 1
