@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from shutil import which
 
 from benchmarks.harness import ROOT, SMALL_MODEL, model_path
 from benchmarks.published_shapes import write_hybrid
@@ -50,7 +51,16 @@ BENCHMARKS = {
     "guessing": "guessing --requests 1000 --control 120",
     "caches": "caches {corpus} {wiki}",
     "tenfold": "tenfold {corpus}",
+    "workloads": "workloads {workloads}",
+    "arm": "arm",
 }
+
+
+def lack_of(name: str) -> str | None:
+    """Return what a benchmark needs and `prepare` does not make, if that is missing."""
+    if name == "workloads" and not any(ROOT.glob("build/training/without-*.npy")):
+        return "the held-out weights that training/train.py writes"
+    return "llvm-mca, of LLVM 19 or later" if name == "arm" and not which("llvm-mca") else None
 
 
 def prepare(data: Path) -> dict[str, str]:
@@ -68,12 +78,13 @@ def prepare(data: Path) -> dict[str, str]:
     paths = {"large": large, "hybrid": hybrid, "corpus": corpus, "small": model_path(SMALL_MODEL)}
     paths["medium"] = model_path("HuggingFaceTB/SmolLM2-360M-Instruct")
     paths |= {"prompts": data / "prompts", "wiki": data / "wikitext/wiki.test.raw"}
+    paths["workloads"] = data / "workloads"
     return {name: shlex.quote(str(path)) for name, path in paths.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
-    parser.add_argument("data", type=Path, help="has prompts/ and wikitext/")
+    parser.add_argument("data", type=Path, help="has prompts/, wikitext/ and workloads/")
     parser.add_argument("names", nargs="*", help=f"only these of: {', '.join(BENCHMARKS)}")
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):
@@ -85,6 +96,9 @@ def main() -> None:
     RESULTS.mkdir(exist_ok=True)
     for name in options.names or BENCHMARKS:
         if not (result := RESULTS / f"{name}.md").exists():
+            if lack := lack_of(name):
+                print(f"## {name}\n\nLeft out, since it needs {lack}.\n", flush=True)
+                continue
             script, *flags = shlex.split(BENCHMARKS[name].format(**inputs))
             started, command = time.monotonic(), [sys.executable, "-m", f"benchmarks.{script}"]
             run = subprocess.run([*command, *flags], cwd=ROOT, stdout=subprocess.PIPE, text=True)

@@ -48,20 +48,20 @@ def held_out(folder: Path, workload: Path, tokenizer: Tokenizer) -> DraftSources
 
 
 def speedups(
-    speculation: Speculation, knowledge: DraftSources, requests: list[Recording], branches: int = 64
+    speculation: Speculation, sources: DraftSources, requests: list[Recording], branches: int = 64
 ) -> list[float]:
     results, figures = [], None
     for cost in COSTS:
         if figures is None or speculation.method.reads_cost:
             limits = replace(replay_limits(linear_cost(cost)), max_branches=branches)
-            figures = replay(make_drafter(speculation, knowledge), requests, limits)
+            figures = replay(make_drafter(speculation, sources), requests, limits)
         results.append(figures.num_predicted / (figures.num_steps + cost * figures.num_drafted))
     return results
 
 
-def calibration_gap(knowledge: DraftSources, requests: list[Recording]) -> float:
+def calibration_gap(sources: DraftSources, requests: list[Recording]) -> float:
     """Return the largest gap, in points, between a tenth's predicted and real hit rates."""
-    drafter = AutoDrafter(Speculation(), knowledge)
+    drafter = AutoDrafter(Speculation(), sources)
     probs, hits = [], []
     for prompt, completion, _ in requests:
         drafter.sync(prompt)
@@ -81,30 +81,29 @@ def measure(
 ) -> tuple[dict[str, list[float]], float]:
     corpus, tokenizer = Corpus([Input(workload)], Reading()), Tokenizer.open(model)
     requests = list(Recordings(corpus, tokenizer, Chunking()).read(SILENT))
-    knowledge = held_out(weights, workload, tokenizer)
+    sources = held_out(weights, workload, tokenizer)
     rows = {
-        name: np.max([speedups(choice, knowledge, requests) for choice in choices], axis=0).tolist()
+        name: np.max([speedups(choice, sources, requests) for choice in choices], axis=0).tolist()
         for name, choices in PEERS.items()
         if with_peers
     }
-    rows["`auto`, chains only"] = speedups(Speculation(), knowledge, requests, branches=1)
-    rows["**`auto`**"] = speedups(Speculation(), knowledge, requests)
-    return rows, calibration_gap(knowledge, requests)
+    rows["`auto`, chains only"] = speedups(Speculation(), sources, requests, branches=1)
+    rows["**`auto`**"] = speedups(Speculation(), sources, requests)
+    return rows, calibration_gap(sources, requests)
 
 
 def main() -> None:
     parser = arguments(__doc__)
-    parser.add_argument("workloads", type=Path, nargs="+")
+    parser.add_argument("folder", type=Path, help="has a .jsonl for each workload")
     parser.add_argument("--weights", type=Path, default=Path("build/training"))
     parser.add_argument("--no-peers", dest="peers", action="store_false")
     options = parser.parse_args()
+    workloads = sorted(options.folder.glob("*.jsonl"))
     with ProcessPoolExecutor() as pool:  # Nothing here is timed.
         results = list(
-            pool.map(
-                partial(measure, options.model, options.weights, options.peers), options.workloads
-            )
+            pool.map(partial(measure, options.model, options.weights, options.peers), workloads)
         )
-    names = [path.stem for path in options.workloads]
+    names = [path.stem for path in workloads]
     for index, cost in enumerate(COSTS):
         rows = (
             [name, *(f"{rows[name][index]:.3f}" for rows, _ in results)] for name in results[0][0]

@@ -16,8 +16,7 @@ from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
 from lookup_cli.jobs.prompts import Framing
 from lookup_cli.jobs.settings import Progress
-from lookup_cli.llama.binding_peer import BindingPeer
-from lookup_cli.llama.settings import Sampling
+from lookup_cli.llama.binding_peer import BindingPeer, lacked_flags
 from lookup_cli.spec.loop import ratio
 from lookup_cli.spec.settings import PLAIN, DraftFiles, Speculation
 
@@ -83,10 +82,9 @@ class Bench:
         bare = self.files.baseline_for(speculations)
         if bare:
             contenders[bare.name] = replace(self, files=DraftFiles())._ours(speculations[bare.of])
-        sampling, window = self.request.sampling.values, Sampling().values.repeat_last_n
-        if with_peer and (sampling.ignore_eos or sampling.repeat_last_n != window):
+        if with_peer and (lacked := lacked_flags(self.request.sampling)):
             logging.getLogger("lookup").warning(
-                f"{PEER} is left out: it is not run with --ignore-eos or --repeat-last-n."
+                f"{PEER} is left out: it is not run with {' or '.join(lacked)}."
             )
         elif with_peer:
             contenders[PEER] = self._peer(longest)

@@ -20,7 +20,7 @@ class Attention:
 
     verifies_trees = True
     mixes_lengths = True  # Whether one forward pass takes parts of unequal length.
-    needs_checkpoints = False  # Whether a text can only go on from places that were saved.
+    has_state = False  # With a recurrent state, a text goes on only from places that were saved.
 
     def __init__(self, context: Context) -> None:
         self._context, self.block_size = context, BLOCK
@@ -68,7 +68,7 @@ class Recurrent(Attention):
     """
 
     verifies_trees = mixes_lengths = False
-    needs_checkpoints = True
+    has_state = True
 
     @staticmethod
     def num_ids(num_requests: int, num_branches: int) -> int:

@@ -161,7 +161,7 @@ class KVManager(Slots):
     def why_one_at_a_time(self) -> str | None:
         """Why requests cannot share a step in this context, if they cannot."""
         exactness = self.context.exactness
-        if self.num_ids == 1 and self.memory.needs_checkpoints:
+        if self.num_ids == 1 and self.memory.has_state:
             return f"there is room for only one of {self.model.name}'s recurrent states"
         is_inexact = exactness.why_inexact(LLAMA_ATTENTION.largest_batch)
         if exactness.keeps_branches or is_inexact or (self._engine.parallel or 1) > 1:
@@ -181,7 +181,7 @@ class KVManager(Slots):
     def _open(self, context: Context) -> None:
         memory = self.kind(context)
         # A drafter's texts are cheap to prefill again, unless they can go on from nowhere else.
-        has_store = not self._main or memory.needs_checkpoints
+        has_store = not self._main or memory.has_state
         self.store = KVStore(context, memory, *self._for_store) if has_store else None
         self.context, self.memory, self.size = context, memory, context.size
         self._forget()

@@ -138,12 +138,7 @@ class SequenceKV:
         if self.is_restoring:
             return
         self.reader.parked.clear()
-        if (
-            self._memory.needs_checkpoints
-            and self._stored
-            and self.is_prefilling
-            and self.reader.shares
-        ):
+        if self._memory.has_state and self._stored and self.is_prefilling and self.reader.shares:
             prompt, num_shared = tokens[: self._first_step + 1], self._stored.num_shared
             end_tokens = self.reader.end_tokens
             self.checkpoints += checkpoints_in(prompt, slot.length, num_shared, end_tokens)
@@ -166,7 +161,7 @@ class SequenceKV:
         """Return the room for a draft, which reaches no further than the length `end`."""
         num_pending, left = len(self.pending), end - self.length
         max_nodes = min(max_batch, share.num_tokens, share.num_cells) - num_pending
-        if self._memory.needs_checkpoints and num_pending > MAX_CARRIED:
+        if self._memory.has_state and num_pending > MAX_CARRIED:
             max_nodes = 0  # A step without a draft cannot fail, so it clears the backlog.
         max_nodes = max(0, min(max_nodes, MAX_DRAFT))
         return Limits(
@@ -181,7 +176,7 @@ class SequenceKV:
 
     def share_up_to(self, place: int) -> None:
         """Another request will go on from this place of the prompt, once that is prefilled."""
-        if self._memory.needs_checkpoints and place not in self.checkpoints:
+        if self._memory.has_state and place not in self.checkpoints:
             self.checkpoints.append(place)
 
     def next_chunk(self, most: int) -> BatchPart:
@@ -207,7 +202,7 @@ class SequenceKV:
         self.is_prefilling = len(self.pending) > 1
         is_due = (
             self._slot.length in self.checkpoints
-            if self._memory.needs_checkpoints
+            if self._memory.has_state
             else not self.is_prefilling
         )
         self.checkpoints = [place for place in self.checkpoints if place > self._slot.length]
@@ -223,7 +218,7 @@ class SequenceKV:
         """
         start, carried, self._growing = self._slot.length, [], draft if will_grow else None
         if self._branches is None:
-            if self._memory.needs_checkpoints and (
+            if self._memory.has_state and (
                 will_grow or draft.size > max(0, self._memory.max_undone(len(self.pending)))
             ):
                 self._undo = self._memory.undoer(self._slot.id, start)
@@ -298,7 +293,7 @@ class SequenceKV:
             self._stored.save_end()
         elif self._stored:
             self._stored.save_blocks(float("inf"))
-        if self.reader.is_paused and self._memory.needs_checkpoints and self._slots.store:
+        if self.reader.is_paused and self._memory.has_state and self._slots.store:
             self._slots.store.park_state(self._slot)
 
     @property

@@ -61,16 +61,14 @@ class Slots:
             slot.extend(prefix)
             slot.segments, slot.states = donor.segments, donor.states
         self.cut(slot, length)
-        if not (self.memory.needs_checkpoints or self.can_go_on(slot)):
+        if not (self.memory.has_state or self.can_go_on(slot)):
             self.cut(slot, 0)
 
     def cut(self, slot: Slot, length: int) -> None:
         """Shorten a slot, and let it write its next cells under a new lease."""
         if not length:
             self.context.truncate(0, slot.id)
-        elif length < slot.length and (
-            self.context.copies_cells or not self.memory.needs_checkpoints
-        ):
+        elif length < slot.length and (self.context.copies_cells or not self.memory.has_state):
             # Snapshots could take a state back a little, but other sequences' passes spoil them.
             self.context.drop_state(slot.id)
             self.context.truncate(length, slot.id)

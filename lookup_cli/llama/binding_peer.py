@@ -11,13 +11,24 @@ from typing import NamedTuple
 from cache_formats.support.errors import InputError
 from cache_formats.tables import Tokens
 from lookup_cli.llama.native import llama
-from lookup_cli.llama.settings import CACHE_TYPES, Engine, layers_of
+from lookup_cli.llama.settings import CACHE_TYPES, Engine, Sampling, layers_of
 
 
 class PeerAnswer(NamedTuple):
     tokens: list[int]
     num_steps: int
     decode_seconds: float
+
+
+_SAME_NAMES = ("top_k", "top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty")
+_SETTINGS = {"temperature": "temp", **{name: name for name in _SAME_NAMES}}
+
+
+def lacked_flags(sampling: Sampling) -> list[str]:
+    """Return the flags of the settings that are in use, and that the peer is not given."""
+    entries = Sampling.settings()
+    lacked = (name for name in sampling.given if name not in (*_SETTINGS, "seed"))
+    return [entries[n].flag for n in lacked if sampling.given[n] != entries[n].usual]
 
 
 class BindingPeer:
@@ -64,17 +75,8 @@ class BindingPeer:
             model.n_tokens = shared
             model.eval(prompt[shared:-1].tolist())
             self._num_steps, started = 0, time.perf_counter()
-            stream = model.generate(
-                prompt[-1:].tolist(),
-                reset=False,
-                temp=sampling.temperature,
-                top_k=sampling.top_k,
-                top_p=sampling.top_p,
-                min_p=sampling.min_p,
-                repeat_penalty=sampling.repeat_penalty,
-                presence_penalty=sampling.presence_penalty,
-                frequency_penalty=sampling.frequency_penalty,
-            )
+            settings = {theirs: getattr(sampling, ours) for ours, theirs in _SETTINGS.items()}
+            stream = model.generate(prompt[-1:].tolist(), reset=False, **settings)
             for token in itertools.islice(stream, max_tokens):
                 tokens.append(token)
                 if llama.llama_vocab_is_eog(self._vocabulary, token):

@@ -4,8 +4,9 @@ import contextlib
 import ctypes
 import logging
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,12 +16,32 @@ from cache_formats.support.errors import InputError, UsageError
 from lookup_cli.base.drafts import Rules
 from lookup_cli.llama.gguf_model import GgufModel
 from lookup_cli.llama.native import llama
-from lookup_cli.llama.settings import USUAL_SAMPLERS, Sampling
+from lookup_cli.llama.settings import Sampling
 from lookup_cli.llama.tokenizer import Tokenizer
 
 Logits = NDArray[np.float32]
 
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
+
+# llama.cpp's samplers, in its usual order. Each is made from the settings and the tokenizer.
+# A request may list those that are None, but cannot turn them on.
+_USUAL: dict[str, Callable[[Any, Tokenizer], object] | None] = {
+    "penalties": lambda it, tokenizer: llama.llama_sampler_init_penalties(
+        tokenizer.size, it.repeat_last_n, *_penalties(it)
+    ),
+    "dry": None,
+    "top_n_sigma": None,
+    "top_k": lambda it, _: llama.llama_sampler_init_top_k(it.top_k),
+    "typ_p": None,
+    "top_p": lambda it, _: llama.llama_sampler_init_top_p(it.top_p, 0),
+    "min_p": lambda it, _: llama.llama_sampler_init_min_p(it.min_p, 0),
+    "xtc": None,
+    "temperature": lambda it, _: llama.llama_sampler_init_temp(it.temperature),
+}
+SAMPLERS = _USUAL | {
+    "typical_p": _USUAL["typ_p"],
+    "infill": lambda _, tokenizer: llama.llama_sampler_init_infill(tokenizer.handle),
+}
 
 
 class Constraint(Rules, Protocol):
@@ -67,23 +88,14 @@ class Sampler:
         bias = {**(bias or {}), **dict.fromkeys(banned, -np.inf)}
         self._biased, self._bias = np.array(list(bias)), np.array(list(bias.values()), np.float32)
         self._candidates = Candidates(tokenizer.size)
-        penalties = (settings.repeat_penalty, settings.frequency_penalty, settings.presence_penalty)
-        window = context_size if settings.repeat_last_n < 0 else settings.repeat_last_n
-        penalizes = window > 0 and penalties != (1, 0, 0)
+        if settings.repeat_last_n < 0:
+            settings.repeat_last_n = context_size
+        penalizes = settings.repeat_last_n > 0 and _penalties(settings) != (1, 0, 0)
         is_greedy = settings.temperature <= 0 and order is None
         self._is_argmax = is_greedy and not penalizes
-        makers = {
-            "penalties": lambda: llama.llama_sampler_init_penalties(
-                tokenizer.size, window, *penalties
-            ),
-            "top_k": lambda: llama.llama_sampler_init_top_k(settings.top_k),
-            "top_p": lambda: llama.llama_sampler_init_top_p(settings.top_p, 0),
-            "min_p": lambda: llama.llama_sampler_init_min_p(settings.min_p, 0),
-            "temperature": lambda: llama.llama_sampler_init_temp(settings.temperature),
-            "infill": lambda: llama.llama_sampler_init_infill(tokenizer.handle),
-        }
-        order = ("penalties",) if is_greedy else USUAL_SAMPLERS if order is None else order
-        stages = [makers[name]() for name in order if penalizes or name != "penalties"]
+        order = ("penalties",) if is_greedy else list(_USUAL) if order is None else order
+        makers = (SAMPLERS[name] for name in order if penalizes or name != "penalties")
+        stages = [make(settings, tokenizer) for make in makers if make]
         if settings.temperature <= 0:
             stages.append(llama.llama_sampler_init_greedy())
         else:
@@ -118,6 +130,10 @@ class Sampler:
         if self._is_argmax:
             return int(logits.argmax())
         return self._candidates.apply(self._chain, logits)
+
+
+def _penalties(settings: SimpleNamespace) -> tuple[float, float, float]:
+    return settings.repeat_penalty, settings.frequency_penalty, settings.presence_penalty
 
 
 _NOT_OURS = ("sequence", "xtc_probability", "mirostat")

@@ -16,10 +16,6 @@ MAX_THREADS = 512
 MAX_DRAFT, MAX_BRANCHES = 2048, 256  # The latter is llama.cpp's limit on sequences in a batch.
 DEFAULT_PARALLEL, MAX_PARALLEL = 8, 128
 SWITCH = ("on", "off", "auto")
-# llama.cpp's samplers in their usual order, and those that we have only in their state of rest.
-USUAL_SAMPLERS = ("penalties", "top_k", "top_p", "min_p", "temperature")
-SAMPLERS = (*USUAL_SAMPLERS, "infill")
-IDLE_SAMPLERS = ("dry", "top_n_sigma", "typ_p", "typical_p", "xtc")
 # ggml's type ids.
 CACHE_TYPES = {
     "f32": 0,

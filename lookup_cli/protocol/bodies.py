@@ -28,7 +28,8 @@ from lookup_cli.constraints.structure import MAX_STRUCTURE_BYTES
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import NUM_SEEDS, Request
 from lookup_cli.engine.request_fields import parse_request, read_text
-from lookup_cli.llama.settings import IDLE_SAMPLERS, SAMPLERS, Sampling
+from lookup_cli.llama.sampling import SAMPLERS
+from lookup_cli.llama.settings import Sampling
 from lookup_cli.protocol.errors import ApiError
 from lookup_cli.protocol.host import (
     MAX_CHOICES,
@@ -262,7 +263,7 @@ class SampledBody(Body):
     json_schema: Passed[Any] = None
     grammar: str = ""
     prediction: Prediction | None = None
-    samplers: Annotated[list[str], Field(max_length=len(SAMPLERS + IDLE_SAMPLERS))] = []
+    samplers: Annotated[list[str], Field(max_length=len(SAMPLERS))] = []
     min_indent: Passed[int] = named("n_indent")
     max_milliseconds: Passed[float] = named("t_max_predict_ms")
     NAMES: ClassVar[dict[str, str]] = {
@@ -283,12 +284,12 @@ class SampledBody(Body):
         predicted = self.prediction.content if self.prediction else None
         for part in predicted if isinstance(predicted, list) else ():
             self.ignore_keys("prediction", part, "type", "text")
-        if unknown := set(self.samplers) - {*SAMPLERS, *IDLE_SAMPLERS}:
-            known = ", ".join(SAMPLERS + IDLE_SAMPLERS)
-            raise FieldError("samplers", f"{min(unknown)!r:.60} is not one of {known}")
-        samplers = [name for name in self.samplers if name in SAMPLERS]
+        if unknown := set(self.samplers) - set(SAMPLERS):
+            raise FieldError(
+                "samplers", f"{min(unknown)!r:.60} is not one of {', '.join(SAMPLERS)}"
+            )
         return super().engine_fields(host) | {
-            "samplers": samplers if self.samplers else None,
+            "samplers": self.samplers or None,
             "stop": self.stop and list(filter(None, self.stop)),
             "grammar": self.grammar or None,
             "num_logprobs": self.num_logprobs,

@@ -134,3 +134,10 @@ def test_the_plot_covers_the_table_and_shows_no_share_of_nothing(lookup, monkeyp
     lines = {line.get_label(): line for line in figures[0].axes[0].lines}
     assert all(row["n_draft"] in lines[row["name"]].get_xdata() for row in rows)
     assert np.isnan(lines["ngram-cache"].get_ydata()).all()
+
+
+def test_the_peer_is_left_out_where_it_would_sample_otherwise(lookup, model_path):
+    flags = ("-p", "a b a b", "-n", 2, "--spec-type", "none", "--repeat-last-n", 9, "--json")
+    outcome = lookup("bench", "-m", model_path, *flags)
+    assert "not run with --repeat-last-n" in outcome.err
+    assert [row["name"] for row in outcome.json["results"]] == ["plain (control)", "none"]

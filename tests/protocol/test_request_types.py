@@ -15,6 +15,7 @@ from cache_formats.support.errors import InputError
 from lookup_cli.chat.templates.jinja import TemplateSource
 from lookup_cli.engine.request import Request
 from lookup_cli.llama.settings import Engine, Sampling
+from lookup_cli.protocol import bodies
 from lookup_cli.protocol.apis import APIS
 from lookup_cli.protocol.host import Host
 from tests.rig.basics import steady_model
@@ -207,3 +208,9 @@ def test_the_walk_would_notice(host, monkeypatch):
     monkeypatch.setattr("lookup_cli.protocol.bodies.Fields.ignore", lambda *_: None)
     found = set(unaccounted(host, *TYPES["messages"]))
     assert {"service_tier", "messages > content > text > citations"} <= found
+
+
+def test_no_declared_setting_is_also_listed_as_ignored_or_refused():
+    settings = Sampling.settings()
+    names = {*settings, *(name for entry in settings.values() for name in entry.api_names)}
+    assert not names & {*bodies._HARMLESS, *bodies._NEUTRAL}
