@@ -4,7 +4,6 @@ The shapes are those of Qwen3-4B in Q4_K, and of z-lab/Qwen3-4B-DFlash-b16 in Q8
 """
 
 import itertools
-import json
 import statistics
 import tempfile
 import time
@@ -30,18 +29,14 @@ def write_pair(main: Path, head: Path) -> None:
 
 
 def step_ms(server: Running, _round: int) -> float:
-    """Each step gives one token besides the drafts that it accepts.
-
-    A draft is cut to the tokens that are left, so the first steps of a long answer are timed.
-    """
+    """Return the median time between the bursts of a stream, each of which is a step."""
     body = {"prompt": list(range(100, 116)), "temperature": 0, "ignore_eos": True, "stream": True}
-    body |= {"n_predict": 200, "timings_per_token": True}
-    with server.http.stream("POST", "/completion", json=body) as response:
-        chunks = (json.loads(line[6:]) for line in response.iter_lines() if line)
-        timings = [chunk["timings"] for chunk in itertools.islice(chunks, 8)]
-    time.sleep(1.5)  # The step that was under way ends.
-    steps = [timing["predicted_n"] - timing.get("draft_n_accepted", 0) for timing in timings]
-    return (timings[-1]["predicted_ms"] - timings[1]["predicted_ms"]) / (steps[-1] - steps[1])
+    with server.http.stream("POST", "/completion", json=body | {"n_predict": 400}) as response:
+        times = (time.perf_counter() for line in response.iter_lines() if line)
+        gaps = (later - earlier for earlier, later in itertools.pairwise(times))
+        step = statistics.median(itertools.islice((gap for gap in gaps if gap > 0.02), 7))
+    time.sleep(1.5 * step)  # The step that was under way ends.
+    return 1e3 * step
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 CGROUP = Path("/sys/fs/cgroup")
-_WINDOW_SECONDS = 0.2  # The system counts in ticks of 10 ms.
+_WINDOW_SECONDS, _GLANCE_SECONDS = 0.2, 0.05  # The system counts in ticks of 10 ms.
 # A program that competes with our threads gets at least half a core. Less is background noise.
 _NOISE_CORES = 0.4
 
@@ -33,17 +33,26 @@ class FreeCores:
         self._cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(every)
         self.total = self._count = len(self._cores)
         self._looked, self._others = time.monotonic(), self._seconds_of_others()
-        self._num_lent = 0
+        self._own, self._num_lent = time.process_time(), 0
 
     def count(self) -> int:
         """The cores that others left lately, and at least 1. It is cheap to ask often."""
-        now = time.monotonic()
-        if now - self._looked >= _WINDOW_SECONDS:
-            others = self._seconds_of_others()
-            taken = (others - self._others) / (now - self._looked)
-            self._count = max(1, len(self._cores) - math.ceil(taken - _NOISE_CORES))
-            self._looked, self._others = now, others
+        if time.monotonic() - self._looked >= _WINDOW_SECONDS:
+            was_idle = self._look()
+            # What ran while this process was idle may be over, such as an agent's build.
+            if was_idle and self._count < self.total:
+                time.sleep(_GLANCE_SECONDS)
+                self._look()
         return max(1, self._count - self._num_lent)
+
+    def _look(self) -> bool:
+        """Count the free cores since the last look. Return whether this process was mostly idle."""
+        now, own, others = time.monotonic(), time.process_time(), self._seconds_of_others()
+        seconds = now - self._looked
+        taken, was_idle = (others - self._others) / seconds, own - self._own < seconds / 4
+        self._count = max(1, self.total - math.ceil(max(0, taken - _NOISE_CORES)))
+        self._looked, self._own, self._others = now, own, others
+        return was_idle
 
     @contextlib.contextmanager
     def lending_one(self) -> Iterator[None]:

@@ -113,21 +113,38 @@ def test_loading_and_freeing_leaks_nothing(mmap):
     assert sizes[-1] - sizes[9] < 2 * path.stat().st_size
 
 
-def test_threads_give_way_to_a_busy_program_unless_they_were_chosen(monkeypatch):
-    clock = SimpleNamespace(now=0.0, busy=0.0)
-    fake_time = SimpleNamespace(monotonic=lambda: clock.now, process_time=lambda: 0.0)
+@pytest.fixture
+def clock(monkeypatch):
+    """Two cores, of which other programs take `load`. This process is idle."""
+    clock = SimpleNamespace(now=0.0, busy=0.0, load=0.0)
+
+    def sleep(seconds):
+        clock.now, clock.busy = clock.now + seconds, clock.busy + clock.load * seconds
+
+    clock.sleep, clock.monotonic, clock.process_time = sleep, lambda: clock.now, lambda: 0.0
     cores = lambda percpu: [SimpleNamespace(user=clock.busy / 2, system=0.0)] * 2  # noqa: E731
-    monkeypatch.setattr(machine, "time", fake_time)
+    monkeypatch.setattr(machine, "time", clock)
     monkeypatch.setattr(psutil, "cpu_times", cores)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
+    return clock
+
+
+def test_threads_give_way_to_a_busy_program_unless_they_were_chosen(monkeypatch, clock):
     monkeypatch.setattr("lookup_cli.llama.settings.threads_or_cores", lambda *_: 2)
     model = GgufModel(write_model("tiny.gguf", "llama"), Engine())
     contexts = [Context(model, engine, 256, 1) for engine in (Engine(), Engine(threads=2))]
-    for place, (load, expected) in enumerate([(0.1, 2), (0.7, 1), (5.0, 1), (0.0, 2)]):
-        clock.now, clock.busy = clock.now + 1, clock.busy + load
+    for place, (clock.load, expected) in enumerate([(0.1, 2), (0.7, 1), (5.0, 1), (0.0, 2)]):
+        clock.sleep(1)
         for context in contexts:
             context.decode([5], [place], 1)
         assert [context.threads[0] for context in contexts] == [expected, 2]
+
+
+def test_a_program_that_ended_before_the_request_takes_no_core(clock):
+    cores, clock.load = machine.FreeCores(), 2.0
+    clock.sleep(60)
+    clock.load = 0.0
+    assert cores.count() == 2
 
 
 def test_bench_prints_the_curve(lookup, model_path):
