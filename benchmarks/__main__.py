@@ -60,7 +60,7 @@ def lack_of(name: str) -> str | None:
     """Return what a benchmark needs and `prepare` does not make, if that is missing."""
     if name == "workloads" and not any(ROOT.glob("build/training/without-*.npy")):
         return "the held-out weights that training/train.py writes"
-    return "llvm-mca, of LLVM 19 or later" if name == "arm" and not which("llvm-mca") else None
+    return "llvm-mca-19" if name == "arm" and not which("llvm-mca-19") else None
 
 
 def prepare(data: Path) -> dict[str, str]:

@@ -23,7 +23,7 @@ def cycles(program: str, core: str, lines: list[str]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--mca", default="llvm-mca", help="of LLVM 19 or later")
+    parser.add_argument("--mca", default="llvm-mca-19", help="of LLVM 19 or later")
     parser.add_argument("--types", nargs="+", default=["Q8_0", "Q4_K", "Q6_K", "Q4_0"])
     cores = ["neoverse-n1", "neoverse-n2", "neoverse-v2", "apple-m1"]
     parser.add_argument("--cores", nargs="+", default=cores)

@@ -93,7 +93,8 @@ def beside_the_api(plain: Running, model: Path, prompts: list[str], tokens: int)
         return time.perf_counter() - started
 
     def by_http(text: str) -> float:
-        return stream(plain.http, chat(text, max_tokens=tokens)).seconds
+        """With a salt the server reuses any prefix, as the API does."""
+        return stream(plain.http, chat(text, max_tokens=tokens, cache_salt="a")).seconds
 
     found = alternate((by_http, by_api), prompts, lambda way, text: way(text))
     print(f"Streaming over HTTP took {ratios(*found.values(), 3)} times as long as the API.")
