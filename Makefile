@@ -21,14 +21,15 @@ demo: $(READY)
 
 test: $(READY)
 	@echo "The first run fetches SmolLM2-135M (270 MB) and compiles more kernels."
-	$(PYTEST) --ignore tests/stress
+	$(PYTEST) --ignore tests/stress -m "not sweep"
 
 test-quick: $(READY)
 	$(PYTEST) -q @tests/quick.txt
 
-# Kills, soaks and fuzzing. STRESS=25 makes the kills and soaks 25 times as long.
+# Kills, soaks, fuzzing and sweeps. STRESS=25 makes the kills and soaks 25 times as long.
 test-stress: $(READY)
 	STRESS=$(STRESS) $(PYTEST) -q tests/stress $(if $(STRESS),--timeout 0)
+	$(PYTEST) -q --ignore tests/stress -m sweep
 
 # A tiny random model of each of llama.cpp's architectures. It keeps 1.3 GB in the cache folder.
 test-archs: $(READY)

@@ -92,6 +92,7 @@ def crowd(request, tmp_path_factory):
 @needs_kernels
 @settings(max_examples=12)
 @given(st.lists(arrivals, min_size=3, max_size=10))
+@pytest.mark.sweep
 def test_random_arrivals_cancellations_and_too_small_a_cache(crowd, script):
     model, sessions, alone = crowd
     generations = []

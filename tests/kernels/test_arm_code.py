@@ -11,6 +11,7 @@ from tests.rig.arm_listings import functions, instructions, loop_of, spills
 
 
 @pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.sweep
 def test_the_largest_tile_spills_nothing_and_multiplies_by_element(name):
     loop = loop_of(functions(write_tile, FORMATS[name], 8)["tile_8"])
     product, each = ("sdot", 4) if isinstance(FORMATS[name], Codes) else ("fmla", 1)

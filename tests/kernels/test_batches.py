@@ -154,6 +154,7 @@ def test_many_threads(subject, threads):
 
 
 @pytest.mark.parametrize("subject", [name for name in CASES if name not in TYPES], indirect=True)
+@pytest.mark.sweep
 def test_each_instruction_set(subject, monkeypatch):
     """test_products.py has every type of weights on each."""
     allow_simulated_registers(monkeypatch)

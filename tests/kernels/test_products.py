@@ -121,6 +121,7 @@ def test_a_stack_of_matrices_is_shared_between_heads(name):
 
 
 @pytest.mark.parametrize("name", ["Q4_K", "Q8_0", "IQ2_XS"])
+@pytest.mark.sweep
 def test_a_long_prompt_passes_over_many_chunks_of_the_largest_tiles(name):
     rows, inputs = quantized(normal(0, 700, 1024), name), normal(1, 150, 1024)
     ways = itertools.product(FULL_SIZE[: 1 if name == "IQ2_XS" else None], (True, False))
