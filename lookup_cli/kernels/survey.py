@@ -115,6 +115,60 @@ def delta_net_states(ggml: Ggml, nodes: Iterable[Tensor]) -> list[tuple[Tensor, 
     return [entry for address, entry in found.items() if address not in refused]
 
 
+class RecurrentLayers(NamedTuple):
+    convolutions: list[tuple[Tensor, Tensor]]  # Each one's cache and weights.
+    delta_rules: list[tuple[Tensor, int, int]]  # Each one's cache, a head's size, and its heads.
+
+
+def recurrent_layers(ggml: Ggml, nodes: Iterable[Tensor]) -> RecurrentLayers | None:
+    """Return them if every state is used only in ways that can run on states of our own."""
+    convolutions, rules, caches = {}, {}, set()
+    for node in nodes:
+        for index, source in node.sources() if ggml.op_name(node.op) not in _VIEWS else ():
+            cache, way = _way_from_a_state(source)
+            if cache is None or source.is_empty:
+                continue
+            caches.add(cache.address)
+            if (node.op, index, way) == (Op.SSM_CONV, 0, (Op.GET_ROWS, Op.CONCAT)):
+                convolutions[cache.address] = cache, node.source(1).root
+                fits = _can_convolve(ggml, node)
+            elif (node.op, index, way) == (Op.GATED_DELTA_NET, 5, (Op.GET_ROWS,)):
+                rules[cache.address] = cache, *node.source(2).ne[:2]
+                fits = node.source(2).ne[0] % CHUNK == 0 and node.source(3).ne[0] == 1
+            elif node.op in (Op.CPY, Op.FILL):
+                fits = node.root.address == cache.address
+            else:
+                fits = (node.op, index, way) in (
+                    (Op.GET_ROWS, 0, ()),
+                    (Op.CONCAT, 0, (Op.GET_ROWS,)),
+                )
+            if not fits:
+                return None
+    num_taps = {weights.ne[0] for _, weights in convolutions.values()}
+    if len(num_taps) != 1 or len(convolutions) + len(rules) != len(caches):
+        return None
+    return RecurrentLayers(list(convolutions.values()), list(rules.values()))
+
+
+def _way_from_a_state(tensor: Tensor) -> tuple[Tensor | None, tuple[int, ...]]:
+    """Return the recurrent cache that a tensor was gathered from, and the operations since."""
+    way: tuple[int, ...] = ()
+    for op in (Op.CONCAT, Op.GET_ROWS):
+        if tensor.root.op == op:
+            tensor, way = tensor.root.source(0), (op, *way)
+    is_state = tensor.root.name.startswith((b"cache_r_l", b"cache_s_l"))
+    return tensor.root if is_state else None, way
+
+
+def _can_convolve(ggml: Ggml, node: Tensor) -> bool:
+    joined, weights = node.source(0), node.source(1)
+    if joined.view_src or weights.view_src or not holds_weights(ggml, weights):
+        return False
+    inputs = joined.source(1)
+    is_by_token = inputs.nb[1] == 4 and inputs.ne[0] == node.ne[1]
+    return is_by_token and weights.type == F32_TYPE and node.ne[0] % CHUNK == 0
+
+
 def _is_whole(written: Tensor) -> bool:
     return not written.view_offs and written.ne[0] == written.root.ne[0]
 

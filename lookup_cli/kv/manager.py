@@ -45,7 +45,7 @@ class KVManager(Slots):
         head: Context | None = None,
     ) -> None:
         """A draft model's has the `main` model's manager, and a head's has its context too."""
-        self.kind = kind_of(model, is_head=head is not None)
+        self.kind = kind_of(model, engine, is_draft=bool(main), is_head=bool(head))
         self.model, self._engine, self._main, self._is_server = model, engine, main, is_server
         self._for_store = engine, disk, wake, prefill_seconds
         self._preempts: dict[SequenceKV, Callable[[], None]] = {}
@@ -126,6 +126,7 @@ class KVManager(Slots):
             keeps_many = self._is_server and self.context.exactness.keeps_branches
             num_kept = max(self._most_at_once, _SERVERS_TEXTS if keeps_many else 1)
             self.capacity = num_kept + sum(other.is_paused for other in self._paused)
+        self.capacity = min(self.capacity, self.context.max_texts)
         kv = SequenceKV(self, tokens, reader, variant, max_carried, num_answered)
         self._preempts[kv] = preempt
         return kv

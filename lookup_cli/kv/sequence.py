@@ -106,7 +106,7 @@ class SequenceKV:
             raise
         self._note_reused()
         self.num_refed = 0  # Accepted tokens that the next step feeds again.
-        self._undo: Callable[[], object] | None = None  # If one rejection undoes the whole step.
+        self._undo: Callable[[], object] | None = None  # Where a state needs one to go back.
         self._branches: _Branches | None = None
         self._growing: Draft | None = None
 
@@ -161,7 +161,7 @@ class SequenceKV:
         """Return the room for a draft, which reaches no further than the length `end`."""
         num_pending, left = len(self.pending), end - self.length
         max_nodes = min(max_batch, share.num_tokens, share.num_cells) - num_pending
-        if self._memory.has_state and num_pending > MAX_CARRIED:
+        if not self._memory.verifies_trees and num_pending > MAX_CARRIED:
             max_nodes = 0  # A step without a draft cannot fail, so it clears the backlog.
         max_nodes = max(0, min(max_nodes, MAX_DRAFT))
         return Limits(
@@ -250,7 +250,7 @@ class SequenceKV:
         if in_place < len(path) and self.keeps_branches:
             context.adopt(self._branches.sequence_of[path[-1]], slot.id, self.length + in_place)
             in_place = len(path)
-        if self._undo and in_place < num_nodes:
+        if self._undo and in_place < num_nodes and not self._memory.verifies_trees:
             self._undo()
             self.pending += tokens
         else:

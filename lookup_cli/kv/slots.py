@@ -8,7 +8,7 @@ from lookup_cli.base.drafts import common_prefix
 from lookup_cli.kv.kinds import Attention
 from lookup_cli.kv.slot import Reader, Slot, Variant
 from lookup_cli.kv.store import KVStore
-from lookup_cli.llama.context import Context, State
+from lookup_cli.llama.context import SPARE_ID, Context, State
 
 _SMALL_LOSS = 32  # A slot that would lose so few tokens is taken over, and not copied.
 
@@ -25,8 +25,9 @@ class Slots:
 
     def _forget(self) -> None:
         self._leases, self._idle, self._leased = itertools.count(), [], []
-        self.num_ids = self.context.num_sequences - bool(self.store and self.store.copies_cells)
-        self._free_ids = list(reversed(range(self.num_ids)))
+        first = SPARE_ID + 1 if self.store and self.store.copies_cells else 0
+        self._free_ids = list(reversed(range(first, self.context.num_sequences)))
+        self.num_ids = len(self._free_ids)
 
     def lease(self, tokens: Tokens, variant: Variant, reader: Reader) -> Slot:
         """Return a slot with the longest prefix of `tokens` that the reader may reuse.
@@ -57,7 +58,7 @@ class Slots:
             self.cut(slot, 0)
         if donor and slot is not donor and length:
             self.context.fork(donor.id, slot.id, length)
-            self.context.drop_state(slot.id)  # It is the donor's latest.
+            self.memory.drop_later_state(slot.id)  # It is the donor's latest.
             slot.extend(prefix)
             slot.segments, slot.states = donor.segments, donor.states
         self.cut(slot, length)
@@ -70,7 +71,7 @@ class Slots:
             self.context.truncate(0, slot.id)
         elif length < slot.length and (self.context.copies_cells or not self.memory.has_state):
             # Snapshots could take a state back a little, but other sequences' passes spoil them.
-            self.context.drop_state(slot.id)
+            self.memory.drop_later_state(slot.id)
             self.context.truncate(length, slot.id)
         slot.unfed = slot.unfed if length == slot.length > 0 else []
         slot.length, slot.states = length, slot.states[:length]
@@ -82,6 +83,7 @@ class Slots:
 
     def go_to_checkpoint(self, slot: Slot, length: int, state: State) -> None:
         self.cut(slot, length)
+        self.memory.make_room(self._leased + self._idle, self.context.window)
         self.context.restore_state(slot.id, state)
 
     def end_lease(self, slot: Slot, unfed: list[int]) -> None:
@@ -128,6 +130,7 @@ class Slots:
 
     def make_room(self, num_cells: int) -> None:
         """A paused request gives up only its last blocks, which are quick to bring back."""
+        self.memory.make_room(self._leased + self._idle, num_cells)
         while self._idle:
             if (lack := _num_cells(self._leased + self._idle) + num_cells - self.context.size) <= 0:
                 return

@@ -40,8 +40,7 @@ class KVStore:
     ) -> None:
         """`wake` is called from another thread when an entry has been read from `disk`."""
         self._context, self.wake, self._prefill_seconds = context, wake, prefill_seconds
-        # Cells pass through this sequence id. llama.cpp saves and loads only whole sequences.
-        self.own_id = context.num_sequences - 1
+        self._kind = kind
         self.copies_cells = context.copies_cells and context.num_sequences > 1
         self._disk = disk if self.copies_cells else None
         self._hung: ReadAhead[Any] | None = None
@@ -53,7 +52,7 @@ class KVStore:
         default = min(free_memory() // 4, _MAX_MEMORY)
         limit = default if engine.cache_ram < 0 else engine.cache_ram << 20
         # Idle slots are too dear where each has recurrent states, or changes attention's sums.
-        self.memory = MemoryCache(0 if kind.keeps_branches else limit)
+        self.memory = MemoryCache(0 if kind.keeps_branches and not kind.has_state else limit)
         self._most_parked, self._parkers = limit, weakref.WeakSet[Reader]()
         self.block_size = kind.block_size
         self._identity = ""
@@ -77,18 +76,25 @@ class KVStore:
 
     def keys_for(self, slot: Slot) -> Keys:
         head = self._head_name(slot.variant)
-        root = VERSION, self._identity, self.block_size, head, slot.reader.scope
+        root = (
+            VERSION,
+            self._identity,
+            type(self._kind).__name__,
+            self.block_size,
+            head,
+            slot.reader.scope,
+        )
         return Keys(digest(ascii(root).encode()), self.block_size)
 
     def entry_of(self, slot: Slot, span: Span) -> Entry | None:
         """Return None if some of the span's cells have left a sliding window, and are gone."""
-        is_whole = self._context.has_cells_from(slot.id, span.start)
+        is_whole = self._kind.has_state or self._context.has_cells_from(slot.id, span.start)
         return self._copy(slot, span) if is_whole else None
 
     def _copy(self, slot: Slot, span: Span) -> Entry:
         context, cells, hidden = self._context, NOTHING, NOTHING
         if self.copies_cells:
-            cells = context.save_cells(slot.id, span.start, span.end, self.own_id)
+            cells = context.save_cells(slot.id, span.start, span.end)
         if isinstance(slot.variant, Tap):
             rows = slot.variant.inputs_from(slot.states[span.start : span.end])
             hidden = np.array(rows, np.float32).reshape(-1).view(np.uint8)
@@ -97,7 +103,7 @@ class KVStore:
 
     def add_cells(self, slot: Slot, span: Span, entry: Entry) -> bool:
         """Append a span's cells to a slot that ends at its start. Return whether that worked."""
-        if not self._context.load_cells(slot.id, entry.cells, self.own_id):
+        if not self._context.load_cells(slot.id, entry.cells):
             return False
         if len(entry.hidden_states):
             slot.states += list(
@@ -111,7 +117,7 @@ class KVStore:
         if not (self.copies_cells and (reader.is_paused or (reader.shares and self.memory.limit))):
             return
         ends = [*range(start + self.block_size, slot.length + 1, self.block_size)]
-        has_tail = slot.length >= MIN_SAVED and not self._context.is_recurrent
+        has_tail = slot.length >= MIN_SAVED and not self._kind.has_state
         ends += [slot.length] if has_tail and (reader.is_paused or reader.shows_its_end) else []
         keys, now = self.keys_for(slot), time.time_ns()
         if reader.is_paused:
@@ -136,7 +142,7 @@ class KVStore:
         parked = [pair for other in self._parkers for pair in other.parked.items()]
         room = self._most_parked - sum({id(entry): entry.size for _, entry in parked}.values())
         # With a sliding window, a block has only the cells that its own request still needs.
-        held = {} if self._context.window else dict(parked)
+        held = {} if self._context.window and not self._kind.has_state else dict(parked)
         for span in spans:
             key = keys.of(span, slot.tokens)
             entry = held.get(key) or self._copy(slot, span)

@@ -21,7 +21,7 @@ class StoredText:
         """`slot` has been leased for `tokens`, of which it may lack the recurrent state."""
         self._store, self._keys, self._slots, self._slot = store, store.keys_for(slot), slots, slot
         self._reader = slot.reader
-        self._tokens, self._is_recurrent = tokens, slots.context.is_recurrent
+        self._tokens, self._has_state = tokens, slots.memory.has_state
         self._used_ns, self._num_attempts = time.time_ns(), 0
         self.num_shared = slot.length  # The prefix whose cells are known, with a state or without.
         self._num_on_disk: int | None = None  # In whole blocks, once the disk has been asked.
@@ -83,13 +83,13 @@ class StoredText:
         self.save_blocks(float("inf"))
         if slot.length < MIN_SAVED or not self._reader.shares:
             return
-        span = self._keys.span(slot.length, is_checkpoint=self._is_recurrent)
+        span = self._keys.span(slot.length, is_checkpoint=self._has_state)
         has_blocks = self._num_on_disk is not None and self._num_on_disk >= span.start
-        is_new = self._is_recurrent or self._num_on_disk != span.end
+        is_new = self._has_state or self._num_on_disk != span.end
         disk = (
             self._disk if self._disk and has_blocks and is_new and self._disk.takes_more else None
         )
-        to_memory = self._is_recurrent and store.memory.limit
+        to_memory = self._has_state and store.memory.limit
         if (disk or to_memory) and (entry := store.entry_of(slot, span)):
             key = self._keys.of(span, slot.tokens)
             if to_memory:
@@ -108,7 +108,7 @@ class StoredText:
         slot, length = self._slot, self._slot.length
         if self._slots.can_go_on(slot):
             return
-        if not self._is_recurrent or self._num_attempts == _MAX_ATTEMPTS:
+        if not self._has_state or self._num_attempts == _MAX_ATTEMPTS:
             self._slots.cut(slot, 0)
         if self._num_attempts < _MAX_ATTEMPTS:
             self._look_up(self._tokens[:length])
@@ -172,11 +172,11 @@ class StoredText:
             end = span.end
         self.num_shared = max(self.num_shared, end)
         furthest = min(len(tokens), end + size if store.copies_cells else num_held)
-        nearest = num_held * can_go_on if self._is_recurrent else max(num_held, end)
+        nearest = num_held * can_go_on if self._has_state else max(num_held, end)
         ends = range(furthest, max(nearest, MIN_SAVED - 1), -1)
-        spans = (keys.span(end, is_checkpoint=self._is_recurrent) for end in ends)
+        spans = (keys.span(end, is_checkpoint=self._has_state) for end in ends)
         if (last := next(filter(is_stored, spans), None)) is None:
-            return [] if self._is_recurrent else blocks
+            return [] if self._has_state else blocks
         return [*(block for block in blocks if block.end <= last.start), last]
 
     def _in_memory(self, key: bytes) -> Entry | None:

@@ -140,7 +140,8 @@ class Backend:
                 claims.claim_cache(keys, values, is_private=is_private)
         if llama.llama_model_is_hybrid(llama.llama_get_model(context)):
             for cache, size in survey.delta_net_states(ggml, operations(context)):
-                claims.claim_states(cache, size)
+                if not cache.claim:
+                    claims.claim_states(cache, size)
         return claims
 
     def exactness_of(self, context: int) -> Exactness:

@@ -54,6 +54,7 @@ class ThreadPool:
 
 
 State = NDArray[np.uint8]
+SPARE_ID = 0  # Saved cells pass through it, since llama.cpp saves and loads only whole sequences.
 _TRIAL_TOKENS = 70  # llama.cpp changes some of its methods at 64.
 
 _STATE_ONLY = llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
@@ -71,13 +72,12 @@ class Context:
         num_snapshots: int = 0,
     ) -> None:
         self.model, self.is_recurrent = model, model.is_recurrent and not role
-        self.handle = new_context(
-            model.handle, model.path, engine, size, num_sequences, role, num_snapshots
-        )
+        self._kept: list[object] = [model]  # What must outlive the context.
+        self.num_sequences = self.max_texts = num_sequences
+        self.handle = self._open(engine, size, role, num_snapshots)
         most = max(engine.num_threads, engine.num_batch_threads)
         self._pool = None if HAS_OPENMP else ThreadPool(self.handle, most)
-        weakref.finalize(self, _free, self.handle, model, self._pool).atexit = False
-        self._memory = llama.llama_get_memory(self.handle)
+        weakref.finalize(self, _free, self.handle, self._kept, self._pool).atexit = False
         nodes = [] if role else small_graph(self.handle)
         check_elementwise_weights(nodes, model.path)
         self._ignores_outputs = ignores_outputs(nodes)
@@ -88,7 +88,6 @@ class Context:
         self.copies_cells = has_plain_memory(self.handle)
         self.window: int = 0 if self.is_recurrent else model.window
 
-        self.num_sequences: int = llama.llama_n_seq_max(self.handle)
         self.size = size
         self.num_snapshots: int = llama.llama_n_rs_seq(self.handle)
         self.max_batch: int = llama.llama_n_batch(self.handle)
@@ -103,6 +102,15 @@ class Context:
             self.exactness = EXACT if _passes_trial(self) else self.exactness
         # Only where no result depends on the number of threads.
         self._yields_cores = self.exactness.keeps_branches and not engine.has_chosen_threads
+
+    def _open(self, engine: Engine, size: int, role: Role | None, num_snapshots: int) -> int:
+        model = self.model
+        handle = new_context(
+            model.handle, model.path, engine, size, self.num_sequences, role, num_snapshots
+        )
+        self._memory = llama.llama_get_memory(handle)
+        self.num_sequences = self.max_texts = llama.llama_n_seq_max(handle)
+        return handle
 
     def decode(
         self,
@@ -134,7 +142,7 @@ class Context:
         if self._yields_cores:
             self._fit_threads()
         with self.model.reading_weights():
-            status = llama.llama_decode(self.handle, self._batch)
+            status = self._run_batch(size)
         if status:
             cause = "its context is full" if status == 1 else first_error()
             raise EngineError(self.model.path, f"a step failed: {cause}")
@@ -144,6 +152,9 @@ class Context:
             return np.empty((0, self.vocabulary_size), np.float32)
         rows = float_rows(llama.llama_get_logits(self.handle), num_outputs, self.vocabulary_size)
         return rows[np.flatnonzero(outputs)] if picks_rows else rows
+
+    def _run_batch(self, size: int) -> int:
+        return int(llama.llama_decode(self.handle, self._batch))
 
     def expose(self, layer: int | None) -> None:
         """From now on keep a layer's input for each token. None is the state after the last."""
@@ -209,20 +220,20 @@ class Context:
         if self._no_state is not None:
             self.restore_state(sequence, self._no_state)
 
-    def save_cells(self, sequence: int, start: int, end: int, spare: int) -> State:
-        """Copy a range of a sequence's cells, by way of the empty sequence `spare`."""
-        llama.llama_memory_seq_cp(self._memory, sequence, spare, start, end)
+    def save_cells(self, sequence: int, start: int, end: int) -> State:
+        """Copy a range of a sequence's cells, without its state."""
+        llama.llama_memory_seq_cp(self._memory, sequence, SPARE_ID, start, end)
         try:
-            self.drop_state(spare)
-            return self._save(spare, 0)
+            self.drop_state(SPARE_ID)
+            return self._save(SPARE_ID, 0)
         finally:
-            self.truncate(0, spare)
+            self.truncate(0, SPARE_ID)
 
-    def load_cells(self, sequence: int, cells: State, spare: int) -> bool:
+    def load_cells(self, sequence: int, cells: State) -> bool:
         """Add saved cells to a sequence, and return whether they fitted."""
-        if has_loaded := self._load(spare, cells, 0):
-            llama.llama_memory_seq_cp(self._memory, spare, sequence, -1, -1)
-        self.truncate(0, spare)
+        if has_loaded := self._load(SPARE_ID, cells, 0):
+            llama.llama_memory_seq_cp(self._memory, SPARE_ID, sequence, -1, -1)
+        self.truncate(0, SPARE_ID)
         return has_loaded
 
     def _save(self, sequence: int, flags: int) -> State:
@@ -275,8 +286,7 @@ def float_rows(start: Any, num_rows: int, width: int) -> NDArray[np.float32]:
     return np.frombuffer(buffer, np.float32, num_rows * width).reshape(num_rows, width)
 
 
-def _free(handle: object, _model: GgufModel, pool: ThreadPool | None) -> None:
-    """The model is an argument so that it outlives its context."""
+def _free(handle: object, _kept: object, pool: ThreadPool | None) -> None:
     llama.llama_free(handle)
     if pool:
         pool.free()

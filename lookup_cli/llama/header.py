@@ -52,6 +52,16 @@ class Header:
         return self._find("tensor", name) >= 0
 
     @property
+    def tensor_sizes(self) -> dict[str, int]:
+        """In bytes, by name."""
+        return {
+            self._get("tensor_name", c_char_p, it).decode(errors="replace"): self._get(
+                "tensor_size", c_size_t, it
+            )
+            for it in self._tensors()
+        }
+
+    @property
     def quantization(self) -> str | None:
         """Its own word for it, or else the type that most of its bytes have."""
         stated = self.numbers("general.file_type")
@@ -59,7 +69,7 @@ class Header:
             if name.startswith(("LLAMA_FTYPE_MOSTLY_", "LLAMA_FTYPE_ALL_")) and [value] == stated:
                 return str(name.split("_", 3)[3])
         sizes: Counter[int] = Counter()
-        for tensor in range(ggml.function("gguf_get_n_tensors", c_int64, c_void_p)(self._handle)):
+        for tensor in self._tensors():
             kind = self._get("tensor_type", c_int32, tensor)
             sizes[kind] += self._get("tensor_size", c_size_t, tensor)
         return ggml.type_name(sizes.most_common(1)[0][0]) if sizes else None
@@ -68,6 +78,9 @@ class Header:
         index = self._find("key", key)
         is_text = index >= 0 and self._get("kv_type", c_int32, index) == _TEXT
         return self._get("val_str", c_char_p, index).decode(errors="replace") if is_text else ""
+
+    def _tensors(self) -> range:
+        return range(ggml.function("gguf_get_n_tensors", c_int64, c_void_p)(self._handle))
 
     def _find(self, kind: str, name: str) -> int:
         find = ggml.function(f"gguf_find_{kind}", c_int64, c_void_p, c_char_p)

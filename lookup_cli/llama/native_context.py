@@ -47,6 +47,8 @@ def new_context(
     num_sequences: int,
     role: Role | None = None,
     num_snapshots: int = 0,
+    *,
+    keeps_all_cells: bool = True,
 ) -> int:
     """Return a llama.cpp context, which the caller frees."""
     params = llama.llama_context_default_params()
@@ -59,7 +61,7 @@ def new_context(
     params.type_v = CACHE_TYPES[engine.cache_type_v]
     params.flash_attn_type = _FLASH_ATTENTION["on" if engine.exact else engine.flash_attn]
     params.kv_unified = True  # Trees need it, and so do logits that equal plain decoding's.
-    params.swa_full = True  # Without it, a deep rollback succeeds and gives wrong logits.
+    params.swa_full = keeps_all_cells
     params.no_perf = True
     if role:
         params.ctx_other = role.lender

@@ -13,5 +13,9 @@ def shards(name: str) -> list[str]:
     return [f"{stem}-{number:05}-of-{total}.gguf" for number in range(1, max(int(total), 1) + 1)]
 
 
+def shards_of(path: Path) -> list[Path]:
+    return [path.with_name(name) for name in shards(path.name)]
+
+
 def weights_size(path: Path) -> int:
-    return sum(path.with_name(name).stat().st_size for name in shards(path.name))
+    return sum(shard.stat().st_size for shard in shards_of(path))

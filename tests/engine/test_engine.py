@@ -41,7 +41,9 @@ SETUPS = {
     "llama": ("llama", {}),
     "window": ("gemma3", {}),
     "small batches": ("llama", {"batch_size": 9}),
+    "short windows": ("gemma3", {"ubatch_size": 32}),
     "hybrid": ("lfm2", {}),
+    "delta rule": ("qwen35", {}),
     "llama.cpp's kernels": ("llama", {"kernels": "llama", "ubatch_size": 32}),
 }
 arrivals = st.fixed_dictionaries(

@@ -120,9 +120,7 @@ def test_beside_other_sequences_and_in_their_old_cells(subject, seed):
         subject.assert_plain(text, rows)
 
 
-@pytest.mark.parametrize(
-    "subject", [name for name in CASES if name not in (*RECURRENT, "large states")], indirect=True
-)
+@pytest.mark.parametrize("subject", [name for name in CASES if name != "mamba"], indirect=True)
 @few
 @given(seeds)
 def test_trees_whose_side_branches_stay_in_place(subject, seed):

@@ -13,6 +13,7 @@ from lookup_cli.engine.session import Session
 from lookup_cli.kernels import survey
 from lookup_cli.kernels.ggml import hook
 from lookup_cli.kernels.ggml.library import Op
+from lookup_cli.kv.kinds import Hybrid, SlidingWindow, kind_of
 from lookup_cli.llama import exactness
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.gguf_model import GgufModel
@@ -78,13 +79,41 @@ def test_a_prompt_that_differs_near_its_end_is_not_read_again(tiny):
     assert generate(tiny, "none", second).tokens == answer.tokens
 
 
-@pytest.mark.parametrize(("architecture", "has_snapshots"), [("qwen35", True), ("mamba", False)])
-def test_a_hybrid_rolls_back_by_itself_where_it_can(architecture, has_snapshots):
-    model = steady_model(write_model("tiny.gguf", architecture), Engine(threads=1))
+@pytest.mark.parametrize(
+    ("architecture", "kernels", "num_wrong", "feeds_again"),
+    [
+        pytest.param("qwen35", "own", 20, False, marks=needs_kernels),
+        pytest.param("lfm2", "own", 20, False, marks=needs_kernels),
+        ("qwen35", "llama", 1, False),
+        ("qwen35", "llama", 20, True),
+        ("mamba", "auto", 1, True),
+    ],
+)
+def test_a_hybrid_rolls_back_by_itself_where_it_can(architecture, kernels, num_wrong, feeds_again):
+    path = write_model("tiny.gguf", architecture, weights="Q8_0")
+    model = steady_model(path, Engine(threads=1, kernels=kernels))
     plain = generate(model, "none").tokens
-    answer = generate(model, "ngram-cache", drafter=Scripted(plain, [(2, 1)]))
+    answer = generate(model, "ngram-cache", drafter=Scripted(plain, [(2, num_wrong)]))
     assert answer.tokens == plain
-    assert (answer.figures.num_refed == 0) == has_snapshots
+    assert (answer.figures.num_refed > 0) == feeds_again
+
+
+@needs_kernels
+@pytest.mark.parametrize("architecture", ["qwen35", "lfm2", "gemma3"])
+def test_own_states_and_short_windows_give_the_logits_of_llama_cpps_memory(architecture):
+    engine, tokens = Engine(threads=3, ubatch_size=16), np.resize(PROMPT, 600).tolist()
+    model = GgufModel(write_model("tiny.gguf", architecture, context=1024), engine)
+    kind = kind_of(model, engine, is_draft=False, is_head=False)
+    assert kind in (Hybrid, SlidingWindow)
+
+    def logits(context):
+        runs = [range(start, start + 12) for start in range(0, len(tokens), 12)]
+        rows = (context.decode(tokens[r.start : r.stop], r, 2, [[5]] * 12).copy() for r in runs)
+        return np.array(list(rows))
+
+    ours = logits(kind.new_context(model, engine, 1024, 8, False))
+    theirs = logits(Context(model, engine, 1024, 8))
+    assert np.abs(ours - theirs).max() < 1e-3 * np.abs(theirs).max()
 
 
 @needs_kernels

@@ -72,6 +72,8 @@ def reused_by_a_plain_model(drops_reasoning):
         ("qwen35", {}),
         ("qwen35", {"parallel": 8}),
         ("mamba", {"parallel": 2}),
+        ("gemma3", {}),
+        ("gemma3", {"is_server": True}),
         ("llama", {"kernels": "llama"}),
         ("lfm2", {"kernels": "llama"}),
     ],
@@ -101,7 +103,7 @@ def test_a_text_that_comes_back_on_llama_cpps_kernels_has_the_same_bits():
     assert logits(first, first)[1] == logits(first, letters(333, 2), first)[1]
 
 
-@pytest.mark.parametrize("architecture", RECURRENT)
+@pytest.mark.parametrize("architecture", [*RECURRENT, "gemma3"])
 @settings(max_examples=8)
 @given(seed=st.integers(0, 10**6))
 def test_requests_at_once_with_unequal_drafts_get_their_own_tokens(architecture, seed):
@@ -127,7 +129,7 @@ def test_requests_at_once_with_unequal_drafts_get_their_own_tokens(architecture,
         pairs.pop(random.integers(7))[0].abort()
         stepper.until_done(*(generation for generation, _ in pairs))
     assert all(generation.finish().tokens == truth for generation, truth in pairs)
-    assert all(len(set(batch)) == 1 for batch in stepper.batches)
+    assert all(len(set(batch)) == 1 for batch in stepper.batches) == (architecture == "mamba")
     assert max(map(len, stepper.batches)) > 1
 
 
@@ -141,17 +143,28 @@ def test_requests_with_one_prefix_prefill_it_once():
 
 def test_chains_are_cut_to_share_a_pass_unless_one_is_worth_its_own():
     curve = CostCurve.guess(1, 2.05)
-    assert even_drafts([Proposed(1, size, 0.5) for size in (3, 3, 4, 3)], curve) == [3] * 4
-    assert even_drafts([Proposed(1, size, 0.3) for size in (0, 0, 1, 0)], curve) == [0] * 4
-    assert even_drafts([Proposed(1, 0, 0.3), Proposed(1, 7, 1.0)], curve) == [0, 7]
+    assert even_drafts([Proposed(1, [0.5] * size) for size in (3, 3, 4, 3)], curve) == [3] * 4
+    assert even_drafts([Proposed(1, [0.3] * size) for size in (0, 0, 1, 0)], curve) == [0] * 4
+    assert even_drafts([Proposed(1, []), Proposed(1, [1.0] * 7)], curve) == [0, 7]
+
+
+def test_own_states_keep_to_their_budget(monkeypatch):
+    state = loaded("qwen35").kv.context.states.state_bytes
+    for num_states, expected in ((100, 8), (3, 3), (0, 1)):
+        monkeypatch.setattr(recurrent, "cache_room", lambda n=num_states: 4 * n * state)
+        session = Session(model := loaded("qwen35", is_server=True), PLAIN, DraftFiles())
+        for generation in [started(session, greedy(letters(40, n), 9)) for n in range(12)]:
+            generation.finish()
+        assert len(model.kv.context.states.texts) == model.kv.max_running == expected
 
 
 def test_states_keep_to_their_budgets(monkeypatch):
+    monkeypatch.setattr(recurrent.HybridContext, "fits", lambda _: False)
     model = loaded("qwen35", 4, cache_ram=1)
     session = Session(model, PLAIN, DraftFiles())
     for seed in range(40):
         session.generate(greedy(letters(300, seed), 2)).finish()
-    state = max(len(model.kv.context.save_state(number)) for number in range(4))
+    state = max(len(model.kv.context.save_state(number)) for number in range(5))
     assert 1 << 19 < model.kv.store.memory.size <= 1 << 20
     for num_states, expected in ((100, (5, 7)), (16, (5, 2)), (3, (3, 0)), (0, (2, 0))):
         monkeypatch.setattr(recurrent, "cache_room", lambda n=num_states: 4 * n * state)

@@ -31,6 +31,7 @@ CASES = {
     "plain": ("llama", {}),
     "q8_0 cache": ("llama", Q8_CACHE),
     "window": ("gemma3", {}),
+    "whole windows": ("gemma3", {"ubatch_size": 2048}),
     "experts": ("gpt-oss", {}),
     "hybrid": ("qwen35", {}),
     "convolution": ("lfm2", {}),
@@ -68,7 +69,7 @@ def test_restored_logits_are_those_of_a_fresh_read(name, seed):
         assert np.array_equal(rows, answer(fresh, prompts[number], cache_prompt=False)[1])
     assert found[0][0] >= len(first) - 17
     assert found[1][0] >= len(first) - 17 + 69 * (architecture == "llama")
-    assert found[2][0] >= 64 or restarted.gguf.is_recurrent
+    assert found[2][0] >= 64 or restarted.kv.kind.has_state
     assert all(len(other.finish().tokens) == 150 for other in others)
 
 

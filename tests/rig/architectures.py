@@ -138,7 +138,7 @@ def check_answers(path, *, is_exact):
     next_turn = np.array([*PROMPTS[0], *truths[0], 7, 8, 9], np.int32)
     plain_next_turn = fresh(alone, next_turn)[0]
 
-    for engine in (Engine(threads=1), Engine(threads=3, packing="none")):
+    for engine in (Engine(threads=1), Engine(threads=3, packing="none", ubatch_size=16)):
         model = steady_model(path, replace(engine, parallel=len(PROMPTS)))
         for has_branches in (False, True):
             found, answer = fresh(model, PROMPTS[0], Drafter(truths[0], has_branches=has_branches))

@@ -157,7 +157,7 @@ def test_a_running_state_gets_a_chain(lookup, architectures):
         3,
     )
     assert outcome.json["check"]["identical"]
-    assert ("chain" in outcome.err) == (architectures[0] != "llama")
+    assert ("chain" in outcome.err) == (architectures[0] == "mamba")
     # Another model's guesses are right only by chance.
     assert outcome.json["n_accept" if len(set(architectures)) == 1 else "n_drafted"] >= 25
 

@@ -50,10 +50,10 @@ def config(
     if speculation.uses_draft_model and not speculation.has_draft_model and mode != "mtp":
         warnings.append("this method needs a draft model; give -md or -hfd")
     if speculation.is_tree and path:
-        from lookup_cli.kv.kinds import kind_of
+        from lookup_cli.kv.kinds import may_need_chains
 
-        if not kind_of(open_tokenizer(path).model).verifies_trees:
-            warnings.append("this model cannot verify a tree, so it gets a chain")
+        if may_need_chains(open_tokenizer(path).model):
+            warnings.append("this model has a recurrent state, so it may get a chain for a tree")
     facts = {
         "dialect": read.dialect,
         "method": speculation.spec_type,

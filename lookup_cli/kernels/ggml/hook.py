@@ -38,6 +38,7 @@ class Serves(IntFlag):
     PRODUCTS_OF_VIEWS = 2
     ATTENTION = 4
     DELTA_NET = 8
+    OWN_STATES = 16
 
 
 CLAIM_FIELDS = (("methods", c_void_p), ("serves", c_int64))
@@ -188,7 +189,12 @@ def _write_finder(module: Module, _: InstructionSet) -> None:
         with code.when(claim.differs(0)), code.when((Struct(claim, Claim).serves & needed) > 0):
             found.value = claim
 
-    for number in code.cases(op.op, [kind.value for kind in Op if kind != Op.GET_ROWS]):
+    def offer_gathered(state: Value, needed: int) -> None:
+        """A recurrent layer's state is first gathered from its cache."""
+        with code.when((gathered := root(state)).op.equals(Op.GET_ROWS.value)):
+            offer(gathered.src[0], needed)
+
+    for number in code.cases(op.op, [kind.value for kind in Op]):
         if number in (Op.MUL_MAT, Op.MUL_MAT_ID):
             is_view = Struct(op.src[0], Tensor).view_src.differs(0)
             of_views = code.integer(Serves.PRODUCTS_OF_VIEWS.value)
@@ -197,10 +203,17 @@ def _write_finder(module: Module, _: InstructionSet) -> None:
                 is_product &= op.op_params[1].equals(0)
             with code.when(is_product):
                 offer(op.src[0], is_view.choose(of_views, Serves.PRODUCTS.value))
-        elif number == Op.GATED_DELTA_NET:  # Its state has been gathered from the cache.
-            with code.when((gathered := root(op.src[5])).op.equals(Op.GET_ROWS.value)):
-                offer(gathered.src[0], Serves.DELTA_NET.value)
+        elif number == Op.GATED_DELTA_NET:
+            offer_gathered(op.src[5], (Serves.DELTA_NET | Serves.OWN_STATES).value)
+        elif number == Op.CONCAT:
+            offer_gathered(op.src[0], Serves.OWN_STATES.value)
+        elif number == Op.SSM_CONV:
+            with code.when((joined := root(op.src[0])).op.equals(Op.CONCAT.value)):
+                offer_gathered(joined.src[0], Serves.OWN_STATES.value)
+        elif number in (Op.GET_ROWS, Op.FILL):
+            offer(op.src[0], Serves.OWN_STATES.value)
         elif number == Op.CPY:
+            offer(op.address, Serves.OWN_STATES.value)
             with code.when(root(op.src[0]).op.equals(Op.GATED_DELTA_NET.value)):
                 offer(op.address, Serves.DELTA_NET.value)
         else:

@@ -13,12 +13,15 @@ ACCELERATOR = 3  # A kind of device, such as a BLAS library.
 class Op(IntEnum):
     """The operations that we know. The self-test holds their numbers to ggml's names."""
 
+    CONCAT = 21
     MUL_MAT = 28
     MUL_MAT_ID = 29
     CPY = 33
     GET_ROWS = 39
     SET_ROWS = 41
+    FILL = 70
     FLASH_ATTN_EXT = 71
+    SSM_CONV = 73
     GATED_DELTA_NET = 83
 
 
