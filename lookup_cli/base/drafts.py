@@ -50,6 +50,7 @@ class Draft:
         self.tokens = np.zeros(capacity, np.int32)
         self.parents = np.arange(ROOT, capacity + ROOT, dtype=np.int32)
         self.source = np.zeros(capacity, np.int32)
+        self.probs = np.ones(capacity)  # Of each node's acceptance, where the method estimates it.
         self.size = 0
 
     def add(self, token: int, parent: int, source: int) -> int:
@@ -77,7 +78,13 @@ class Draft:
         self.size = len(chosen)
         self.tokens[: self.size] = self.tokens[chosen]
         self.source[: self.size] = self.source[chosen]
+        self.probs[: self.size] = self.probs[chosen]
         self.parents[: self.size] = renumbered[self.parents[chosen]]
+
+    def keep_likeliest(self, count: int) -> None:
+        """No node is likelier than its parent, so what is left is still a tree."""
+        if count < self.size:
+            self.rearrange(sorted(np.argsort(-self.probs[: self.size], kind="stable")[:count]))
 
 
 class Rules(Protocol):

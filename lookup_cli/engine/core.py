@@ -21,7 +21,7 @@ from lookup_cli.kv.sequence import BatchPart
 from lookup_cli.llama.logits import NodeLogits
 from lookup_cli.llama.model_file import keeping_leases
 from lookup_cli.llama.native_context import dismiss_workers
-from lookup_cli.spec.costs.passes import equal_passes, even_drafts
+from lookup_cli.spec.costs.passes import equal_passes, even_drafts, joint_drafts
 from lookup_cli.spec.runner import Runner
 
 Result = TypeVar("Result")
@@ -114,9 +114,13 @@ class EngineCore:
                 proposals[sequence] = sequence.propose(plan.share)
             except Exception as error:
                 _fail([sequence], error)
-        sizes = [proposal.num_drafted for proposal in proposals.values()]
-        if len(sizes) > 1 and any(sizes) and not self._runner.kv.kind.mixes_lengths:
-            sizes = even_drafts(list(proposals.values()), self._runner.costs.curve)
+        proposed, curve = list(proposals.values()), self._runner.costs.curve
+        sizes = [len(proposal.probs) for proposal in proposed]
+        if len(sizes) > 1 and any(sizes):
+            if self._runner.kv.kind.mixes_lengths:
+                sizes = joint_drafts(proposed, curve, plan.share.num_prefill)
+            else:
+                sizes = even_drafts(proposed, curve)
         for sequence, size in zip(proposals, sizes, strict=True):
             try:
                 parts[sequence] = sequence.stage(plan.share, size)

@@ -31,6 +31,7 @@ from lookup_cli.llama.settings import (
 from lookup_cli.llama.tokenizer import Tokenizer
 from lookup_cli.spec.costs.curve import CostCurve
 from lookup_cli.spec.costs.model import CostModel
+from lookup_cli.spec.draft_files import common_tokens
 from lookup_cli.spec.models.runner import DraftRunner
 from lookup_cli.spec.runner import Runner
 from lookup_cli.spec.settings import ModelledSeconds, Speculation
@@ -76,7 +77,9 @@ class LoadedModel:
         self.kv = KVManager(
             gguf, engine, prefill_seconds, disk=self.disk, wake=wake, is_server=is_server
         )
-        self.runner = Runner(self.kv, self.costs)
+        # Real text reads fewer experts in a step than random tokens do.
+        sample = partial(common_tokens, self.tokenizer) if gguf.has_experts else None
+        self.runner = Runner(self.kv, self.costs, sample)
         self.scheduler = Scheduler(self.kv, self.costs.curve)
         self.core = EngineCore(self.scheduler, self.runner, wakeups)
         self._draft_loader = DraftLoader(self.tokenizer, self.runner)

@@ -187,12 +187,17 @@ class Sequence:
         if self._draft_runner:
             self._draft_runner.reader = self.reader
         self._proposal = loop.propose(self._ready_drafter(), self, limits, self._min_draft)
-        return Proposed(len(self.kv.pending), self._proposal.draft.size, self._acceptance)
+        draft, reads_cost = self._proposal.draft, self._pricing.reads_cost
+        probs = (
+            draft.probs[: draft.size].tolist() if reads_cost else [self._acceptance] * draft.size
+        )
+        is_fixed = self._min_draft > 1 or not reads_cost
+        return Proposed(len(self.kv.pending), sorted(probs, reverse=True), self.length, is_fixed)
 
     def stage(self, share: Share, num_drafted: int) -> BatchPart:
-        """Return this request's part of a batch, with so many of the draft's first nodes."""
+        """Return this request's part of a batch, with so many of the draft's likeliest nodes."""
         assert self.kv
-        self._proposal.draft.size = num_drafted
+        self._proposal.draft.keep_likeliest(num_drafted)
         self._pricing.note(self.kv, share, num_drafted)
         return self.kv.stage(self._proposal.draft)
 

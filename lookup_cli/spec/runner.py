@@ -2,10 +2,11 @@
 
 import itertools
 import logging
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 
 import numpy as np
 
+from cache_formats.tables import Tokens
 from lookup_cli.kv.manager import KVManager
 from lookup_cli.kv.sequence import BatchPart
 from lookup_cli.llama.logits import NodeLogits
@@ -18,8 +19,11 @@ _MAX_STEPS = 400
 
 
 class Runner:
-    def __init__(self, kv: KVManager, costs: CostModel) -> None:
-        self.kv, self.costs = kv, costs
+    def __init__(
+        self, kv: KVManager, costs: CostModel, sample: Callable[[], Tokens] | None = None
+    ) -> None:
+        """Steps are timed on the `sample` text, or else on random tokens."""
+        self.kv, self.costs, self._sample = kv, costs, sample
 
     def run(self, parts: Sequence[BatchPart]) -> list[NodeLogits]:
         """The logits last until the next run."""
@@ -48,11 +52,12 @@ class Runner:
 
     def time_steps(self, sizes: Iterable[int], depth: int = 0) -> Generator[float, None, None]:
         """Prefill `depth` tokens and yield those seconds, and then those of a step of each size."""
-        context, random = self.kv.context, np.random.default_rng(0)
+        context = self.kv.context
+        random = np.random.default_rng(0).integers(context.vocabulary_size, size=1 << 14)
+        text = itertools.cycle((self._sample() if self._sample else random).tolist())
 
         def seconds(start: int, size: int, num_outputs: int) -> float:
-            # Varied tokens, since a mixture of experts is cheaper on equal ones.
-            tokens = random.integers(context.vocabulary_size, size=size).tolist()
+            tokens = list(itertools.islice(text, size))
             places = list(range(start, start + size))
             self.run(
                 [BatchPart(tokens, places, [[sequence]] * size, start, start + size, num_outputs)]

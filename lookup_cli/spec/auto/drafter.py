@@ -170,7 +170,12 @@ class AutoDrafter:
             self._mask_builder.mask,
         )
         self.rate = self.gain / cost[draft.size]
-        planner.write_draft(self._tree, draft.size, draft.tokens, draft.parents, draft.source)
+        self._write_draft()
+
+    def _write_draft(self) -> None:
+        draft = self._draft
+        columns = draft.tokens, draft.parents, draft.source, draft.probs
+        planner.write_draft(self._tree, draft.size, *columns)
 
     def commit(self, tokens: Tokens, logits: StepLogits | None) -> None:
         self._make_room(len(tokens))
@@ -256,7 +261,7 @@ class AutoDrafter:
 
     def _warm_up(self) -> None:
         """Run every kernel on empty input, so that no kernel loads or compiles in mid-answer."""
-        stores, draft, nothing = self._stores, self._draft, np.empty((0, 0), np.int32)
+        stores, nothing = self._stores, np.empty((0, 0), np.int32)
         shape = planner.Shape(0, 0, 0, 1, 1, 0.0, 0, 0.0, 0.0)
         planner.plan(
             stores,
@@ -269,7 +274,7 @@ class AutoDrafter:
             self._draft_probs,
             self._mask_builder.mask,
         )
-        planner.write_draft(self._tree, 0, draft.tokens, draft.parents, draft.source)
+        self._write_draft()
         AutoDrafter.learn(self, nothing.ravel())
         backoff.should_resume(stores.logs, stores.stored, self._trail, 0, 1)
         recycling.remember(stores.expectations, nothing, nothing, nothing.astype(np.float32))

@@ -237,7 +237,9 @@ def _expand(
 
 
 @kernel
-def write_draft(tree: Tree, size: int, tokens: Tokens, parents: Tokens, sources: Tokens) -> None:
+def write_draft(
+    tree: Tree, size: int, tokens: Tokens, parents: Tokens, sources: Tokens, probs: Doubles
+) -> None:
     """Write out the first `size` guesses: the trunk (the first branch), then the side branches."""
     guesses, node = tree.guesses, 0
     guesses[0, PLACE] = ROOT
@@ -246,6 +248,7 @@ def write_draft(tree: Tree, size: int, tokens: Tokens, parents: Tokens, sources:
             if guesses[guess, ON_TRUNK] == on_trunk:
                 tokens[node], sources[node] = guesses[guess, TOKEN], guesses[guess, SOURCE]
                 parents[node], guesses[guess, PLACE] = guesses[guesses[guess, PARENT], PLACE], node
+                probs[node] = tree.probs[guess]
                 node += 1
 
 

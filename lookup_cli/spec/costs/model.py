@@ -6,12 +6,15 @@ import platform
 import time
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from cache_formats.support.files import Memo
 from lookup_cli.llama.backend import system_info
 from lookup_cli.llama.gguf_model import GgufModel
 from lookup_cli.llama.offloading import attention_products
 from lookup_cli.llama.settings import Engine
-from lookup_cli.spec.costs.curve import CostCurve
+from lookup_cli.spec.costs.curve import NUM_SIZES, CostCurve
+from lookup_cli.spec.costs.experts import Experts
 from lookup_cli.spec.settings import ModelledSeconds
 
 _GUESSED_SECONDS = 0.05, 0.1  # For steps of one token and of eight. Only their ratio lasts.
@@ -35,8 +38,7 @@ class CostModel:
         if modelled:
             self.curve = CostCurve.guess(modelled(1, is_draft), modelled(8, is_draft))
         else:
-            products = max(1, _ATTENTION_SLOWNESS * attention_products(model.metadata))
-            self.curve = CostCurve.guess(*_GUESSED_SECONDS, model.num_parameters / products)
+            self.curve = _guess_for(model)
         if stored := self._memo and self._memo.read():
             self.is_measured, logs = json.loads(stored)
             self.curve, self._num_drafted_steps = CostCurve(logs, uncertainty=0.08), _STEPS_TO_LEARN
@@ -57,7 +59,8 @@ class CostModel:
         self.last_seconds = self.modelled(size, self._is_draft) if self.modelled else seconds
         if not prefilled:
             self._num_drafted_steps += size > 1
-            self.curve.observe(size, self.curve.common_length(decoded), self.last_seconds)
+            length = self.curve.common_length(decoded)
+            self.curve.observe(size, length, self.last_seconds, len(decoded))
         elif not decoded:  # The curve has no price for a pass that mixes the two.
             self.curve.observe_prefill(size, self.curve.common_length(prefilled), self.last_seconds)
 
@@ -71,6 +74,17 @@ class CostModel:
         """Keep the curve for later runs, unless other programs have disturbed its timings."""
         if self._memo and self.is_known and not self._model.backend.is_crowded:
             self._memo.write(json.dumps([self.is_measured, self.curve.logs.tolist()]).encode())
+
+
+def _guess_for(model: GgufModel) -> CostCurve:
+    experts = Experts.of(model.path) if model.has_experts else None
+    products = max(1, _ATTENTION_SLOWNESS * attention_products(model.metadata))
+    num_active = model.num_parameters * (experts.active if experts else 1)
+    curve = CostCurve.guess(*_GUESSED_SECONDS, num_active / products)
+    if experts:
+        dense = np.exp(curve.logs[:NUM_SIZES] - curve.logs[0])
+        curve.logs[:NUM_SIZES] += np.log(experts.costs(dense) / dense)
+    return curve
 
 
 def _memo_for(model: GgufModel, engine: Engine) -> Memo:
