@@ -30,7 +30,11 @@ BENCHMARKS = {
     "extraction": f"throughput {{prompts}} --model {{large}} --kind extraction {ONE_BY_ONE}",
     "agent-calls": "agent_calls {prompts} --model {large}",
     "batches": "throughput {prompts} --model {large} --rounds 2 --tokens 32",
+    "load": "throughput {prompts} --model {medium} --rounds 4 --tokens 32 --beside-plain "
+    "--sides 2:none 2:auto 4:none 4:auto 8:none 8:auto",
     "hybrids": "throughput {prompts} --model {hybrid} --batch 4 --sides 1:none 4:none 4:auto",
+    "memories": "memories {hybrid}",
+    "expert-drafts": "experts {workloads} {routing}",
     "serving": "serving {prompts} --model {large} --tokens 64 --rounds 1 "
     "--peer-types none ngram-mod",
     "kernels": "kernels {wiki} --model {large} --prompt 256 --depths 8192 512 --sizes 1 4 8 16 "
@@ -78,13 +82,13 @@ def prepare(data: Path) -> dict[str, str]:
     paths = {"large": large, "hybrid": hybrid, "corpus": corpus, "small": model_path(SMALL_MODEL)}
     paths["medium"] = model_path("HuggingFaceTB/SmolLM2-360M-Instruct")
     paths |= {"prompts": data / "prompts", "wiki": data / "wikitext/wiki.test.raw"}
-    paths["workloads"] = data / "workloads"
+    paths |= {name: data / name for name in ("workloads", "routing")}
     return {name: shlex.quote(str(path)) for name, path in paths.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
-    parser.add_argument("data", type=Path, help="has prompts/, wikitext/ and workloads/")
+    parser.add_argument("data", type=Path, help="has prompts/, routing/, wikitext/ and workloads/")
     parser.add_argument("names", nargs="*", help=f"only these of: {', '.join(BENCHMARKS)}")
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):

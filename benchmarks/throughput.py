@@ -1,7 +1,7 @@
 """Whole batches by wall time, prompts included, each with no history.
 
 A side is NP:METHOD, where the method "md" is `auto` with the draft model. Each side is set beside
-the first, or beside itself in another checkout.
+the first, beside plain decoding at its own NP, or beside itself in another checkout.
 """
 
 import itertools
@@ -51,6 +51,7 @@ def main() -> None:
     parser.add_argument("prompts", type=Path, help="has rewrite.jsonl and spec_bench.jsonl")
     parser.add_argument("--sides", nargs="+", default=["1:none", "4:none", "4:auto", "8:auto"])
     parser.add_argument("--against", type=Path, help="a checkout, as from `git worktree add`")
+    parser.add_argument("--beside-plain", action="store_true", help="give NP:none as a side too")
     parser.add_argument("--draft-model", type=model_path, default=SMALL_MODEL)
     parser.add_argument("--kind", default="conversation", help="of prompt, or extraction")
     parser.add_argument("--batch", type=int, default=8, help="prompts in a turn")
@@ -74,7 +75,8 @@ def main() -> None:
     batches = (list(itertools.islice(requests, options.batch)) for _ in range(options.rounds))
     found, rows = alternate(sides, batches, answer), []
     for name in options.sides:
-        base = found[name, workers[1]] if options.against else found[sides[0]]
+        other = f"{name.split(':')[0]}:none" if options.beside_plain else options.sides[0]
+        base = found[name, workers[1]] if options.against else found[other, workers[0]]
         seconds, answers = zip(*found[name, workers[0]], strict=True)
         base_seconds, base_answers = zip(*base, strict=True)
         answers, base_answers = (list(itertools.chain(*each)) for each in (answers, base_answers))
