@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from lookup_cli.kernels.ggml.library import F32_TYPE, I64_TYPE, Ggml, Op, Tensor
 from lookup_cli.kernels.recurrent.delta_net import CHUNK
+from lookup_cli.kernels.recurrent.states import RecurrentLayers
 
 _WEIGHTS = 1  # A buffer's usage.
 _VIEWS = (b"VIEW", b"PERMUTE", b"RESHAPE")
@@ -115,11 +116,6 @@ def delta_net_states(ggml: Ggml, nodes: Iterable[Tensor]) -> list[tuple[Tensor, 
     return [entry for address, entry in found.items() if address not in refused]
 
 
-class RecurrentLayers(NamedTuple):
-    convolutions: list[tuple[Tensor, Tensor]]  # Each one's cache and weights.
-    delta_rules: list[tuple[Tensor, int, int]]  # Each one's cache, a head's size, and its heads.
-
-
 def recurrent_layers(ggml: Ggml, nodes: Iterable[Tensor]) -> RecurrentLayers | None:
     """Return them if every state is used only in ways that can run on states of our own."""
     convolutions, rules, caches = {}, {}, set()
@@ -133,7 +129,7 @@ def recurrent_layers(ggml: Ggml, nodes: Iterable[Tensor]) -> RecurrentLayers | N
                 convolutions[cache.address] = cache, node.source(1).root
                 fits = _can_convolve(ggml, node)
             elif (node.op, index, way) == (Op.GATED_DELTA_NET, 5, (Op.GET_ROWS,)):
-                rules[cache.address] = cache, *node.source(2).ne[:2]
+                rules[cache.address] = cache, node.source(2).ne[0], node.source(2).ne[1]
                 fits = node.source(2).ne[0] % CHUNK == 0 and node.source(3).ne[0] == 1
             elif node.op in (Op.CPY, Op.FILL):
                 fits = node.root.address == cache.address

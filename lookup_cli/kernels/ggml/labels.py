@@ -60,7 +60,7 @@ _WRAPPER = f"""
 define void @init_batch(ptr sret(ptr) %result, ptr %memory, ptr %batch, i32 %size, i32 %all) {{
   %methods = load ptr, ptr %memory
   %labels = getelementptr i8, ptr %methods, i64 -{Labels.methods.offset}
-  %place = getelementptr i8, ptr %labels, i64 {Labels.init_batch.offset}
+  %place = getelementptr i8, ptr %labels, i64 {vars(Labels)["init_batch"].offset}
   %own = load ptr, ptr %place
   call void %own(ptr sret(ptr) %result, ptr %memory, ptr %batch, i32 %size, i32 %all)
   %context = load ptr, ptr %result

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_int64, c_void_p
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,10 +31,14 @@ from lookup_cli.kernels.recurrent.walk import (
     write_convolution,
     write_walk,
 )
-from lookup_cli.kernels.survey import RecurrentLayers
 
 Floats = NDArray[np.float32]
 _Step = tuple[int, int, int, int]
+
+
+class RecurrentLayers(NamedTuple):
+    convolutions: list[tuple[Tensor, Tensor]]  # Each one's cache and weights.
+    delta_rules: list[tuple[Tensor, int, int]]  # Each one's cache, a head's size, and its heads.
 
 
 @dataclass(eq=False)
@@ -140,7 +145,7 @@ class States:
             walk()
         self.end_pass()
         recent = [*text.state.recent, *text.held][-self._num_earlier :]
-        np.concatenate([it.inputs for it in recent], out=floats[self._num_entries :])
+        floats[self._num_entries :].reshape(len(recent), -1)[:] = [it.inputs for it in recent]
         return saved
 
     def restore(self, sequence: int, saved: NDArray[np.uint8]) -> None:
