@@ -14,7 +14,7 @@ ENGINE = $(shell grep -o 'llama-cpp-python==[0-9.]*' pyproject.toml)
 
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-quick test-stress test-archs test-heads test-arm bench lint setup peer newest-peer docs
+.PHONY: demo test test-quick test-stress test-archs test-heads test-server-flags test-gpu test-arm bench lint setup peer newest-peer docs
 
 demo: $(READY)
 	@$(BIN)/python scripts/demo.py
@@ -38,6 +38,17 @@ test-archs: $(READY)
 # Each kind of draft head, beside llama-server's drafts.
 test-heads: $(READY) newest-peer
 	$(PYTEST) -q tests/spec/heads_beside_llama_server.py
+
+# Samplers, RoPE and adapters, beside llama-server's tokens.
+test-server-flags: $(READY) newest-peer
+	$(PYTEST) -q tests/llama/beside_llama_server.py
+
+# ggml's Vulkan backend, on Mesa's software device. docs/gpus.md lists what it needs.
+test-gpu: $(READY) newest-peer build/vulkan/bin/libggml-vulkan.so
+	GGML_BACKEND_PATH=$(CURDIR)/build/vulkan/bin/libggml-vulkan.so $(PYTEST) -q --show-capture no tests/llama/on_a_gpu.py
+
+build/vulkan/bin/libggml-vulkan.so: | newest-peer
+	@scripts/build-vulkan.sh
 
 # `make bench DATA=folder`, or with ONLY="live start" too. docs/benchmarks.md describes the data.
 bench: $(READY) newest-peer
@@ -75,6 +86,9 @@ peer: .peer/bin/llama-lookup
 $(READY): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || \
 		{ echo "$(PYTHON) is missing or older than 3.11. Try: make PYTHON=python3.12" >&2; exit 1; }
+	@[ "$$($(PYTHON) -c 'import platform as p; print(p.system(), p.machine())')" != "Darwin x86_64" ] || \
+		{ echo "lookup needs llvmlite, which has no wheel for an Intel Mac. On Apple silicon," \
+			"use a Python for arm64; elsewhere, use Linux in a container." >&2; exit 1; }
 ifeq ($(WHEELS),)
 	@command -v $(firstword $(CC)) >/dev/null && command -v $(firstword $(CXX)) >/dev/null || \
 		{ echo "A C and C++ compiler ($(CC), $(CXX)) is missing. Install build-essential" \
@@ -91,4 +105,5 @@ endif
 	@$(BIN)/python -m compileall -q lookup_cli cache_formats
 	@$(BIN)/python -m lookup_cli.jobs.precompile products caches & \
 		$(BIN)/python -m lookup_cli.jobs.precompile drafter && wait $$!
+	@$(BIN)/python scripts/gpu_advice.py
 	@touch $@

@@ -30,9 +30,8 @@ BENCHMARKS = {
     "extraction": f"throughput {{prompts}} --model {{large}} --kind extraction {ONE_BY_ONE}",
     "agent-calls": "agent_calls {prompts} --model {large}",
     "batches": "throughput {prompts} --model {large} --rounds 2 --tokens 32",
-    "load": "throughput {prompts} --model {medium} --rounds 4 --tokens 32 --beside-plain "
+    "load": "throughput {prompts} --model {middle} --rounds 2 --tokens 32 --beside-plain "
     "--sides 2:none 2:auto 4:none 4:auto 8:none 8:auto",
-    "hybrids": "throughput {prompts} --model {hybrid} --batch 4 --sides 1:none 4:none 4:auto",
     "memories": "memories {hybrid}",
     "expert-drafts": "experts {workloads} {routing}",
     "serving": "serving {prompts} --model {large} --tokens 64 --rounds 1 "
@@ -45,6 +44,7 @@ BENCHMARKS = {
     "experts": f"weight_types {SHORT} --shape Qwen3-30B-A3B --types IQ2_XS Q4_K",
     "latent-attention": f"weight_types {SHORT} --shape GLM-4.7-Flash --types Q4_K",
     "mamba": f"weight_types {SHORT} --shape Granite-4.0-H-Micro --types Q4_K",
+    "offload": "offload --model {middle}",
     "block-heads": "block_heads",
     "perplexity": "perplexity {wiki} --window 512 --windows 8",
     "exactness": "exactness",
@@ -64,6 +64,8 @@ def lack_of(name: str) -> str | None:
     """Return what a benchmark needs and `prepare` does not make, if that is missing."""
     if name == "workloads" and not any(ROOT.glob("build/training/without-*.npy")):
         return "the held-out weights that training/train.py writes"
+    if name == "offload" and not (ROOT / "build/vulkan/bin/libggml-vulkan.so").exists():
+        return "the backend that `make test-gpu` builds"
     return "llvm-mca-19" if name == "arm" and not which("llvm-mca-19") else None
 
 
@@ -81,6 +83,7 @@ def prepare(data: Path) -> dict[str, str]:
         subprocess.run([*script, corpus, "--size", "100"], check=True)
     paths = {"large": large, "hybrid": hybrid, "corpus": corpus, "small": model_path(SMALL_MODEL)}
     paths["medium"] = model_path("HuggingFaceTB/SmolLM2-360M-Instruct")
+    paths["middle"] = model_path("HuggingFaceTB/SmolLM2-1.7B-Instruct")
     paths |= {"prompts": data / "prompts", "wiki": data / "wikitext/wiki.test.raw"}
     paths |= {name: data / name for name in ("workloads", "routing")}
     return {name: shlex.quote(str(path)) for name, path in paths.items()}

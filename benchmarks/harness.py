@@ -22,6 +22,12 @@ import psutil
 ROOT = Path(__file__).parent.parent
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LOOKUP = (sys.executable, "-m", "lookup_cli")
+_ICDS = ROOT / "build/vulkan/mesa/share/vulkan/icd.d"
+# With these, ggml's Vulkan backend takes Mesa's software device, twice.
+SOFTWARE_GPUS = {
+    "VK_ICD_FILENAMES": f"{_ICDS}/lvp_icd.{platform.machine()}.json",
+    "GGML_VK_VISIBLE_DEVICES": "0,0",
+}
 _SPIN_SECONDS = 0.02  # A side's threads keep their cores for a while after their work.
 
 Side = TypeVar("Side", bound=Hashable)

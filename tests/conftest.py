@@ -42,6 +42,8 @@ settings.load_profile("seeded")
 def pytest_configure():
     """Each of xdist's workers keeps to its own cores, since llama.cpp's threads wait by spinning."""
     gc.set_threshold(50_000)  # As the program does. Writing a kernel makes millions of objects.
+    for name in [name for name in os.environ if name.startswith("LLAMA_ARG_")]:
+        del os.environ[name]
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # Some tests ask a worker for more threads.
     # Hundreds of models load. With huge pages, the workers' malloc causes far fewer page faults.
     os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")

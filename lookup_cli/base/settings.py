@@ -6,6 +6,7 @@ that. This module is light enough for `--help` to import.
 
 import dataclasses
 import functools
+import os
 from numbers import Real
 from types import NoneType, SimpleNamespace, UnionType
 from typing import Any, NamedTuple, get_args, get_origin
@@ -36,6 +37,8 @@ class Setting(NamedTuple):
                 cause = "needs four numbers, for keys of 1, 2, 3 and 4 tokens"
                 raise FieldError(name, cause, self.flag)
             return tuple(self._replace(kind=int).checked(name, each) for each in value)
+        if self.kind == tuple[str, ...]:
+            return self._texts(name, value)
         if self.kind is int:
             value = whole_number(name, value)
         elif self.kind is float and not _is_number(value):
@@ -48,6 +51,13 @@ class Setting(NamedTuple):
             cause = f"{value!r:.60} is not one of {', '.join(self.choices)}"
             raise FieldError(name, cause, self.flag)
         return value
+
+    def _texts(self, name: str, value: Any) -> tuple[str, ...]:
+        """One text or path counts as a list of it."""
+        items = value if isinstance(value, list | tuple) else [value]
+        if not all(isinstance(item, str | os.PathLike) for item in items):
+            raise FieldError(name, f"{value!r:.60} is not a list of texts", self.flag)
+        return tuple(map(str, items))
 
 
 def setting(flags: str, help: str = "", default: object = None, **more: Any) -> Any:

@@ -1,6 +1,8 @@
 """Threads of their own for slow work, and the signals that end a run."""
 
+import atexit
 import contextlib
+import os
 import signal
 import sys
 import threading
@@ -15,7 +17,7 @@ from cache_formats.support.errors import OutOfMemoryError
 
 Result = TypeVar("Result")
 
-_SWITCH_SECONDS = 1e-4
+_SWITCH_SECONDS, _HURRIED_SECONDS = 1e-4, 1
 _stack_size_lock = threading.Lock()
 
 
@@ -69,6 +71,16 @@ def unwind_on_termination() -> None:
     for number in _ENDING:
         if signal.getsignal(number) == signal.SIG_DFL:  # `nohup` has its way.
             signal.signal(number, terminate)
+
+
+def leave(status: int, *, in_a_hurry: bool) -> NoReturn:
+    """Run the exit handlers, which wait for the step under way, and end the process.
+
+    Python's own exit could crash a thread that is inside llama.cpp or LLVM.
+    """
+    with contextlib.suppress(KeyboardInterrupt, TimeoutError, OutOfMemoryError):
+        start_thread(atexit._run_exitfuncs).result(_HURRIED_SECONDS if in_a_hurry else None)
+    os._exit(status)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """The `lookup` program: its commands, and how each kind of failure ends."""
 
-import atexit
 import errno
 import gc
 import importlib
@@ -18,24 +17,29 @@ from cache_formats.support.errors import (
     UsageError,
     address_space_limit,
 )
-from lookup_cli.base.threads import unwind_on_termination
-from lookup_cli.cli.parsing import (
+from lookup_cli.base.threads import leave, unwind_on_termination
+from lookup_cli.cli.command_lines.commands import (
     LlamaStyleCommand,
+    ModelCommand,
     ServerCommand,
     StandInCommand,
-    with_flags,
 )
+from lookup_cli.cli.parsing import with_flags
 from lookup_cli.cli.report.terminal import note, silence
 from lookup_cli.spec.settings import ModelledSeconds
 
 # Each is a function in the module of its name, which is imported only when it is needed.
 _COMMANDS: dict[str, type[LlamaStyleCommand]] = {
-    "generate": LlamaStyleCommand,
+    "generate": ModelCommand,
     "serve": ServerCommand,
     "create": StandInCommand,
     "merge": LlamaStyleCommand,
     "stats": StandInCommand,
-    **dict.fromkeys(("tokenize", "inspect", "bench", "config", "models"), LlamaStyleCommand),
+    "tokenize": ModelCommand,
+    "inspect": LlamaStyleCommand,
+    "bench": ModelCommand,
+    "config": LlamaStyleCommand,
+    "models": LlamaStyleCommand,
 }
 _OWN_FLAGS = ("-h", "--help", "--version", "--install-completion", "--show-completion")
 INTERRUPTED = 130
@@ -139,9 +143,7 @@ def main(*command: str) -> NoReturn:
         sys.stdout.flush()
     except OSError:  # It has been reported. Python would report it again on its way out.
         silence(sys.stdout)
-    if status != INTERRUPTED:  # Then a step may hang, and these would wait for it.
-        atexit._run_exitfuncs()
-    os._exit(status)  # A thread may be inside llama.cpp or LLVM, whose teardown would crash it.
+    leave(status, in_a_hurry=status == INTERRUPTED)
 
 
 def main_create() -> NoReturn:

@@ -44,7 +44,10 @@ class AfterReasoning:
         *,
         is_open: bool,
         budget: int,
+        message: str = "",
     ) -> None:
+        """`message` ends reasoning that has spent its budget."""
+        self._message = message.encode(errors="replace")
         self._inner, self._tokenizer, self._budget = inner, tokenizer, budget
         self._start, self._end, self._lead = (mark.encode() for mark in thinking[:3])
         self._spacing = [space.encode() for space in thinking.spacing]
@@ -146,8 +149,14 @@ class AfterReasoning:
         # Models derail after a bare mark, so it comes with the white space that they have learned.
         after_start, before_end, after_end = self._spacing
         if not num_reasoned:
-            closing = (after_start + before_end).removeprefix(tail) + self._end + after_end
+            closing = (
+                (after_start + self._message + before_end).removeprefix(tail)
+                + self._end
+                + after_end
+            )
             return _State(_Phase.CLOSING, closing)
+        if self._message:
+            return _State(_Phase.CLOSING, self._message + before_end + self._end + after_end)
         ways = before_end + self._end, self._end
         begun = (
             (size, way) for way in ways for size in range(1, len(way)) if tail.endswith(way[:size])

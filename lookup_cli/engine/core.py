@@ -21,7 +21,7 @@ from lookup_cli.kv.sequence import BatchPart
 from lookup_cli.llama.logits import NodeLogits
 from lookup_cli.llama.model_file import keeping_leases
 from lookup_cli.llama.native_context import dismiss_workers
-from lookup_cli.spec.costs.passes import equal_passes, even_drafts, joint_drafts
+from lookup_cli.spec.costs.passes import equal_passes, even_drafts, joint_drafts, within_outputs
 from lookup_cli.spec.runner import Runner
 
 Result = TypeVar("Result")
@@ -94,9 +94,8 @@ class EngineCore:
         if not (plan.prefills or plan.decodes):
             return plan.has_restored
         parts, kv = plan.prefills | self._draft(plan), self._runner.kv
-        for batch in (
-            [parts] if kv.kind.mixes_lengths else equal_passes(parts, kv.context.prompt_batch)
-        ):
+        batches = [parts] if kv.kind.mixes_lengths else equal_passes(parts, kv.context.prompt_batch)
+        for batch in within_outputs(batches, kv.context.max_outputs):
             for sequence, logits in zip(batch, self._forward(batch), strict=False):
                 try:
                     if sequence in plan.prefills:
@@ -188,8 +187,8 @@ _cores: "weakref.WeakSet[EngineCore]" = weakref.WeakSet()
 
 @atexit.register
 def _end_steps() -> None:
-    """llama.cpp's teardown would crash a thread that is still in a step."""
+    """The models are freed next, which would crash a thread that is still in a step."""
     for core in [core for core in _cores if core._thread.is_alive()]:
-        core.fail_all(EngineError("lookup", "the program is ending"))
+        core.fatal_error = core.fatal_error or EngineError("lookup", "the program is ending")
         core.call(lambda: None)
     flush_all(_FLUSH_SECONDS)

@@ -17,11 +17,14 @@ from lookup_cli.engine.structured_outputs import StructuredOutputs
 from lookup_cli.kv.kinds import Attention
 from lookup_cli.kv.manager import KVManager
 from lookup_cli.llama.gguf_model import GgufModel, file_identity
+from lookup_cli.llama.gpus.placement import Needs
 from lookup_cli.llama.head_context import HeadWeights
 from lookup_cli.llama.heads.facts import HeadFacts, head_in
+from lookup_cli.llama.placement_settings import MAX_DEVICES
 from lookup_cli.llama.settings import (
     DEFAULT_CONTEXT,
     DEFAULT_PARALLEL,
+    MAX_CONTEXT,
     Engine,
     round_context,
 )
@@ -60,6 +63,32 @@ def splitter_of(tokenizer: Tokenizer) -> Splitter:
     return Splitter(tokenizer.pieces, tokenizer.control_tokens, encode)
 
 
+def drafter_of(speculation: Speculation, engine: Engine) -> tuple[Path, Engine] | None:
+    """Return the file of a draft model or a head, and the settings that it will load with."""
+    if not (speculation.uses_draft_model and speculation.draft_model):
+        return None
+    return Path(speculation.draft_model), _engine_for(speculation, engine, None)
+
+
+def _engine_for(speculation: Speculation, engine: Engine, head: HeadFacts | None) -> Engine:
+    batch_size = min(engine.batch_size, speculation.draft_batch_size or engine.batch_size)
+    # The main model has left its margin free beside a drafter, and has used a little of that.
+    margins = ",".join(str(margin // 2 >> 20) for margin in engine.margins[:MAX_DEVICES])
+    engine = engine.for_a_drafter(is_head=head is not None)
+    engine = replace(
+        engine, ctx_size=0, batch_size=batch_size, fit_target=margins, fit_ctx=MAX_CONTEXT
+    )
+    if head and head.kind.main_architecture:  # It reads the main model's KV cache.
+        return engine
+    return replace(
+        engine,
+        gpu_layers=speculation.draft_gpu_layers or "auto",
+        devices=speculation.draft_devices or engine.devices,
+        cache_type_k=speculation.draft_cache_type_k or engine.cache_type_k,
+        cache_type_v=speculation.draft_cache_type_v or engine.cache_type_v,
+    )
+
+
 LoadedDrafter = tuple[DraftRunner, Translator | None]
 
 
@@ -77,23 +106,20 @@ class DraftLoader:
         """Return a function that loads what `speculation` needs, for the step thread to call."""
         path = speculation.draft_model if speculation.uses_draft_model else None
         head = head_in(Path(path)) if path else self._main.model.head
-        batch_size = min(engine.batch_size, speculation.draft_batch_size or engine.batch_size)
-        # A head that reads the main model's KV cache must run where that is.
-        is_beside = head and head.kind.main_architecture
-        layers = engine.gpu_layers if is_beside else speculation.draft_gpu_layers or "auto"
-        engine = replace(engine, ctx_size=0, gpu_layers=layers, batch_size=batch_size)
+        head = head if head and speculation.uses_head(head.kind, is_alone=head.is_alone) else None
+        engine = _engine_for(speculation, engine, head)
         width = (
             speculation.max_length * (speculation.draft_top_k or 1) if speculation.is_tree else 1
         )
         settings = engine, context_size, width
-        if head and speculation.uses_head(head.kind, is_alone=head.is_alone):
+        if head:
             return partial(self._load_head, head, *settings)
         return partial(self._load_model, Path(path), *settings) if path else None
 
     def _load_model(self, path: Path, engine: Engine, size: int, width: int) -> LoadedDrafter:
         key = file_identity(path), engine
         if self._model is None or self._model[0] != key:
-            model, main = GgufModel(path, engine, is_draft=True), self._main
+            model, main = GgufModel(path, engine, is_draft=True, needs=Needs(size)), self._main
             own, costs = Tokenizer(model), CostModel(model, engine, self._modelled, is_draft=True)
             is_sibling = own.vocabulary.fingerprint == main.vocabulary.fingerprint
             kv = KVManager(model, engine, costs.curve.prefill_seconds, main=self._kv)

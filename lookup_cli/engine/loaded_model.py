@@ -10,21 +10,24 @@ from lookup_cli.base.limits import parse_size
 from lookup_cli.chat.templates.jinja import TemplateSource
 from lookup_cli.chat.templates.template import ChatTemplate
 from lookup_cli.engine.core import EngineCore
-from lookup_cli.engine.draft_loader import DraftLoader, Translator
+from lookup_cli.engine.draft_loader import DraftLoader, Translator, drafter_of
 from lookup_cli.engine.prompts import ContextOverflowError, tokenized
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.scheduler import Scheduler
 from lookup_cli.engine.structured_outputs import StructuredOutputs
 from lookup_cli.kv.disk import DiskCache
 from lookup_cli.kv.manager import KVManager
+from lookup_cli.llama.attention_sizes import cell_size
 from lookup_cli.llama.exactness import NEIGHBOURS, Exactness
 from lookup_cli.llama.gguf_model import GgufModel
+from lookup_cli.llama.gpus.placement import Needs, warn_if_idle
+from lookup_cli.llama.machine import free_memory
 from lookup_cli.llama.native_context import dismiss_workers
-from lookup_cli.llama.offloading import cache_room, cell_size
 from lookup_cli.llama.sampling import recommended_by
 from lookup_cli.llama.settings import (
     DEFAULT_CONTEXT,
     MAX_CONTEXT,
+    SERVERS_CONTEXT,
     Engine,
     round_context,
 )
@@ -34,10 +37,9 @@ from lookup_cli.spec.costs.model import CostModel
 from lookup_cli.spec.draft_files import common_tokens
 from lookup_cli.spec.models.runner import DraftRunner
 from lookup_cli.spec.runner import Runner
-from lookup_cli.spec.settings import ModelledSeconds, Speculation
+from lookup_cli.spec.settings import PLAIN, ModelledSeconds, Speculation
 
 _DEFAULT_ANSWER = 1024
-_LARGEST_FIXED = 32768
 _log = logging.getLogger("lookup")
 
 
@@ -51,26 +53,38 @@ class LoadedModel:
         template: TemplateSource | None = None,
         *,
         is_server: bool = False,
+        speculation: Speculation = PLAIN,
         modelled: ModelledSeconds | None = None,
     ) -> None:
-        """With `modelled` in place of the clock, drafts are the same in every run."""
+        """The GPUs keep room for the draft model of `speculation`.
+
+        With `modelled` in place of the clock, drafts are the same in every run.
+        """
         self.disk = None
         if engine.prompt_cache is not None:
             limit = parse_size("--prompt-cache-size", engine.prompt_cache_size)
             self.disk = DiskCache(Path(engine.prompt_cache), limit)
-        self.gguf = gguf = GgufModel(path, engine)
+        warn_if_idle(engine)
+        needs = Needs(
+            SERVERS_CONTEXT if is_server else DEFAULT_CONTEXT, drafter_of(speculation, engine)
+        )
+        self.gguf = gguf = GgufModel(path, engine, needs=needs)
+        self._trained = engine.stretched(gguf.trained_context)
         self.tokenizer = Tokenizer(gguf)
         self.forms, self.recommended = (
             StructuredOutputs(self.tokenizer, template),
             recommended_by(gguf),
         )
-        if engine.ctx_size > (trained := gguf.trained_context) > 0:
+        if engine.ctx_size > self._trained > 0:
             _log.warning(
-                f"-c {engine.ctx_size}: {gguf.name} was trained on {trained:,} tokens, "
-                "and may answer badly past them."
+                f"-c {engine.ctx_size}: {gguf.name} was trained on {gguf.trained_context:,} "
+                f"tokens, and may answer badly past {self._trained:,}."
             )
         if is_server and not engine.ctx_size:
-            engine = replace(engine, ctx_size=_lasting_size(gguf))
+            engine = replace(
+                engine,
+                ctx_size=gguf.backend.placement.context or _lasting_size(gguf, self._trained),
+            )
         self.engine, self.costs = engine, CostModel(gguf, engine, modelled)
         wakeups: SimpleQueue[None] = SimpleQueue()
         wake, prefill_seconds = partial(wakeups.put, None), self.costs.curve.prefill_seconds
@@ -133,8 +147,8 @@ class LoadedModel:
         if self.engine.ctx_size:
             return round_context(self.engine.ctx_size)
         wanted = num_prompt + (max_tokens if max_tokens >= 0 else _DEFAULT_ANSWER)
-        trained = self.gguf.trained_context or DEFAULT_CONTEXT
-        return round_context(min(max(wanted, DEFAULT_CONTEXT), trained))
+        usual = self.gguf.backend.placement.context or DEFAULT_CONTEXT
+        return round_context(min(max(wanted, usual), self._trained or DEFAULT_CONTEXT))
 
     def reserve(self, num_prompt: int, max_tokens: int, num_branches: int = 1) -> int:
         """Make the KV cache large enough for a request, and return the context that it gets."""
@@ -148,10 +162,10 @@ class LoadedModel:
             self.core.call(partial(self.kv.reserve, *needs))
 
 
-def _lasting_size(model: GgufModel) -> int:
+def _lasting_size(model: GgufModel, trained: int) -> int:
     """Choose one size of context for good, since a KV cache that grows loses all that it holds."""
-    size = min(model.trained_context or DEFAULT_CONTEXT, _LARGEST_FIXED)
-    room = cache_room() - model.backend.mapped_size
+    size = min(trained or DEFAULT_CONTEXT, SERVERS_CONTEXT)
+    room = free_memory() - model.backend.mapped_size
     fitting = room // max(1, 2 * (model.backend.cell_size or cell_size(model.path)))
     while size > max(DEFAULT_CONTEXT, fitting):
         size //= 2

@@ -11,7 +11,7 @@ import numpy as np
 from cache_formats.support.errors import FieldError
 from cache_formats.tables import BREAK, NO_TOKENS, Tokens
 from lookup_cli.chat.messages import Message
-from lookup_cli.chat.templates.capabilities import reasoning_options
+from lookup_cli.chat.templates.capabilities import preserving_options, reasoning_options
 from lookup_cli.constraints.structure import Structure, Tools
 from lookup_cli.engine.settings import AnswerSettings
 from lookup_cli.llama.settings import Sampling
@@ -41,7 +41,6 @@ class Request(AnswerSettings):
     # Whether a chat's last message is the answer's beginning. None: if it is the assistant's text.
     continues: bool | None = None
     scores_prompt: bool = False  # Whether the prompt's tokens get logprobs too.
-    samplers: Sequence[str] | None = None  # llama.cpp's names, in the order that they apply.
     min_indent: int = 0  # A line that is indented less ends the answer,
     max_milliseconds: float = 0  # and so does a line's end after this time.
     # The rest is set when the request is tokenized.
@@ -78,7 +77,7 @@ class Request(AnswerSettings):
     @property
     def fingerprint(self) -> bytes:
         """Two requests with one fingerprint get the same answer, if they have a seed."""
-        digest, is_greedy = hashlib.sha256(), self.sampling.temperature == 0
+        digest, is_greedy = hashlib.sha256(), self.sampling.is_greedy
         sampling = replace(self.sampling, seed=None) if is_greedy else self.sampling
         for name, value in (vars(self) | {"sampling": sampling, "messages": None}).items():
             spelled = value.tobytes() if isinstance(value, np.ndarray) else ascii(value).encode()
@@ -115,7 +114,8 @@ class Request(AnswerSettings):
     @property
     def template_options(self) -> dict[str, object]:
         reasons = None if self.reasoning == "auto" else self.reasoning == "on"
-        return {**reasoning_options(reasons), **self.template_kwargs}
+        preserving = preserving_options(self.template_kwargs.get("preserve_reasoning"))
+        return {**reasoning_options(reasons), **preserving, **self.template_kwargs}
 
     def seeded(self, default_seed: int | None = None, *, offset: int = 0) -> "Request":
         """Return a copy whose seed is its own, the default or a random one, plus `offset`."""

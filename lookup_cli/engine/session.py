@@ -184,7 +184,12 @@ class Session:
             OutputQueue(notify, model.core.wake),
             model.kv,
             sampler=Sampler(
-                sampling, model.tokenizer, size, constraint, request.logit_bias, request.samplers
+                sampling,
+                model.tokenizer,
+                size,
+                constraint,
+                request.logit_bias,
+                request.prompt_tokens,
             ),
             constraint=constraint,
             stop_checker=StopChecker(model.tokenizer, request, answer.form, room),

@@ -25,3 +25,6 @@ class AnswerSettings(Settings):
         -1,
         bounds=(-1, MAX_CONTEXT),
     )
+    reasoning_budget_message: str = setting(
+        "--reasoning-budget-message", "Text that ends reasoning which has used up that budget.", ""
+    )

@@ -93,7 +93,10 @@ class StructuredOutputs:
         thinking = self.template.capabilities.thinking or thinking
         if inner is None or form.syntax:  # Then the model is free in how it goes on.
             thinking = thinking._replace(lead="")
-        return AfterReasoning(inner, self._tokenizer, thinking, is_open=form.is_open, budget=budget)
+        message = "" if request.reasoning == "off" else request.reasoning_budget_message
+        return AfterReasoning(
+            inner, self._tokenizer, thinking, is_open=form.is_open, budget=budget, message=message
+        )
 
     def structure_constraint(self, structure: Structure | None) -> Constraint | None:
         if structure is None or (isinstance(structure, Tools) and not structure.may_call):

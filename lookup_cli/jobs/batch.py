@@ -23,6 +23,7 @@ from lookup_cli.engine.request import Prompt, Request
 from lookup_cli.engine.session import Session, check_against_plain
 from lookup_cli.jobs.prompts import Framing
 from lookup_cli.jobs.settings import SILENT, Progress
+from lookup_cli.llama.model_changes import ModelChanges
 from lookup_cli.llama.shards import weights_size
 from lookup_cli.protocol.host import Host
 from lookup_cli.protocol.records import Asked, read_record, with_usual_names
@@ -186,7 +187,8 @@ def settings_digest(batch: Batch) -> str:
     """It stands for all that decides an answer, beside the record."""
     model = batch.session.model
     weights = model.gguf.name, weights_size(model.gguf.path), model.forms.source.text
-    return _digest([weights, batch.framing, batch.defaults.fingerprint]).hex()[:16]
+    changes = [getattr(model.engine, name) for name in ModelChanges.settings()]
+    return _digest([weights, changes, batch.framing, batch.defaults.fingerprint]).hex()[:16]
 
 
 class BatchOutput:

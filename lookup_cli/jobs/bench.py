@@ -203,7 +203,7 @@ def step_costs(model: LoadedModel, depth: int, progress: Progress) -> dict[str, 
 def _time_steps(model: LoadedModel, depth: int, progress: Progress) -> dict[str, Any]:
     model.kv.clear()
     context = model.kv.context
-    sizes = [size for size in SIZES if size <= min(context.max_batch, context.size - depth)]
+    sizes = [size for size in SIZES if size <= min(context.max_outputs, context.size - depth)]
     list(model.runner.time_steps([1]))  # The first step pages the weights in.
     progress.begin("Timing steps", _ROUNDS, in_bytes=False)
     with contextlib.closing(model.runner.time_steps(sizes * _ROUNDS, depth)) as timings:

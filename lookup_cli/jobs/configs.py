@@ -10,7 +10,8 @@ from lookup_cli.config.capacity import Capacity, plan_for
 from lookup_cli.corpus.settings import Input
 from lookup_cli.corpus.text import read_small_text
 from lookup_cli.llama.opening import open_tokenizer
-from lookup_cli.llama.settings import Engine, layers_of, round_context
+from lookup_cli.llama.placement_settings import layers_of
+from lookup_cli.llama.settings import Engine, round_context
 from lookup_cli.models.hub import looks_like_a_repository
 from lookup_cli.spec.catalog import DEFAULT_DRAFT
 from lookup_cli.spec.settings import Speculation, flag_of
@@ -94,9 +95,10 @@ def step_warnings(plan: Capacity, engine: Engine) -> list[str]:
         return []
     from lookup_cli.llama.backend import own_kernels_for
     from lookup_cli.llama.exactness import LLAMA_ATTENTION
+    from lookup_cli.llama.gpus.layout import Layout
 
     cause = f"a step holds up to {plan.largest_step + 1} tokens, and {LLAMA_ATTENTION.cause}"
-    return [] if own_kernels_for(engine) else [cause]
+    return [] if own_kernels_for(engine) and not Layout.asked_by(engine).uses_gpu else [cause]
 
 
 def prepared(

@@ -15,7 +15,7 @@ from lookup_cli.kernels.attention.attention import write_attention
 from lookup_cli.kernels.attention.cache_rows import SMALLEST_HEADS, CacheClaim, Head
 from lookup_cli.kernels.ggml import hook
 from lookup_cli.kernels.ggml.hook import Serves
-from lookup_cli.kernels.ggml.library import Ggml, Tensor
+from lookup_cli.kernels.ggml.library import F16_TYPE, Ggml, Tensor
 from lookup_cli.kernels.ir.compiling import Library, compiled
 from lookup_cli.kernels.ir.isa import InstructionSet
 from lookup_cli.kernels.matmul.activations import record_size
@@ -117,21 +117,33 @@ class Claims:
         mlock = self._ggml.function("mlock", ctypes.c_int, c_int64, c_int64)
         return not any(mlock(*span) for span in spans)
 
-    def claim_cache(self, keys: Tensor, values: Tensor, *, is_private: bool) -> None:
+    def claim_cache(
+        self, keys: Tensor, values: Tensor, *, is_private: bool, is_uploaded: bool = False
+    ) -> None:
         """`keys` and `values` are views of one layer's cache, as attention gets them.
 
         A cache that `is_private` to our attention is stored in our own form, if its type allows.
+        One that `is_uploaded` to a GPU too stays in ggml's.
         """
         views = keys, values
         types = [self._ggml.get_type_traits(view.type).contents for view in views]
         is_ours = is_private and all(
             view.ne[0] >= SMALLEST_HEADS.get(view.type, math.inf) for view in views
         )
+        shares_rows = keys.root.address == values.root.address
+        if is_uploaded:
+            is_ours &= keys.type == values.type == F16_TYPE and not shares_rows
         key_head, value_head = (
-            Head(view.type, view.ne[0], view.ne[0] // kind.block * kind.block_size, is_ours)
+            Head(
+                view.type,
+                view.ne[0],
+                view.ne[0] // kind.block * kind.block_size,
+                is_ours,
+                is_stamped=is_ours and is_uploaded,
+            )
             for view, kind in zip(views, types, strict=True)
         )
-        is_latent = is_ours and keys.root.address == values.root.address
+        is_latent = is_ours and shares_rows
         value_head = replace(value_head, is_latent=is_latent)
         methods = hook.methods_of(compiled(write_attention, self.isa, key_head, value_head))
         fields = methods, Serves.ATTENTION, keys.root.address, types[0].to_float, types[1].to_float

@@ -23,6 +23,7 @@ class Use:
     width: int = 0  # The greatest common divisor of the rows' widths in products, if there are any.
     as_a_view: bool = False
     elsewhere: bool = False  # As embeddings are, which may be the output layer too.
+    is_uploaded: bool = False  # To a GPU, for each chunk of a long prompt.
 
 
 def is_product(node: Tensor) -> bool:
@@ -31,11 +32,19 @@ def is_product(node: Tensor) -> bool:
 
 
 def holds_weights(ggml: Ggml, tensor: Tensor) -> bool:
-    return bool(tensor.buffer) and ggml.backend_buffer_get_usage(tensor.buffer) == _WEIGHTS
+    """An adapter's buffer is not marked as one of weights."""
+    if not tensor.buffer:
+        return False
+    is_adapter = tensor.name.endswith((b".lora_a", b".lora_b"))
+    return is_adapter or ggml.backend_buffer_get_usage(tensor.buffer) == _WEIGHTS
+
+
+def is_on_the_cpu(ggml: Ggml, tensor: Tensor) -> bool:
+    return bool(tensor.buffer and ggml.backend_buffer_is_host(tensor.buffer))
 
 
 def multiplied_weights(ggml: Ggml, nodes: Iterable[Tensor]) -> list[Use]:
-    """In the order of their first use."""
+    """Those on the CPU, in the order of their first use."""
     uses: dict[int, Use] = {}
     for node in nodes:
         for index, source in node.sources():
@@ -47,7 +56,7 @@ def multiplied_weights(ggml: Ggml, nodes: Iterable[Tensor]) -> list[Use]:
                 use.as_a_view |= bool(source.view_src)
             else:
                 use.elsewhere = True
-    return [use for use in uses.values() if use.width]
+    return [use for use in uses.values() if use.width and is_on_the_cpu(ggml, use.weights)]
 
 
 class CachedAttention(NamedTuple):
@@ -57,7 +66,7 @@ class CachedAttention(NamedTuple):
 
 
 def cached_attention(ggml: Ggml, nodes: Iterable[Tensor]) -> list[CachedAttention]:
-    """Return an attention for each cache whose attentions we can all run, with one kernel.
+    """Return an attention for each cache on the CPU whose attentions one kernel can all run.
 
     A claim is on the cache, so it takes every attention whose keys lie there.
     """
@@ -75,7 +84,7 @@ def cached_attention(ggml: Ggml, nodes: Iterable[Tensor]) -> list[CachedAttentio
             # The views are copied, since they end with their graph.
             views = keys, values = [Tensor.from_buffer_copy(node.source(n)) for n in (1, 2)]
             root, kernel = node.source(1).root.address, None
-            if _can_run(node, writes):
+            if _can_run(node, writes) and is_on_the_cpu(ggml, node.source(1).root):
                 pairs.setdefault(root, (keys, values))
                 way = tuple((view.root.address, view.ne[0], view.view_offs) for view in views)
                 kernel = tuple((view.type, view.ne[0]) for view in views)
@@ -110,7 +119,8 @@ def delta_net_states(ggml: Ggml, nodes: Iterable[Tensor]) -> list[tuple[Tensor, 
         cache, size = gathered.source(0).root, node.source(2).ne[0]
         is_copied = following.op == Op.CPY and following.source(0).root.address == node.address
         is_copied = is_copied and following.root.address == cache.address
-        found[cache.address] = cache, size
+        if is_on_the_cpu(ggml, cache):
+            found[cache.address] = cache, size
         if not is_copied or cache.type != F32_TYPE or size % CHUNK or node.source(3).ne[0] != 1:
             refused.add(cache.address)
     return [entry for address, entry in found.items() if address not in refused]

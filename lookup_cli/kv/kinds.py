@@ -7,7 +7,8 @@ from functools import partial
 from lookup_cli.kv.slot import BLOCK, Slot
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.gguf_model import GgufModel
-from lookup_cli.llama.offloading import cache_room
+from lookup_cli.llama.gpus.footprint import SERVERS_TEXTS
+from lookup_cli.llama.machine import free_memory
 from lookup_cli.llama.relabeled_context import HybridContext, WindowContext
 from lookup_cli.llama.settings import DEFAULT_CONTEXT, MAX_BRANCHES, Engine
 
@@ -89,7 +90,15 @@ class SlidingWindow(Attention):
 
 def _num_windows(model: GgufModel, engine: Engine, size: int) -> int:
     """Without -np: llama-server's four, or more while they are small beside the context."""
-    return engine.parallel or min(max(4, size // (16 * model.window)), 16)
+    most = SERVERS_TEXTS if model.backend.placement.uses_gpu else 16
+    return engine.parallel or min(max(SERVERS_TEXTS, size // (16 * model.window)), most)
+
+
+def _num_states(model: GgufModel, engine: Engine, state_bytes: int) -> int:
+    """A GPU has room for llama-server's states, and further ones take half of what it has left."""
+    if (placement := model.backend.placement).context:
+        return (engine.parallel or SERVERS_TEXTS) + max(0, placement.spare) // 2 // state_bytes
+    return free_memory() // _SHARE_OF_MEMORY // state_bytes
 
 
 class Hybrid(Attention):
@@ -106,7 +115,7 @@ class Hybrid(Attention):
         model: GgufModel, engine: Engine, size: int, num_ids: int, is_draft: bool
     ) -> Context:
         context = HybridContext(model, engine, size, num_ids)
-        num_states = cache_room() // _SHARE_OF_MEMORY // context.states.state_bytes
+        num_states = _num_states(model, engine, context.states.state_bytes)
         context.max_texts = max(1, min(engine.max_parallel, num_states))
         return context
 
@@ -147,7 +156,7 @@ class Recurrent(Attention):
         if not trial.copies_cells:
             return Context(model, engine, size, 1, num_snapshots=most)
         trial.decode([0], [0], 0)
-        num_states = cache_room() // _SHARE_OF_MEMORY // len(trial.save_state(0))
+        num_states = _num_states(model, engine, len(trial.save_state(0)))
         del trial
         num_ids = max(2, min(num_ids + 1, num_states))  # The KV store needs one of its own.
         num_snapshots = max(0, min(most, num_states // num_ids - 1))
@@ -177,8 +186,14 @@ def kind_of(model: GgufModel, engine: Engine, *, is_draft: bool, is_head: bool) 
         return Hybrid if HybridContext.fits(_trial(model, engine)) else Recurrent
     if not model.window:
         return Attention
+    if engine.swa_full:
+        return WholeWindows
     # A draft model's guesses grow over several passes, so its cells must last.
-    size = engine.ctx_size or min(model.trained_context or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
+    size = (
+        engine.ctx_size
+        or model.backend.placement.context
+        or min(model.trained_context or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
+    )
     num_cells = _num_windows(model, engine, size) * model.window + engine.ubatch_size
     saves = not is_draft and num_cells < size and WindowContext.fits(_trial(model, engine))
     return SlidingWindow if saves else WholeWindows

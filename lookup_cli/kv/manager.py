@@ -151,7 +151,7 @@ class KVManager(Slots):
     def share(self, num_decoding: int = 1, num_prefill: int = 0, num_promised: int = 0) -> Share:
         """`num_promised` cells are kept for the rest of the prompts that are being prefilled."""
         return Share(
-            (self.context.max_batch - num_prefill) // num_decoding,
+            min(self.context.max_batch - num_prefill, self.context.max_outputs) // num_decoding,
             (self.num_spare_cells - num_promised) // num_decoding,
             1 + self.num_spare_ids // num_decoding if self.memory.verifies_trees else 1,
             num_decoding,
@@ -172,7 +172,7 @@ class KVManager(Slots):
     @property
     def max_running(self) -> int:
         most = min(self._engine.max_parallel, self.memory.max_requests(self.num_ids))
-        return 1 if self.why_one_at_a_time else max(1, min(most, self.context.max_batch // 2))
+        return 1 if self.why_one_at_a_time else max(1, min(most, self.context.max_outputs // 2))
 
     def _make(self, size: int, num_ids: int) -> None:
         self._open(self.kind.new_context(self.model, self._engine, size, num_ids, bool(self._main)))

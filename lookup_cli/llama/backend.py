@@ -1,9 +1,9 @@
 """Which kernels run a model: ours where they can, and otherwise llama.cpp's."""
 
-import ctypes
 import logging
 import os
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +15,24 @@ from lookup_cli.kernels.ir import isa as instruction_sets
 from lookup_cli.kernels.ir.isa import InstructionSet
 from lookup_cli.llama import exactness
 from lookup_cli.llama.exactness import Exactness
+from lookup_cli.llama.gpus.layout import Layout
+from lookup_cli.llama.gpus.placement import Needs, Placement, place
 from lookup_cli.llama.machine import FreeCores, free_memory
 from lookup_cli.llama.native import llama
-from lookup_cli.llama.native_context import Role, can_read_graphs, ggml, new_context, operations
+from lookup_cli.llama.native_context import (
+    Role,
+    Weights,
+    can_read_graphs,
+    ggml,
+    new_context,
+    operations,
+)
 from lookup_cli.llama.packing import choose_packing, is_spent, mapped_size, narrow
-from lookup_cli.llama.settings import DEFAULT_CONTEXT, Engine, layers_of
+from lookup_cli.llama.settings import DEFAULT_CONTEXT, Engine
 
 LLAMA = "llama"
 _TRIAL_CONTEXT = 256
 _OTHER_MEMORY = 256 << 20  # Work buffers, logits, and the drafter.
-_NO_DEVICES = (ctypes.c_void_p * 1)()
 _log = logging.getLogger("lookup")
 
 
@@ -39,9 +47,7 @@ def own_kernels_for(engine: Engine) -> InstructionSet | None:
         return None
     obstacle: str | None
     choices, is_expected = instruction_sets.available(), True
-    if _uses_gpu(engine):
-        obstacle = "the model is on a GPU (-ngl 0 keeps it off)"
-    elif not choices:
+    if not choices:
         obstacle = "they need x86-64 with AVX2, or Arm64 with dot products"
     elif obstacle := _obstacle_in_the_build(choices[-1]):
         obstacle, is_expected = f"their self-test failed: {obstacle}", False
@@ -61,6 +67,7 @@ class Backend:
         # It watches while the model loads, so that it knows by the first step.
         self.free_cores = FreeCores()
         self.isa = own_kernels_for(engine)
+        self.placement = Placement()
         self.cell_size = 0  # A token's bytes in the KV cache, where our kernels have looked.
         self.packing: str | None = None  # What our kernels chose.
         self.mapped_size = 0  # Of weights that run from the file, whose pages count as free memory.
@@ -75,9 +82,10 @@ class Backend:
         """Whether other programs lately took cores that the model's threads want."""
         return self.free_cores.count() < min(self._engine.num_threads, self.free_cores.total)
 
-    def configure(self, params: Any) -> None:
-        """Set llama.cpp's parameters for loading the model."""
-        params.n_gpu_layers = layers_of("-ngl", self._engine.gpu_layers)
+    def configure(self, params: Any, path: Path, needs: Needs | None) -> None:
+        """Set llama.cpp's parameters for loading the model. Without `needs`, nothing is fitted."""
+        engine = self._engine
+        params.check_tensors = engine.check_tensors
         if self._engine.mlock and not self.isa:  # Otherwise it is our packed copy that is locked.
             params.load_mode = (
                 llama.LLAMA_LOAD_MODE_MMAP_MLOCK
@@ -88,18 +96,22 @@ class Backend:
             params.load_mode = llama.LLAMA_LOAD_MODE_NONE
         # llama.cpp's own repacking switches to other kernels for batches.
         params.use_extra_bufts = not (self.isa or self._engine.exact)
-        if self.isa:
-            params.devices = ctypes.addressof(_NO_DEVICES)
-        else:
+        if not self.isa:
             self._prepare_llamas_kernels()
+        if needs:
+            keeps_all_cells = engine.swa_full or self._is_draft or not self.isa
+            self.placement = place(path, params, engine, needs, keeps_all_cells=keeps_all_cells)
+        else:
+            self.placement = Placement(Layout.asked_by(engine))
+        self._weights.append(self.placement.layout.apply(params))
 
-    def take_weights(self, model: int, path: Path, role: Role | None = None) -> None:
+    def take_weights(self, weights: Weights, role: Role | None = None) -> None:
         """Claim the weights of matrix products. A trial context's graph shows which they are."""
         if not self.isa:
             return
         small = replace(self._engine, batch_size=2, ubatch_size=2)
         try:
-            context = new_context(model, path, small, _TRIAL_CONTEXT, 1, role)
+            context = new_context(weights, small, _TRIAL_CONTEXT, 1, role)
         except InputError:
             return  # Its tokenizer still works, and a real context will give the cause.
         try:
@@ -109,12 +121,16 @@ class Backend:
             llama.llama_free(context)
         # A head shares some weights with its model, which has packed them already.
         claims, uses = Claims(ggml, self.isa), [use for use in uses if not use.weights.claim]
+        for use in uses if self.placement.uses_gpu and self._engine.op_offload else ():
+            use.is_uploaded = use.elsewhere = True
         whole = [use for use in uses if is_tuned(use.weights.type, use.width) and not use.as_a_view]
         if self._is_draft:
             self._weights += narrow(
                 [use.weights for use in whole if not use.elsewhere], self._engine.num_threads
             )
-        packing = choose_packing(whole, claims, self._engine, self._room_for_weights(model))
+        packing = choose_packing(
+            whole, claims, self._engine, self._room_for_weights(weights.handle)
+        )
         spent = [use.weights for use in packing.uses if is_spent(use)]
         claims.pack([use.weights for use in packing.uses], spent, self._engine.num_threads)
         self.packing = self.packing or packing.name
@@ -130,22 +146,26 @@ class Backend:
         self._weights.append(claims)
         Backend._has_loaded_weights = True
 
-    def take_cache(self, context: int) -> Claims | None:
+    def take_cache(self, context: int, max_outputs: int) -> Claims | None:
         """Route a new context's attention to our kernels. Keep the result for as long as it."""
         if not self.isa:
             return None
         claims = Claims(ggml, self.isa)
-        for keys, values, is_private in survey.cached_attention(ggml, operations(context)):
+        nodes = partial(operations, context, max_outputs)
+        for keys, values, is_private in survey.cached_attention(ggml, nodes()):
             if not keys.root.claim:
-                claims.claim_cache(keys, values, is_private=is_private)
+                # For a long prompt, a GPU attends to a copy of the CPU's cells.
+                claims.claim_cache(
+                    keys, values, is_private=is_private, is_uploaded=self.placement.uses_gpu
+                )
         if llama.llama_model_is_hybrid(llama.llama_get_model(context)):
-            for cache, size in survey.delta_net_states(ggml, operations(context)):
+            for cache, size in survey.delta_net_states(ggml, nodes()):
                 if not cache.claim:
                     claims.claim_states(cache, size)
         return claims
 
     def exactness_of(self, context: int) -> Exactness:
-        if not self.isa and _uses_gpu(self._engine):
+        if self.placement.uses_gpu:
             return exactness.unknown("a GPU")
         if can_read_graphs():
             found = exactness.judge(operations(context), has_own_kernels=bool(self.isa))
@@ -165,10 +185,6 @@ class Backend:
                 raise UsageError("exact: must be set for the first model that a process loads")
             os.environ[exactness.TILING] = "0"  # ggml reads it only once.
         Backend._has_loaded_weights = True
-
-
-def _uses_gpu(engine: Engine) -> bool:
-    return bool(llama.llama_supports_gpu_offload() and layers_of("-ngl", engine.gpu_layers))
 
 
 def _obstacle_in_the_build(isa: InstructionSet) -> str | None:

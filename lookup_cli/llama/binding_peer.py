@@ -11,7 +11,8 @@ from typing import NamedTuple
 from cache_formats.support.errors import InputError
 from cache_formats.tables import Tokens
 from lookup_cli.llama.native import llama
-from lookup_cli.llama.settings import CACHE_TYPES, Engine, Sampling, layers_of
+from lookup_cli.llama.placement_settings import layers_of
+from lookup_cli.llama.settings import CACHE_TYPES, Engine, Sampling
 
 
 class PeerAnswer(NamedTuple):

@@ -2,7 +2,6 @@
 
 import ctypes
 import itertools
-import weakref
 from collections.abc import Sequence
 from ctypes import c_bool, c_int32, c_void_p
 from typing import Any
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 from cache_formats.support.errors import EngineError
 from lookup_cli.llama.exactness import EXACT
 from lookup_cli.llama.gguf_model import GgufModel
+from lookup_cli.llama.lifetimes import free_with
 from lookup_cli.llama.native import first_error, llama
 from lookup_cli.llama.native_context import (
     HAS_OPENMP,
@@ -55,6 +55,7 @@ class ThreadPool:
 
 State = NDArray[np.uint8]
 SPARE_ID = 0  # Saved cells pass through it, since llama.cpp saves and loads only whole sequences.
+_GPU_OUTPUTS = 128
 _TRIAL_TOKENS = 70  # llama.cpp changes some of its methods at 64.
 
 _STATE_ONLY = llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
@@ -74,14 +75,17 @@ class Context:
         self.model, self.is_recurrent = model, model.is_recurrent and not role
         self._kept: list[object] = [model]  # What must outlive the context.
         self.num_sequences = self.max_texts = num_sequences
+        # A GPU's memory is dear, and a row of logits takes up to a megabyte.
+        is_bounded = model.backend.placement.uses_gpu and not role
+        self._bound_on_outputs = max(_GPU_OUTPUTS, num_sequences) if is_bounded else 0
         self.handle = self._open(engine, size, role, num_snapshots)
         most = max(engine.num_threads, engine.num_batch_threads)
         self._pool = None if HAS_OPENMP else ThreadPool(self.handle, most)
-        weakref.finalize(self, _free, self.handle, self._kept, self._pool).atexit = False
+        free_with(self, _free, self.handle, self._kept, self._pool)
         nodes = [] if role else small_graph(self.handle)
         check_elementwise_weights(nodes, model.path)
         self._ignores_outputs = ignores_outputs(nodes)
-        self._claims = model.backend.take_cache(self.handle)
+        self._claims = model.backend.take_cache(self.handle, self._bound_on_outputs)
         self.exactness = model.backend.exactness_of(self.handle)
         self.threads = self._most_threads = (engine.num_threads, engine.num_batch_threads)
         self._yields_cores = False
@@ -91,6 +95,7 @@ class Context:
         self.size = size
         self.num_snapshots: int = llama.llama_n_rs_seq(self.handle)
         self.max_batch: int = llama.llama_n_batch(self.handle)
+        self.max_outputs = min(self.max_batch, self._bound_on_outputs or self.max_batch)
         self.prompt_batch: int = llama.llama_n_ubatch(self.handle)
         self.vocabulary_size = model.vocabulary_size
         self.num_decoded = 0
@@ -104,9 +109,14 @@ class Context:
         self._yields_cores = self.exactness.keeps_branches and not engine.has_chosen_threads
 
     def _open(self, engine: Engine, size: int, role: Role | None, num_snapshots: int) -> int:
-        model = self.model
+        sizes = size, self.num_sequences
         handle = new_context(
-            model.handle, model.path, engine, size, self.num_sequences, role, num_snapshots
+            self.model.weights,
+            engine,
+            *sizes,
+            role,
+            num_snapshots,
+            max_outputs=self._bound_on_outputs,
         )
         self._memory = llama.llama_get_memory(handle)
         self.num_sequences = self.max_texts = llama.llama_n_seq_max(handle)
@@ -133,6 +143,8 @@ class Context:
         self._wants_logits[:size], num_outputs = outputs, sum(outputs)
         if picks_rows := self._ignores_outputs and 0 < num_outputs < size:
             self._wants_logits[:size], num_outputs = True, size
+        if num_outputs > self.max_outputs:
+            raise EngineError(self.model.path, f"a step has room for {self.max_outputs} outputs")
         self._num_sequences[:size] = 1
         self._sequences[:size, 0] = [ids[0] for ids in sequences] if sequences else 0
         for row, ids in enumerate(sequences or ()):

@@ -4,19 +4,20 @@ import contextlib
 import ctypes
 import os
 import re
-import weakref
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cache_formats.support.errors import InputError, blaming, check_address_space
-from lookup_cli.base.threads import in_thread
+from lookup_cli.llama.adapters import load_adapter, override_array, overrides_in_use
+from lookup_cli.llama.lifetimes import free_with, in_model_thread, using_models
 from lookup_cli.llama.model_file import ModelFiles
 from lookup_cli.llama.native import first_error, forget_errors, llama
 from lookup_cli.llama.settings import Engine
 from lookup_cli.llama.shards import weights_size
 
 if TYPE_CHECKING:
+    from lookup_cli.llama.gpus.placement import Needs
     from lookup_cli.llama.native_context import Role
 
 _THREADS_BYTES = 256 << 20  # Each thread takes address space for its stack and its heap.
@@ -33,7 +34,7 @@ def _why_not_loaded(path: Path, error: str) -> str:
 
     header = Header.read(path)
     if header and header.text("general.type") == "adapter":
-        return "is an adapter, not a model; merge it into its model with llama-export-lora"
+        return "is an adapter, not a model; give it as --lora, beside its model"
     if header and path.name.startswith("sha256-"):
         return (
             f"cannot load the model: {error}; Ollama keeps some architectures, perhaps "
@@ -50,6 +51,7 @@ class GgufModel:
         role: "Role | None" = None,
         *,
         is_draft: bool = False,
+        needs: "Needs | None" = None,
     ) -> None:
         """Without `engine`, load the vocabulary alone. With `role`, only its head will run."""
         self.path, self.identity = path, file_identity(path)
@@ -58,11 +60,12 @@ class GgufModel:
                 raise InputError(f"{path}: is not a GGUF model")
         self._files = ModelFiles(path) if engine and engine.mmap else None
         params = llama.llama_model_default_params()
-        params.vocab_only = engine is None
+        params.vocab_only, self.overrides = engine is None, engine.metadata if engine else {}
+        params.kv_overrides = override_array(self.overrides) if self.overrides else None
         if engine:
             check_address_space(f"{path} and its threads", weights_size(path) + _THREADS_BYTES)
-            from lookup_cli.llama import offloading
             from lookup_cli.llama.backend import Backend  # A tokenizer needs no compiler.
+            from lookup_cli.llama.gpus.placement import Needs
             from lookup_cli.llama.heads.facts import head_in
 
             self.head = head_in(path)
@@ -70,28 +73,36 @@ class GgufModel:
                 raise InputError(f"{path}: is a draft head, not a model; give it as -md")
             params.load_mtp = bool(self.head)
             self.backend = Backend(engine, is_draft=is_draft)
-            self.backend.configure(params)
-            if (
-                engine.gpu_layers == "auto"
-                and not self.backend.isa
-                and (room := offloading.gpu_room()) is not None
-            ):
-                params.n_gpu_layers = offloading.layers_that_fit(path, engine.ctx_size, room)
+            self.backend.configure(params, path, None if role else needs or Needs())
         forget_errors()
-        self.handle = in_thread(lambda: llama.llama_model_load_from_file(os.fsencode(path), params))
+        self.handle = in_model_thread(
+            lambda: llama.llama_model_load_from_file(os.fsencode(path), params)
+        )
         if not self.handle:
-            on_gpu = engine and params.n_gpu_layers and llama.llama_supports_gpu_offload()
-            hint = "; if the GPU is full, lower -ngl" if on_gpu else ""
+            hint = (
+                "; if the GPU is full, lower -ngl"
+                if engine and self.backend.placement.uses_gpu
+                else ""
+            )
             raise InputError(f"{path}: {_why_not_loaded(path, first_error())}{hint}")
-        weakref.finalize(self, llama.llama_model_free, self.handle).atexit = False
+        free_with(self, llama.llama_model_free, self.handle)
+        self.overrides = overrides_in_use(self.overrides)
         if engine:
-            self.backend.take_weights(self.handle, path, role)
+            from lookup_cli.llama.native_context import Weights
+
+            self.adapter_files = [file_identity(file) for file, _ in engine.adapters]
+            adapters = [(load_adapter(self.handle, file), scale) for file, scale in engine.adapters]
+            self.weights = Weights(self.handle, path, adapters)
+            self.backend.take_weights(self.weights, role)
 
     def reading_weights(self) -> contextlib.AbstractContextManager[None]:
         """Put this around each forward pass. It raises if the mapped weights have changed."""
         return self._files or contextlib.nullcontext()
 
+    @using_models()
     def metadata(self, key: str) -> str | None:
+        if (value := self.overrides.get(key)) is not None:
+            return str(value).lower() if isinstance(value, bool) else str(value)
         size = llama.llama_model_meta_val_str(self.handle, key.encode(), None, 0)
         if size < 0:
             return None

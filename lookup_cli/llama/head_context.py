@@ -9,6 +9,7 @@ import numpy as np
 from cache_formats.support.errors import EngineError, InputError
 from lookup_cli.llama.context import Context, float_rows
 from lookup_cli.llama.gguf_model import GgufModel
+from lookup_cli.llama.gpus.devices import gpus
 from lookup_cli.llama.heads.facts import HeadFacts
 from lookup_cli.llama.logits import Floats
 from lookup_cli.llama.native import first_error, llama
@@ -23,6 +24,10 @@ class HeadWeights:
         # Our kernels would claim the weights that the head borrows, and so change the model's
         # logits.
         engine = engine if main.backend.isa else replace(engine, kernels="llama")
+        # It needs the devices that hold those weights, and must not upload any that were packed.
+        layout = main.backend.placement.layout
+        names = [gpu.name for gpu in gpus()] if layout.devices is None else layout.devices
+        engine = replace(engine, devices=",".join(names) or "none")
         self.facts, self.engine = facts, engine
         # The head reaches the main model's weights through a context, which must outlive it.
         small = replace(engine, batch_size=2, ubatch_size=2)
@@ -30,7 +35,7 @@ class HeadWeights:
         role = self.role(self.lender)
         if facts.path == main.path:
             self.model = main
-            main.backend.take_weights(main.handle, main.path, role)
+            main.backend.take_weights(main.weights, role)
         else:
             self.model = GgufModel(facts.path, engine, role)
 

@@ -14,6 +14,8 @@ from lookup_cli.kernels.ir.compiling import sources_digest
 from lookup_cli.llama.backend import system_info
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.gguf_model import GgufModel, file_identity
+from lookup_cli.llama.gpus.devices import gpus
+from lookup_cli.llama.model_changes import RopeSettings
 from lookup_cli.llama.native import SUPPORTED_VERSION
 from lookup_cli.llama.settings import Engine
 from lookup_cli.llama.shards import shards
@@ -22,19 +24,29 @@ _SLOW_BYTES = 4 << 30
 
 
 def weights_digest(model: GgufModel) -> str:
-    """Hash every byte of the model's files, or recall the hash of these very files."""
+    """Hash every byte of the model and its adapters, or recall the hash of these very files."""
     digests = [_file_digest(model.path.with_name(name)) for name in shards(model.path.name)]
-    if file_identity(model.path) != model.identity:
-        raise InputError(f"{model.path}: was replaced after it was loaded; load it again")
+    digests += [_file_digest(Path(str(path))) for path, *_ in model.adapter_files]
+    for loaded in (model.identity, *model.adapter_files):
+        if file_identity(Path(str(loaded[0]))) != loaded:
+            raise InputError(f"{loaded[0]}: was replaced after it was loaded; load it again")
     return "".join(digests)
 
 
 def arithmetic_of(context: Context, engine: Engine) -> str:
     model = context.model
     # Our kernels give the same bits on every instruction set. llama.cpp runs the other operations.
-    kernels: object = sources_digest()
-    if not model.backend.isa:
-        kernels = engine.exact, engine.gpu_layers, engine.batch_size, engine.ubatch_size
+    layout, kernels = (
+        model.backend.placement.layout,
+        [sources_digest() if model.backend.isa else None],
+    )
+    if layout.uses_gpu or not model.backend.isa:
+        kernels += [repr((engine.exact, engine.batch_size, engine.ubatch_size))]
+    if layout.uses_gpu:
+        devices = [(gpu.name, gpu.description) for gpu in gpus()]
+        kernels += [repr((layout, devices, engine.kv_offload, engine.op_offload))]
+    rope = [getattr(engine, name) for name in RopeSettings.settings()]
+    changes = rope, engine.metadata, [scale for _, scale in engine.adapters]
     switches = sorted(item for item in os.environ.items() if item[0].startswith("GGML_"))
     switches += [item for item in os.environ.items() if item[0] == "LLAMA_ATTN_ROT_DISABLE"]
     # LongRoPE takes other frequencies in a context that is longer than the first training's.
@@ -42,7 +54,7 @@ def arithmetic_of(context: Context, engine: Engine) -> str:
     is_long = context.size > int(model.metadata(key) or context.size)
     build = SUPPORTED_VERSION, platform.machine(), platform.libc_ver(), system_info()
     cache = engine.cache_type_k, engine.cache_type_v, engine.flash_attn == "off"
-    return repr((kernels, build, switches, cache, is_long))
+    return repr((kernels, build, switches, cache, changes, is_long))
 
 
 def _file_digest(path: Path) -> str:

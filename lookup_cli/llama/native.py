@@ -24,6 +24,7 @@ if llama_cpp.__version__ != SUPPORTED_VERSION:
 
 llama: Any = llama_cpp
 _errors: deque[str] = deque(maxlen=8)
+used_overrides: set[str] = set()  # Only the log tells which keys of a header it has replaced.
 _log = logging.getLogger("lookup.engine")
 
 
@@ -31,6 +32,8 @@ def _on_log(level: int, text: bytes, _user_data: object) -> None:
     line = text.decode(errors="replace").rstrip()
     if level == _ERROR_LEVEL:
         _errors.append(line)
+    if "Using metadata override" in line:
+        used_overrides.add(line.split("'")[1])
     if line.strip("."):
         _log.debug(line)
 

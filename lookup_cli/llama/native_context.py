@@ -2,13 +2,14 @@
 
 import ctypes
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cache_formats.support.errors import InputError
-from lookup_cli.base.threads import in_thread
 from lookup_cli.kernels.ggml.library import Ggml, Tensor
+from lookup_cli.llama.lifetimes import in_model_thread
+from lookup_cli.llama.model_changes import ROPE_SCALINGS, RopeSettings
 from lookup_cli.llama.native import first_error, forget_errors, llama
 from lookup_cli.llama.settings import CACHE_TYPES, Engine
 
@@ -39,9 +40,16 @@ class Role(NamedTuple):
     lender: int | None  # A context of the main model, if the head borrows its weights.
 
 
+class Weights(NamedTuple):
+    """A loaded model, as far as making a context needs it."""
+
+    handle: int
+    path: Path
+    adapters: Sequence[tuple[int, float]] = ()  # Each LoRA, with its scale.
+
+
 def new_context(
-    model: int,
-    path: Path,
+    weights: Weights,
     engine: Engine,
     size: int,
     num_sequences: int,
@@ -49,8 +57,10 @@ def new_context(
     num_snapshots: int = 0,
     *,
     keeps_all_cells: bool = True,
+    max_outputs: int = 0,
 ) -> int:
-    """Return a llama.cpp context, which the caller frees."""
+    """Return a llama.cpp context, which the caller frees. By default any token may get logits."""
+    model, path, adapters = weights
     params = llama.llama_context_default_params()
     params.n_ctx = size
     params.n_batch = min(engine.batch_size, size)
@@ -62,7 +72,13 @@ def new_context(
     params.flash_attn_type = _FLASH_ATTENTION["on" if engine.exact else engine.flash_attn]
     params.kv_unified = True  # Trees need it, and so do logits that equal plain decoding's.
     params.swa_full = keeps_all_cells
-    params.no_perf = True
+    params.n_outputs_max = min(max_outputs, params.n_batch)
+    params.offload_kqv, params.op_offload, params.no_perf = (
+        engine.kv_offload,
+        engine.op_offload,
+        True,
+    )
+    _set_rope(params, engine)
     if role:
         params.ctx_other = role.lender
         params.ctx_type = llama.LLAMA_CONTEXT_TYPE_MTP if role.is_mtp else params.ctx_type
@@ -71,13 +87,28 @@ def new_context(
     if not role and (llama.llama_model_has_encoder(model) or llama.llama_model_is_diffusion(model)):
         raise InputError(f"{path}: is not a model that generates token by token")
     forget_errors()
-    context: int = in_thread(lambda: llama.llama_init_from_model(model, params))
+    context: int = in_model_thread(lambda: llama.llama_init_from_model(model, params))
     if not context:
         raise InputError(f"{path}: cannot make a context of -c {size}: {first_error()}")
     if not llama.llama_get_memory(context):
         llama.llama_free(context)
         raise InputError(f"{path}: is an embedding model, and cannot generate")
+    if adapters and not role:
+        handles, scales = zip(*adapters, strict=True)
+        arrays = (ctypes.c_void_p * len(handles))(*handles), (ctypes.c_float * len(scales))(*scales)
+        apply = ggml.function("llama_set_adapters_lora", ctypes.c_int32, *[ctypes.c_void_p] * 4)
+        apply(context, arrays[0], len(handles), arrays[1])
     return context
+
+
+def _set_rope(params: Any, rope: RopeSettings) -> None:
+    for name in RopeSettings.settings().keys() & rope.given:
+        if name == "rope_scaling":
+            params.rope_scaling_type = ROPE_SCALINGS.index(rope.given[name])
+        elif name == "rope_scale":
+            params.rope_freq_scale = 1 / ctypes.c_float(rope.given[name]).value
+        else:
+            setattr(params, name, rope.given[name])
 
 
 def has_plain_memory(context: int) -> bool:
@@ -96,7 +127,7 @@ def can_read_graphs() -> bool:
     return hasattr(ggml.library, _RESERVE_GRAPH)
 
 
-def operations(context: int) -> Iterator[Tensor]:
+def operations(context: int, max_outputs: int = 0) -> Iterator[Tensor]:
     """Yield the graph nodes of a one-token decode, and then of a full ubatch.
 
     Only the tensors of weights and of the KV cache stay valid after their graph.
@@ -107,12 +138,12 @@ def operations(context: int) -> Iterator[Tensor]:
     # The largest goes last, since the context keeps its plan of the buffers.
     for layer, size in (*graphs, (0, llama.llama_n_ubatch(context))):
         llama.llama_set_nextn_layer_offset(context, layer)
-        yield from graph_nodes(context, size, size)
+        yield from graph_nodes(context, size, min(size, max_outputs or size))
 
 
 def graph_nodes(context: int, num_tokens: int, num_outputs: int) -> list[Tensor]:
     reserve = ggml.function(_RESERVE_GRAPH, *[ctypes.c_void_p] * 2, *[ctypes.c_uint32] * 3)
-    if not (graph := in_thread(lambda: reserve(context, num_tokens, 1, num_outputs))):
+    if not (graph := in_model_thread(lambda: reserve(context, num_tokens, 1, num_outputs))):
         raise MemoryError
     return ggml.nodes(graph)
 

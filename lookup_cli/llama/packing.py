@@ -1,7 +1,7 @@
 """Which weights get a packed copy. The others are packed each time that they run, to the same bits.
 
 A packed copy replaces the file's pages, so it takes no more memory. The exceptions are IQ1, IQ2 and
-IQ3, which packing widens, and weights that llama.cpp reads too.
+IQ3, which packing widens, and weights that llama.cpp reads too, as for a GPU's long prompts.
 
 Q5_0 takes a third off a pass of SmolLM2-135M in Q8_0, and its guesses are as good. With Q4_0 they
 are worse by more than it saves.
@@ -17,12 +17,12 @@ from typing import NamedTuple
 import numpy as np
 
 from cache_formats.support.errors import InputError, needing_memory
-from lookup_cli.base.threads import in_thread
 from lookup_cli.kernels.claims import Claims, is_widened
 from lookup_cli.kernels.ggml.library import Tensor
 from lookup_cli.kernels.graphs import is_quicker_packed
 from lookup_cli.kernels.matmul.formats import FORMATS
 from lookup_cli.kernels.survey import Use
+from lookup_cli.llama.lifetimes import in_model_thread
 from lookup_cli.llama.native_context import ggml
 from lookup_cli.llama.settings import Engine
 
@@ -38,7 +38,7 @@ class Packing(NamedTuple):
 
 def is_spent(use: Use) -> bool:
     """Whether packing may give the old pages back. A mapped file's return if they are needed."""
-    return _is_mapped(use.weights) or not use.elsewhere
+    return not use.is_uploaded and (_is_mapped(use.weights) or not use.elsewhere)
 
 
 def mapped_size(uses: Sequence[Use]) -> int:
@@ -81,7 +81,7 @@ def _widening_pays(uses: Sequence[Use], claims: Claims, engine: Engine, spare: i
         sample.append(use.weights)
         if sum(map(ggml.nbytes, sample)) >= _TRIAL_BYTES:
             has_room = sum(map(claims.packed_size, sample)) <= spare
-            return has_room and in_thread(
+            return has_room and in_model_thread(
                 lambda: is_quicker_packed(ggml, claims.isa, sample, engine.num_threads)
             )
     return True

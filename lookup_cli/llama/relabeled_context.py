@@ -38,7 +38,12 @@ class _Relabeled(Context):
         model, most = self.model, min(engine.batch_size, engine.ubatch_size)
         engine = replace(engine, batch_size=most, ubatch_size=most)
         handle = new_context(
-            model.handle, model.path, engine, size, num_native, keeps_all_cells=False
+            model.weights,
+            engine,
+            size,
+            num_native,
+            keeps_all_cells=False,
+            max_outputs=self._bound_on_outputs,
         )
         self._memory, self._labels = llama.llama_get_memory(handle), Labels()
         getters = (ctypes.cast(ggml.library[name], c_void_p) for name in self._CACHE_GETTERS)
@@ -82,6 +87,9 @@ class HybridContext(_Relabeled):
 
     @classmethod
     def fits(cls, trial: Context) -> bool:
+        """A GPU that runs a layer, if only for a long prompt, would not find its state."""
+        if trial.model.backend.placement.uses_gpu:
+            return False
         return super().fits(trial) and bool(survey.recurrent_layers(ggml, operations(trial.handle)))
 
     def _open(self, engine: Engine, size: int, role: Role | None, num_snapshots: int) -> int:
@@ -165,10 +173,11 @@ class WindowContext(_Relabeled):
     @classmethod
     def fits(cls, trial: Context) -> bool:
         """Cells are used again in any order, which changes the sums of llama.cpp's attention."""
-        is_exact = trial.exactness.keeps_branches or trial.exactness.is_in_doubt
+        exactness, uses_gpu = trial.exactness, trial.model.backend.placement.uses_gpu
+        loses_nothing = exactness.keeps_branches or exactness.is_in_doubt or uses_gpu
         # Llama 4's chunks are no window: llama.cpp saves only the last one's cells.
         slides = trial.model.metadata("general.architecture") != "llama4"
-        return super().fits(trial) and is_exact and slides
+        return super().fits(trial) and loses_nothing and slides
 
     def _open(self, engine: Engine, size: int, role: Role | None, num_snapshots: int) -> int:
         handle, (self._whole, self._sliding) = self._open_relabeled(engine, size, self._num_windows)

@@ -17,6 +17,7 @@ from cache_formats.support.errors import InputError
 from cache_formats.tables import Tokens
 from lookup_cli.base.threads import in_thread
 from lookup_cli.llama.gguf_model import GgufModel, file_identity
+from lookup_cli.llama.lifetimes import using_models
 from lookup_cli.llama.native import llama
 
 if TYPE_CHECKING:
@@ -53,7 +54,8 @@ class Tokenizer:
         wrapping = self._call(b"", add_special=True, parse_special=False)
         leads = llama.llama_vocab_get_add_bos(self.handle) or kind == llama.LLAMA_VOCAB_TYPE_WPM
         self.opening, self.closing = wrapping[: int(leads)], wrapping[int(leads) :]
-        _open[model.identity] = self
+        if not model.overrides:  # Those may change how it tokenizes.
+            _open[model.identity] = self
 
     @classmethod
     def open(cls, path: Path) -> "Tokenizer":
@@ -116,6 +118,7 @@ class Tokenizer:
             self._pieces[token] = self._look_up_piece(token)
         return self._pieces[token]
 
+    @using_models()
     def _look_up_piece(self, token: int) -> bytes:
         if not 0 <= token < self.size:
             raise InputError(f"token id {token} is outside the vocabulary of {self.model.path}")
@@ -137,12 +140,14 @@ class Tokenizer:
         return bool(self._attributes[token] & llama.LLAMA_TOKEN_ATTR_RSTRIP)
 
     @cached_property
+    @using_models()
     def infill_marks(self) -> dict[str, int]:
         """The tokens for filling in the middle, by llama.cpp's names. One that is missing is -1."""
         names = ("pre", "suf", "mid", "rep", "sep")
         return {name: getattr(llama, f"llama_vocab_fim_{name}")(self.handle) for name in names}
 
     @cached_property
+    @using_models()
     def spelling(self) -> "Spelling":
         from lookup_cli.llama.pieces import read_spelling  # Tokenizing alone needs no compiler.
 
@@ -154,10 +159,12 @@ class Tokenizer:
         return [text[start:end] for start, end in itertools.pairwise(starts)]
 
     @cached_property
+    @using_models()
     def end_tokens(self) -> list[int]:
         return [token for token in range(self.size) if self.ends_generation(token)]
 
     @cached_property
+    @using_models()
     def suppressed_tokens(self) -> list[int]:
         """Those that the model's file says must never be picked."""
         size = ctypes.c_int32()
@@ -174,6 +181,7 @@ class Tokenizer:
         return np.flatnonzero(self._attributes & _CONTROL).tolist()
 
     @cached_property
+    @using_models()
     def vocabulary(self) -> Vocabulary:
         """Special and padding tokens are left out, so a model's fine-tunes share its caches."""
         ordinary = np.flatnonzero(self._attributes & _ORDINARY)
@@ -183,9 +191,11 @@ class Tokenizer:
         return Vocabulary(self.model.name, digest.hexdigest(), self.size)
 
     @cached_property
+    @using_models()
     def _attributes(self) -> Tokens:
         return np.array([llama.llama_vocab_get_attr(self.handle, t) for t in range(self.size)])
 
+    @using_models()
     def _call(self, text: bytes, add_special: bool, parse_special: bool) -> Tokens:
         size = -(len(text) + 8)
         while size < 0:  # A negative result is the room that it needs.

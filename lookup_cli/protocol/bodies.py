@@ -28,7 +28,6 @@ from lookup_cli.constraints.structure import MAX_STRUCTURE_BYTES
 from lookup_cli.engine.loaded_model import LoadedModel
 from lookup_cli.engine.request import NUM_SEEDS, Request
 from lookup_cli.engine.request_fields import parse_request, read_text
-from lookup_cli.llama.sampling import SAMPLERS
 from lookup_cli.llama.settings import Sampling
 from lookup_cli.protocol.errors import ApiError
 from lookup_cli.protocol.host import (
@@ -40,12 +39,11 @@ from lookup_cli.protocol.host import (
     Host,
 )
 
-# These leave the answer as it is, or only tune a sampler that is off. They are listed as ignored.
+# These leave the answer as it is. They are listed as ignored.
 _HARMLESS = frozenset(
     """user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention
-    id_slot timings_per_token request_id n_keep mirostat_tau mirostat_eta dynatemp_exponent
-    xtc_threshold dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers
-    adaptive_decay client_metadata prompt_cache_options stream_options cache_control
+    id_slot timings_per_token request_id n_keep
+    client_metadata prompt_cache_options stream_options cache_control
     context_management inference_geo speed diagnostics n_cache_reuse model access_programs
     background_options image storage_routing betas billing_policy fallbacks fallback_credit_token
     server_timeout_minutes user_profile_id workspace_id keep_alive""".split()  # noqa: SIM905
@@ -54,19 +52,17 @@ _HARMLESS = frozenset(
 _OFF_WHEN_EMPTY = """
     audio functions function_call web_search_options reasoning thinking messages prompt tools
     tool_choice top_logprobs suffix echo chat_template chat_template_kwargs reasoning_effort
-    mirostat dynatemp_range xtc_probability dry_multiplier top_a samplers min_keep n_probs n_indent
-    lora grammar_lazy grammar_triggers t_max_predict_ms post_sampling_probs image_data
-    use_beam_search min_tokens stop_token_ids include_stop_str_in_output bad_words allowed_token_ids
-    prompt_logprobs truncate_prompt_tokens continue_final_message documents logits_processors
-    guided_json guided_regex guided_choice guided_grammar structured_outputs prompt_embeds
-    max_tool_calls mcp_servers container stop logit_bias grammar response_format
+    top_a n_probs n_indent lora grammar_lazy grammar_triggers t_max_predict_ms post_sampling_probs
+    image_data use_beam_search min_tokens stop_token_ids include_stop_str_in_output bad_words
+    allowed_token_ids prompt_logprobs truncate_prompt_tokens continue_final_message documents
+    logits_processors guided_json guided_regex guided_choice guided_grammar structured_outputs
+    prompt_embeds max_tool_calls mcp_servers container stop logit_bias grammar response_format
     compaction moderation think enable_thinking json_schema prediction stop_sequences system
 """
 # or have one of these values.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(_OFF_WHEN_EMPTY.split(), (0, "", [], {})),
-    **dict.fromkeys(("typical_p", "typ_p", "tfs_z", "length_penalty", "best_of"), (1,)),
-    **dict.fromkeys(("top_n_sigma", "adaptive_target"), (-1, 0)),
+    **dict.fromkeys(("tfs_z", "length_penalty", "best_of"), (1,)),
     **dict.fromkeys(("add_generation_prompt", "skip_special_tokens", "include_reasoning"), (True,)),
     "thread": ({"type": "create"},),
     "resumption": ({"type": "disabled"}, {"type": "enabled"}),
@@ -263,7 +259,6 @@ class SampledBody(Body):
     json_schema: Passed[Any] = None
     grammar: str = ""
     prediction: Prediction | None = None
-    samplers: Annotated[list[str], Field(max_length=len(SAMPLERS))] = []
     min_indent: Passed[int] = named("n_indent")
     max_milliseconds: Passed[float] = named("t_max_predict_ms")
     NAMES: ClassVar[dict[str, str]] = {
@@ -284,12 +279,7 @@ class SampledBody(Body):
         predicted = self.prediction.content if self.prediction else None
         for part in predicted if isinstance(predicted, list) else ():
             self.ignore_keys("prediction", part, "type", "text")
-        if unknown := set(self.samplers) - set(SAMPLERS):
-            raise FieldError(
-                "samplers", f"{min(unknown)!r:.60} is not one of {', '.join(SAMPLERS)}"
-            )
         return super().engine_fields(host) | {
-            "samplers": self.samplers or None,
             "stop": self.stop and list(filter(None, self.stop)),
             "grammar": self.grammar or None,
             "num_logprobs": self.num_logprobs,

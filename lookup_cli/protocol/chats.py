@@ -187,6 +187,7 @@ class ConversationBody(Body):
             "chat_template_kwargs",
             {name: True for name in given if name not in forms.source.text},
             "enable_thinking",
+            "preserve_reasoning",
             DATE_VARIABLE,
         )
         options, reasoning = (
@@ -200,7 +201,7 @@ class ConversationBody(Body):
         if effort and reasoning != "off":
             reasoning = "off" if effort == "none" else "on"
             if reasoning == "on" and "reasoning_effort" in forms.source.text:
-                options.setdefault("reasoning_effort", effort)
+                options["reasoning_effort"] = given.get("reasoning_effort", effort)
         # Clients ask every model to reason, so one that cannot is not worth a warning.
         unasked = {} if forms.can_reason else {"reasoning": None, "reasoning_budget": None}
         return {"template_kwargs": options, "reasoning": reasoning} | unasked

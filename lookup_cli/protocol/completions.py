@@ -257,6 +257,7 @@ def num_found(predicted: list[int], written: list[int]) -> int:
     return min(len(found), len(written))
 
 
+_MAX_MESSAGE = 1024  # Characters that end reasoning.
 _DONE = "data: [DONE]\n\n"
 
 
@@ -288,7 +289,8 @@ class ChatBody(SampledBody, ConversationBody):
     reasoning: _Reasoning = ChatReasoning()
     thinking: _Reasoning = ChatReasoning()
     reasoning_effort: str | None = None
-    reasoning_format: Literal["auto", "deepseek", "deepseek-legacy", "none"] = "auto"
+    reasoning_format: Literal["auto", "deepseek", "deepseek-legacy", "none"] | None = None
+    reasoning_budget_message: Passed[Annotated[str, Field(max_length=_MAX_MESSAGE)]] = None
     reasoning_budget: Passed[Any] = named(
         "reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens"
     )
@@ -409,7 +411,9 @@ class Completion(Reply):
     def _choice(self, index: int, generation: Generation) -> Choice:
         body, tokenizer = self.body, self.host.model.tokenizer
         if isinstance(body, ChatBody):
-            return ChatChoice(index, generation, tokenizer, body.reasoning_format)
+            return ChatChoice(
+                index, generation, tokenizer, body.reasoning_format or self.host.reasoning_format
+            )
         assert isinstance(body, TextBody)
         return TextChoice(
             index, generation, tokenizer, body.prompt[index // body.n] if body.echo else ""

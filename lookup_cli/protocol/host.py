@@ -50,4 +50,5 @@ class Host:
     defaults: Request
     name: str  # The model's, in responses.
     why_inexact: str | None = None  # What any of its answers may be subject to.
+    reasoning_format: str = "auto"  # For chat completions that give none.
     items: ItemStore = field(default_factory=ItemStore)

@@ -6,6 +6,7 @@ import ipaddress
 import logging
 import re
 from collections.abc import Sequence
+from ssl import SSLContext
 from typing import NamedTuple
 
 from starlette.datastructures import Headers
@@ -24,6 +25,8 @@ class Access(NamedTuple):
     keys: Sequence[str] = ()
     origins: Sequence[str] = ()
     hosts: Sequence[str] = ()  # Further names by which a loopback server may be reached.
+    prefix: str = ""  # Of every route.
+    tls: SSLContext | None = None
 
     @property
     def tenants(self) -> list[str | None]:
@@ -40,8 +43,11 @@ class Guard:
         self._refused_origins: set[str] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path, headers = scope["path"], Headers(scope=scope)
+        headers, prefix = Headers(scope=scope), self._access.prefix
         scope["tenant"], refusal = self._tenant(headers), self._refusal(headers)
+        if prefix and not (refusal or scope["path"].startswith(f"{prefix}/")):
+            refusal = ApiError(f"every route here begins with {prefix}", 404)
+        scope["path"] = path = scope["path"].removeprefix(prefix)
         if not refusal and self._tenants and not scope["tenant"] and path != "/health":
             refusal = ApiError("the API key is missing or wrong", 401, code="invalid_api_key")
         await (error_response(refusal, path) if refusal else self._app)(scope, receive, send)

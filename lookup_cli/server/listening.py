@@ -4,8 +4,13 @@ import errno
 import ipaddress
 import os
 import socket
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from cache_formats.support.errors import InputError, one_line
+from cache_formats.support.errors import InputError, UsageError, one_line
+
+if TYPE_CHECKING:
+    import ssl
 
 HEADER_SECONDS = 10
 MAX_BODY_BYTES = 16 << 20
@@ -20,6 +25,8 @@ DEFAULT_QUEUE = 64
 
 def listen(host: str, port: int) -> socket.socket:
     """Clients that come early wait until the server is ready."""
+    if "," in host or host.endswith(".sock"):
+        raise InputError(f"--host {host}: takes one IP address or name; 0.0.0.0 stands for all")
     try:
         family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
     except (OSError, UnicodeError) as error:
@@ -38,6 +45,26 @@ def is_loopback(listener: socket.socket) -> bool:
     return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
-def url_of(listener: socket.socket) -> str:
-    host, port, *_ = listener.getsockname()
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+def url_of(listener: socket.socket, *, has_tls: bool) -> str:
+    (host, port, *_), scheme = listener.getsockname(), "https" if has_tls else "http"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+
+
+def tls_for(certificate: Path | None, key: Path | None) -> "ssl.SSLContext | None":
+    if not (certificate or key):
+        return None
+    if not (certificate and key):
+        raise UsageError("--ssl-cert-file and --ssl-key-file go together; give both")
+    import ssl
+
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(certificate, key, password="")  # OpenSSL would ask for one.
+    except OSError as error:
+        cause = (
+            "are no certificate and its key, in PEM without a password"
+            if isinstance(error, ssl.SSLError)
+            else f"cannot be read: {error.strerror}"
+        )
+        raise InputError(f"{certificate} and {key}: {cause}") from None
+    return context

@@ -54,6 +54,8 @@ def serve(
         timeout_keep_alive=75,  # Longer than clients keep a connection, so that none is cut in use.
         timeout_graceful_shutdown=_GRACE_SECONDS + 1,
     )
+    config.load()
+    config.ssl = access.tls
     _free_promptly()
     saver = _Saver(service, save_seconds)
     try:

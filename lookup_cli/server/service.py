@@ -84,6 +84,7 @@ class Service:
         max_queue: int,
         on_answer: Callable[[Answer], None],
         tenants: Sequence[str | None] = (None,),
+        reasoning_format: str = "auto",
     ) -> None:
         self.session, self.model, self.name = session, session.model, name
         self.defaults, self._on_answer = defaults, on_answer
@@ -95,10 +96,17 @@ class Service:
         self.why_inexact = exactness.why_inexact(session.speculation.max_nodes + 1)
         self.hosts = {
             tenant: Host(
-                self.model, replace(defaults, tenant=tenant, is_apart=True), name, self.why_inexact
+                self.model,
+                replace(defaults, tenant=tenant, is_apart=True),
+                name,
+                self.why_inexact,
+                reasoning_format,
             )
             for tenant in tenants
         }
+        # Defaults that would fail every request are refused now.
+        self.model.tokenized(replace(defaults, prompt=b"."))
+        self.model.forms.structure_constraint(defaults.structure)
         session.warm_up()
         self.model.forms.structure_constraint(Schema({}, ""))  # The first one indexes the tokens.
         self.metrics = Metrics(self.model.core)

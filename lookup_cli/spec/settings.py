@@ -12,7 +12,7 @@ from cache_formats.support.errors import UsageError
 from lookup_cli.base.settings import Settings, setting
 from lookup_cli.corpus.settings import Reading
 from lookup_cli.llama.heads.kinds import HeadKind
-from lookup_cli.llama.settings import MAX_BRANCHES, MAX_DRAFT
+from lookup_cli.llama.settings import CACHE_TYPES, MAX_BRANCHES, MAX_DRAFT
 from lookup_cli.spec.catalog import (
     ALIASES,
     DEFAULT_DRAFT,
@@ -26,6 +26,13 @@ from lookup_cli.spec.catalog import (
 )
 
 DRAFT_MODEL = "Draft model"
+_OF_A_DRAFT_MODEL = (
+    "draft_gpu_layers",
+    "draft_devices",
+    "draft_cache",
+    "draft_batch",
+    "draft_p_min",
+)
 _of_model = partial(setting, panel=DRAFT_MODEL)
 _LENGTHS = ", ".join(
     f"{m.default_length} for {name}" for name, m in METHODS.items() if m.default_length
@@ -37,13 +44,15 @@ class _CommonOptions(Settings):
     PANEL = "Drafting"
 
     draft_n_max: int | None = setting(
-        "--spec-draft-n-max --draft --draft-max",
+        "--spec-draft-n-max --draft --draft-max --draft-n",
         "The most tokens to draft in a row.",
         usual=_LENGTHS,
         bounds=(0, MAX_DRAFT),
     )
     draft_n_min: int | None = setting(
-        "--spec-draft-n-min --draft-min", "Discard drafts of fewer tokens.", bounds=(0, MAX_DRAFT)
+        "--spec-draft-n-min --draft-min --draft-n-min",
+        "Discard drafts of fewer tokens.",
+        bounds=(0, MAX_DRAFT),
     )
     draft_model: str | None = _of_model(
         "-md --model-draft --spec-draft-model",
@@ -61,6 +70,26 @@ class _CommonOptions(Settings):
         "The draft model's layers on the GPU.",
         usual="auto",
         metavar="N",
+    )
+    draft_devices: str | None = _of_model(
+        "-devd --device-draft --spec-draft-device",
+        "Its GPUs, or none.",
+        usual="--device",
+        metavar="NAME,...",
+    )
+    draft_cache_type_k: str | None = _of_model(
+        "-ctkd --cache-type-k-draft --spec-draft-type-k",
+        "Type of its keys.",
+        usual="-ctk",
+        metavar="TYPE",
+        choices=(*CACHE_TYPES,),
+    )
+    draft_cache_type_v: str | None = _of_model(
+        "-ctvd --cache-type-v-draft --spec-draft-type-v",
+        "Type of its values.",
+        usual="-ctv",
+        metavar="TYPE",
+        choices=(*CACHE_TYPES,),
     )
     draft_batch_size: int | None = _of_model(
         "--spec-draft-batch-size", "The draft model's batch size.", usual="-b", bounds=(1, 1 << 24)
@@ -121,7 +150,7 @@ class Speculation(DraftSettings):
 
     def uses(self, name: str) -> bool:
         """Whether the method reads this setting or kind of file."""
-        needs_model = name in ("draft_gpu_layers", "draft_batch_size", "draft_p_min")
+        needs_model = name.startswith(_OF_A_DRAFT_MODEL)
         return name.startswith(self.method.uses) and (self.uses_draft_model or not needs_model)
 
     @property

@@ -106,6 +106,7 @@ def test_drafts_know_nothing_of_other_requests():
         sampling = Sampling(seed=seed, ignore_eos=True, temperature=2)
         request = Request(prompt=prompt, max_tokens=40, sampling=sampling, is_apart=True, **fields)
         session.model.costs.curve = CostCurve.guess(0.01, 0.02)  # It learns from all steps' times.
+        session.model.costs.curve.observe_prefill = lambda *_: None  # A cached prompt has none.
         figures = session.generate(request).finish().figures
         return figures.num_drafted, figures.num_accepted, figures.num_steps
 

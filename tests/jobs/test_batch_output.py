@@ -120,10 +120,10 @@ def test_a_salted_record_stays_out_of_the_dynamic_cache(batch):
 
 def test_other_fields_are_refused_or_listed(batch):
     chat = {"messages": [*user("a"), {"role": "assistant", "content": "b"}]}
-    more = ({"mirostat": 2}, {"temprature": 1}, {"topic": "a", "answer": "b", "reasoning": "So."})
+    more = ({"top_a": 0.2}, {"temprature": 1}, {"topic": "a", "answer": "b", "reasoning": "So."})
     outcome = batch([*(RECORDS[0] | fields for fields in more), chat, {"messages": user("a")}])
     refused, misspelt, listed, logged, asked = results_in(outcome.out)
-    assert "mirostat" in refused["error"] and "temperature" in misspelt["error"]
+    assert "top_a" in refused["error"] and "temperature" in misspelt["error"]
     assert sorted(listed["ignored_fields"]) == ["answer", "reasoning", "topic"]
     (both,) = results_in(batch([{"prompt": ["a", "b"], "url": "https://a.example/b"}]).out)
     assert (len(both["response"]["choices"]), both["ignored_fields"]) == (2, ["url"])

@@ -59,6 +59,18 @@ def test_threads_that_divide_the_cells_give_the_same_bits(name, num_queries):
         assert np.array_equal(text.by_kernel(tokens, cells, isa, threads), alone), isa.name
 
 
+@pytest.mark.parametrize("scale", [0, 3e-8, 1e-6, 1e-3, 1e4])
+def test_stamps_overflow_no_number_of_any_size(scale):
+    text, tokens = Text(LAYERS["stamped"], 70, 0), np.arange(70)
+    text.keys, text.values, text.queries = (
+        scale * text.keys,
+        scale * text.values,
+        text.queries / max(1, scale),
+    )
+    exact = text.by_numpy()
+    assert np.allclose(text.by_kernel(tokens, tokens), exact, rtol=0, atol=0.01 * scale + 1e-7)
+
+
 def with_outliers(text):
     """A few channels of every key are large, and nearly the same in all cells."""
     text.keys[:, [3, 70]] += np.float32([150, -60])

@@ -1,5 +1,6 @@
 """On our kernels a token's logits are the same bits, whatever else the model is doing."""
 
+import copy
 import functools
 from itertools import pairwise
 
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lookup_cli.base.drafts import ROOT, Draft, Source, common_prefix
+from lookup_cli.kv.kinds import Hybrid
 from lookup_cli.kv.slot import Reader
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.gguf_model import GgufModel
@@ -47,6 +49,15 @@ class Subject:
 
     def context(self, **options):
         return Context(self.model, Engine(**self.options | options), 256, 16)
+
+    def with_own_states(self):
+        """ggml's convolution rounds as its compiler chose, so ours needs a plain run of its own."""
+        twin = copy.copy(self)
+        twin._plain = Hybrid.new_context(
+            self.model, Engine(threads=1, **self.options), 256, 2, False
+        )
+        twin._fed, twin.alone = [], functools.cache(twin._alone)
+        return twin
 
     def _alone(self, *tokens):
         """The last token's logits, by plain decoding."""
@@ -125,6 +136,7 @@ def test_beside_other_sequences_and_in_their_old_cells(subject, seed):
 @given(seeds)
 def test_trees_whose_side_branches_stay_in_place(subject, seed):
     random, runner = np.random.default_rng(seed), own_runner(subject.model, 256, **subject.options)
+    subject = subject.with_own_states() if runner.kv.kind is Hybrid else subject
     tokens = some_tokens(random, 5)
     kv = runner.kv.acquire(np.array(tokens, np.int32), Reader())
     for _ in range(4):

@@ -15,10 +15,10 @@ from lookup_cli.kernels.ggml import hook
 from lookup_cli.kernels.ggml.library import Op
 from lookup_cli.kv.kinds import Hybrid, SlidingWindow, kind_of
 from lookup_cli.llama import exactness
+from lookup_cli.llama.attention_sizes import cell_size
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.gguf_model import GgufModel
 from lookup_cli.llama.native_context import operations
-from lookup_cli.llama.offloading import cell_size
 from lookup_cli.llama.settings import Engine, Sampling
 from lookup_cli.spec.settings import DraftFiles, Speculation
 from tests.rig.basics import steady_model

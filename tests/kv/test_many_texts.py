@@ -151,7 +151,7 @@ def test_chains_are_cut_to_share_a_pass_unless_one_is_worth_its_own():
 def test_own_states_keep_to_their_budget(monkeypatch):
     state = loaded("qwen35").kv.context.states.state_bytes
     for num_states, expected in ((100, 8), (3, 3), (0, 1)):
-        monkeypatch.setattr(recurrent, "cache_room", lambda n=num_states: 4 * n * state)
+        monkeypatch.setattr(recurrent, "free_memory", lambda n=num_states: 4 * n * state)
         session = Session(model := loaded("qwen35", is_server=True), PLAIN, DraftFiles())
         for generation in [started(session, greedy(letters(40, n), 9)) for n in range(12)]:
             generation.finish()
@@ -167,7 +167,7 @@ def test_states_keep_to_their_budgets(monkeypatch):
     state = max(len(model.kv.context.save_state(number)) for number in range(5))
     assert 1 << 19 < model.kv.store.memory.size <= 1 << 20
     for num_states, expected in ((100, (5, 7)), (16, (5, 2)), (3, (3, 0)), (0, (2, 0))):
-        monkeypatch.setattr(recurrent, "cache_room", lambda n=num_states: 4 * n * state)
+        monkeypatch.setattr(recurrent, "free_memory", lambda n=num_states: 4 * n * state)
         context = loaded("qwen35", 4).kv.context
         assert (context.num_sequences, context.num_snapshots) == expected
 

@@ -65,7 +65,6 @@ def test_the_choice_is_reported(generate, monkeypatch):
     ("name", "value", "cause", "says_why"),
     [
         ("lookup_cli.llama.backend.self_test", "a trial went wrong", "a trial went wrong", True),
-        ("lookup_cli.llama.backend._uses_gpu", True, "GPU", False),
         ("platform.machine", "riscv64", "x86-64", False),
     ],
 )

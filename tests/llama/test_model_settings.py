@@ -1,4 +1,4 @@
-"""What a model's file asks for, and what a machine without OpenMP or with a small GPU gets."""
+"""What a model's file asks for, and what a machine without OpenMP gets."""
 
 import subprocess
 import sys
@@ -8,7 +8,6 @@ import pytest
 
 from lookup_cli.api import Model
 from lookup_cli.llama.native_context import HAS_OPENMP
-from lookup_cli.llama.offloading import ALL_LAYERS, layers_that_fit
 from lookup_cli.llama.settings import Engine, Sampling
 from tests.rig.tiny_models import write_model
 
@@ -18,7 +17,7 @@ LINE = ("-p", "abc", "-n", 40, "-s", 1, "--json")
 def test_recommended_sampling_applies_and_flags_win(lookup):
     usual = write_model("usual.gguf", "llama")
     keys = {"general.sampling.top_k": 2, "general.sampling.temp": 3.0}
-    own = write_model("own.gguf", "llama", metadata=keys | {"general.sampling.mirostat": 2})
+    own = write_model("own.gguf", "llama", metadata=keys | {"general.sampling.mirostat": 7})
 
     def tokens(model, *flags):
         return lookup("-m", model, *LINE, *flags).json["tokens"]
@@ -34,7 +33,10 @@ def test_recommended_sampling_applies_and_flags_win(lookup):
     ):
         generation = Model(own).session().generate("abc", max_tokens=40, sampling=sampling)
         assert generation.result()["tokens"] == tokens(own, *flags)
-    assert "general.sampling.mirostat" in lookup("-m", own, *LINE).err
+    assert "recommends --mirostat 7, which" in lookup("-m", own, *LINE).err
+    keys = {"general.sampling.sequence": "xtc;temp", "general.sampling.xtc_probability": 0.5}
+    further = tokens(write_model("further.gguf", "llama", metadata=keys))
+    assert further == tokens(usual, "--samplers", "xt", "--xtc-probability", 0.5) != tokens(usual)
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
@@ -47,15 +49,6 @@ def test_suppressed_tokens_never_come(lookup, temperature):
     assert not set(usual[:2]) & set(
         lookup("-m", model, *LINE, "--temp", temperature).json["tokens"]
     )
-
-
-def test_the_layers_that_fit_a_gpu(model_path, caplog):
-    # 30 layers, each with keys and values of two bytes, 192 wide. The output is one more layer.
-    size = model_path.stat().st_size + 30 * 4 * 1000 * 192
-    assert layers_that_fit(model_path, 1000, size) == ALL_LAYERS
-    assert not caplog.text
-    assert layers_that_fit(model_path, 1000, 10 * size // 31 + 1) == 10
-    assert "-ngl" in caplog.text
 
 
 def test_a_thread_pool_gives_the_same_answer(monkeypatch):

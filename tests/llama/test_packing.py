@@ -124,6 +124,6 @@ def test_the_kv_cache_leaves_room_for_weights_that_run_from_the_file(monkeypatch
     sizes = {}
     for choice in ("compact", "none"):
         cell_size = GgufModel(path, Engine(packing=choice)).backend.cell_size
-        monkeypatch.setattr(loaded_model, "cache_room", lambda size=cell_size: 2 * size << 14)
+        monkeypatch.setattr(loaded_model, "free_memory", lambda size=cell_size: 2 * size << 14)
         sizes[choice] = steady_model(path, Engine(packing=choice), is_server=True).engine.ctx_size
     assert sizes == {"compact": 1 << 14, "none": 1 << 13}

@@ -53,6 +53,7 @@ class Layer:
     has_sinks: bool = False
     spread: float = 1.0  # Of the queries.
     is_private: bool = True
+    is_uploaded: bool = False
     latent: int = 0  # The values are so many of the keys' first numbers.
 
     @property
@@ -72,6 +73,7 @@ LAYERS = {
     "small q8_0": Layer(size=32, cache="Q8_0", spread=3.0),
     "odd size": Layer(size=72, heads=3, kv_heads=1),
     "written by ggml": Layer(size=72, heads=3, kv_heads=1, is_private=False),
+    "stamped": Layer(size=72, heads=3, kv_heads=1, is_uploaded=True, spread=2.5),
     "q8_0 of 96": Layer(size=96, heads=3, kv_heads=3, cache="Q8_0"),
     "q8_0 of 64": Layer(cache="Q8_0"),
     "latent": Layer(size=96, heads=5, kv_heads=1, latent=64),
@@ -100,7 +102,7 @@ class Text:
     def _is_rounded(self):
         """Whether ggml writes the cache, whose rounding is then no error of ours."""
         smallest = SMALLEST_HEADS.get(TYPES[self.layer.cache], np.inf)
-        return not (self.layer.is_private and self.layer.size >= smallest)
+        return self.layer.is_uploaded or not (self.layer.is_private and self.layer.size >= smallest)
 
     def by_numpy(self):
         layer = self.layer
@@ -142,7 +144,7 @@ class Text:
         if layer.latent:
             views.append(rig.op("view_3d", views[0], layer.latent, num_cells, 1, *strides, 0))
         if is_ours:
-            rig.claim_cache(*views, is_private=layer.is_private)
+            rig.claim_cache(*views, is_private=layer.is_private, is_uploaded=layer.is_uploaded)
         queries = self.queries[tokens].transpose(1, 0, 2)
         mask = np.full((len(tokens), num_cells), -np.inf, np.float16)
         mask[:, cells] = self.mask[tokens]

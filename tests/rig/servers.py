@@ -24,7 +24,7 @@ class Server:
         self.lines = []
         for line in self.process.stderr:
             self.lines.append(line)
-            if found := re.match(r"Serving .* at http://.*:(\d+)/v1", line):
+            if found := re.match(r"Serving .* at https?://.*:(\d+)\S*/v1", line):
                 break
         else:
             raise AssertionError(self.lines)

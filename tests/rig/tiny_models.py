@@ -25,7 +25,7 @@ class Shape:
     heads: int = 2
     kv_heads: int = 2
     head_size: int = 32
-    layers: int = LAYERS  # This is for qwen3 too, and the rest for qwen35 alone.
+    layers: int = LAYERS  # This is for qwen3 and qwen3moe too, and the rest for qwen35 alone.
     interval: int = 2  # Every so many layers, one attends.
     rank: int = RANK
     groups: int = RANK // 2
@@ -90,7 +90,7 @@ def blocks(shape):
         "llama": [attention | norm | gated] * LAYERS,
         "gemma2": [attention | norm | gated | post_norms] * LAYERS,
         "gemma3": [attention | head_norms | norm | gated | post_norms] * LAYERS,
-        "qwen3moe": [attention | head_norms | norm | experts] * LAYERS,
+        "qwen3moe": [attention | head_norms | norm | experts] * shape.layers,
         "gpt-oss": [attention | sinks | post_norm | experts | biases] * LAYERS,
         "lfm2": [short_convolution | norm | gated, attention | head_norms | norm | gated],
         "mamba": [state_space] * LAYERS,
@@ -217,6 +217,22 @@ def write_model(
         values = np.ones_like(values) if name.endswith(("norm", "freqs")) else values
         values = -np.abs(values) if name.endswith("ssm_a") else values
         add_tensor(writer, name, values, weights)
+    write_gguf(writer)
+    return Path(path)
+
+
+def write_lora(path, sizes, *, architecture="llama", rank=8, weights="F32", deviation=0.2, seed=0):
+    """`sizes` has the rows and columns of each matrix that it changes, by name."""
+    writer, random = gguf.GGUFWriter(path, architecture), np.random.default_rng(seed)
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", rank)
+    for name, (rows, columns) in sizes.items():
+        for part, shape in (("a", (rank, columns)), ("b", (rows, rank))):
+            values = random.normal(0, deviation, shape).astype(np.float32)
+            add_rows(
+                writer, f"{name}.weight.lora_{part}", quantized(values, weights), shape, weights
+            )
     write_gguf(writer)
     return Path(path)
 

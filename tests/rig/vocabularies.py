@@ -21,10 +21,10 @@ NAMES = (
     "phi-3",
     "bert-bge",
 )
-# What test-llama-archs is compiled from.
+# What test-llama-archs is compiled from, and llama-server's list of its flags.
 SOURCES = re.compile(
     r"/vendor/llama\.cpp/((common|include|ggml/include|vendor/nlohmann)/[^/]+\.[ch](pp)?"
-    r"|src/[^/]+\.h|tests/test-llama-archs\.cpp)$"
+    r"|src/[^/]+\.h|tests/test-llama-archs\.cpp|tools/server/README\.md)$"
 )
 
 
@@ -32,7 +32,7 @@ SOURCES = re.compile(
 def fetch_from_llama_cpp():
     folder = user_cache_folder() / "test-vocabularies"
     wanted = {f"ggml-vocab-{name}.gguf" for name in NAMES}
-    if (complete := folder / f"{SUPPORTED_VERSION} with sources").exists():
+    if (complete := folder / f"{SUPPORTED_VERSION} with sources and flags").exists():
         return folder
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:

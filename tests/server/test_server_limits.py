@@ -68,8 +68,9 @@ def server(tiny):
         ("prediction", {"type": "content", "content": [IMAGE]}),
         ("modalities", ["text", "audio"]),
         ("functions", [{"name": "f"}]),
-        ("mirostat", 2),
-        ("typical_p", 0.5),
+        ("top_a", 0.2),
+        ("tfs_z", 0.5),
+        ("mirostat", 3),
     ],
     ids=lambda value: str(value)[:30],
 )

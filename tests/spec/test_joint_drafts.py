@@ -54,7 +54,7 @@ def test_drafts_never_lose_under_load(parallel, least):
 
     def run(speculation):
         model = steady_model(path, Engine(threads=1, parallel=parallel), modelled=in_tiles)
-        model.costs.curve.logs = CostCurve.guess(0.05, 0.1).logs
+        model.costs.curve.logs = CostCurve.usual().logs
         model.reserve_parallel(parallel)
         session = Session(model, speculation, DraftFiles())
         sampling = Sampling(temperature=0.3, seed=1, ignore_eos=True)

@@ -41,7 +41,7 @@ FAULTS = [
     {"top_p": 9},
     {"grammar": "root ::= ("},
     {"json_schema": {"type": "nope"}},
-    {"mirostat": 1},
+    {"top_a": 1},
     chat("word " * 9000),
 ]
 

@@ -247,6 +247,14 @@ def reasoning_options(reasons: bool | None) -> dict[str, object]:
     return {} if reasons is None else dict.fromkeys(("enable_thinking", "thinking"), reasons)
 
 
+def preserving_options(preserves: object) -> dict[str, object]:
+    """Return the templates' own variables for llama-server's `preserve_reasoning`."""
+    if not isinstance(preserves, bool):
+        return {}
+    dropping = ("clear_thinking", "truncate_history_thinking", "drop_thinking")
+    return {"preserve_thinking": preserves, **dict.fromkeys(dropping, not preserves)}
+
+
 def complete_tools(tools: Sequence[Tool]) -> list[Tool]:
     """Return the tools alike from every API, with the fields that some templates need."""
     defaults = {"name": "", "description": "", "parameters": {"type": "object", "properties": {}}}

@@ -12,6 +12,7 @@ from jinja2.sandbox import SandboxedEnvironment
 
 from cache_formats.support.errors import FieldError, InputError, one_line
 from lookup_cli.base.limits import check_time
+from lookup_cli.llama import builtin_templates
 from lookup_cli.llama.tokenizer import Tokenizer
 
 MAX_TEMPLATE_BYTES = 1 << 20
@@ -26,6 +27,24 @@ class TemplateSource(NamedTuple):
     def of(cls, tokenizer: Tokenizer) -> "TemplateSource":
         model = tokenizer.model
         return cls(model.metadata("tokenizer.chat_template") or "", str(model.path))
+
+    @classmethod
+    def given(cls, text: str, where: str) -> "TemplateSource":
+        """`text` is Jinja, or the name of a template that llama.cpp has built in."""
+        if (name := text.strip()) in builtin_templates.names():
+            return cls(
+                f"{{{{ builtin_template({name!r}, messages, add_generation_prompt) }}}}", where
+            )
+        if "messages" not in text:
+            known = (
+                f"; llama.cpp's are {', '.join(builtin_templates.names())}"
+                if name.isprintable() and " " not in name
+                else ""
+            )
+            raise InputError(
+                f"{where}: never reads `messages`, so it is not a chat template{known}"
+            )
+        return cls(text, where)
 
 
 class TemplateError(InputError):
@@ -47,6 +66,7 @@ class Jinja:
         )
         environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _raise_template_error
+        environment.globals["builtin_template"] = builtin_templates.render
         try:
             self._template = environment.from_string(source.text)
         except (jinja2.TemplateError, RecursionError, SyntaxError) as error:

@@ -30,7 +30,7 @@ from lookup_cli.spec.settings import warn_of_unused
 SETTINGS = {
     entry.flag.lstrip("-"): (name, entry)
     for name, entry in (Sampling.settings() | AnswerSettings.settings()).items()
-    if entry.kind is not bool
+    if entry.kind is not bool and name != "reasoning_budget_message"  # A value is one word.
 }
 COMMANDS = {
     "/help": "list these commands",
@@ -194,7 +194,12 @@ class Chat:
             self._request = _with_setting(self._request, assignment)
         sampling = self._request.sampling.over(self._session.model.recommended)
         now = vars(sampling.values) | self._request.given
-        quiet_note(", ".join(f"{flag}={now[name]}" for flag, (name, _) in SETTINGS.items()))
+        shown = (
+            f"{flag}={now[name]}"
+            for flag, (name, entry) in SETTINGS.items()
+            if not entry.panel or name in sampling.given
+        )
+        quiet_note(", ".join(shown))
 
     def _write(self, path: Path) -> None:
         write_code(path, self._conversation.messages, self._reading.encoding, self._reply)
@@ -250,7 +255,7 @@ def _with_setting(request: Request, assignment: str) -> Request:
         raise UsageError(f"/set: {words[0]!r} is not one of {', '.join(SETTINGS)}")
     name, entry = SETTINGS[flag]
     try:
-        value = entry.kind(words[1].lower())
+        value = entry.kind(words[1].lower()) if entry.kind in (int, float, str) else words[1]
     except ValueError:
         wanted = "a number" if entry.kind is float else "a whole number"
         raise UsageError(f"/set {flag}: {words[1]!r} is not {wanted}") from None

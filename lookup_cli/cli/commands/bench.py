@@ -65,7 +65,7 @@ def bench(
     from lookup_cli.engine.request import Request
     from lookup_cli.jobs.bench import Bench, read_prompts, step_costs
     from lookup_cli.jobs.configs import prepared
-    from lookup_cli.spec.settings import warn_of_unused
+    from lookup_cli.spec.settings import PLAIN, warn_of_unused
 
     if depth is not None and not curve:
         raise UsageError("-d sets where --curve measures, so it needs --curve")
@@ -86,7 +86,8 @@ def bench(
         name: prepared(choice, path, engine, offline=model.offline)
         for name, choice in speculations.items()
     }
-    loaded = LoadedModel(path, engine, modelled=modelled)
+    drafting_most = max(speculations.values(), key=lambda it: it.uses_draft_model, default=PLAIN)
+    loaded = LoadedModel(path, engine, speculation=drafting_most, modelled=modelled)
     backend = loaded.gguf.backend
     result: dict[str, Any] = {"kernels": backend.name, "packing": backend.packing}
     with showing_progress() as progress:

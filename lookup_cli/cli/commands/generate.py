@@ -66,8 +66,7 @@ def generate(
       lookup generate --chat -f data/edit-prompt.txt --temp 0
     """
     (speculation,) = drafting.one("auto").values()
-    stop = [source.typed(text).decode(errors="replace") for text in answer.stop]
-    request = answer.request(sampling, stop, source.reading())
+    request = answer.request(sampling, source.reading())
     corpus = many.corpus(source, engine)
     if corpus and (interactive or source.inputs or display_prompt):
         raise UsageError("--batch holds the prompts, so it takes no -f, -i or --display-prompt")
@@ -85,7 +84,7 @@ def generate(
 
     files = replace(caches, reading=source.reading())
     path, speculation = model.find_for(speculation, files, engine)
-    loaded = LoadedModel(path, engine, template, modelled=modelled)
+    loaded = LoadedModel(path, engine, template, speculation=speculation, modelled=modelled)
     # A bad one is refused before anything is typed.
     loaded.forms.structure_constraint(request.structure)
     session = Session(loaded, speculation, files, background=True)

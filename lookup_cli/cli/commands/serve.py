@@ -11,22 +11,24 @@ from typer import Argument
 
 from cache_formats.support.errors import UsageError
 from lookup_cli.base.settings import Settings, setting
-from lookup_cli.cli.options.answers import TurnOptions
+from lookup_cli.base.threads import leave
+from lookup_cli.cli.options.answers import AnswerOptions
 from lookup_cli.cli.options.common import ModelOptions, OutputOptions
 from lookup_cli.cli.options.drafting import DraftingOptions
-from lookup_cli.cli.parsing import Only
+from lookup_cli.cli.parsing import Only, Without
 from lookup_cli.cli.report.answers import summary_of
 from lookup_cli.cli.report.terminal import note, quiet_note
-from lookup_cli.corpus.settings import Reading
+from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.llama.settings import Engine, Sampling
 from lookup_cli.models.hub import looks_like_a_repository
-from lookup_cli.server.listening import DEFAULT_QUEUE, is_loopback, listen, url_of
+from lookup_cli.server.listening import DEFAULT_QUEUE, is_loopback, listen, tls_for, url_of
 from lookup_cli.spec.settings import DraftFiles
 
 if TYPE_CHECKING:
     from lookup_cli.engine.answer import Answer
 
 _KEY_VARIABLES = ("LOOKUP_API_KEY", "LLAMA_API_KEY", "VLLM_API_KEY")
+_MAX_KEY_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,10 @@ class ServerOptions(Settings):
         "--max-queue", "Answers that may wait beyond -np.", DEFAULT_QUEUE, bounds=(0, 4096)
     )
     api_keys: tuple[str, ...] = setting("--api-key", "", (), usual="$LOOKUP_API_KEY", metavar="KEY")
+    api_key_files: tuple[Path, ...] = setting("--api-key-file", "A key on each line.", ())
+    ssl_cert_file: Path | None = setting("--ssl-cert-file", "Speak HTTPS, with this certificate.")
+    ssl_key_file: Path | None = setting("--ssl-key-file", "Its key.")
+    api_prefix: str = setting("--api-prefix", "What every route begins with.", "", metavar="PATH")
     cors_origins: tuple[str, ...] = setting(
         "--cors-origins", "Let a web page in.", (), metavar="ORIGIN"
     )
@@ -51,16 +57,35 @@ class ServerOptions(Settings):
     save_seconds: float = setting(
         "--save-every", "How often -lcd is saved.", 30, metavar="SECONDS", bounds=(0.01, 86400)
     )
+    reasoning_format: str = setting(
+        "--reasoning-format",
+        "none leaves reasoning in a chat completion's content. deepseek-legacy gives it twice.",
+        "auto",
+        metavar="FORMAT",
+        choices=("auto", "deepseek", "deepseek-legacy", "none"),
+    )
+    cache_prompt: bool = setting("--cache-prompt/--no-cache-prompt", "Reuse cached prefixes.", True)
+    prefill_assistant: bool = setting(
+        "--prefill-assistant/--no-prefill-assistant",
+        "Continue a last message of the assistant's.",
+        True,
+    )
 
     def keys(self) -> list[str]:
         from_environment = [key for name in _KEY_VARIABLES if (key := os.environ.get(name))]
-        keys = _split(self.api_keys or from_environment[:1])
-        if not all(re.fullmatch("[!-~]+", key) for key in keys):
-            raise UsageError("--api-key: a key is one word of ASCII, and not empty")
-        return keys
+        keys = _checked("--api-key", _split(self.api_keys or from_environment[:1]))
+        return [*keys, *(key for path in self.api_key_files for key in _keys_in(path))]
+
+    def prefix(self) -> str:
+        if not re.fullmatch(r"(/[\w.~-]+)*/?", self.api_prefix, re.ASCII):
+            raise UsageError("--api-prefix: write it as /llm")
+        return self.api_prefix.rstrip("/")
 
     def origins(self) -> list[str]:
         origins = [origin.lower().rstrip("/") for origin in _split(self.cors_origins)]
+        origins = [
+            it for it in origins if it != "localhost"
+        ]  # To llama-server, its own page alone.
         if not all(re.fullmatch(r"\*|[a-z][a-z\d+.-]*://[^/*\s]+", origin) for origin in origins):
             raise UsageError("--cors-origins: write each as http://localhost:3000, or * for all")
         return origins
@@ -72,6 +97,21 @@ class ServerOptions(Settings):
         return hosts
 
 
+def _keys_in(path: Path) -> list[str]:
+    from lookup_cli.corpus.text import read_small_text
+
+    lines = map(str.strip, read_small_text(Input(path), _MAX_KEY_BYTES).decode().splitlines())
+    if not (keys := [line for line in lines if line and not line.startswith("#")]):
+        raise UsageError(f"{path}: holds no key, and the server would be open to all")
+    return _checked(path, keys)
+
+
+def _checked(source: object, keys: list[str]) -> list[str]:
+    if not all(re.fullmatch("[!-~]+", key) for key in keys):
+        raise UsageError(f"{source}: a key is one word of ASCII, and not empty")
+    return keys
+
+
 def _split(lists: Sequence[str]) -> list[str]:
     return [word.strip() for listed in lists for word in listed.split(",")]
 
@@ -81,10 +121,11 @@ def serve(
     named: Annotated[
         str | None, Argument(metavar="[MODEL]", help="What -m or -hf would take.")
     ] = None,
-    log: Annotated[OutputOptions, Only({"verbose"})],
+    log: Annotated[OutputOptions, Only({"verbose", "log_file"})],
     server: ServerOptions,
     model: ModelOptions,
-    answer: TurnOptions,
+    answer: Annotated[AnswerOptions, Without({"tools", "tool_choice"})],
+    reading: Annotated[Reading, Only({"escape"})],
     files: DraftFiles,
     drafting: DraftingOptions,
     sampling: Sampling,
@@ -100,7 +141,8 @@ def serve(
     """
 
     model, keys, origins = _with_named(model, named), server.keys(), server.origins()
-    hosts = server.hosts()
+    hosts, prefix = server.hosts(), server.prefix()
+    tls = tls_for(server.ssl_cert_file, server.ssl_key_file)
     (speculation,) = drafting.one("auto").values()
     with listen(server.host, server.port) as listener:
         from lookup_cli.engine.loaded_model import LoadedModel
@@ -109,19 +151,24 @@ def serve(
         from lookup_cli.server.guard import Access
         from lookup_cli.server.service import PROGRESS_SECONDS, Service
 
-        defaults, template = answer.defaults(sampling), answer.template(Reading())
-        url = url_of(listener)
+        defaults, template = answer.request(sampling, reading), answer.template(reading)
+        continues = None if server.prefill_assistant else False
+        defaults = replace(defaults, cache_prompt=server.cache_prompt, continues=continues)
+        url = url_of(listener, has_tls=tls is not None) + prefix
         if not (is_loopback(listener) or keys):
             note(f"Warning: anyone who reaches {url} can use it. Give --api-key.")
         path, speculation = model.find_for(speculation, files, engine)
-        loaded = LoadedModel(path, engine, template, is_server=True)
-        access = Access(is_loopback(listener), keys, origins, hosts)
+        loaded = LoadedModel(path, engine, template, is_server=True, speculation=speculation)
+        access = Access(is_loopback(listener), keys, origins, hosts, prefix, tls)
         service = Service(
             Session(loaded, speculation, files, background=True, owner=access.tenants[0]),
             defaults,
-            name=server.alias or model.hf_repo or _name_of(path, loaded.gguf.name),
+            name=(server.alias or "").partition(",")[0]
+            or model.hf_repo
+            or _name_of(path, loaded.gguf.name),
             max_queue=server.max_queue,
             tenants=access.tenants,
+            reasoning_format=server.reasoning_format,
             on_answer=partial(
                 _summarize, 0 if log.verbose or sys.stderr.isatty() else PROGRESS_SECONDS
             ),
@@ -130,7 +177,7 @@ def serve(
         if speculation.uses_draft_model and speculation.draft_model:
             ready += f" It drafts with {Path(speculation.draft_model).name}."
         status = running.serve(service, listener, access, server.save_seconds, lambda: note(ready))
-    os._exit(status)  # All is saved. Python's own exit would wait for the step under way.
+    leave(status, in_a_hurry=True)  # All is saved.
 
 
 def _with_named(model: ModelOptions, named: str | None) -> ModelOptions:

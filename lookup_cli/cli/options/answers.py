@@ -1,7 +1,8 @@
 """Options that say what an answer must be like, and how it is shown."""
 
 import os
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,9 +22,26 @@ _FILE_FLAGS = {"-j": "-jf", "--grammar": "--grammar-file"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class TurnOptions(AnswerSettings):
-    chat_template_file: Path | None = setting(
-        "--chat-template-file", "A Jinja template in place of the model's own."
+class _TurnOptions(AnswerSettings):
+    logit_bias: tuple[str, ...] = setting(
+        "-l --logit-bias", "Add to a token's logit, as in 15043+1 or 15043-inf.", (), metavar="ID±X"
+    )
+    reasoning_effort: str | None = setting(
+        "--reasoning-effort", "For the chat template: low, high and the like.", metavar="LEVEL"
+    )
+    reasoning_preserve: bool | None = setting(
+        "--reasoning-preserve/--no-reasoning-preserve",
+        "Whether earlier turns keep their reasoning.",
+        usual="as the template has it",
+    )
+    chat_template: str | None = setting(
+        "--chat-template",
+        "A template in place of the model's own: Jinja, or a name of llama.cpp's such as chatml.",
+        metavar="NAME|JINJA",
+    )
+    chat_template_file: Path | None = setting("--chat-template-file", "Likewise, from a file.")
+    chat_template_kwargs: str | None = setting(
+        "--chat-template-kwargs", "Variables for the template.", metavar="JSON"
     )
     chat_template_date: str | None = setting(
         "--chat-template-date",
@@ -33,15 +51,20 @@ class TurnOptions(AnswerSettings):
     )
 
     def template(self, reading: Reading) -> "TemplateSource | None":
-        if (path := self.chat_template_file) is None:
+        path, text = self.chat_template_file, self.chat_template
+        if path is None and text is None:
             return None
+        if path and text:
+            raise UsageError("--chat-template and --chat-template-file both give one; keep one")
         from lookup_cli.chat.templates.jinja import MAX_TEMPLATE_BYTES, Jinja, TemplateSource
         from lookup_cli.corpus.text import read_small_text
 
-        text = read_small_text(Input(path), MAX_TEMPLATE_BYTES, Reading(encoding=reading.encoding))
-        if b"messages" not in text:
-            raise InputError(f"{path}: never reads `messages`, so it is not a chat template")
-        source = TemplateSource(text.decode(), str(path))
+        if path:
+            reading = Reading(encoding=reading.encoding)
+            text = read_small_text(Input(path), MAX_TEMPLATE_BYTES, reading).decode()
+        elif os.path.isfile(text or ""):
+            raise UsageError("--chat-template: takes the text itself; use --chat-template-file")
+        source = TemplateSource.given(text or "", str(path or "--chat-template"))
         Jinja(source)  # A bad one is refused before the model loads.
         return source
 
@@ -49,17 +72,48 @@ class TurnOptions(AnswerSettings):
         from lookup_cli.engine.request_fields import parse_request
 
         given = {name: getattr(self, name) for name in AnswerSettings.settings()}
+        variables = self._template_variables()
+        # As a variable it would overrule a request's own choice.
+        if isinstance(thinks := variables.get("enable_thinking"), bool):
+            given["reasoning"] = "on" if variables.pop("enable_thinking") else "off"
+            if self.reasoning not in ("auto", given["reasoning"]):
+                raise UsageError(
+                    f"--reasoning {self.reasoning} clashes with enable_thinking {thinks}"
+                )
+        given |= {"template_kwargs": variables, "logit_bias": dict(map(_bias, self.logit_bias))}
+        return parse_request(given | {"sampling": sampling}, names=_FLAGS)
+
+    def _template_variables(self) -> dict[str, object]:
+        variables: dict[str, object] = {}
+        if self.chat_template_kwargs is not None:
+            from lookup_cli.corpus.logs.json_records import parse_json
+
+            variables = parse_json(self.chat_template_kwargs, "--chat-template-kwargs")
+            if not isinstance(variables, dict):
+                raise UsageError("--chat-template-kwargs: is not a JSON object")
+        if self.reasoning_effort not in (None, "default"):
+            variables["reasoning_effort"] = self.reasoning_effort
+        if self.reasoning_preserve is not None:
+            variables["preserve_reasoning"] = self.reasoning_preserve
         if self.chat_template_date is not None:
             from lookup_cli.chat.templates.jinja import DATE_VARIABLE, now_for
 
-            given["template_kwargs"] = {DATE_VARIABLE: self.chat_template_date}
-            now_for(given["template_kwargs"], "--chat-template-date")
-        return parse_request(given | {"sampling": sampling}, names=_FLAGS)
+            variables[DATE_VARIABLE] = self.chat_template_date
+            now_for(variables, "--chat-template-date")
+        return variables
+
+
+def _bias(text: str) -> tuple[int, float]:
+    if not (found := re.fullmatch(r"(\d{1,9})([+-](?:\d{1,9}\.?\d*|\.\d+)|-inf)", text.lower())):
+        raise UsageError(f"--logit-bias: {text!r:.60} is not an id and a bias, such as 15043-1.5")
+    return int(found[1]), float(found[2])
 
 
 @dataclass(frozen=True, kw_only=True)
-class AnswerOptions(TurnOptions):
-    stop: tuple[str, ...] = setting("--stop", "End before this text.", (), metavar="TEXT")
+class AnswerOptions(_TurnOptions):
+    stop: tuple[str, ...] = setting(
+        "--stop -r --reverse-prompt", "End before this text.", (), metavar="TEXT"
+    )
     grammar: str | None = setting("--grammar", "A grammar to follow.", metavar="GBNF")
     grammar_file: Path | None = setting("--grammar-file")
     json_schema: str | None = setting(
@@ -73,10 +127,20 @@ class AnswerOptions(TurnOptions):
         "--tool-choice", "auto, none, required or a tool's name.", usual="auto", metavar="CHOICE"
     )
 
-    def request(self, sampling: Sampling, stop: list[str], reading: Reading) -> "Request":
+    def request(self, sampling: Sampling, reading: Reading) -> "Request":
+        from lookup_cli.corpus.text import unescape
         from lookup_cli.engine.request_fields import parse_request
 
-        fields: dict[str, object] = {"stop": stop, "tool_choice": self.tool_choice}
+        def typed(texts: tuple[str, ...]) -> tuple[str, ...]:
+            if reading.escape is False:
+                return texts
+            return tuple(unescape(os.fsencode(it)).decode(errors="replace") for it in texts)
+
+        if sampling.dry_sequence_breakers:
+            sampling = replace(
+                sampling, dry_sequence_breakers=typed(sampling.dry_sequence_breakers)
+            )
+        fields: dict[str, object] = {"stop": typed(self.stop), "tool_choice": self.tool_choice}
         names = dict(_FLAGS)
         if structure := self._structure(Reading(encoding=reading.encoding)):
             field, fields[field], names[field] = structure

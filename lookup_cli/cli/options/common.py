@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
+from typer import Exit
+
 from cache_formats.support.errors import InputError, UsageError
 from lookup_cli.base.settings import Settings, setting
 from lookup_cli.cli.parsing import Only, Without
@@ -23,13 +25,14 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class OutputOptions(Settings):
     verbose: bool = setting("-v --verbose --log-verbose", "Show llama.cpp's log.", False)
+    log_file: Path | None = setting("--log-file", "Add the notes and the log to this file too.")
     as_json: bool = setting("--json", "Print one JSON object, and nothing else.", False)
     force: bool = setting(
         "--force", "Replace the output even if it is another kind of file.", False
     )
 
     def __post_init__(self) -> None:
-        show_log(verbose=self.verbose)
+        show_log(verbose=self.verbose, file=self.log_file)
 
 
 Printing = Annotated[OutputOptions, Without({"force"})]  # For a command that writes no file.
@@ -51,8 +54,16 @@ class ModelOptions(Settings):
         "-hft --hf-token", "An access token, for gated models.", usual="$HF_TOKEN", metavar="TOKEN"
     )
     offline: bool = setting("--offline", "Use only models that are downloaded already.", False)
+    list_devices: bool = setting(
+        "--list-devices", "List the GPUs that can be used, and exit.", False
+    )
 
     def __post_init__(self) -> None:
+        if self.list_devices:
+            from lookup_cli.llama.gpus.devices import gpus
+
+            print("Available devices:", *gpus() or ["(none)"], sep="\n  ")
+            raise Exit
         if self.model and self.hf_repo:
             raise UsageError("-m and -hf both name a model; give one")
         if self.hf_token is not None:

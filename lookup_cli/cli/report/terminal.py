@@ -7,10 +7,15 @@ import re
 import sys
 import textwrap
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TextIO
+
+from cache_formats.support.errors import InputError, blaming
 
 # C0 and C1 controls, DEL, and lone surrogates from file names that are not valid Unicode.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_file_log = logging.Logger("--log-file")
+_file_log.addHandler(logging.NullHandler())
 
 
 def printable(text: str, keep: str = "") -> str:
@@ -22,6 +27,7 @@ def printable(text: str, keep: str = "") -> str:
 
 def to_stderr(line: str) -> None:
     """Print a line on stderr. If that pipe is closed, discard the line and carry on."""
+    _file_log.info(re.sub(r"\x1b\[\d+m", "", line))
     try:
         print(line, file=sys.stderr, flush=True)
     except BrokenPipeError:
@@ -88,8 +94,27 @@ class _Notes(logging.Handler):
         wrapped_note(record.getMessage())
 
 
-def show_log(*, verbose: bool = False) -> None:
-    """Print the library's notes on stderr, and with `verbose` llama.cpp's log too."""
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        _file_log.removeHandler(self)
+        note(f"{self.baseFilename}: cannot write the log: {sys.exception()}. It ends here.")
+
+
+def show_log(*, verbose: bool = False, file: Path | None = None) -> None:
+    """Print the library's notes on stderr, and with `verbose` llama.cpp's log too.
+
+    All that goes there is also added to `file`.
+    """
     logger = logging.getLogger("lookup")
     logger.handlers, logger.propagate = [_Notes()], False
     logger.setLevel(logging.DEBUG if verbose else logging.INFO)
+    del _file_log.handlers[1:]
+    if file:
+        with blaming(file, "write the log"):
+            if file.is_file():
+                with file.open("rb") as old:
+                    if b"\0" in old.read(4096):
+                        raise InputError(f"{file}: is not text, so --log-file would damage it")
+            handler = _LogFile(file, encoding="utf-8")
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        _file_log.addHandler(handler)

@@ -9,6 +9,9 @@ two codes replace the lowest bits of the first 16 numbers, in turns. In 8 bits t
 bits of the first multipliers.
 
 A cell thus holds all that it means, wherever it is copied.
+
+Cells that a GPU reads too must stay in F16. We *stamp* those: the codes replace the same lowest
+bits, so that a row becomes whole numbers as it is read, with no search for its step.
 """
 
 import ctypes
@@ -20,7 +23,9 @@ from lookup_cli.kernels.ggml.hook import CLAIM_FIELDS, Thread
 from lookup_cli.kernels.ggml.library import F16_TYPE, Q8_0_TYPE, Tensor
 from lookup_cli.kernels.ir.code import Code, Module
 from lookup_cli.kernels.ir.values import (
+    F16,
     F32,
+    I1,
     I8,
     I16,
     I32,
@@ -40,6 +45,7 @@ LARGEST_VALUE = 8191  # Three bits stay unused, so that weighted sums overflow l
 _MULTIPLIER_BITS = 6  # With a byte, that stays within LARGEST_VALUE.
 _CODE_SHIFT, _FIRST_CODE = 21, (127 - 32) * 4  # Steps run from 2**-32 to 2**32.
 _LARGEST_SHORT = 32700
+_ROUNDING = 1.5 * 2**23  # Added to a float, it leaves the nearest whole number in the low bits.
 # Two vectors of this length have a dot product that fits 32 bits, with room for their rounding.
 _LONGEST, _LONGEST_IN_BYTES = 46000, 44000
 
@@ -65,6 +71,7 @@ class Head:
     num_bytes: int
     is_ours: bool  # Whether we write it. Otherwise each row is converted when it is read.
     is_latent: bool = False  # Whether these values are the first numbers of the keys' row.
+    is_stamped: bool = False
 
     @property
     def element(self) -> Type:
@@ -94,8 +101,18 @@ class RowForm:
         return 255 >> self.code_bits
 
     def load(self, row: Value, start: int, count: int) -> Value:
-        """Return some numbers as they are stored. Those past the row's end are zeros."""
-        return load_padded(row, self.head.element, self.head.stored_size, start, count)
+        """Return some of the whole numbers. Those past the row's end are zeros."""
+        stored = load_padded(row, self.head.element, self.head.stored_size, start, count)
+        if not self.head.is_stamped:
+            return stored
+        bits = (row.load(vector(I32, 8)) >> (0 if self.has_codes else 16)).to(I1)
+        step = step_of(bits.view(I8).to(I32, signed=False))
+        shifted = stored.view(F16).to(F32).fma(step.like(1) / step, _ROUNDING)
+        whole = shifted.view(I16).shuffled(range(0, 2 * count, 2))
+        if self.has_codes and start < CHUNK:
+            codes = stored.like([int(start + place < CHUNK) for place in range(count)])
+            return whole ^ (whole ^ stored) & codes
+        return whole
 
     def multipliers(self, row: Value, start: int, count: int) -> Value:
         """Return some of the multipliers' bytes, with any codes still in them."""
@@ -104,6 +121,12 @@ class RowForm:
     def store(self, row: Value, chunks: list[Value], finest_step: Value) -> Value:
         """Round floats into the row, and return the code of their step."""
         head, most = self.head, self.largest_multiplier
+        if head.is_stamped:
+            for start, chunk in zip(range(0, head.size, CHUNK), chunks, strict=True):
+                halves = chunk.to(F16).shuffled(range(min(CHUNK, head.size - start)))
+                (row + 2 * start).store(halves)
+            # A code may add to a number its lowest bit, which is a large part of a tiny one.
+            return _code_of(finest_step.fma(1 + 2**-9, 2**-24 / LARGEST_VALUE * CHUNK))
         if head.element == I8:
             finest_step = finest_step.at_least(_largest(chunks) / (127 * most))
         step = step_of(own_code := _code_of(finest_step))
@@ -168,7 +191,8 @@ class RowWriter:
         if not values.is_latent:
             chunks = load_chunks(floats, F32, values.size)
             own_code = self.value_form.store(row, chunks, _largest(chunks) / LARGEST_VALUE)
-            self.key_form.put_code(row_of_keys, own_code, 1)
+            for target in (row_of_keys, row) if values.is_stamped else (row_of_keys,):
+                self.key_form.put_code(target, own_code, 1)
         self.store_values = code.finish()
 
     def set_rows(self, code: Code, claim: Value, thread: Thread, op: Struct) -> None:

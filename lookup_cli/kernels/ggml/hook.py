@@ -214,7 +214,12 @@ def _write_finder(module: Module, _: InstructionSet) -> None:
             offer(op.src[0], Serves.OWN_STATES.value)
         elif number == Op.CPY:
             offer(op.address, Serves.OWN_STATES.value)
-            with code.when(root(op.src[0]).op.equals(Op.GATED_DELTA_NET.value)):
+            # Where a GPU has run a part of the rule, ggml's copies hide that part's sources.
+            with (
+                code.when((rule := root(op.src[0])).op.equals(Op.GATED_DELTA_NET.value)),
+                code.when(root(rule.src[5]).op.equals(Op.GET_ROWS.value)),
+                code.when(root(root(rule.src[5]).src[0]).claim.differs(0)),
+            ):
                 offer(op.address, Serves.DELTA_NET.value)
         else:
             offer(op.address if number == Op.SET_ROWS else op.src[1], Serves.ATTENTION.value)

@@ -181,7 +181,7 @@ class Value:
         if POINTER in (old, element):
             name = "ptrtoint" if old == POINTER else "inttoptr"
         elif self._is_float:
-            name = "fpext" if element == F32 else "fptosi"
+            name = "fpext" if element == F32 else "fptrunc" if element == F16 else "fptosi"
         elif element == F32:
             name = "sitofp"
         else:

@@ -14,7 +14,7 @@ from pathlib import Path
 from cache_formats.support.errors import InputError
 from cache_formats.support.files import Memo
 from lookup_cli.llama.native import SUPPORTED_VERSION, llama
-from lookup_cli.llama.native_context import Role, new_context, operations
+from lookup_cli.llama.native_context import Role, Weights, new_context, operations
 from lookup_cli.llama.settings import Engine
 
 _LAYER_INPUTS, _MTP = "layer-inputs", "mtp"
@@ -56,12 +56,12 @@ def _try(trial: str, path: Path) -> int:
     if not (model := llama.llama_model_load_from_file(os.fsencode(path), params)):
         return 1
     if trial == _LAYER_INPUTS:
-        context = new_context(model, path, _ENGINE, 256, 1)
+        context = new_context(Weights(model, path), _ENGINE, 256, 1)
         llama.llama_set_embeddings_layer_inp(context, 0, True)
         token = (llama.llama_token * 1)(0)
         return int(bool(llama.llama_decode(context, llama.llama_batch_get_one(token, 1))))
     try:
-        context = new_context(model, path, _ENGINE, 256, 1, Role(is_mtp=True, lender=None))
+        context = new_context(Weights(model, path), _ENGINE, 256, 1, Role(is_mtp=True, lender=None))
     except InputError:
         return _CANNOT
     # An architecture without a graph for MTP builds its usual one.

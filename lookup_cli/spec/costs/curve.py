@@ -31,6 +31,7 @@ PER_STEP, PER_TOKEN, PREFILL, NOISE = range(NUM_SIZES, NUM_SIZES + 4)
 NUM_PARAMETERS = NOISE + 1
 
 _MAX_SENT = 2 * MAX_DRAFT  # A draft, and the tokens fed again from the one before.
+_USUAL_SECONDS = 0.05, 0.1  # For steps of one token and of eight. Only their ratio lasts.
 _GUESS_UNCERTAINTY, _TIMING_VARIANCE = 0.3, 0.07**2
 _NOISE_VARIANCE, _NOISE_MEMORY = 0.15**2, 0.95
 _MAX_SURPRISE = 2.0  # In standard deviations.
@@ -76,7 +77,6 @@ class CostCurve:
         base = one_token + per_token * np.arange(NUM_SIZES)
         # Up to about eight tokens a step waits for memory, so its slope understates arithmetic.
         arithmetic = max(per_token, eight_tokens / 10)
-        base[8:] = np.maximum(base, eight_tokens / 10 * np.arange(1, NUM_SIZES + 1))[8:]
         attention = [arithmetic / even_depth, arithmetic / even_depth]
         curve = cls([*np.log([*base, *attention, arithmetic]), 0.0], uncertainty=_GUESS_UNCERTAINTY)
         # A line is also wrong by whole tiles, and by the speed of arithmetic. That is most of a
@@ -85,6 +85,14 @@ class CostCurve:
         shares[:NUM_SIZES], shares[PREFILL] = 1 - base[0] / base, 1
         curve._covariance[:NUM_SIZES, :NUM_SIZES] += _GUESS_UNCERTAINTY**2 * _SAME_TILE
         curve._covariance += (2 * _GUESS_UNCERTAINTY) ** 2 * np.outer(shares, shares)
+        return curve
+
+    @classmethod
+    def usual(cls, even_depth: float = 8000) -> Self:
+        """The guess for a CPU of which nothing is known. Arithmetic binds its large steps."""
+        curve = cls.guess(*_USUAL_SECONDS, even_depth)
+        bound = curve.logs[PREFILL] + np.log(np.arange(1, NUM_SIZES + 1))
+        curve.logs[:NUM_SIZES] = np.maximum(curve.logs[:NUM_SIZES], bound)
         return curve
 
     def seconds(

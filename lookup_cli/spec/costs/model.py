@@ -9,15 +9,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from cache_formats.support.files import Memo
+from lookup_cli.llama.attention_sizes import attention_products
 from lookup_cli.llama.backend import system_info
 from lookup_cli.llama.gguf_model import GgufModel
-from lookup_cli.llama.offloading import attention_products
 from lookup_cli.llama.settings import Engine
 from lookup_cli.spec.costs.curve import NUM_SIZES, CostCurve
 from lookup_cli.spec.costs.experts import Experts
 from lookup_cli.spec.settings import ModelledSeconds
 
-_GUESSED_SECONDS = 0.05, 0.1  # For steps of one token and of eight. Only their ratio lasts.
 _STEPS_TO_LEARN = 40  # After so many steps with drafts, a guessed curve is worth keeping.
 _ATTENTION_SLOWNESS = 2  # Attention multiplies 16 bits, and the weights' products 8.
 
@@ -80,7 +79,7 @@ def _guess_for(model: GgufModel) -> CostCurve:
     experts = Experts.of(model.path) if model.has_experts else None
     products = max(1, _ATTENTION_SLOWNESS * attention_products(model.metadata))
     num_active = model.num_parameters * (experts.active if experts else 1)
-    curve = CostCurve.guess(*_GUESSED_SECONDS, num_active / products)
+    curve = CostCurve.usual(num_active / products)
     if experts:
         dense = np.exp(curve.logs[:NUM_SIZES] - curve.logs[0])
         curve.logs[:NUM_SIZES] += np.log(experts.costs(dense) / dense)
@@ -89,7 +88,13 @@ def _guess_for(model: GgufModel) -> CostCurve:
 
 def _memo_for(model: GgufModel, engine: Engine) -> Memo:
     """Its key is all that changes the cost of a step."""
-    settings = engine.gpu_layers, engine.flash_attn, engine.cache_type_k, engine.cache_type_v
+    placement = (
+        model.backend.placement.layout,
+        engine.kv_offload,
+        engine.adapters,
+        engine.override_kv,
+    )
+    settings = placement, engine.flash_attn, engine.cache_type_k, engine.cache_type_v
     sizes = engine.batch_size, engine.ubatch_size, engine.num_threads, engine.num_batch_threads
     kernels = model.backend.name, model.backend.packing, engine.exact
     machine, file = (platform.node(), platform.machine(), system_info()), model.path.stat()

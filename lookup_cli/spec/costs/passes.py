@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -90,3 +90,18 @@ def equal_passes(parts: Mapping[Owner, BatchPart], most: int) -> list[dict[Owner
         members, each = list(same), max(1, most // length)
         passes += [dict(members[at : at + each]) for at in range(0, len(members), each)]
     return passes
+
+
+def within_outputs(
+    passes: Iterable[Mapping[Owner, BatchPart]], most: int
+) -> Iterator[dict[Owner, BatchPart]]:
+    """Divide passes further where they ask for more rows of logits than a context has room for."""
+    for parts in passes:
+        taken: dict[Owner, BatchPart] = {}
+        room = most
+        for owner, part in parts.items():
+            if taken and part.num_outputs > room:
+                yield taken
+                taken, room = {}, most
+            taken[owner], room = part, room - part.num_outputs
+        yield taken

@@ -1,0 +1,1 @@
+"""Command lines as llama.cpp reads them, with its flags and its variables."""

@@ -1,0 +1,1 @@
+"""The GPUs, and which of a model's tensors go where."""
