@@ -36,6 +36,8 @@ BENCHMARKS = {
     "expert-drafts": "experts {workloads} {routing}",
     "serving": "serving {prompts} --model {large} --tokens 64 --rounds 1 "
     "--peer-types none ngram-mod",
+    "router": "router {wiki} --model {medium} --large {large}",
+    "embeddings": "embeddings {wiki}",
     "kernels": "kernels {wiki} --model {large} --prompt 256 --depths 8192 512 --sizes 1 4 8 16 "
     "--rounds 5",
     "many-cores": "kernels {wiki} --model {large} --prompt 128 --depths 8192 --sizes 1 8 "

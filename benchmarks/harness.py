@@ -81,6 +81,7 @@ class Run:
 
 def arguments(description: str | None) -> argparse.ArgumentParser:
     """Every benchmark starts here, so its output names the processor."""
+    os.environ["LOOKUP_PRESETS"] = ""  # The user's own presets would change what is measured.
     print(machine(), end="\n\n", flush=True)
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--model", type=model_path, default=SMALL_MODEL, help="or a repository")

@@ -44,6 +44,7 @@ def pytest_configure():
     gc.set_threshold(50_000)  # As the program does. Writing a kernel makes millions of objects.
     for name in [name for name in os.environ if name.startswith("LLAMA_ARG_")]:
         del os.environ[name]
+    os.environ["LOOKUP_PRESETS"] = ""  # The user's own presets would change what the tests run.
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # Some tests ask a worker for more threads.
     # Hundreds of models load. With huge pages, the workers' malloc causes far fewer page faults.
     os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")

@@ -159,3 +159,12 @@ class ReadAhead(Generic[Result]):
             self._room.acquire()
             if self._is_closed:
                 return
+
+
+def child_python(module: str, *args: object) -> tuple[list[str], dict[str, str]]:
+    """Return the command and the environment that run one of our modules in a new process.
+
+    It imports what this process would, and nothing from the folder that it happens to run in.
+    """
+    command = [sys.executable, "-P", "-m", module, *map(str, args)]
+    return command, os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}

@@ -19,6 +19,7 @@ from cache_formats.support.errors import (
 )
 from lookup_cli.base.threads import leave, unwind_on_termination
 from lookup_cli.cli.command_lines.commands import (
+    GenerateCommand,
     LlamaStyleCommand,
     ModelCommand,
     ServerCommand,
@@ -30,7 +31,7 @@ from lookup_cli.spec.settings import ModelledSeconds
 
 # Each is a function in the module of its name, which is imported only when it is needed.
 _COMMANDS: dict[str, type[LlamaStyleCommand]] = {
-    "generate": ModelCommand,
+    "generate": GenerateCommand,
     "serve": ServerCommand,
     "create": StandInCommand,
     "merge": LlamaStyleCommand,

@@ -14,6 +14,8 @@ from typer import Context, Option
 from cache_formats.support.errors import UsageError
 from lookup_cli.base.settings import Setting, Settings, declared
 
+# Keys of a context's `meta`: its CommandLine, and a function to call in place of its command.
+LINE, RECEIVER = "lookup.line", "lookup.receiver"
 _METAVARS = {int: "N", float: "X", str: "TEXT", Path: "FILE", list[Path]: "FILE"}
 
 
@@ -28,7 +30,7 @@ class Without(frozenset[str]):
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Give typer a flag for each declared setting, and gather the values into their groups again.
 
-    A parameter is a `setting`, a class of Settings, one of typer's arguments, or `modelled`.
+    A parameter is a `setting`, a class of Settings, one of typer's arguments, `line` or `modelled`.
     """
     parameters = [_keyword("context", Context)]
     settings: dict[str, Setting] = {}
@@ -43,7 +45,7 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
             chosen = dict(_chosen(group, *choice))
             settings, groups[name] = settings | chosen, (group, list(chosen))
             parameters += [_flag(n, it, getattr(group, n), group.PANEL) for n, it in chosen.items()]
-        elif name != "modelled":
+        elif name not in ("line", "modelled"):
             parameters.append(parameter)
 
     @functools.wraps(command)
@@ -58,8 +60,9 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
             given = {member: values.pop(member) for member in members}
             values[name] = group(**{key: it for key, it in given.items() if it is not None})
         values |= {"modelled": context.obj} if "modelled" in signature else {}
+        values |= {"line": context.meta[LINE]} if "line" in signature else {}
         with contextlib.suppress(BrokenPipeError):  # The reader has all that it wants.
-            command(**values)
+            context.meta.get(RECEIVER, command)(**values)
 
     gathered.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     gathered.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

@@ -6,12 +6,13 @@ from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 
+from lookup_cli.base.errors import ContextOverflowError
 from lookup_cli.base.limits import parse_size
 from lookup_cli.chat.templates.jinja import TemplateSource
 from lookup_cli.chat.templates.template import ChatTemplate
 from lookup_cli.engine.core import EngineCore
 from lookup_cli.engine.draft_loader import DraftLoader, Translator, drafter_of
-from lookup_cli.engine.prompts import ContextOverflowError, tokenized
+from lookup_cli.engine.prompts import tokenized
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.scheduler import Scheduler
 from lookup_cli.engine.structured_outputs import StructuredOutputs

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cache_formats.support.errors import FieldError, InputError
+from cache_formats.support.errors import FieldError
 from cache_formats.tables import BREAK, Tokens
+from lookup_cli.base.errors import ContextOverflowError
 from lookup_cli.base.limits import time_limit
 from lookup_cli.chat.copies import copy_references
 from lookup_cli.chat.messages import Message
@@ -16,18 +17,6 @@ from lookup_cli.corpus.token_files import checked_ids
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.structured_outputs import StructuredOutputs
 from lookup_cli.llama.tokenizer import Tokenizer
-
-
-class ContextOverflowError(InputError):
-    """`count` is "9000", or "at least 8192" where tokenizing stopped early."""
-
-    def __init__(self, field: str, count: int | None, context_size: int) -> None:
-        self.field, self.context_size = field, context_size
-        self.count = f"at least {context_size}" if count is None else str(count)
-        super().__init__(
-            f"the {'prediction' if field == 'prediction' else 'prompt'} has {self.count} tokens, "
-            f"which leaves no room in a context of {context_size}; raise -c, or shorten it"
-        )
 
 
 def tokenized(

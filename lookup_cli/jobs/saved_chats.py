@@ -7,9 +7,9 @@ from typing import Any
 
 from cache_formats.support.errors import InputError
 from cache_formats.support.files import replacing
+from lookup_cli.base.json_text import parse_json
 from lookup_cli.chat.messages import Message, MessageReader
 from lookup_cli.corpus.documents import Omissions
-from lookup_cli.corpus.logs.json_records import parse_json
 from lookup_cli.corpus.logs.records import Record
 from lookup_cli.corpus.logs.shapes import ShapeReader
 from lookup_cli.corpus.settings import Input, Reading

@@ -81,7 +81,7 @@ class Context:
         self.handle = self._open(engine, size, role, num_snapshots)
         most = max(engine.num_threads, engine.num_batch_threads)
         self._pool = None if HAS_OPENMP else ThreadPool(self.handle, most)
-        free_with(self, _free, self.handle, self._kept, self._pool)
+        free_with(self, free_context, self.handle, self._kept, self._pool)
         nodes = [] if role else small_graph(self.handle)
         check_elementwise_weights(nodes, model.path)
         self._ignores_outputs = ignores_outputs(nodes)
@@ -298,7 +298,7 @@ def float_rows(start: Any, num_rows: int, width: int) -> NDArray[np.float32]:
     return np.frombuffer(buffer, np.float32, num_rows * width).reshape(num_rows, width)
 
 
-def _free(handle: object, _kept: object, pool: ThreadPool | None) -> None:
+def free_context(handle: object, _kept: object, pool: ThreadPool | None) -> None:
     llama.llama_free(handle)
     if pool:
         pool.free()

@@ -52,8 +52,12 @@ class GgufModel:
         *,
         is_draft: bool = False,
         needs: "Needs | None" = None,
+        pooling: str | None = None,
     ) -> None:
-        """Without `engine`, load the vocabulary alone. With `role`, only its head will run."""
+        """Without `engine`, load the vocabulary alone. With `role`, only its head will run.
+
+        With `pooling`, it embeds.
+        """
         self.path, self.identity = path, file_identity(path)
         with blaming(path, "read the model"), path.open("rb") as file:
             if file.read(4) != b"GGUF":
@@ -73,7 +77,7 @@ class GgufModel:
                 raise InputError(f"{path}: is a draft head, not a model; give it as -md")
             params.load_mtp = bool(self.head)
             self.backend = Backend(engine, is_draft=is_draft)
-            self.backend.configure(params, path, None if role else needs or Needs())
+            self.backend.configure(params, path, None if role or pooling else needs or Needs())
         forget_errors()
         self.handle = in_model_thread(
             lambda: llama.llama_model_load_from_file(os.fsencode(path), params)
@@ -92,7 +96,7 @@ class GgufModel:
 
             self.adapter_files = [file_identity(file) for file, _ in engine.adapters]
             adapters = [(load_adapter(self.handle, file), scale) for file, scale in engine.adapters]
-            self.weights = Weights(self.handle, path, adapters)
+            self.weights = Weights(self.handle, path, adapters, pooling)
             self.backend.take_weights(self.weights, role)
 
     def reading_weights(self) -> contextlib.AbstractContextManager[None]:

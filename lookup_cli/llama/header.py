@@ -10,6 +10,7 @@ from typing import Any
 
 from lookup_cli.llama.native import llama
 from lookup_cli.llama.native_context import ggml
+from lookup_cli.llama.settings import POOLINGS
 
 # Among GGUF's types of value. The integers have 32 bits.
 _INTEGERS, _BOOL, _TEXT, _ARRAY = (4, 5), 7, 8, 9
@@ -60,6 +61,31 @@ class Header:
             )
             for it in self._tensors()
         }
+
+    @property
+    def num_parameters(self) -> int:
+        kinds = (self._get("tensor_type", c_int32, it) for it in self._tensors())
+        traits = (ggml.get_type_traits(kind).contents for kind in kinds)
+        sizes = self.tensor_sizes.values()
+        return sum(size // it.block_size * it.block for size, it in zip(sizes, traits, strict=True))
+
+    @property
+    def pooling(self) -> str | None:
+        """How it makes one vector or score of a text. None is for a model that generates."""
+        if 0 < (stated := self.number("{}.pooling_type")) < len(POOLINGS):
+            return POOLINGS[stated]
+        if "bert" not in self.architecture:
+            return None
+        is_ranker = self.has_tensor("cls.weight") or self.has_tensor("cls.output.weight")
+        return "rank" if is_ranker else "mean"
+
+    def place_of(self, name: str) -> tuple[int, int, int]:
+        """Return where a tensor begins in the file, its bytes, and its type."""
+        index = self._find("tensor", name)
+        start = ggml.function("gguf_get_data_offset", c_size_t, c_void_p)(self._handle)
+        fields = ("offset", c_size_t), ("size", c_size_t), ("type", c_int32)
+        offset, size, kind = (self._get(f"tensor_{it}", result, index) for it, result in fields)
+        return start + offset, size, kind
 
     @property
     def quantization(self) -> str | None:

@@ -11,7 +11,7 @@ from lookup_cli.kernels.ggml.library import Ggml, Tensor
 from lookup_cli.llama.lifetimes import in_model_thread
 from lookup_cli.llama.model_changes import ROPE_SCALINGS, RopeSettings
 from lookup_cli.llama.native import first_error, forget_errors, llama
-from lookup_cli.llama.settings import CACHE_TYPES, Engine
+from lookup_cli.llama.settings import CACHE_TYPES, POOLINGS, Engine
 
 ggml = Ggml(llama.llama_cpp._lib._name)
 
@@ -46,6 +46,7 @@ class Weights(NamedTuple):
     handle: int
     path: Path
     adapters: Sequence[tuple[int, float]] = ()  # Each LoRA, with its scale.
+    pooling: str | None = None  # For a model that embeds, and does not generate.
 
 
 def new_context(
@@ -60,7 +61,7 @@ def new_context(
     max_outputs: int = 0,
 ) -> int:
     """Return a llama.cpp context, which the caller frees. By default any token may get logits."""
-    model, path, adapters = weights
+    model, path, adapters, pooling = weights
     params = llama.llama_context_default_params()
     params.n_ctx = size
     params.n_batch = min(engine.batch_size, size)
@@ -79,20 +80,25 @@ def new_context(
         True,
     )
     _set_rope(params, engine)
-    if role:
+    if pooling:
+        params.embeddings, params.pooling_type = True, POOLINGS.index(pooling)
+    elif role:
         params.ctx_other = role.lender
         params.ctx_type = llama.LLAMA_CONTEXT_TYPE_MTP if role.is_mtp else params.ctx_type
     elif llama.llama_model_is_hybrid(model) and params.n_ubatch > 2 * num_snapshots:
         params.n_rs_seq = num_snapshots  # llama.cpp keeps none where the architecture lacks them.
-    if not role and (llama.llama_model_has_encoder(model) or llama.llama_model_is_diffusion(model)):
+    is_stepless = llama.llama_model_has_encoder(model) or llama.llama_model_is_diffusion(model)
+    if is_stepless and not (role or pooling):
         raise InputError(f"{path}: is not a model that generates token by token")
     forget_errors()
     context: int = in_model_thread(lambda: llama.llama_init_from_model(model, params))
     if not context:
         raise InputError(f"{path}: cannot make a context of -c {size}: {first_error()}")
-    if not llama.llama_get_memory(context):
+    if not (pooling or llama.llama_get_memory(context)):
         llama.llama_free(context)
-        raise InputError(f"{path}: is an embedding model, and cannot generate")
+        raise InputError(
+            f"{path}: is an embedding model, and cannot generate; `lookup serve` runs it"
+        )
     if adapters and not role:
         handles, scales = zip(*adapters, strict=True)
         arrays = (ctypes.c_void_p * len(handles))(*handles), (ctypes.c_float * len(scales))(*scales)

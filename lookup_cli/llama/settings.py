@@ -26,6 +26,7 @@ SAMPLERS = {
     "m": "min_p", "x": "xtc", "t": "temperature", "i": "infill", "a": "adaptive_p",
 }  # fmt: skip
 SWITCH = ("on", "off", "auto")
+POOLINGS = ("none", "mean", "cls", "last", "rank")  # In the order of llama.cpp's ids.
 # ggml's type ids.
 CACHE_TYPES = {
     "f32": 0,

@@ -80,7 +80,7 @@ def _convert(
     small = [
         name
         for name in names
-        if re.fullmatch(r"(config|tokenizer\w*)\.json|chat_template\.jinja", name)
+        if re.fullmatch(r"((\d+_\w+/)?config|tokenizer\w*)\.json|chat_template\.jinja", name)
     ]
     if obstacle := why_not_convertible(_download(repo, small, offline)):
         raise InputError(

@@ -1,7 +1,9 @@
-"""The routes that give answers: each one's body, and the reply to it."""
+"""The routes that run a model: each one's body, and for an answer the reply to it."""
 
+from lookup_cli.protocol import ollama
 from lookup_cli.protocol.bodies import Body
 from lookup_cli.protocol.completions import ChatBody, Completion, TextBody
+from lookup_cli.protocol.embeddings import EncodedBody, NativeVectorsBody, OpenAiBody, RerankBody
 from lookup_cli.protocol.messages import MessagesBody, MessagesReply
 from lookup_cli.protocol.native import CompletionBody, InfillBody, NativeReply
 from lookup_cli.protocol.reply import Reply
@@ -19,4 +21,16 @@ APIS: dict[str, Api] = {
     "/v1/messages": (MessagesBody, MessagesReply),
     "/completion": (CompletionBody, NativeReply),
     "/infill": (InfillBody, NativeReply),
+}
+# A batch's records are never in these.
+OLLAMA_APIS: dict[str, Api] = {
+    "/api/chat": (ollama.OllamaChatBody, ollama.OllamaReply),
+    "/api/generate": (ollama.OllamaGenerateBody, ollama.OllamaReply),
+}
+EMBEDDING_APIS: dict[str, type[EncodedBody]] = {
+    "/v1/embeddings": OpenAiBody,
+    **dict.fromkeys(("/embeddings", "/embedding"), NativeVectorsBody),
+    **dict.fromkeys(("/v1/rerank", "/v1/reranking", "/rerank", "/reranking"), RerankBody),
+    "/api/embed": ollama.OllamaEmbedBody,
+    "/api/embeddings": ollama.OllamaEmbeddingBody,
 }

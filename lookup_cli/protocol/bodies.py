@@ -44,7 +44,7 @@ _HARMLESS = frozenset(
     """user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention
     id_slot timings_per_token request_id n_keep
     client_metadata prompt_cache_options stream_options cache_control
-    context_management inference_geo speed diagnostics n_cache_reuse model access_programs
+    context_management inference_geo speed diagnostics n_cache_reuse access_programs
     background_options image storage_routing betas billing_policy fallbacks fallback_credit_token
     server_timeout_minutes user_profile_id workspace_id keep_alive""".split()  # noqa: SIM905
 )
@@ -80,6 +80,8 @@ def ignored_fields(fields: Mapping[str, Any], known: Collection[str]) -> list[st
     harmless: list[str] = []
     unknown: list[str] = []
     for name in (name for name in fields if name not in known):
+        if name == "model":  # A router chooses by it, on any route.
+            continue
         if name in _HARMLESS:
             harmless += [] if fields[name] is False else [name]
         elif name in _NEUTRAL:
@@ -203,7 +205,7 @@ else:
 class Body(_SamplingFields):
     """What a request for answers may have in every API."""
 
-    model: str = ""  # The server has one model, whatever a request calls it.
+    model: str = ""  # A router has chosen by it. One model answers to any name.
     stream: bool = False
     seed: int | None = None
     cache_salt: Passed[str] = None

@@ -142,12 +142,19 @@ class TextChoice(Choice):
 
 class ChatChoice(Choice):
     def __init__(
-        self, index: int, generation: Generation, tokenizer: Tokenizer, reasoning_format: str
+        self,
+        index: int,
+        generation: Generation,
+        tokenizer: Tokenizer,
+        reasoning_format: str,
+        *,
+        shows_sources: bool = False,
     ) -> None:
         """llama-server's formats "none" and "deepseek-legacy" leave reasoning in the content."""
         super().__init__(index, generation, tokenizer)
         self._parser, self._format = OutputParser(self.answer), reasoning_format
         self._is_inside_reasoning = False
+        self._sources: list[Json] | None = [] if shows_sources else None
 
     @property
     def num_reasoning_tokens(self) -> int:
@@ -160,7 +167,7 @@ class ChatChoice(Choice):
 
     def _said(self, events: list[Event], *, streams: bool) -> Json:
         texts, calls = {"reasoning_content": "", "content": ""}, list[Call]()
-        for event in self._parser.parse(events):
+        for event in self._parsed(events):
             if self._format in ("none", "deepseek-legacy"):
                 texts["content"] += self._inline(event)
             match event:
@@ -176,10 +183,25 @@ class ChatChoice(Choice):
         said |= (
             {"tool_calls": [_call_json(call, streams=streams) for call in calls]} if calls else {}
         )
+        if self._sources:
+            said["sources"], self._sources = self._sources, []
         if streams:
             return {"delta": said}
         content = None if "tool_calls" in said else ""
         return {"message": {"role": "assistant", "content": content, "refusal": None} | said}
+
+    def _parsed(self, events: list[Event]) -> Iterator[Event]:
+        """For `return_sources`, tokens are parsed one by one, and each text gets its token's."""
+        if self._sources is None:
+            yield from self._parser.parse(events)
+            return
+        for given in events:
+            source = given.source if isinstance(given, Token) else None
+            for event in self._parser.parse([given]):
+                if isinstance(event, Text | Reasoning):
+                    kind = "content" if isinstance(event, Text) else "reasoning"
+                    self._sources.append({"type": kind, "text": event.text, "source": source})
+                yield event
 
     def _inline(self, event: Event) -> str:
         """Return reasoning with its marks."""
@@ -280,6 +302,7 @@ _Reasoning = Annotated[
 class ChatBody(SampledBody, ConversationBody):
     messages: Annotated[Objects, Field(min_length=1, max_length=MAX_MESSAGES)]
     logprobs: bool = False
+    return_sources: bool = False
     top_logprobs: NumLogprobs = 0
     tools: Objects = []
     tool_choice: Any = None
@@ -411,9 +434,8 @@ class Completion(Reply):
     def _choice(self, index: int, generation: Generation) -> Choice:
         body, tokenizer = self.body, self.host.model.tokenizer
         if isinstance(body, ChatBody):
-            return ChatChoice(
-                index, generation, tokenizer, body.reasoning_format or self.host.reasoning_format
-            )
+            form = body.reasoning_format or self.host.reasoning_format
+            return ChatChoice(index, generation, tokenizer, form, shows_sources=body.return_sources)
         assert isinstance(body, TextBody)
         return TextChoice(
             index, generation, tokenizer, body.prompt[index // body.n] if body.echo else ""

@@ -5,10 +5,9 @@ import traceback
 from typing import Any
 
 from cache_formats.support.errors import EngineError, FieldError, InputError
-from lookup_cli.chat.templates.jinja import TemplateError
-from lookup_cli.engine.prompts import ContextOverflowError
+from lookup_cli.base.errors import ContextOverflowError, TemplateError
 
-MESSAGES_PATH = "/v1/messages"
+MESSAGES_PATH, OLLAMA_PATH = "/v1/messages", "/api/"
 NATIVE_PATHS = ("/completion", "/infill", "/tokenize", "/detokenize", "/apply-template", "/props")
 OVERFLOW = "context_length_exceeded"
 _ANTHROPIC_TYPES = {404: "not_found_error", 503: "overloaded_error"}
@@ -54,6 +53,8 @@ class ApiError(InputError):
 
     def as_json(self, path: str = "") -> dict[str, Any]:
         """Return the error object of the API that `path` belongs to."""
+        if path.startswith(OLLAMA_PATH):
+            return {"error": str(self)}
         if path.startswith(MESSAGES_PATH):
             kind = _ANTHROPIC_TYPES.get(self.status) or _TYPES.get(self.status)
             kind = kind or ("api_error" if self.status >= 500 else "invalid_request_error")

@@ -12,6 +12,7 @@ MAX_MESSAGES = 16384
 MAX_CHOICES = 16  # `n`, times the number of prompts.
 MAX_STOPS, MAX_STOP_CHARACTERS = 64, 256
 MAX_LOGPROBS = 20
+MAX_TEXTS, MAX_NUMBERS = 16384, 1 << 25  # To embed or rerank, and in all of their vectors.
 MAX_LISTED = 32  # Names in `ignored_fields`.
 MAX_STORED_BYTES = 16 << 20  # Of one key's output items.
 
@@ -51,4 +52,5 @@ class Host:
     name: str  # The model's, in responses.
     why_inexact: str | None = None  # What any of its answers may be subject to.
     reasoning_format: str = "auto"  # For chat completions that give none.
+    can_unload: bool = False  # Whether a router stands before it, and acts on `keep_alive`.
     items: ItemStore = field(default_factory=ItemStore)

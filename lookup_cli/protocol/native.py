@@ -10,10 +10,11 @@ from pydantic import AliasChoices, BeforeValidator, Field
 
 from cache_formats.support.errors import FieldError
 from cache_formats.tables import Tokens
+from lookup_cli.base.errors import ContextOverflowError
 from lookup_cli.engine.events import Failure, Finish, Progress, Token
 from lookup_cli.engine.generation import Generation
 from lookup_cli.engine.loaded_model import LoadedModel
-from lookup_cli.engine.prompts import ContextOverflowError, Gap, infill_prompt, token_ids
+from lookup_cli.engine.prompts import Gap, infill_prompt, token_ids
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.request_fields import parse_request
 from lookup_cli.protocol.bodies import Nested, NumLogprobs, SampledBody

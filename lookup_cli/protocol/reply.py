@@ -4,11 +4,11 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from lookup_cli.base.errors import ContextOverflowError
 from lookup_cli.constraints.validation import why_invalid
 from lookup_cli.engine.answer import Answer
 from lookup_cli.engine.events import Progress
 from lookup_cli.engine.generation import Generation
-from lookup_cli.engine.prompts import ContextOverflowError
 from lookup_cli.engine.request import Request
 from lookup_cli.protocol.bodies import Body
 from lookup_cli.protocol.errors import ApiError
@@ -33,6 +33,8 @@ def invalidity_of(answer: Answer, limit: str, stops: str) -> Json:
 
 
 class Reply:
+    STREAM_TYPE = "text/event-stream; charset=utf-8"
+
     def __init__(self, host: Host, body: Body) -> None:
         self.host, self.body = host, body
         self.generations: list[Generation] = []
@@ -46,7 +48,7 @@ class Reply:
             error.field = body.NAMES.get(error.field, error.field)
             raise
         # Each of a prompt's choices has the next seed.
-        offsets = range(body.num_choices // len(each))
+        offsets = range(body.num_choices // max(1, len(each)))
         return [request.seeded(offset=offset) for request in each for offset in offsets]
 
     def begin(self, generations: list[Generation]) -> None:
@@ -100,4 +102,5 @@ def _timings_of(answer: Answer) -> Json:
             f"{name}_per_second": ratio(count, seconds),
         }
     figures = answer.figures
-    return timings | {"draft_n": figures.num_drafted, "draft_n_accepted": figures.num_accepted}
+    timings |= {"draft_n": figures.num_drafted, "draft_n_accepted": figures.num_accepted}
+    return timings | ({"estimated_speedup": gain} if (gain := answer.estimated_speedup) else {})

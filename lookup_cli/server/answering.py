@@ -5,22 +5,25 @@ import contextlib
 import time
 from collections.abc import AsyncGenerator
 
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from cache_formats.support.errors import InputError
 from lookup_cli.protocol.errors import ApiError
 from lookup_cli.protocol.reply import Frame, Reply
-from lookup_cli.server.http import error_response, json_response, off_loop, release_frames
+from lookup_cli.server.http import (
+    error_response,
+    json_response,
+    off_loop,
+    release_frames,
+    while_connected,
+)
 from lookup_cli.server.listening import UNREAD_SECONDS
 from lookup_cli.server.service import Service
 
 _QUIET_SECONDS = 10  # Then something is sent, or a client might give up during a long prompt.
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+_STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
 class Answering:
@@ -47,19 +50,12 @@ class Answering:
         return self
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answering = asyncio.ensure_future(
-            self._stream(send)
-            if self._reply.body.stream
-            else self._send_whole(scope, receive, send)
-        )
-        leaving = asyncio.ensure_future(receive())  # After the body, only a disconnect comes.
+        streams = self._reply.body.stream
         try:
-            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
-            if answering.done():
-                answering.result()
+            with contextlib.suppress(ClientDisconnect):
+                sending = self._stream(send) if streams else self._send_whole(scope, receive, send)
+                await while_connected(receive, sending)
         finally:
-            answering.cancel()
-            leaving.cancel()
             for generation in self._reply.generations:
                 self._service.end(generation)
 
@@ -89,7 +85,8 @@ class Answering:
             async with asyncio.timeout(UNREAD_SECONDS):
                 await send(message)
 
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        headers = [(b"content-type", self._reply.STREAM_TYPE.encode()), *_STREAM_HEADERS]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         last = ""
         try:
             async with contextlib.aclosing(self._frames()) as frames:

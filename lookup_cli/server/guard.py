@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lookup_cli.protocol.errors import ApiError
 from lookup_cli.server.http import error_response
+from lookup_cli.server.page import PAGE_FILES
 
 _AUTHORITY = re.compile(r"(?:\[([\da-f:.]+)\]|([^:\[\]]+))(:\d+)?")
 _ORIGIN = re.compile(r"[a-z][a-z\d+.-]{0,32}://[\w.:\[\]-]{1,256}", re.ASCII)
@@ -27,6 +28,7 @@ class Access(NamedTuple):
     hosts: Sequence[str] = ()  # Further names by which a loopback server may be reached.
     prefix: str = ""  # Of every route.
     tls: SSLContext | None = None
+    has_page: bool = False
 
     @property
     def tenants(self) -> list[str | None]:
@@ -44,15 +46,18 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, prefix = Headers(scope=scope), self._access.prefix
-        scope["tenant"], refusal = self._tenant(headers), self._refusal(headers)
-        if prefix and not (refusal or scope["path"].startswith(f"{prefix}/")):
-            refusal = ApiError(f"every route here begins with {prefix}", 404)
-        scope["path"] = path = scope["path"].removeprefix(prefix)
-        if not refusal and self._tenants and not scope["tenant"] and path != "/health":
+        given = scope["path"]
+        scope["path"] = path = given.removeprefix(prefix)
+        # The page's files are the same for everyone, so a link may lead there, without a key.
+        is_page = self._access.has_page and path in PAGE_FILES
+        scope["tenant"], refusal = self._tenant(headers), self._refusal(headers, is_page=is_page)
+        if prefix and not (refusal or given.startswith(f"{prefix}/")):
+            refusal = ApiError(f"every route here begins with {prefix}/", 404)
+        if self._tenants and not (refusal or scope["tenant"] or is_page or path == "/health"):
             refusal = ApiError("the API key is missing or wrong", 401, code="invalid_api_key")
         await (error_response(refusal, path) if refusal else self._app)(scope, receive, send)
 
-    def _refusal(self, headers: Headers) -> ApiError | None:
+    def _refusal(self, headers: Headers, *, is_page: bool) -> ApiError | None:
         host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
         # A page can have its own name point at this machine, and then needs no CORS.
         is_listed = re.sub(r":\d+$", "", host) in self._access.hosts
@@ -61,7 +66,7 @@ class Guard:
             return ApiError(f"the Host header does not name this machine; {remedy}", 403)
         # A page's images and scripts are fetched without an Origin.
         is_foreign = origin is None and headers.get("sec-fetch-site", "").lower() == "cross-site"
-        if is_foreign and "*" not in self._access.origins:
+        if is_foreign and not is_page and "*" not in self._access.origins:
             return ApiError("Sec-Fetch-Site says that another site's page has sent this", 403)
         if origin is not None and not self._lets_in(origin.lower(), host):
             return self._origin_refusal(origin.lower())

@@ -4,17 +4,20 @@ import asyncio
 import contextlib
 import json
 import traceback
-from collections.abc import AsyncIterator, Callable, Mapping
-from typing import TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from typing import Any, TypeVar
 
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.types import Receive
 
+from lookup_cli.base.json_text import parse_json
 from lookup_cli.base.threads import start_thread
 from lookup_cli.protocol.errors import ApiError
 from lookup_cli.server.listening import (
     BODY_SECONDS,
     MAX_BODY_BYTES,
+    MAX_BODY_VALUES,
     MAX_HELD_BYTES,
     SMALL_BODY_BYTES,
 )
@@ -28,6 +31,19 @@ async def off_loop(function: Callable[[], Result]) -> Result:
     In a pool, a few slow requests would make all others wait, and the pool would delay the exit.
     """
     return await asyncio.wrap_future(start_thread(function))
+
+
+async def while_connected(receive: Receive, work: Awaitable[Result]) -> Result:
+    """Cancel `work` if the client leaves. After a request's body, only a disconnect comes."""
+    working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(receive())
+    try:
+        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientDisconnect
+        return working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()
 
 
 class Receiver:
@@ -55,6 +71,17 @@ class Receiver:
         finally:
             self._num_held -= size
             content.clear()
+
+
+def parsed(content: bytearray) -> Any:
+    # No other thread runs while JSON is parsed, and each value takes about 100 bytes.
+    if sum(map(content.count, b",[{")) > MAX_BODY_VALUES:
+        raise ApiError(f"the body is past the limit of {MAX_BODY_VALUES:,} commas and brackets")
+    try:
+        text = content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ApiError("the body is not UTF-8") from None
+    return parse_json(text, "the body")
 
 
 def _check_size(size: int) -> None:

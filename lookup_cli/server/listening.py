@@ -21,6 +21,8 @@ MAX_BODY_VALUES = 1 << 21  # Counted by commas and opening brackets, before the 
 UNREAD_SECONDS = 300  # For which a client may leave its stream unread.
 MAX_COUNTED_TOKENS = 1 << 18  # Or the context, if that is larger.
 DEFAULT_QUEUE = 64
+STOP_SECONDS = 10  # From a signal to the exit, as `docker stop` allows.
+ROUTER_VARIABLE = "LOOKUP_ROUTER_SOCKET"  # A router sets it for a model's process; see `inlet.py`.
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -1,25 +1,28 @@
 """The routes that run no model: tokens, rendered prompts, and what the server is."""
 
 import contextlib
-from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Annotated
 
 from pydantic import Field
 
 from cache_formats.support.errors import FieldError
-from lookup_cli.chat.templates.jinja import TemplateError
+from lookup_cli.base.errors import TemplateError
 from lookup_cli.engine.prompts import chat_text, token_ids
 from lookup_cli.llama.shards import weights_size
 from lookup_cli.protocol.bodies import Fields
 from lookup_cli.protocol.completions import ChatBody
+from lookup_cli.protocol.embeddings import EmbeddingHost
 from lookup_cli.protocol.host import Host
 from lookup_cli.protocol.messages import CountedBody
 from lookup_cli.protocol.native import settings_of
 from lookup_cli.protocol.reply import Json
 from lookup_cli.protocol.responses import ResponsesBody
+from lookup_cli.server.embedding import EmbeddingService
 from lookup_cli.server.listening import MAX_COUNTED_TOKENS
 from lookup_cli.server.service import Service
+
+Served = Service | EmbeddingService
 
 
 class TokenizeBody(Fields):
@@ -33,7 +36,7 @@ class DetokenizeBody(Fields):
     tokens: Annotated[list[int], Field(fail_fast=True)]
 
 
-def tokenize(host: Host, body: TokenizeBody) -> Json:
+def tokenize(host: Host | EmbeddingHost, body: TokenizeBody) -> Json:
     tokenizer, text = host.model.tokenizer, body.content.encode(errors="replace")
     if tokenizer.surely_exceeds(text, most := _most_tokens(host)):
         raise FieldError("content", f"is past the limit of {most:,} tokens")
@@ -45,7 +48,7 @@ def tokenize(host: Host, body: TokenizeBody) -> Json:
     return {"tokens": tokens}
 
 
-def detokenize(host: Host, body: DetokenizeBody) -> Json:
+def detokenize(host: Host | EmbeddingHost, body: DetokenizeBody) -> Json:
     tokenizer = host.model.tokenizer
     if len(body.tokens) > (most := _most_tokens(host)):
         raise FieldError("tokens", f"is past the limit of {most:,} tokens")
@@ -66,30 +69,32 @@ def count_tokens(host: Host, body: CountedBody | ResponsesBody) -> Json:
     return {**kind, "input_tokens": count}
 
 
-def model_card(service: Service) -> Json:
-    """It has the fields of OpenAI, vLLM, llama-server and Anthropic alike."""
+def meta(service: Served) -> dict[str, int]:
     gguf, size = service.model.gguf, service.model.largest_context
-    meta = {"n_ctx": size, "n_ctx_train": gguf.trained_context, "n_params": gguf.num_parameters}
+    found = {"n_ctx": size, "n_ctx_train": gguf.trained_context, "n_params": gguf.num_parameters}
     with contextlib.suppress(OSError):  # The file may have been moved since it was loaded.
-        meta["size"] = weights_size(gguf.path)
+        found["size"] = weights_size(gguf.path)
+    placed = gguf.backend.placement.gpu_bytes
+    return found | {"n_vocab": service.model.tokenizer.size, "size_vram": placed}
+
+
+def props(service: Served) -> Json:
+    model, tokenizer = service.model, service.model.tokenizer
+    marks = {"bos_token": tokenizer.bos, "eos_token": tokenizer.eos}
     return {
-        "id": service.name,
-        "object": "model",
-        "created": service.started,
-        "owned_by": "lookup",
-        "max_model_len": size,
-        "meta": meta | {"n_vocab": service.model.tokenizer.size},
-        "type": "model",
-        "display_name": service.name,
-        "created_at": datetime.fromtimestamp(service.started, UTC).isoformat(),
-        "lifecycle": "active",
-        "max_input_tokens": size,
+        "default_generation_settings": {"n_ctx": model.largest_context},
+        "model_alias": service.name,
+        "model_path": model.gguf.path.name,  # Its folder is no client's business.
+        "modalities": {"vision": False, "audio": False},
+        **{name: tokenizer.decode([token]) for name, token in marks.items() if token >= 0},
+        "build_info": f"lookup {version('lookup-cli')}",
+        "is_sleeping": False,
+        **(_props_of_answers(service) if isinstance(service, Service) else {}),
     }
 
 
-def props(service: Service) -> Json:
-    model, tokenizer = service.model, service.model.tokenizer
-    marks = {"bos_token": tokenizer.bos, "eos_token": tokenizer.eos}
+def _props_of_answers(service: Service) -> Json:
+    model = service.model
     try:
         capabilities = model.template.capabilities.as_json()
     except TemplateError:  # A base model has no template.
@@ -98,19 +103,13 @@ def props(service: Service) -> Json:
     return {
         "default_generation_settings": settings,
         "total_slots": model.engine.max_parallel,
-        "model_alias": service.name,
-        "model_path": model.gguf.path.name,  # Its folder is no client's business.
         "chat_template": model.forms.source.text,
         "chat_template_caps": capabilities,
-        "modalities": {"vision": False, "audio": False},
-        **{name: tokenizer.decode([token]) for name, token in marks.items() if token >= 0},
-        "build_info": f"lookup {version('lookup-cli')}",
-        "is_sleeping": False,
         "inexact": service.why_inexact,
     }
 
 
-def _most_tokens(host: Host) -> int:
+def _most_tokens(host: Host | EmbeddingHost) -> int:
     return max(MAX_COUNTED_TOKENS, host.model.largest_context)
 
 

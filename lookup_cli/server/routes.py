@@ -1,21 +1,16 @@
-"""The routes."""
+"""The routes of one model, which runs in this process."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
-from starlette.applications import Starlette
-from starlette.datastructures import Headers
-from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from lookup_cli.corpus.logs.json_records import parse_json
-from lookup_cli.protocol.apis import APIS
+from lookup_cli.protocol.apis import APIS, EMBEDDING_APIS, OLLAMA_APIS
 from lookup_cli.protocol.bodies import Fields
 from lookup_cli.protocol.completions import ChatBody
 from lookup_cli.protocol.errors import ApiError
@@ -25,59 +20,87 @@ from lookup_cli.protocol.reply import Json, Reply
 from lookup_cli.protocol.responses import ResponsesBody
 from lookup_cli.server import queries
 from lookup_cli.server.answering import Answering
-from lookup_cli.server.guard import Access, Guard
-from lookup_cli.server.http import Receiver, error_response, json_response, off_loop, release_frames
-from lookup_cli.server.listening import MAX_BODY_VALUES
+from lookup_cli.server.door import behind_the_door
+from lookup_cli.server.embedding import EmbeddingService
+from lookup_cli.server.guard import Access
+from lookup_cli.server.http import (
+    Receiver,
+    error_response,
+    json_response,
+    off_loop,
+    parsed,
+    release_frames,
+)
+from lookup_cli.server.listing import Listed, Listing
+from lookup_cli.server.queries import Served
 from lookup_cli.server.service import Service
 
 Handler = type[Reply] | Callable[[Host, Any], Json]
+_Respond = Callable[[Request, Any], Awaitable[ASGIApp]]
 
+_OF_ANY_MODEL: dict[str, tuple[type[Fields], Callable[[Any, Any], Json]]] = {
+    "/tokenize": (queries.TokenizeBody, queries.tokenize),
+    "/detokenize": (queries.DetokenizeBody, queries.detokenize),
+}
 # Each route's body, and the reply that answers it, or the function that does so without the model.
 POSTS: dict[str, tuple[type[Fields], Handler]] = {
     **APIS,
+    **OLLAMA_APIS,
+    **_OF_ANY_MODEL,
     "/v1/responses/input_tokens": (ResponsesBody, queries.count_tokens),
     "/responses/input_tokens": (ResponsesBody, queries.count_tokens),
     "/v1/messages/count_tokens": (CountedBody, queries.count_tokens),
-    "/tokenize": (queries.TokenizeBody, queries.tokenize),
-    "/detokenize": (queries.DetokenizeBody, queries.detokenize),
     "/apply-template": (ChatBody, queries.apply_template),
 }
 
 
-def make_app(service: Service, access: Access) -> ASGIApp:
-    receiver = Receiver()
+def make_app(service: Served, access: Access) -> ASGIApp:
+    posts: dict[str, tuple[type[Fields], _Respond]]
+    if isinstance(service, EmbeddingService):
+        posts = {path: (kind, service.respond) for path, kind in EMBEDDING_APIS.items()}
+        for path, (kind, query) in _OF_ANY_MODEL.items():
+            posts[path] = kind, partial(service.respond_by, query)
+        lack = "is for embeddings or reranking, and writes no text"
+    else:
+        posts = {path: (kind, partial(_respond, service, it)) for path, (kind, it) in POSTS.items()}
+        lack = "writes text; for embeddings name an embedding model, or serve it with --embeddings"
+    listing = _OneModel(service)
     routes = [
-        Route(path, _Post(service, receiver, *entry), methods=["POST"])
-        for path, entry in POSTS.items()
-    ]
-    for prefix in ("/v1", ""):
-        routes.append(Route(f"{prefix}/models", partial(_models, service)))
-        routes.append(Route(f"{prefix}/models/{{name:path}}", partial(_model, service)))
-    routes += [
+        *(
+            Route(path, _Post(service, listing.receiver, *entry), methods=["POST"])
+            for path, entry in posts.items()
+        ),
+        *(
+            Route(path, partial(_unable, f"{service.name} {lack}"), methods=["POST"])
+            for path in (POSTS | EMBEDDING_APIS).keys() - posts
+        ),
+        *listing.routes(),
         Route("/props", partial(_props, service)),
         Route("/metrics", partial(_metrics, service)),
         Route("/health", partial(_health, service)),
     ]
-    app = Guard(Starlette(routes=routes, exception_handlers={HTTPException: _no_route}), access)
-    return _Cors(app, access) if access.origins else app
+    return behind_the_door(routes, access)
 
 
-class _Cors(CORSMiddleware):
-    def __init__(self, guard: Guard, access: Access) -> None:
-        super().__init__(guard, access.origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+class _OneModel(Listing):
+    def __init__(self, service: Served) -> None:
+        super().__init__()
+        self._model = Listed(service.name, service.model.gguf.path, "loaded", queries.meta(service))
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """A preflight from another page goes to the guard, whose refusal has the remedy."""
-        origin = Headers(scope=scope).get("origin")
-        is_other = origin is not None and not self.is_allowed_origin(origin)
-        await (self.app if is_other else super().__call__)(scope, receive, send)
+    def models(self) -> list[Listed]:
+        return [self._model]
+
+    def named(self, name: str, *, may_fall_back: bool) -> Listed:
+        if name != self._model.name and not may_fall_back:
+            raise ApiError(f"the model here is {self._model.name}", 404, code="model_not_found")
+        return self._model
 
 
 class _Post:
     def __init__(
-        self, service: Service, receiver: Receiver, kind: type[Fields], handler: Handler
+        self, service: Served, receiver: Receiver, kind: type[Fields], respond: _Respond
     ) -> None:
-        self._service, self._receiver, self._kind, self._handler = service, receiver, kind, handler
+        self._service, self._receiver, self._kind, self._respond = service, receiver, kind, respond
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def counting(message: Message) -> None:
@@ -86,9 +109,9 @@ class _Post:
             await send(message)
 
         try:
-            async with self._receiver.body_of(Request(scope, receive)) as content:
-                body = await off_loop(partial(self._parsed, content))
-                respond = await self._response(self._service.hosts[scope["tenant"]], body)
+            async with self._receiver.body_of(request := Request(scope, receive)) as content:
+                body = await off_loop(partial(self._read, content))
+                respond = await self._respond(request, body)
         except ClientDisconnect:
             return
         except Exception as error:
@@ -96,56 +119,33 @@ class _Post:
             release_frames(error)
         await respond(scope, receive, counting)
 
-    async def _response(self, host: Host, body: Any) -> ASGIApp:
-        service, handler = self._service, self._handler
-        if isinstance(handler, type):
-            return await Answering(service, handler(host, body)).start()
-        with service.places_for(1):  # The queue bounds this work as it does a prompt's.
-            return await off_loop(lambda: json_response(handler(host, body) | body.caveats))
-
-    def _parsed(self, content: bytearray) -> Fields:
-        # No other thread runs while JSON is parsed, and each value takes about 100 bytes.
-        if sum(map(content.count, b",[{")) > MAX_BODY_VALUES:
-            raise ApiError(f"the body is past the limit of {MAX_BODY_VALUES:,} commas and brackets")
-        try:
-            text = content.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            raise ApiError("the body is not UTF-8") from None
+    def _read(self, content: bytearray) -> Fields:
+        fields = parsed(content)
         content.clear()
-        return self._kind.read(parse_json(text, "the body"))
+        return self._kind.read(fields)
 
 
-async def _models(service: Service, _: Request) -> Response:
-    page = {"has_more": False, "first_id": service.name, "last_id": service.name}
-    return json_response({"object": "list", "data": [queries.model_card(service)], **page})
+async def _respond(service: Service, handler: Handler, request: Request, body: Any) -> ASGIApp:
+    host = service.hosts[request.scope["tenant"]]
+    if isinstance(handler, type):
+        return await Answering(service, handler(host, body)).start()
+    with service.places_for(1):  # The queue bounds this work as it does a prompt's.
+        return await off_loop(lambda: json_response(handler(host, body) | body.caveats))
 
 
-async def _model(service: Service, request: Request) -> Response:
-    if request.path_params["name"] != service.name:
-        unknown = ApiError(f"the model here is {service.name}", 404, code="model_not_found")
-        return error_response(unknown)
-    return json_response(queries.model_card(service))
+async def _unable(cause: str, _: Request) -> Response:
+    raise ApiError(cause, code="not_supported")
 
 
-async def _props(service: Service, _: Request) -> Response:
+async def _props(service: Served, _: Request) -> Response:
     return json_response(await off_loop(lambda: queries.props(service)))
 
 
-async def _metrics(service: Service, _: Request) -> Response:
+async def _metrics(service: Served, _: Request) -> Response:
     return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-async def _health(service: Service, _: Request) -> Response:
-    if not service.model.core.is_healthy:
-        return error_response(ApiError("the engine has stopped", 503))
+async def _health(service: Served, _: Request) -> Response:
+    if isinstance(service, Service) and not service.model.core.is_healthy:
+        raise ApiError("the engine has stopped", 503)
     return json_response({"status": "ok"})
-
-
-async def _no_route(request: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
-    path = request.scope["path"]
-    cause = "wrong method" if error.status_code == 405 else "no such route"
-    routes = "/v1/chat/completions, /v1/responses and /v1/messages"
-    message = f"{request.method} {path[:100]}: {cause}; answers come from POST {routes}"
-    refusal = ApiError(message, error.status_code)
-    return json_response(refusal.as_json(path), error.status_code, error.headers)

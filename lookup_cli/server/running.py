@@ -1,4 +1,4 @@
-"""Serving until a signal comes or the engine dies, and saving what is learned."""
+"""Serving until a signal comes, or what stands behind the routes fails."""
 
 import asyncio
 import contextlib
@@ -11,31 +11,48 @@ import threading
 from collections.abc import Callable
 
 import uvicorn
+from starlette.types import ASGIApp
 
-from cache_formats.support.errors import InputError
 from lookup_cli.base.threads import switch_promptly, uninterrupted
-from lookup_cli.kv.disk import flush_all
-from lookup_cli.protocol.errors import ApiError, describe_fault
 from lookup_cli.server.connections import Connection, report_loop_error
 from lookup_cli.server.guard import Access
-from lookup_cli.server.routes import make_app
-from lookup_cli.server.service import PROGRESS_SECONDS, Service
+from lookup_cli.server.inlet import Inlet
+from lookup_cli.server.listening import STOP_SECONDS
 
-# After a signal, answers under way get the first of these, and the process ends by the second,
-# within the ten seconds that `docker stop` allows.
-_GRACE_SECONDS, _EXIT_SECONDS = 3, 9
-_TICKS_A_SECOND = 10  # Of uvicorn.
-_FLUSH_SECONDS = 3  # For the prompt cache.
+GRACE_SECONDS = 3  # For answers under way, after a signal.
+_EXIT_SECONDS = STOP_SECONDS - 1
 _OBJECTS_BETWEEN_COLLECTIONS = 1000
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _log = logging.getLogger("lookup")
 
 
+class Lifecycle:
+    """What stands behind the routes, as the server drives it. The calls come in this order."""
+
+    async def start(self) -> bool:
+        """Return whether the server is ready. Requests may come before that."""
+        return True
+
+    def tick(self) -> bool:
+        """This is called ten times a second. Return whether the server must exit."""
+        return False
+
+    def begin_to_stop(self) -> None:
+        """Requests under way still have a few seconds."""
+
+    async def stop(self) -> None:
+        """All connections are closed."""
+
+    def close(self) -> int:
+        """Return the exit status. This runs however the server ends, and is not interrupted."""
+        return 0
+
+
 def serve(
-    service: Service,
-    listener: socket.socket,
+    app: ASGIApp,
+    lifecycle: Lifecycle,
+    source: socket.socket | Inlet,
     access: Access,
-    save_seconds: float,
     on_ready: Callable[[], None],
 ) -> int:
     """Return the exit status. A step or a request's preparation may still be running by then."""
@@ -43,7 +60,7 @@ def serve(
         logging.getLogger(name).setLevel(logging.CRITICAL)
     switch_promptly()  # A thread may parse a large request beside the steps.
     config = uvicorn.Config(
-        make_app(service, access),
+        app,
         log_config=None,
         access_log=False,
         lifespan="off",
@@ -52,21 +69,19 @@ def serve(
         server_header=False,
         proxy_headers=False,
         timeout_keep_alive=75,  # Longer than clients keep a connection, so that none is cut in use.
-        timeout_graceful_shutdown=_GRACE_SECONDS + 1,
+        timeout_graceful_shutdown=GRACE_SECONDS + 1,
     )
     config.load()
     config.ssl = access.tls
     _free_promptly()
-    saver = _Saver(service, save_seconds)
+    inlet, listeners = (source, []) if isinstance(source, Inlet) else (None, [source])
     try:
         with contextlib.suppress(KeyboardInterrupt):
-            on_ready()
-            _Server(config, service, saver).run([listener])
+            _Server(config, lifecycle, inlet, on_ready).run(listeners)
     finally:
         with uninterrupted():
-            has_saved = saver.save("What was learned since the last save is lost.")
-            flush_all(_FLUSH_SECONDS)
-    return 0 if has_saved and service.model.core.is_healthy else 1
+            status = lifecycle.close()
+    return status
 
 
 def _free_promptly() -> None:
@@ -82,67 +97,42 @@ def _free_promptly() -> None:
         mallopt(_M_TRIM_THRESHOLD, 16 << 20)
 
 
-class _Saver:
-    """Saves on a thread of its own, which no failed save ends."""
-
-    def __init__(self, service: Service, seconds: float) -> None:
-        self._session, self._seconds = service.session, seconds
-        self.is_due = threading.Event()
-        threading.Thread(target=self._run, name="saver", daemon=True).start()
-
-    def save(self, consequence: str) -> bool:
-        try:
-            self._session.save()
-        except Exception as error:
-            cause = (
-                error
-                if isinstance(error, InputError)
-                else f"Saving failed: {describe_fault(error)}"
-            )
-            _log.error(f"{cause}. {consequence}")
-            return False
-        return True
-
-    def _run(self) -> None:
-        while True:
-            self.is_due.wait(self._seconds)
-            self.is_due.clear()
-            if self._session.has_unsaved:
-                self.save("It will be tried again.")
-
-
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, service: Service, saver: _Saver) -> None:
+    def __init__(
+        self,
+        config: uvicorn.Config,
+        lifecycle: Lifecycle,
+        inlet: Inlet | None,
+        on_ready: Callable[[], None],
+    ) -> None:
         super().__init__(config)
-        self._service, self._core, self._saver = service, service.model.core, saver
+        self._lifecycle, self._inlet, self._on_ready = lifecycle, inlet, on_ready
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         asyncio.get_running_loop().set_exception_handler(report_loop_error)
         await super().startup(sockets)
+        if self._inlet:
+            self._inlet.open(lambda: Connection(self.config, self.server_state, {}))
+        self._starting = asyncio.ensure_future(self._start())
+
+    async def _start(self) -> None:
+        if await self._lifecycle.start():
+            self._on_ready()
 
     async def on_tick(self, counter: int) -> bool:
-        """Return whether to exit. A dead engine ends the process, for a supervisor to restart."""
-        if counter % (_TICKS_A_SECOND * PROGRESS_SECONDS) == 0:
-            self._service.log_progress()
-        if error := self._core.fatal_error:
-            cause = error if isinstance(error, InputError) else describe_fault(error)
-            _log.error(f"The engine has stopped, so the server exits: {cause}.")
-        return bool(error) or await super().on_tick(counter)
+        return self._lifecycle.tick() or await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        deadline = threading.Timer(_EXIT_SECONDS, _give_up)
+        seconds = max(1, self._inlet.charge.stop_seconds - 1) if self._inlet else _EXIT_SECONDS
+        deadline = threading.Timer(seconds, _give_up, [seconds])
         deadline.daemon = True
         deadline.start()
-        self._saver.is_due.set()  # This save has all the time left, and the last one little to add.
-        asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._fail_requests)
+        self._starting.cancel()
+        self._lifecycle.begin_to_stop()
         await super().shutdown(sockets)
-
-    def _fail_requests(self) -> None:
-        """This repeats, since a request that was being prepared reaches the engine later."""
-        self._core.fail_all(ApiError("the server is shutting down", 503))
-        asyncio.get_running_loop().call_later(0.1, self._fail_requests)
+        await self._lifecycle.stop()
 
 
-def _give_up() -> None:
-    _log.error(f"Saving took over {_EXIT_SECONDS} seconds, so -lcd stays as it was last saved.")
+def _give_up(seconds: float) -> None:
+    _log.error(f"Saving took over {seconds} seconds, so -lcd stays as it was last saved.")
     os._exit(1)

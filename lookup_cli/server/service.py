@@ -3,72 +3,17 @@
 import contextlib
 import logging
 import re
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
-
 from lookup_cli.constraints.structure import Schema
 from lookup_cli.engine.answer import Answer
-from lookup_cli.engine.core import EngineCore
 from lookup_cli.engine.generation import Generation, Notify
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import Session
 from lookup_cli.protocol.errors import ApiError
 from lookup_cli.protocol.host import Host
-
-_TOTALS = {
-    "prompt_tokens": "Tokens of prompts, the cached ones among them.",
-    "cached_tokens": "Tokens of prompts that the KV cache had already.",
-    "generated_tokens": "Tokens of answers.",
-    "drafted_tokens": "Tokens that were drafted.",
-    "accepted_tokens": "Drafted tokens that were right.",
-    "steps": "Steps, for each answer that took part.",
-    "prompt_seconds": "Time that answers spent on their prompts.",
-    "generation_seconds": "Time that answers spent after their prompts.",
-}
-
-
-class Metrics:
-    def __init__(self, core: EngineCore) -> None:
-        self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        self._totals = {
-            name: Counter(f"lookup_{name}", text, registry=registry)
-            for name, text in _TOTALS.items()
-        }
-        self._answers = Counter(
-            "lookup_answers", "Answers, by how they ended.", ["reason"], registry=registry
-        )
-        self._responses = Counter(
-            "lookup_responses", "Responses to requests for answers.", ["status"], registry=registry
-        )
-        running = Gauge("lookup_requests_running", "Answers under way.", registry=registry)
-        running.set_function(lambda: core.num_running)
-        waiting = Gauge("lookup_requests_waiting", "Answers in the queue.", registry=registry)
-        waiting.set_function(lambda: core.num_waiting)
-
-    def count_response(self, status: int) -> None:
-        self._responses.labels(status).inc()
-
-    def count_answer(self, answer: Answer, *, has_failed: bool) -> None:
-        self._answers.labels("error" if has_failed else answer.stop_reason or "cancelled").inc()
-        if not answer.n_evaluated:  # It never left the queue.
-            return
-        amounts = {
-            "prompt_tokens": answer.n_prompt,
-            "cached_tokens": answer.n_prompt - answer.n_evaluated,
-            "generated_tokens": len(answer.tokens),
-            "drafted_tokens": answer.figures.num_drafted,
-            "accepted_tokens": answer.figures.num_accepted,
-            "steps": answer.figures.num_steps,
-            "prompt_seconds": answer.prompt_seconds,
-            "generation_seconds": answer.decode_seconds,
-        }
-        for name, amount in amounts.items():
-            self._totals[name].inc(amount)
-
+from lookup_cli.server.metrics import Metrics
 
 PROGRESS_SECONDS = 5
 _MAX_HOSTED = 16
@@ -85,6 +30,7 @@ class Service:
         on_answer: Callable[[Answer], None],
         tenants: Sequence[str | None] = (None,),
         reasoning_format: str = "auto",
+        can_unload: bool = False,
     ) -> None:
         self.session, self.model, self.name = session, session.model, name
         self.defaults, self._on_answer = defaults, on_answer
@@ -101,6 +47,7 @@ class Service:
                 name,
                 self.why_inexact,
                 reasoning_format,
+                can_unload,
             )
             for tenant in tenants
         }
@@ -109,8 +56,8 @@ class Service:
         self.model.forms.structure_constraint(defaults.structure)
         session.warm_up()
         self.model.forms.structure_constraint(Schema({}, ""))  # The first one indexes the tokens.
-        self.metrics = Metrics(self.model.core)
-        self.started = int(time.time())
+        core = self.model.core
+        self.metrics = Metrics(lambda: core.num_running, lambda: core.num_waiting)
 
     @contextlib.contextmanager
     def places_for(self, num_answers: int) -> Iterator[list[Generation]]:
@@ -132,7 +79,8 @@ class Service:
 
     def start(self, requests: list[Request], notify: Notify, *, streams: bool) -> list[Generation]:
         """Add the requests to the engine. Call this off the event loop: it compiles grammars."""
-        self._warn_of_unused(requests[0])
+        if requests:  # Ollama's request to load a model has none.
+            self._warn_of_unused(requests[0])
         generations = [self.session.generate(request) for request in requests]
         try:
             for generation in generations:

@@ -1,7 +1,9 @@
 """Opening what a drafter draws on: caches, references, and the ordinary text that we ship."""
 
+import contextlib
 import gzip
 import json
+import logging
 from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
@@ -11,8 +13,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cache_formats.cache import open_for
+from cache_formats.cache import Cache, open_for
+from cache_formats.dynamic import add_to_dynamic
+from cache_formats.identity import Format, Vocabulary
+from cache_formats.learned import Learned
 from cache_formats.support.errors import InputError
+from cache_formats.support.files import check_writable
 from cache_formats.support.jit import clock
 from cache_formats.tables import Tokens
 from lookup_cli.corpus.settings import Input, Reading
@@ -26,6 +32,7 @@ if TYPE_CHECKING:
 # llama.cpp takes quadratic time over text that it spells in bytes, and a millisecond for each call.
 _AT_ONCE = 16
 _known: dict[int, Tokens] = {}  # By the vocabulary, which a family of models shares.
+_log = logging.getLogger("lookup")
 
 
 def common_tokens(tokenizer: "Tokenizer") -> Tokens:
@@ -40,6 +47,33 @@ def common_tokens(tokenizer: "Tokenizer") -> Tokens:
 
 
 MAX_REFERENCE_TOKENS = 1 << 23
+
+
+def for_tokenizer(files: DraftFiles, vocabulary: Vocabulary) -> DraftFiles:
+    """Return the caches for one of several models that were given the same ones.
+
+    The first tokenizer to come keeps -lcd, and each other one has a file beside it. llama.cpp's
+    format does not record its tokenizer, so there all have.
+    """
+
+    def is_of_this(path: Path) -> bool | None:
+        own = Cache(path).vocabulary if path.exists() else None
+        return own.fingerprint == vocabulary.fingerprint if own else None
+
+    if files.static and is_of_this(files.static) is False:
+        _log.info(f"-lcs {files.static}: is for another tokenizer, so this model goes without.")
+        files = replace(files, static=None)
+    if not (path := files.dynamic):
+        return files
+    check_writable(path)
+    sibling = path.with_stem(f"{path.stem}.{vocabulary.fingerprint[:8]}")
+    if Format.for_name(path) is Format.MAPPED and not (path.exists() or sibling.exists()):
+        with contextlib.suppress(InputError):  # Another model has claimed it in this moment.
+            add_to_dynamic(path, Learned(), vocabulary)
+    if is_of_this(path):
+        return files
+    _log.info(f"-lcd {path}: this tokenizer's history is kept in {sibling.name}.")
+    return replace(files, dynamic=sibling)
 
 
 def open_sources(files: DraftFiles, tokenizer: "Tokenizer | None") -> DraftSources:

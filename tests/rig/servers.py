@@ -8,9 +8,11 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import httpx
 import openai
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 CHAT = "/v1/chat/completions"
@@ -44,6 +46,18 @@ class Server:
     def __exit__(self, *_):
         self.process.kill()
         self.process.wait()
+
+    def workers(self):
+        """The models' processes behind a router, by the names of their files."""
+        found = {}
+        for child in psutil.Process(self.process.pid).children():
+            with contextlib.suppress(psutil.Error, ValueError):
+                if "serve" in (words := child.cmdline()):
+                    found[Path(words[words.index("-m", 3) + 1]).stem] = child
+        return found
+
+    def loaded(self):
+        return [model["name"] for model in self.http.get("/api/ps").json()["models"]]
 
     def stop(self):
         """Send SIGTERM, and return the exit status and the log."""
@@ -84,3 +98,10 @@ def until(is_so):
 
 def user(text):
     return [{"role": "user", "content": text}]
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

@@ -102,6 +102,18 @@ BODIES = {
     "/tokenize": {"content": "a", "add_special": True, "with_pieces": True},
     "/detokenize": {"tokens": [9, 10]},
 }
+OLLAMAS = {"think": "low", "keep_alive": "5m", "num_predict": 1, "stop": ["a"], "stream": False}
+BODIES["/api/generate"] = {"prompt": "a", "system": "a", "format": SCHEMA, "raw": False, **OLLAMAS}
+BODIES["/api/chat"] = {
+    "messages": [
+        *QUESTION,
+        {"role": "assistant", "thinking": "a", "tool_calls": [{"function": USE}]},
+        {"role": "tool", "content": "a", "tool_name": "rain", "images": []},
+    ],
+    "tools": [{"type": "function", "function": RAIN}],
+    "options": {"num_ctx": 9},
+    **OLLAMAS,
+}
 BODIES["/apply-template"], BODIES[f"{MESSAGES}/count_tokens"] = BODIES[CHAT], BODIES[MESSAGES]
 BODIES[f"{RESPONSES}/input_tokens"] = BODIES[RESPONSES]
 
@@ -127,9 +139,13 @@ def test_a_malformed_body_gets_a_400_that_names_the_field(tiny_server, path):
         if response.status_code != 200:
             # A tool that is gone or renamed makes the choice of it wrong.
             names = f"{field}|tool_choice" if field == "tools" else field
-            assert response.status_code == 400 and re.search(
-                names, response.json()["error"]["message"]
-            ), (field, body[field], response.text)
+            error = response.json()["error"]
+            said = error if path.startswith("/api") else error["message"]
+            assert response.status_code == 400 and re.search(names, said), (
+                field,
+                body[field],
+                said,
+            )
     assert 30 < statuses.count(400) < 150
 
 

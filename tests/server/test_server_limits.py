@@ -108,7 +108,7 @@ def test_bad_bodies_and_routes(server):
         found = refusal(server.http.post(CHAT, content=content))
         assert found[0] == status and word in found[1]
     assert refusal(server.http.get(CHAT))[0] == 405
-    assert refusal(server.http.get("/v1/embeddings"))[0] == 404
+    assert refusal(server.http.get("/v1/images"))[0] == 404
     for name, value in (("suffix", "b"), ("best_of", 3)):
         response = server.http.post("/v1/completions", json={"prompt": "a", name: value})
         assert response.json()["error"]["param"] == name

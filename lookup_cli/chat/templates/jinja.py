@@ -11,6 +11,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import SandboxedEnvironment
 
 from cache_formats.support.errors import FieldError, InputError, one_line
+from lookup_cli.base.errors import TemplateError
 from lookup_cli.base.limits import check_time
 from lookup_cli.llama import builtin_templates
 from lookup_cli.llama.tokenizer import Tokenizer
@@ -45,14 +46,6 @@ class TemplateSource(NamedTuple):
                 f"{where}: never reads `messages`, so it is not a chat template{known}"
             )
         return cls(text, where)
-
-
-class TemplateError(InputError):
-    """`cause` says what the chat template did, and names no file."""
-
-    def __init__(self, where: str, cause: str) -> None:
-        super().__init__(f"{where}: {cause}")
-        self.cause = cause
 
 
 class Jinja:

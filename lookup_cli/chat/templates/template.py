@@ -13,11 +13,12 @@ import numpy as np
 
 from cache_formats.support.errors import InputError
 from cache_formats.tables import Tokens
+from lookup_cli.base.errors import TemplateError
 from lookup_cli.chat.messages import Message
 from lookup_cli.chat.parsing.syntaxes import HERMES, Syntax, thinking_in
 from lookup_cli.chat.templates import polyfills
 from lookup_cli.chat.templates.capabilities import TemplateCapabilities, complete_tools
-from lookup_cli.chat.templates.jinja import Jinja, TemplateError, TemplateSource, now_for
+from lookup_cli.chat.templates.jinja import Jinja, TemplateSource, now_for
 from lookup_cli.chat.tools import Tool, tool_instructions
 from lookup_cli.llama.tokenizer import Tokenizer
 

@@ -1,8 +1,10 @@
 """The chat: turns and slash commands, from a terminal or a pipe."""
 
+import functools
+import gc
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,16 +15,19 @@ from lookup_cli.chat.conversation import Conversation
 from lookup_cli.chat.messages import Message, spoken
 from lookup_cli.cli.chat.code_blocks import write_code
 from lookup_cli.cli.chat.presenter import Presenter
+from lookup_cli.cli.command_lines.presets import Presets
 from lookup_cli.cli.report.answers import ChatTotals, legend, wants_colour
 from lookup_cli.cli.report.terminal import note, quiet_note, says_yes, to_stderr, wrapped_note
 from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.corpus.text import MAX_PROMPT_BYTES, read_small_text
 from lookup_cli.engine.request import Request
 from lookup_cli.engine.request_fields import parse_request
+from lookup_cli.engine.session import Session
 from lookup_cli.engine.settings import AnswerSettings
 from lookup_cli.jobs.configs import prepared
 from lookup_cli.jobs.saved_chats import chat_replaced_at, load_chat, save_chat
 from lookup_cli.llama.settings import Sampling
+from lookup_cli.models.local import local_models
 from lookup_cli.spec.catalog import METHODS
 from lookup_cli.spec.settings import warn_of_unused
 
@@ -43,6 +48,7 @@ COMMANDS = {
     "/system [TEXT]": "show or change the system message; /system - removes it",
     "/set [NAME VALUE]": "show or change a setting, such as /set temp 0",
     "/reference PATH": "draft from a file, without showing it to the model",
+    "/model [NAME]": "list the models, or go on with another one",
     "/spec TYPE": "draft in another way",
     "/save PATH": "write the chat to a file; it asks before replacing another chat",
     "/load PATH": "go on with a saved chat",
@@ -53,6 +59,13 @@ COMMANDS = {
 _OTHER_NAMES = {"/clear": "/reset", "/regen": "/retry", "/read": "/file", "/bye": "/quit"}
 _NUM_RECALLED, _EXCERPT = 4, 120  # Messages that /load shows, and characters at each end.
 KEYS = "Alt-Enter starts a new line, Ctrl-C stops an answer, Ctrl-D leaves."
+Loader = Callable[[Sequence[Path]], tuple[Session, Request]]  # It takes further references.
+Switch = Callable[[str | None], Loader]  # It takes a model's name, or None for the first model.
+
+
+def model_names() -> list[str]:
+    sections = (section.name for section in Presets.of_the_user().models)
+    return list(dict.fromkeys([*sections, *(model.name for model in local_models())]))
 
 
 class Chat:
@@ -63,22 +76,34 @@ class Chat:
         system: str | None,
         reading: Reading,
         reply: Callable[[], str],
+        switch: Switch,
     ) -> None:
         """`reply` reads the answer to a question of ours."""
-        self._presenter, self._session = presenter, presenter.session
+        self._presenter, self._session, self._switch = presenter, presenter.session, switch
         self._request, self._reading, self._reply = request, reading, reply
-        self._conversation = Conversation(
-            (model := self._session.model).template,
-            lambda num_prompt: model.reserve(num_prompt, self._request.max_tokens),
-            system=system,
-            tools=request.offered_tools,
-        )
+        self._conversation = self._conversation_with(self._session, request, system)
+        # What /set, /reference and /spec were given holds for the next model too.
+        self._assignments, self._references = list[str](), list[Path]()
+        self._spec_type: str | None = None
+        self._model_name: str | None = None
         self._attached: list[str] = []
         self._versions: list[list[Message]] = []  # This chat, as it was loaded and saved.
         self.has_input = self._has_quit = False
         self._num_retries = 0
         self._totals = ChatTotals()
         self.results: list[dict[str, Any]] = []  # Kept only for --json.
+
+    def _conversation_with(
+        self, session: Session, request: Request, system: str | None = None
+    ) -> Conversation:
+        """A template that cannot work is refused now, before anything is typed."""
+        (model := session.model).template.render([{"role": "user", "content": "?"}])
+        return Conversation(
+            model.template,
+            lambda num_prompt: model.reserve(num_prompt, self._request.max_tokens),
+            system=system,
+            tools=request.offered_tools,
+        )
 
     def run(self, lines: Iterable[str], *, on_terminal: bool) -> None:
         """On a terminal, a mistake or Ctrl-C ends the turn. In a pipe it ends the run."""
@@ -192,6 +217,7 @@ class Chat:
     def _set(self, assignment: str | None = None) -> None:
         if assignment:
             self._request = _with_setting(self._request, assignment)
+            self._assignments.append(assignment)
         sampling = self._request.sampling.over(self._session.model.recommended)
         now = vars(sampling.values) | self._request.given
         shown = (
@@ -216,14 +242,59 @@ class Chat:
         self._session.reconfigure(
             self._session.speculation, replace(files, references=(*files.references, path))
         )
+        self._references.append(path)
         quiet_note(f"{path} is a reference now.")
         warn_of_unused([self._session.speculation], self._session.files)
+
+    def _model(self, name: str | None = None) -> None:
+        if not name:
+            wrapped_note(f"This is {self._session.model.gguf.name}. /model NAME goes on with:")
+            for known in model_names():
+                wrapped_note(f"  {known}", indent=4)
+            return
+        load, messages = self._switch(name := str(_typed_path(name))), self._conversation.messages
+        try:
+            self._change_model(load, messages)
+        except Terminated:
+            raise
+        except (InputError, MemoryError, KeyboardInterrupt) as error:
+            failure = InputError(
+                f"{error}" if isinstance(error, InputError) else f"{name}: did not load"
+            )
+        else:
+            self._model_name = name
+            quiet_note(f"This is {self._session.model.gguf.name} now, and the chat goes on.")
+            return
+        try:
+            self._change_model(self._switch(self._model_name), messages)
+        except (InputError, KeyboardInterrupt) as error:
+            wrapped_note(f"{failure}. The model before did not load again either. {error}")
+            raise Terminated from None
+        raise failure
+
+    def _change_model(self, load: Loader, messages: list[Message]) -> None:
+        """The old model goes first, since two may not fit."""
+        for holder, name in (
+            (self, "_session"),
+            (self, "_conversation"),
+            (self._presenter, "session"),
+        ):
+            vars(holder).pop(name, None)
+        gc.collect()  # A model is part of cycles.
+        session, request = load(self._references)
+        self._conversation = self._conversation_with(session, request)
+        self._conversation.replace(messages)
+        self._request = functools.reduce(_with_setting, self._assignments, request)
+        self._presenter.session = self._session = session
+        if self._spec_type:
+            self._spec(self._spec_type)
 
     def _spec(self, spec_type: str) -> None:
         session, wanted = self._session, replace(self._session.speculation, spec_type=spec_type)
         session.reconfigure(
             prepared(wanted, session.model.gguf.path, session.model.engine), session.files
         )
+        self._spec_type = spec_type
         quiet_note(f"Drafting with {spec_type} now.")
         warn_of_unused([session.speculation], session.files)
 

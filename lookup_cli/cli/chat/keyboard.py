@@ -23,7 +23,7 @@ from prompt_toolkit.keys import Keys
 from prompt_toolkit.output import create_output
 
 from lookup_cli.base.threads import Terminated
-from lookup_cli.cli.chat.chat import COMMANDS, SETTINGS
+from lookup_cli.cli.chat.chat import COMMANDS, SETTINGS, model_names
 from lookup_cli.corpus.settings import STDIN, Input, Reading
 from lookup_cli.corpus.text import decode, numbered_lines, read_arriving
 from lookup_cli.spec.catalog import METHODS
@@ -120,5 +120,6 @@ class _CommandCompleter(Completer):
             completer = PathCompleter(expanduser=True)
         else:
             words = {"/spec": list(METHODS), "/set": list(SETTINGS)}.get(name, [])
+            words = model_names() if name == "/model" else words
             completer = WordCompleter(words, WORD=True)
         return completer.get_completions(Document(argument), complete_event)

@@ -39,6 +39,7 @@ SHORTHANDS = {
         for n in (7, 14)
     },
     "--fim-qwen-30b-default": _fill_in("Qwen3-Coder-30B-A3B-Instruct"),
+    "--embd-gemma-default": "-hf ggml-org/embeddinggemma-300M-qat-q4_0-GGUF --port 8011",
     "--gpt-oss-20b-default": f"-hf ggml-org/gpt-oss-20b-GGUF {_GPT_OSS}",
     "--gpt-oss-120b-default": f"-hf ggml-org/gpt-oss-120b-GGUF {_GPT_OSS}",
 }
@@ -126,8 +127,8 @@ OF_SERVERS = {
         --cache-reuse= -ctxcp= --ctx-checkpoints= --swa-checkpoints= -cms= --checkpoint-min-step=
         --cache-idle-slots --no-cache-idle-slots -sps= --slot-prompt-similarity= --tags=
         --threads-http= -to= --timeout= --sse-ping-interval= --reuse-port --no-cors-credentials
-        --log-prompts-dir= --no-skip-chat-parsing --sleep-idle-seconds= --no-mmproj --no-mmproj-auto
-        --no-ui --no-webui --no-ui-mcp-proxy --no-webui-mcp-proxy -no-ag --no-agent
+        --log-prompts-dir= --no-skip-chat-parsing --no-mmproj --no-mmproj-auto
+        --no-ui-mcp-proxy --no-webui-mcp-proxy -no-ag --no-agent
         --ui-mcp-proxy-allow-private-urls --allow-unauthenticated-tools --enable-prefix-caching
         --enable-auto-tool-choice --enable-chunked-prefill --disable-log-requests
         --tool-call-parser= --reasoning-parser="""
@@ -142,8 +143,8 @@ OF_SERVERS = {
         "Images, audio and video are not read.",
     ),
     **_passed_over(
-        "--ui --webui --path= --ui-config= --webui-config= --ui-config-file= --webui-config-file=",
-        "No page is served.",
+        "--path= --ui-config= --webui-config= --ui-config-file= --webui-config-file=",
+        "The page is our own.",
     ),
     **_refused(
         """--tools= --tools-runtime= --mcp-servers-config= --mcp-servers-json= -ag --agent
@@ -154,16 +155,6 @@ OF_SERVERS = {
     **_refused(
         "--cors-methods= --cors-headers= --cors-credentials",
         "a page that is let in may GET and POST with any header, and no cookie; leave it out",
-    ),
-    **_refused(
-        """--embedding --embeddings --rerank --reranking --pooling= --embd-normalize=
-        --embd-gemma-default""",
-        "only text is generated; use llama-server",
-    ),
-    **_refused(
-        """--models-dir= --models-preset= --models-max= --models-memory-margin= --models-autoload
-        --no-models-autoload""",
-        "a server has one model; start one for each",
     ),
     **_refused("--tts-lang= --tts-voice=", "no speech is made; use llama-server"),
     **_refused(

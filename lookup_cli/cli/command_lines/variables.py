@@ -30,11 +30,16 @@ _FLAGS = {
 }
 
 
+def flag_for(variable: str) -> str:
+    name = variable.removeprefix(PREFIX)
+    return _FLAGS.get(name) or f"--{name.lower().replace('_', '-')}"
+
+
 def words_for(variable: str, value: str, num_values: Mapping[str, int]) -> list[str] | None:
     """Return the variable as words of a command line, or None if it stands for no known flag."""
     name = variable.removeprefix(PREFIX)
     is_negated, name = name.startswith("NO_"), name.removeprefix("NO_")
-    flag = _FLAGS.get(name) or f"--{name.lower().replace('_', '-')}"
+    flag = flag_for(name)
     pair = flag, f"--no-{flag[2:]}"
     if num_values.get(flag) and not is_negated:
         return [f"{flag}={value}"]

@@ -3,13 +3,20 @@ import fcntl
 import itertools
 import sys
 import termios
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit
 
-from cache_formats.support.errors import UsageError
+from cache_formats.support.errors import InputError, UsageError
 from lookup_cli.base.settings import setting
+from lookup_cli.cli.command_lines.flags import Words
+from lookup_cli.cli.command_lines.line import CommandLine
+from lookup_cli.cli.command_lines.presets import Presets
 from lookup_cli.cli.commands.batch import BatchOptions, print_batch
 from lookup_cli.cli.options.answers import AnswerOptions
 from lookup_cli.cli.options.common import InputOptions, ModelOptions, Printing
@@ -19,11 +26,14 @@ from lookup_cli.cli.report.answers import TRY_CHAT, is_empty
 from lookup_cli.cli.report.terminal import note, print_json, quiet_note
 from lookup_cli.corpus.settings import STDIN
 from lookup_cli.llama.settings import SWITCH, Engine, Sampling
-from lookup_cli.spec.settings import DraftFiles, ModelledSeconds
+from lookup_cli.spec.settings import DraftFiles, ModelledSeconds, Speculation
 
 if TYPE_CHECKING:
+    from lookup_cli.chat.templates.jinja import TemplateSource
+    from lookup_cli.cli.chat.chat import Loader, Switch
     from lookup_cli.cli.chat.presenter import Presenter
     from lookup_cli.engine.request import Request
+    from lookup_cli.engine.session import Session
 
 
 def generate(
@@ -54,6 +64,7 @@ def generate(
     drafting: DraftingOptions,
     sampling: Sampling,
     engine: Engine,
+    line: CommandLine,
     modelled: ModelledSeconds | None,
 ) -> None:
     """Generate text, or chat: the same as plain decoding, in fewer steps.
@@ -78,20 +89,17 @@ def generate(
         system = source.typed(system, is_message=True).decode(errors="replace")
 
     from lookup_cli.cli.chat.presenter import Presenter
-    from lookup_cli.engine.loaded_model import LoadedModel
-    from lookup_cli.engine.session import Session
     from lookup_cli.jobs.prompts import Framing
 
     files = replace(caches, reading=source.reading())
-    path, speculation = model.find_for(speculation, files, engine)
-    loaded = LoadedModel(path, engine, template, speculation=speculation, modelled=modelled)
+    shares = bool(line.from_presets.keys() & {"dynamic", "static"})
+    session = _open(model, speculation, files, engine, template, modelled, shares_caches=shares)
     # A bad one is refused before anything is typed.
-    loaded.forms.structure_constraint(request.structure)
-    session = Session(loaded, speculation, files, background=True)
+    session.model.forms.structure_constraint(request.structure)
     if corpus:
         from lookup_cli.jobs.batch import Batch
 
-        shapes, framing = corpus.shapes(loaded.tokenizer.size), Framing(chat, system, text)
+        shapes, framing = corpus.shapes(session.model.tokenizer.size), Framing(chat, system, text)
         batch = Batch(session, shapes, request, framing=framing, check=check)
         print_batch(batch, corpus, many.results)
         return
@@ -100,12 +108,13 @@ def generate(
     in_chat = interactive or text is None
     presenter = Presenter(session, colour, output.as_json, check, in_chat, display_prompt)
     if interactive or text is None:
-        result = _converse(presenter, request, system, text, source)
+        del session  # After /model, nothing may hold the first model.
+        result = _converse(presenter, request, system, text, source, partial(_switch, line))
     else:
         framing = Framing(chat, system)
         prompt = framing.around(text, has_tools=bool(request.tools))
         generation = session.generate(replace(request, prompt=prompt))
-        tokens, opening = generation.request.prompt_tokens, loaded.tokenizer.opening
+        tokens, opening = generation.request.prompt_tokens, session.model.tokenizer.opening
         presenter.show_prompt(tokens if generation.request.is_chat else tokens[len(opening) :])
         result = presenter.show(generation)
         if framing.is_raw and is_empty(result):
@@ -114,6 +123,51 @@ def generate(
         print_json(result)
     if presenter.has_failed and not (in_chat and sys.stdin.isatty()):
         raise Exit(1)
+
+
+def _open(
+    model: ModelOptions,
+    speculation: Speculation,
+    files: DraftFiles,
+    engine: Engine,
+    template: "TemplateSource | None",
+    modelled: ModelledSeconds | None,
+    *,
+    shares_caches: bool,
+) -> "Session":
+    from lookup_cli.engine.loaded_model import LoadedModel
+    from lookup_cli.engine.session import Session
+    from lookup_cli.spec.draft_files import for_tokenizer
+
+    path, speculation = model.find_for(speculation, files, engine)
+    loaded = LoadedModel(path, engine, template, speculation=speculation, modelled=modelled)
+    if shares_caches and files.has_caches:
+        files = for_tokenizer(files, loaded.tokenizer.vocabulary)
+    return Session(loaded, speculation, files, background=True)
+
+
+def _switch(line: CommandLine, name: str | None) -> "Loader":
+    """Check another model as if the line had named it, with its presets. None is the line's own."""
+    line = line.for_model(Words("-m", [name])) if name else line
+    line = line.with_presets([Presets.of_the_user()])
+    for said in line.notes:
+        note(said)
+    given = SimpleNamespace(**line.parsed())
+    (speculation,), reading = given.drafting.one("auto").values(), given.source.reading()
+    request, template = (
+        given.answer.request(given.sampling, reading),
+        given.answer.template(reading),
+    )
+    if name and not (path := given.model.find_or_default()).is_file():
+        raise InputError(f"{path}: is no file, and no name that /model lists")
+
+    def load(references: Sequence[Path]) -> tuple["Session", "Request"]:
+        listed = (*given.caches.references, *references)
+        files = replace(given.caches, reading=reading, references=listed)
+        arguments = given.model, speculation, files, given.engine, template, given.modelled
+        return _open(*arguments, shares_caches=True), request
+
+    return load
 
 
 def _read_prompt(source: InputOptions, interactive: bool, is_message: bool) -> bytes | None:
@@ -147,25 +201,24 @@ def _converse(
     system: str | None,
     first: bytes | None,
     source: InputOptions,
+    switch: "Switch",
 ) -> dict[str, Any]:
     from lookup_cli.cli.chat.chat import KEYS, Chat
     from lookup_cli.cli.chat.keyboard import Keyboard, piped_lines
 
-    session, on_terminal = presenter.session, sys.stdin.isatty()
-    # A template that cannot work is refused before anything is typed.
-    session.model.template.render([{"role": "user", "content": "?"}])
+    on_terminal = sys.stdin.isatty()
     keyboard = Keyboard() if on_terminal else None
     lines = keyboard.lines() if keyboard else piped_lines(source.reading())
     reply = keyboard.reply if keyboard else lambda: next(lines, "")
-    chat = Chat(presenter, request, system, source.reading(), reply)
+    chat = Chat(presenter, request, system, source.reading(), reply, switch)
     if on_terminal:
-        session.warm_up()
-        quiet_note(f"{session.model.gguf.name}. /help lists the commands. {KEYS}")
+        presenter.session.warm_up()
+        quiet_note(f"{presenter.session.model.gguf.name}. /help lists the commands. {KEYS}")
         note("")
     opening = [chat.as_message(first.decode(errors="replace"))] if first else []
     with keyboard.unechoed() if keyboard else contextlib.nullcontext():
         chat.run(itertools.chain(opening, lines), on_terminal=on_terminal)
-    if on_terminal and (dynamic := session.files.dynamic) and dynamic.exists():
+    if on_terminal and (dynamic := presenter.session.files.dynamic) and dynamic.exists():
         quiet_note(f"What was learned is kept in {dynamic}.")
     if not on_terminal and not chat.has_input:
         raise UsageError("there is no prompt: give -p or -f, or pipe lines in")

@@ -86,7 +86,7 @@ class _TurnOptions(AnswerSettings):
     def _template_variables(self) -> dict[str, object]:
         variables: dict[str, object] = {}
         if self.chat_template_kwargs is not None:
-            from lookup_cli.corpus.logs.json_records import parse_json
+            from lookup_cli.base.json_text import parse_json
 
             variables = parse_json(self.chat_template_kwargs, "--chat-template-kwargs")
             if not isinstance(variables, dict):
@@ -148,7 +148,7 @@ class AnswerOptions(_TurnOptions):
 
     def _structure(self, reading: Reading) -> tuple[str, object, str] | None:
         """Return the request's field that gives the answer's form, its value, and its source."""
-        from lookup_cli.corpus.logs.json_records import parse_json
+        from lookup_cli.base.json_text import parse_json
         from lookup_cli.corpus.text import read_small_text
 
         def text_of(path: Path) -> str:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -79,6 +79,14 @@ class ModelOptions(Settings):
         if self.hf_file and not self.hf_repo:
             raise UsageError("-hff names a file in a repository, so it needs -hf")
 
+    def with_named(self, named: str | None) -> "ModelOptions":
+        """Take a word without a flag for what -m or -hf would take."""
+        if named is None:
+            return self
+        if looks_like_a_repository(named):
+            return replace(self, hf_repo=named)
+        return replace(self, model=Path(named))
+
     def find(self) -> Path | None:
         return self._fetch(self.hf_repo) if self.hf_repo else self.model
 
@@ -92,12 +100,20 @@ class ModelOptions(Settings):
         self, speculation: Speculation, files: DraftFiles, engine: Engine
     ) -> tuple[Path, Speculation]:
         """Return the model, and the speculation with any draft model as a checked, local file."""
-        from lookup_cli.jobs.configs import plan_run, prepared
+        self.check_for(speculation, files, engine)
+        return (path := self.find_or_default()), self.prepared(speculation, path, engine)
+
+    def check_for(self, speculation: Speculation, files: DraftFiles, engine: Engine) -> None:
+        """What needs no model is refused before a download."""
+        from lookup_cli.jobs.configs import plan_run
 
         warn_of_unused([speculation], files)
-        plan_run(speculation, None, engine)  # What needs no model is refused before a download.
-        path = self.find_or_default()
-        return path, prepared(speculation, path, engine, offline=self.offline)
+        plan_run(speculation, None, engine)
+
+    def prepared(self, speculation: Speculation, path: Path, engine: Engine) -> Speculation:
+        from lookup_cli.jobs.configs import prepared
+
+        return prepared(speculation, path, engine, offline=self.offline)
 
     def _fetch(self, repo: str) -> Path:
         return fetch_model(repo, self.hf_file, offline=self.offline)

@@ -1,19 +1,16 @@
 """Records from JSON Lines, and from a JSON array that is never held whole."""
 
-import contextlib
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from cache_formats.support.errors import InputError
-from lookup_cli.base.limits import nesting
+from lookup_cli.base.json_text import DECODER, check_nesting, parse_json, within_limits
 from lookup_cli.corpus.logs.records import Record
 from lookup_cli.corpus.settings import Input
 from lookup_cli.corpus.text import MAX_LINE_CHARACTERS, numbered_lines
 
-MAX_NESTING = 100
-_DECODER = json.JSONDecoder(strict=False)
 _WRAPPERS = ("data", "requests", "records", "rows", "items", "logs", "examples", "results")
 _OF_A_RECORD = {"prompt", "completion", "messages", "conversations", "instruction", "text"}
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
@@ -72,10 +69,10 @@ class _Scanner:
 
     def take(self) -> tuple[str, Any]:
         where = f"{self._source}: line {self._line}"
-        with _within_limits(where):
+        with within_limits(where):
             while True:
                 try:
-                    value, end = _DECODER.raw_decode(self._text, self.position)
+                    value, end = DECODER.raw_decode(self._text, self.position)
                     break
                 except json.JSONDecodeError as error:
                     line = self._line + self._text.count("\n", self.position, error.pos)
@@ -84,7 +81,7 @@ class _Scanner:
                     if not (may_go_on and self._read_more()):
                         message = f"{self._source}: is not valid JSON at line {line}: {error.msg}"
                         raise InputError(message) from None
-            _check_nesting(self._text[self.position : end], value)
+            check_nesting(self._text[self.position : end], value)
         self._advance(end)
         return where, value
 
@@ -108,31 +105,3 @@ class _Scanner:
                 break
         self._text, self.position = "".join(parts), 0
         return size > 0
-
-
-def parse_json(text: str, where: str) -> Any:
-    with _within_limits(where):
-        try:
-            value = _DECODER.decode(text)
-        except json.JSONDecodeError as error:
-            place = f"line {error.lineno}, column" if "\n" in text else "column"
-            message = f"{where}: is not valid JSON at {place} {error.colno}: {error.msg}"
-            raise InputError(message) from None
-        _check_nesting(text, value)
-    return value
-
-
-def _check_nesting(text: str, value: object) -> None:
-    if text.count("{") + text.count("[") > MAX_NESTING and nesting(value) > MAX_NESTING:
-        raise RecursionError
-
-
-@contextlib.contextmanager
-def _within_limits(where: str) -> Iterator[None]:
-    try:
-        yield
-    except RecursionError:
-        message = f"{where}: is nested deeper than the limit of {MAX_NESTING} levels"
-        raise InputError(message) from None
-    except ValueError:
-        raise InputError(f"{where}: holds a number with too many digits") from None

@@ -31,6 +31,7 @@ class Placement:
     layout: Layout = Layout()
     context: int = 0  # The size that it was measured with, if it was.
     spare: int = 0  # The bytes that it leaves free on the fullest GPU.
+    gpu_bytes: int = 0  # Of its weights.
 
     @property
     def uses_gpu(self) -> bool:
@@ -75,7 +76,8 @@ def place(
             if engine.gpu_layers in ("auto", -1, "-1") and not (layout.overrides or has_shares):
                 layout = fit_layers(with_drafter, layout, size, margins)
         _log.info(_summary(path, measure(layout, size), size))
-        return Placement(layout, size, min(gpu.left for gpu in with_drafter(layout, size).gpus))
+        spare = min(gpu.left for gpu in with_drafter(layout, size).gpus)
+        return Placement(layout, size, spare, sum(it.weights for it in measure(layout, size).gpus))
     return Placement(layout)
 
 

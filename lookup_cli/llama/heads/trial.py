@@ -13,6 +13,7 @@ from pathlib import Path
 
 from cache_formats.support.errors import InputError
 from cache_formats.support.files import Memo
+from lookup_cli.base.threads import child_python
 from lookup_cli.llama.native import SUPPORTED_VERSION, llama
 from lookup_cli.llama.native_context import Role, Weights, new_context, operations
 from lookup_cli.llama.settings import Engine
@@ -36,9 +37,10 @@ def _passes(trial: str, model: Path, subject: str) -> bool:
     memo = Memo("trials", SUPPORTED_VERSION, trial, subject)
     if known := memo.read():
         return known == b"0"
+    command, environment = child_python(__name__, trial, model)
     status = subprocess.run(
-        [sys.executable, "-P", "-m", __name__, trial, model],
-        env=os.environ | {"GGML_NO_BACKTRACE": "1", "PYTHONPATH": os.pathsep.join(sys.path)},
+        command,
+        env=environment | {"GGML_NO_BACKTRACE": "1"},
         stdin=subprocess.DEVNULL,
         capture_output=True,
         check=False,
