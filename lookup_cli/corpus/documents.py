@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import stat
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,8 +12,10 @@ from pathlib import Path
 from typing import AnyStr, NamedTuple
 
 from cache_formats.support.errors import InputError, UsageError, blaming
+from lookup_cli.chat.messages import spoken
 from lookup_cli.corpus.folders import Choice, Found, LeftOut, walk
 from lookup_cli.corpus.logs import formats
+from lookup_cli.corpus.logs.conversations import Conversation, with_conversations
 from lookup_cli.corpus.logs.formats import TEXT
 from lookup_cli.corpus.logs.records import Content, Record
 from lookup_cli.corpus.logs.shapes import ShapeReader
@@ -31,6 +34,7 @@ from lookup_cli.corpus.text import (
 )
 from lookup_cli.corpus.token_files import TOKEN_SUFFIXES, read_tokens
 
+_EXPORT = re.compile(r"conversations(-\d+)?\.json")
 _MAX_NAMED = 5
 _MAX_SECRETS = 20
 _log = logging.getLogger("lookup")
@@ -118,7 +122,8 @@ class Corpus:
         self.omissions = Omissions()
         choice = Choice(reading)
         listed = [file for source in inputs for file in self._list(source, choice)]
-        self.files = [file._replace(input_format=self._format_of(file)) for file in listed]
+        listed = [file._replace(input_format=self._format_of(file)) for file in listed]
+        self.files = self._without_the_rest_of_exports(listed)
         self.reading = replace(reading, is_one_of_many=len(self.files) > 1)
         if reading.include and not any(source.path.is_dir() for source in inputs):
             raise UsageError(
@@ -160,7 +165,8 @@ class Corpus:
             yield Record({field: bytes(passage.content).decode(errors="replace")}, "-p")
         for file in self.files:
             if file.input_format != TEXT:
-                yield from self._records(file, ignore_bytes)
+                for record in self._records(file, ignore_bytes):
+                    yield from record.requests() if isinstance(record, Conversation) else [record]
                 continue
             texts = decode(file.source, read_blocks(file.source), self.reading)
             for number, line in numbered_lines(file.source, self._watching_for_a_log(file, texts)):
@@ -207,7 +213,10 @@ class Corpus:
 
     def _records(self, file: File, on_bytes: OnBytes) -> Iterator[Record | InputError]:
         texts = decode(file.source, read_blocks(file.source, on_bytes), self.reading)
-        return formats.read_records(file.source, texts, file.input_format, self.reading)
+        records = formats.read_records(file.source, texts, file.input_format, self.reading)
+        if file.input_format == "csv" or self.reading.field or self.reading.prompt_field:
+            return records
+        return with_conversations(records, self.omissions.parts)
 
     def _list(self, source: Input, choice: Choice) -> Iterator[File]:
         if source.path == STDIN:
@@ -230,12 +239,28 @@ class Corpus:
         else:
             yield File(source, None, is_private=True)
 
+    def _without_the_rest_of_exports(self, files: list[File]) -> list[File]:
+        """An unpacked export also has the same chats as a page, and the account's details."""
+        found = (it for it in files if it.in_folder and it.input_format == "json")
+        folders = {it.source.path.parent for it in found if _EXPORT.fullmatch(it.source.path.name)}
+        kept = []
+        for file in files:
+            if file.in_folder and file.input_format == TEXT and file.source.path.parent in folders:
+                self.omissions.leave_out(file.source.path, "other export")
+            else:
+                kept.append(file)
+        return kept
+
     def _format_of(self, file: File) -> str:
         reading, by_name = self.reading, formats.BY_SUFFIX.get(suffix_of(file.source))
         if file.source.binary or suffix_of(file.source) in TOKEN_SUFFIXES:
             return TEXT
         if reading.input_format or by_name == "jsonl":
             return reading.input_format or "jsonl"
+        if by_name == "json" and not (reading.field or reading.prompt_field):
+            with contextlib.suppress(InputError):  # Reading it will name the cause.
+                if file.size and formats.is_an_export(self._start_of(file), reading):
+                    return by_name
         if file.in_folder:  # A source tree has .json and .csv files that are no logs.
             return TEXT
         if reading.field or reading.prompt_field:
@@ -301,7 +326,10 @@ class Corpus:
         else:
             shapes = self.shapes(vocabulary_size)
             for record in self.records(file, on_bytes):
-                texts = shapes.texts(record)
+                if isinstance(record, Conversation):
+                    texts: list[Content] = [record.utf8(spoken(it)) for it in record.messages]
+                else:
+                    texts = shapes.texts(record)
                 if not texts:
                     self.omissions.skip_record(record.error("it has no answer"))
                 for content in texts:

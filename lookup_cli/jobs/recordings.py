@@ -1,7 +1,8 @@
 """A corpus as requests to replay: chunks of text, and the lines of a log."""
 
 import logging
-from collections.abc import Iterable, Iterator
+import secrets
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -12,8 +13,11 @@ from cache_formats.support.errors import InputError, UsageError
 from cache_formats.tables import NO_TOKENS, Tokens
 from lookup_cli.chat.copies import copy_references
 from lookup_cli.chat.messages import Message, spoken
+from lookup_cli.chat.tools import Tool
 from lookup_cli.corpus.documents import Corpus, File, Passage
+from lookup_cli.corpus.logs.conversations import Conversation
 from lookup_cli.corpus.logs.formats import TEXT
+from lookup_cli.corpus.logs.records import Record
 from lookup_cli.corpus.logs.shapes import Exchange
 from lookup_cli.corpus.tokens.tokenizing import Reader, needs_model
 from lookup_cli.jobs.settings import Progress
@@ -24,6 +28,8 @@ if TYPE_CHECKING:
     from lookup_cli.llama.tokenizer import Tokenizer
 
 
+MAX_CONVERSATION_TOKENS = 1 << 17  # Then its older half goes, as it would from a model's context.
+_MARK = secrets.token_hex(8)
 _log = logging.getLogger("lookup")
 
 
@@ -88,6 +94,9 @@ class Recordings:
         corpus = self._corpus
         shapes, field = corpus.shapes(self._reader.vocabulary_size), corpus.reading.field
         for record in corpus.records(file, progress.advance):
+            if isinstance(record, Conversation):
+                yield from self._turns(record)
+                continue
             exchange = shapes.read(record)
             if (answer := exchange.answer) is not None:
                 said = (
@@ -102,10 +111,50 @@ class Recordings:
             else:
                 raise record.lacks(*([field] if field else ["completion", "messages", "text"]))
 
+    def _turns(self, conversation: Conversation) -> Iterator[Recording]:
+        """Each prompt is the one before, its answer, and what came since. So each message is
+        rendered and tokenized once, and the prompts share their memory.
+        """
+        messages, text, size, done = conversation.messages, NO_TOKENS, 0, 0
+        if not (answers := conversation.answers):
+            self._corpus.omissions.skip_record(conversation.error("it has no answer"))
+        for at in answers:
+            new = messages[done:at]
+            lead = (
+                self._after_an_answer(conversation, new)
+                if done
+                else self._chat_prompt(conversation, new)
+            )
+            said = conversation.utf8(spoken(messages[at]))
+            answer = self._reader.part(said, conversation.where, opens=False)
+            if size > MAX_CONVERSATION_TOKENS:
+                text = text[size - MAX_CONVERSATION_TOKENS // 2 : size].copy()
+                size = len(text)
+            start, end = size + len(lead), size + len(lead) + len(answer)
+            if end > len(text):
+                text = np.concatenate([text[:size], np.empty(2 * end - size, np.int32)])
+            text[size:start], text[start:end], size, done = lead, answer, end, at + 1
+            yield Recording(text[:start], text[start:end])
+
+    def _after_an_answer(self, record: Record, messages: list[Message]) -> Tokens:
+        stand_ins = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
+        if self._template is None:
+            return self._as_lines(record, messages, "\n")
+        try:
+            shown = self._template.render([*stand_ins, *messages], is_logged=True)
+        except InputError as error:
+            raise record.error(str(error)) from error
+        return self._template.tokenize(shown.rpartition(_MARK)[2], opens=False)
+
+    def _as_lines(self, record: Record, messages: list[Message], lead: str = "") -> Tokens:
+        lines = "".join(f"{message['role']}: {spoken(message)}\n" for message in messages)
+        text = record.utf8(f"{lead}{lines}assistant: ")
+        return self._reader.part(text, record.where, opens=not lead)
+
     def _prompt(self, exchange: Exchange) -> Tokens:
         prompt, where = exchange.prompt, exchange.record.where
         if isinstance(prompt, list):
-            return self._chat_prompt(exchange, prompt)
+            return self._chat_prompt(exchange.record, prompt, exchange.tools)
         if prompt is None and not (exchange.is_document or self._has_missed_a_prompt):
             self._has_missed_a_prompt = True
             _log.warning(
@@ -121,15 +170,15 @@ class Recordings:
             return NO_TOKENS
         return copy_references(exchange.prompt, self._tokenizer, escapes=True)
 
-    def _chat_prompt(self, exchange: Exchange, messages: list[Message]) -> Tokens:
-        record = exchange.record
+    def _chat_prompt(
+        self, record: Record, messages: list[Message], tools: Sequence[Tool] = ()
+    ) -> Tokens:
         if self._tokenizer is None:
             raise needs_model(record.where)
         if self._template is None or not messages:
-            lines = "".join(f"{message['role']}: {spoken(message)}\n" for message in messages)
-            return self._reader.part(record.utf8(lines + "assistant: "), record.where, opens=True)
+            return self._as_lines(record, messages)
         try:
-            return self._template.encode(messages, exchange.tools, is_logged=True)
+            return self._template.encode(messages, tools, is_logged=True)
         except InputError as error:
             raise record.error(str(error)) from error
 

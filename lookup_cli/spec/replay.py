@@ -64,18 +64,21 @@ def replay_limits(cost: NDArray[np.float64]) -> Limits:
     return Limits(most, most, most, cost, refeed_cost=cost_per_node(cost))
 
 
-def replay(
-    drafter: Drafter,
-    recordings: Iterable[Recording],
-    limits: Limits,
-    *,
-    min_draft: int = 0,
-    compiled: bool = True,
-) -> Figures:
-    """Replay each request from an empty context. The drafter may learn from earlier ones."""
-    figures = Figures()
-    for prompt, completion, references in recordings:
-        drafter.sync(NO_TOKENS)  # Untimed, like llama.cpp's merge into its dynamic cache.
+class Replay:
+    """One drafter on one request after another. It may learn from the earlier ones."""
+
+    def __init__(
+        self, drafter: Drafter, limits: Limits, *, min_draft: int = 0, compiled: bool = True
+    ) -> None:
+        self._drafter, self._limits, self._min_draft = drafter, limits, min_draft
+        self._compiled, self._last = compiled, Recording(NO_TOKENS, NO_TOKENS)
+        self.figures = Figures()
+
+    def add(self, recording: Recording) -> None:
+        (prompt, completion, references), drafter, figures = recording, self._drafter, self.figures
+        if not self._goes_on(prompt):
+            drafter.sync(NO_TOKENS)  # Untimed, like llama.cpp's merge into its dynamic cache.
+        self._last = recording
         if len(completion) and not len(prompt):
             # An empty context gives no draft, so the first token takes a plain step.
             prompt, completion = completion[:1], completion[1:]
@@ -85,13 +88,33 @@ def replay(
             drafter.expect(references)
         drafter.sync(prompt)
         figures.draft_seconds += clock() - started
-        if compiled and isinstance(drafter, NgramCacheDrafter):
-            _replay_compiled(drafter, completion, min_draft, figures)
+        if self._compiled and isinstance(drafter, NgramCacheDrafter):
+            _replay_compiled(drafter, completion, self._min_draft, figures)
         elif len(completion):
-            target = ReplayTarget(completion, limits)
-            for step in decode(drafter, target, min_draft):
+            for step in decode(drafter, ReplayTarget(completion, self._limits), self._min_draft):
                 figures.add(step)
-    return figures
+
+    def _goes_on(self, prompt: Tokens) -> bool:
+        """A chat's next turn keeps the drafter's context, as a live one does."""
+        before, answer, _ = self._last
+        return bool(len(before)) and (
+            np.array_equal(prompt[len(before) : len(before) + len(answer)], answer)
+            and np.array_equal(prompt[: len(before)], before)
+        )
+
+
+def replay(
+    drafter: Drafter,
+    recordings: Iterable[Recording],
+    limits: Limits,
+    *,
+    min_draft: int = 0,
+    compiled: bool = True,
+) -> Figures:
+    running = Replay(drafter, limits, min_draft=min_draft, compiled=compiled)
+    for recording in recordings:
+        running.add(recording)
+    return running.figures
 
 
 def _replay_compiled(

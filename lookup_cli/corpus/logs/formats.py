@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from cache_formats.support.errors import InputError
+from lookup_cli.corpus.logs import exports
 from lookup_cli.corpus.logs.json_records import read_json, read_json_lines
 from lookup_cli.corpus.logs.records import Record
 from lookup_cli.corpus.logs.shapes import NAMES
@@ -107,6 +108,10 @@ def read_records(
     return (read_json if input_format == "json" else read_json_lines)(source, texts)
 
 
+def is_an_export(start: bytes, reading: Reading) -> bool:
+    return bool(exports.SIGNS.search(glimpse(start, reading)))
+
+
 def has_known_names(start: bytes, input_format: str, reading: Reading) -> bool:
     text = glimpse(start, reading)
     return bool(_header_names(text) if input_format == "csv" else _KNOWN_KEY.search(text))
@@ -116,7 +121,11 @@ def recognise(start: str) -> str | None:
     """Return the format of a text that is most likely a log, or None for any other text."""
     if opening := re.match(r'\s*(\[\s*)?\{(\s*)"', start):
         is_lines = not opening[1] and "\n" not in opening[2]
-        return ("jsonl" if is_lines else "json") if _KNOWN_KEY.search(start) else None
+        return (
+            ("jsonl" if is_lines else "json")
+            if _KNOWN_KEY.search(start) or exports.SIGNS.search(start)
+            else None
+        )
     return "csv" if _header_names(start) > 1 else None
 
 

@@ -1,0 +1,123 @@
+"""Chat services' exports, where a record is a conversation, and of its branches one was shown."""
+
+import html
+import re
+from collections.abc import Iterator, Mapping
+
+from lookup_cli.corpus.logs.transcripts import Json, call, objects, of_gemini, result
+
+# What the start of such a file has, and hardly any other JSON.
+SIGNS = re.compile(
+    r"""
+    "mapping"\s*:\s*\{\s*"[^"]*"\s*:\s*\{.{0,200}?"(?:parent|children|message)"
+    | "chat_messages"\s*:\s*\[
+    | "chat"\s*:\s*\{.{0,20000}?"messages"\s*:
+    | "sessionId".{0,1000}?"messages"\s*:\s*\[
+    | "messages"\s*:\s*\[\s*\{\s*"info"\s*:
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+_FOLDED_REASONING = re.compile(r'\s*<details type="reasoning"[^>]*>(.*?)</details>\s*', re.DOTALL)
+_QUOTING = re.compile(r"^\s*<summary>.*</summary>\n?|^> ?", re.MULTILINE)
+
+
+def entries_of(fields: Json) -> list[Json] | None:
+    """Return entries for a `MessageReader`, or None if the record is in no service's form."""
+    match fields:
+        case {"mapping": dict(nodes)} if any("message" in it for it in objects([*nodes.values()])):
+            shown = _branch(nodes, fields.get("current_node"), "parent")
+            return [it for node in shown for it in _of_chatgpt(node.get("message"))]
+        case {"chat_messages": list(listed)}:
+            shown = objects(listed)
+            if any(it.get("parent_message_uuid") for it in shown):
+                nodes = {str(it.get("uuid")): it for it in shown}
+                shown = _branch(
+                    nodes, fields.get("current_leaf_message_uuid"), "parent_message_uuid"
+                )
+            return [it for message in shown for it in _of_claude(message)]
+        case {"chat": {"messages": _} | {"history": _} as chat}:
+            return list(_of_open_webui(chat))
+        case {"history": {"messages": dict()}}:
+            return list(_of_open_webui(fields))
+        case {"sessionId": _, "messages": list(listed)} if not any(
+            "role" in it for it in objects(listed)
+        ):
+            return [it for message in objects(listed) for it in of_gemini(message)]
+        case {"messages": [{"info": dict(), "parts": list()}, *_] as listed}:
+            return [it for message in objects(listed) for it in _of_opencode(message)]
+    return None
+
+
+def _branch(nodes: Mapping[str, object], leaf: object, parent: str) -> list[Json]:
+    """Return the nodes from the root to `leaf`, or else to the last node that has no child."""
+    left = {key: node for key, node in nodes.items() if isinstance(node, dict)}
+    if str(leaf) not in left:
+        parents = {str(node.get(parent)) for node in left.values()}
+        leaf = next((key for key in reversed(left) if key not in parents), None)
+    branch = []
+    while (node := left.pop(str(leaf), None)) is not None:
+        branch.append(node)
+        leaf = node.get(parent)
+    return branch[::-1]
+
+
+def _of_chatgpt(message: object) -> Iterator[Json]:
+    match message:
+        case {"author": {"role": str(role)}, "content": dict(content)}:
+            kind = content.get("content_type")
+        case _:
+            return
+    if kind == "thoughts":
+        thoughts = (str(it.get("content", "")) for it in objects(content.get("thoughts")))
+        yield {"role": "assistant", "reasoning_content": "\n".join(thoughts)}
+    elif kind != "reasoning_recap":  # That one only says how long the model thought.
+        parts = content.get("parts") or [content.get("text") or content.get("result") or ""]
+        own = [
+            {"type": it.get("content_type"), "text": it.get("text")} if isinstance(it, dict) else it
+            for it in (parts if isinstance(parts, list) else [parts])
+            if it
+        ]
+        yield from [{"role": role, "content": own}] if own else []
+
+
+def _of_claude(message: Json) -> Iterator[Json]:
+    """One of its answers holds all of its calls, their results, and what it wrote after those."""
+    role, files = message.get("sender"), objects(message.get("attachments"))
+    parts: list[object] = [f"{text}\n\n" for it in files if (text := it.get("extracted_content"))]
+    for part in objects(message.get("content")) or [{"text": message.get("text") or ""}]:
+        if part.get("type") == "tool_result":
+            yield {"role": role, "content": parts}
+            yield result(part.get("tool_use_id"), part.get("content"))
+            parts = []
+        elif part.get("type") != "token_budget":
+            parts.append(part)
+    yield {"role": role, "content": parts}
+
+
+def _of_open_webui(chat: Json) -> Iterator[Json]:
+    match chat:
+        case {"params": {"system": str(system)}} if system:
+            yield {"role": "system", "content": system}
+    match chat:
+        case {"history": {"messages": dict(nodes)} as history} if nodes:
+            shown = _branch(nodes, history.get("currentId"), "parentId")
+        case _:
+            shown = objects(chat.get("messages"))
+    for message in shown:
+        entry = {"role": message.get("role"), "content": (text := message.get("content"))}
+        if isinstance(text, str) and (folded := _FOLDED_REASONING.match(text)):
+            reasoning = html.unescape(_QUOTING.sub("", folded[1])).strip()
+            entry |= {"content": text[folded.end() :], "reasoning_content": reasoning}
+        yield entry
+
+
+def _of_opencode(message: Json) -> Iterator[Json]:
+    parts, results = list[Json](), list[Json]()
+    for part in objects(message.get("parts")):
+        if part.get("type") == "tool" and isinstance(state := part.get("state"), dict):
+            parts.append(call(part.get("callID"), part.get("tool"), state.get("input")))
+            results.append(result(part.get("callID"), state.get("output") or state.get("error")))
+        elif part.get("type") in ("text", "reasoning", "file"):
+            parts.append(part)
+    if isinstance(info := message.get("info"), dict):
+        yield from ({"role": info.get("role"), "content": parts}, *results)
