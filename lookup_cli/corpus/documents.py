@@ -16,7 +16,8 @@ from lookup_cli.chat.messages import spoken
 from lookup_cli.corpus.folders import Choice, Found, LeftOut, walk
 from lookup_cli.corpus.logs import formats
 from lookup_cli.corpus.logs.conversations import Conversation, with_conversations
-from lookup_cli.corpus.logs.formats import TEXT
+from lookup_cli.corpus.logs.formats import PARQUET, TEXT
+from lookup_cli.corpus.logs.parquet import read_parquet
 from lookup_cli.corpus.logs.records import Content, Record
 from lookup_cli.corpus.logs.shapes import ShapeReader
 from lookup_cli.corpus.settings import STDIN, Input, Reading
@@ -134,7 +135,7 @@ class Corpus:
         for flag, name in (("--field", reading.field), ("--prompt-field", reading.prompt_field)):
             if name and all(file.input_format == TEXT for file in self.files):
                 raise UsageError(
-                    f"{flag}: applies to .jsonl, .json and .csv files, and {self.name} has none; "
+                    f"{flag}: applies to .jsonl, .json, .csv and .parquet files, and {self.name} has none; "
                     "--input-format names the kind of any other"
                 )
 
@@ -199,7 +200,8 @@ class Corpus:
     ) -> Iterable[Passage]:
         if not file.in_folder:
             return self._read(file, vocabulary_size, on_bytes)
-        may_be_binary = not file.source.binary and suffix_of(file.source) != ".npy"
+        is_known = suffix_of(file.source) == ".npy" or file.input_format == PARQUET
+        may_be_binary = not (file.source.binary or is_known)
         try:
             if not (
                 may_be_binary and why_not_text(file.source, self._start_of(file), self.reading)
@@ -212,6 +214,8 @@ class Corpus:
         return []
 
     def _records(self, file: File, on_bytes: OnBytes) -> Iterator[Record | InputError]:
+        if file.input_format == PARQUET:
+            return read_parquet(file.source, on_bytes)
         texts = decode(file.source, read_blocks(file.source, on_bytes), self.reading)
         records = formats.read_records(file.source, texts, file.input_format, self.reading)
         if file.input_format == "csv" or self.reading.field or self.reading.prompt_field:
@@ -255,8 +259,8 @@ class Corpus:
         reading, by_name = self.reading, formats.BY_SUFFIX.get(suffix_of(file.source))
         if file.source.binary or suffix_of(file.source) in TOKEN_SUFFIXES:
             return TEXT
-        if reading.input_format or by_name == "jsonl":
-            return reading.input_format or "jsonl"
+        if reading.input_format or by_name in ("jsonl", PARQUET):
+            return reading.input_format or by_name or TEXT
         if by_name == "json" and not (reading.field or reading.prompt_field):
             with contextlib.suppress(InputError):  # Reading it will name the cause.
                 if file.size and formats.is_an_export(self._start_of(file), reading):

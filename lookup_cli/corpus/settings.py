@@ -8,7 +8,7 @@ from cache_formats.support.errors import UsageError
 from lookup_cli.base.settings import Settings, setting
 
 STDIN = Path("-")
-INPUT_FORMATS = ("text", "jsonl", "json", "csv")
+INPUT_FORMATS = ("text", "jsonl", "json", "csv", "parquet")
 
 
 @dataclass(frozen=True)

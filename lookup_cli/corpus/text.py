@@ -70,7 +70,7 @@ _NOT_TEXT = {
     **dict.fromkeys((".tar", ".tgz"), f"a tar archive, {_UNPACK}"),
     ".zip": f"a zip archive, {_UNPACK}",
     ".pdf": "a PDF, not text; take its text out first, as with pdftotext",
-    ".parquet": "a Parquet file, not text; export it as .jsonl or CSV",
+    ".parquet": "a Parquet file, not text; it can be a corpus, a log or a batch",
     ".xlsx": "an Excel workbook, not text; save it as CSV",
     ".gguf": "a GGUF model, not text; a model follows -m",
     ".lkc": "a lookup cache, not text; a cache follows -lcs or -lcd",

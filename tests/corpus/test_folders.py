@@ -37,7 +37,7 @@ def archive(kind):
         ("a.tar.gz", lambda: archive("tar"), ["tar archive", "unpack"]),
         ("a.zip", lambda: archive("zip"), ["zip archive", "unpack"]),
         ("a.pdf", lambda: b"%PDF-1.4\n1 0 obj\n<< >>\nendobj\n", ["PDF", "pdftotext"]),
-        ("a.parquet", lambda: b"PAR1\x15\x04\x15\xff\x00PAR1", ["Parquet", ".jsonl"]),
+        ("a.parquet", lambda: b"PAR1\x15\x04\x15\xff\x00PAR1", ["not valid Parquet"]),
     ],
 )
 def test_a_file_that_is_not_text_is_named(create, lookup, model_path, name, content, words):

@@ -92,8 +92,15 @@ def _name(cell: str) -> str:
     return cell[:200].strip(' \t\xa0\ufeff"').lower()
 
 
-TEXT = "text"
-BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "csv", ".tsv": "csv"}
+TEXT, PARQUET = "text", "parquet"
+BY_SUFFIX = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "csv",
+    ".parquet": PARQUET,
+}
 _KNOWN_KEY = re.compile(rf'[{{,]\s*"({"|".join(sorted(NAMES))}|role)"\s*:', re.IGNORECASE)
 
 
