@@ -135,8 +135,8 @@ class Corpus:
         for flag, name in (("--field", reading.field), ("--prompt-field", reading.prompt_field)):
             if name and all(file.input_format == TEXT for file in self.files):
                 raise UsageError(
-                    f"{flag}: applies to .jsonl, .json, .csv and .parquet files, and {self.name} has none; "
-                    "--input-format names the kind of any other"
+                    f"{flag}: applies to .jsonl, .json, .csv and .parquet files, and {self.name} "
+                    "has none; --input-format names the kind of any other"
                 )
 
     @property
@@ -220,7 +220,7 @@ class Corpus:
         records = formats.read_records(file.source, texts, file.input_format, self.reading)
         if file.input_format == "csv" or self.reading.field or self.reading.prompt_field:
             return records
-        return with_conversations(records, self.omissions.parts)
+        return with_conversations(records, self.omissions.parts, self.omissions.skip_record)
 
     def _list(self, source: Input, choice: Choice) -> Iterator[File]:
         if source.path == STDIN:

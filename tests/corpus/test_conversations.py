@@ -1,15 +1,19 @@
 """Agents' transcripts and chat services' exports."""
 
+import contextlib
 import json
 import os
+import random
 from pathlib import Path
 
 import pytest
 
+from cache_formats.support.errors import InputError
 from lookup_cli.corpus.documents import Corpus
 from lookup_cli.corpus.settings import Input, Reading
 from lookup_cli.jobs.recordings import Chunking, Recordings
 from lookup_cli.jobs.settings import SILENT
+from tests.rig.bodies import with_odd_value
 
 ASK, WHY, OUTPUT = "When does the shop open?", "I should read the file.", "The shop opens at nine."
 ANSWER, AGAIN, LAST = "The shop opens at nine.", "And on Sundays?", "The shop opens at ten then."
@@ -221,7 +225,10 @@ def test_a_sub_agent_and_a_summary_begin_anew_and_a_broken_line_is_counted(
         for prompt, answer in replayed("a.jsonl")
     }
     assert found == {"a": ["A"], "b": ["B"], "c": ["C"]}
-    assert "1 broken line" in lookup("stats", "-m", model_path, "-f", "a.jsonl", "--json").err
+    assert (
+        "line 8: is not valid JSON"
+        in lookup("stats", "-m", model_path, "-f", "a.jsonl", "--json").err
+    )
 
 
 def test_a_folder_of_them_and_a_batch(replayed, lookup, model_path):
@@ -247,3 +254,18 @@ def test_each_message_is_tokenized_once_and_prompts_share_their_memory(tokenizer
 def test_a_branch_that_loops_ends(replayed):
     nodes = {"a": chatgpt("a", "b", "user", ASK), "b": chatgpt("b", "a", "assistant", ANSWER)}
     assert replayed(write("a.json", [{"mapping": nodes, "current_node": "b"}]))[0][1] == ANSWER
+
+
+@pytest.mark.parametrize("forms", [CHATS, WITH_TOOLS])
+def test_no_odd_value_is_our_fault(forms):
+    chance, num_read = random.Random(0), 0
+    for name, content in [*forms.items()] * 60:
+        odd = with_odd_value(content, chance)
+        write(name, odd if isinstance(odd, list) else [odd])
+        with contextlib.suppress(InputError):
+            num_read += any(
+                Corpus([Input(Path(name))], Reading(input_format=name.partition(".")[2])).passages(
+                    9
+                )
+            )
+    assert num_read > 30 * len(forms)

@@ -45,7 +45,8 @@ def test_a_file_that_is_not_text_is_named(create, lookup, model_path, name, cont
     create("-f", name).assert_refused(name, *words)
     lookup("stats", "-m", model_path, "-f", name).assert_refused(name, *words)
     Path(name).rename(f"src/{name}")
-    assert create("-f", "src").json["skipped"] == {"binary": 1}
+    why = "unreadable" if name.endswith(".parquet") else "binary"
+    assert create("-f", "src").json["skipped"] == {why: 1}
 
 
 def test_the_advice_on_an_encoding_is_safe_to_follow(create):

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from cache_formats.support.errors import InputError
@@ -13,8 +13,11 @@ from lookup_cli.corpus.logs.shapes import NAMES
 from lookup_cli.corpus.logs.transcripts import Json, Threads, event_of
 
 Records = Iterator[Record | InputError]
+Skip = Callable[[InputError], None]
 
 _MAX_PREAMBLE = 200  # Lines of bookkeeping before a transcript's first message.
+_OF_BOOKKEEPING = {"type", "record_type", "sessionid", "instructions", "role"}
+_OF_AN_ITEM = {"text", "input", "output"}  # In an event, these are no request's fields.
 
 
 @dataclass(frozen=True)
@@ -35,17 +38,20 @@ class Conversation(Record):
             yield Record({"messages": self.messages[:at]}, f"{self.where}: message {at + 1}")
 
 
-def with_conversations(records: Records, unread: Counter[str]) -> Records:
-    """`unread` counts the parts without text."""
+def with_conversations(records: Records, unread: Counter[str], skip: Skip) -> Records:
+    """`unread` counts the parts without text, and `skip` takes a transcript's broken lines."""
     preamble: list[Record | InputError] = []
     for record in records:
         preamble.append(record)
         if isinstance(record, InputError) or len(preamble) > _MAX_PREAMBLE:
             break
-        if event_of(record.fields) and NAMES.isdisjoint(_own_keys(record.fields)):
-            yield from _of_a_transcript(itertools.chain(preamble, records), unread)
+        event, keys = event_of(record.fields), set(map(str.lower, record.fields))
+        if not NAMES.isdisjoint(keys - _OF_AN_ITEM if event and "type" in keys else keys):
+            break
+        if event:
+            yield from _of_a_transcript(itertools.chain(preamble, records), unread, skip)
             return
-        if not NAMES.isdisjoint(_own_keys(record.fields)) or exports.entries_of(record.fields):
+        if keys.isdisjoint(_OF_BOOKKEEPING):
             break
     for record in itertools.chain(preamble, records):
         if isinstance(record, InputError) or (entries := exports.entries_of(record.fields)) is None:
@@ -54,20 +60,11 @@ def with_conversations(records: Records, unread: Counter[str]) -> Records:
             yield from _conversation(entries, record.where, unread)
 
 
-def _own_keys(fields: Json) -> list[str]:
-    """An event's `text`, `input` or `output` is a part of it, and not a request's field."""
-    return (
-        []
-        if "type" in fields and "prompt" not in fields and event_of(fields)
-        else [*map(str.lower, fields)]
-    )
-
-
-def _of_a_transcript(records: Records, unread: Counter[str]) -> Records:
+def _of_a_transcript(records: Records, unread: Counter[str], skip: Skip) -> Records:
     threads = Threads()
     for record in records:
         if isinstance(record, InputError):
-            unread["broken line"] += 1  # An agent that is running or was killed leaves one.
+            skip(record)  # An agent that is running or was killed leaves one.
         elif event := event_of(record.fields):
             for where, entries in threads.add(event, record.where):
                 yield from _conversation(entries, where, unread)

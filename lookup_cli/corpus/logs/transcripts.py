@@ -105,7 +105,7 @@ def _of_a_wrapped_message(fields: Json, message: Json) -> Event:
         str(side or ""),
         restarts=begins or bool(fields.get("isCompactSummary")),
         key=_text(fields.get("uuid")),
-        part_of=_text(message.get("id")) if role == "assistant" else None,
+        part_of=_text(message.get("id")) if role == "assistant" and "content" in message else None,
     )
 
 
