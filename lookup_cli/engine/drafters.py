@@ -3,8 +3,10 @@
 import atexit
 import contextlib
 import logging
+import os
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -14,6 +16,7 @@ import numpy as np
 
 from cache_formats.learned import Learned
 from cache_formats.support.errors import one_line
+from cache_formats.support.files import user_cache_folder
 from cache_formats.support.jit import NotCompiledError, cached_only
 from cache_formats.tables import NO_TOKENS, Tokens
 from lookup_cli.base.drafts import Drafter, Learner, common_prefix
@@ -22,6 +25,7 @@ from lookup_cli.engine.request import Request
 from lookup_cli.llama.machine import FreeCores
 
 _COMPILER = "lookup_cli.jobs.precompile"
+_COMPILED_BYTES = 4 << 20  # About what the drafter takes in the cache folder.
 _log = logging.getLogger("lookup")
 
 
@@ -72,6 +76,17 @@ def _compile_in_a_child() -> None:
 
     The child ends with its standard input, and so with this process, however that ends.
     """
+    folder = user_cache_folder()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as trial:
+            trial.write(os.urandom(_COMPILED_BYTES))
+    except OSError as error:
+        _log.warning(
+            f"{folder}: cannot keep the compiled drafter: {error.strerror}. So each run compiles "
+            "it, and drafts only after a minute. Make room there, or set LOOKUP_CACHE_DIR."
+        )
+        return
     _log.info(
         "Compiling the drafter in the background, the first time only. Drafts start within a "
         f"minute. If this command ends sooner, run: {sys.executable} -m {_COMPILER}"

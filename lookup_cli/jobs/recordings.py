@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -43,8 +44,9 @@ class Recordings:
     def __init__(self, corpus: Corpus, tokenizer: "Tokenizer | None", chunking: Chunking) -> None:
         self._corpus, self._tokenizer, self._chunking = corpus, tokenizer, chunking
         self._reader = Reader(tokenizer)
-        self._has_missed_a_prompt = False
         self.count = 0
+        self.lacks_prompts = False
+        self.live = Counter[str]()  # The tokens and steps that a log says its answers took.
 
     def read(self, progress: Progress) -> Iterator[Recording]:
         """Yield the requests, and refuse a corpus that has nothing to predict."""
@@ -105,6 +107,8 @@ class Recordings:
                     else corpus.unescaped(answer)
                 )
                 completion = self._reader.part(said, record.where, opens=False)
+                own = {name: record.fields.get(name) for name in ("n_predict", "n_steps")}
+                self.live.update(own if all(type(it) is int for it in own.values()) else {})
                 yield Recording(self._prompt(exchange), completion, self._references(exchange))
             elif exchange.why_unanswered:
                 corpus.omissions.skip_record(record.error(exchange.why_unanswered))
@@ -155,8 +159,9 @@ class Recordings:
         prompt, where = exchange.prompt, exchange.record.where
         if isinstance(prompt, list):
             return self._chat_prompt(exchange.record, prompt, exchange.tools)
-        if prompt is None and not (exchange.is_document or self._has_missed_a_prompt):
-            self._has_missed_a_prompt = True
+        is_an_answer = not exchange.is_document or "n_prompt" in exchange.record.fields
+        if prompt is None and is_an_answer and not self.lacks_prompts:
+            self.lacks_prompts = True
             _log.warning(
                 f"{where}: has no 'prompt', so there is less to draft from; "
                 "--prompt-field names another field."

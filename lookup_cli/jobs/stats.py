@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cache_formats.support.errors import UsageError
 from cache_formats.support.jit import clock
@@ -13,7 +13,7 @@ from lookup_cli.llama.settings import Engine
 from lookup_cli.spec.costs.curve import Doubles, linear_cost
 from lookup_cli.spec.draft_files import open_sources
 from lookup_cli.spec.loop import ratio
-from lookup_cli.spec.replay import Recording, replay, replay_limits
+from lookup_cli.spec.replay import Recording, Replay, replay_limits
 from lookup_cli.spec.settings import DraftFiles, ModelledSeconds, Speculation
 from lookup_cli.spec.sources import make_drafter
 
@@ -43,6 +43,40 @@ def step_costs(
     return LoadedModel(model, engine, modelled=modelled).measured_curve().relative(_TYPICAL_CONTEXT)
 
 
+class _Run(NamedTuple):
+    speculation: Speculation
+    replay: Replay
+    cost: Doubles
+    open_seconds: float
+
+    def result(self) -> Result:
+        speculation, figures = self.speculation, self.replay.figures
+        spent = sum(self.cost[sent] * steps for sent, steps in figures.steps_by_sent.items())
+        return {
+            "spec_type": speculation.spec_type,
+            "n_draft": speculation.max_length,
+            "n_predict": figures.num_predicted,
+            "n_drafted": figures.num_drafted,
+            "n_accept": figures.num_accepted,
+            "accept": figures.accept_percent,
+            "n_steps": figures.num_steps,
+            "tokens_per_step": figures.tokens_per_step,
+            "modelled_speedup": ratio(figures.num_predicted, float(spent)),
+            "t_draft_flat_ms": 1e3 * self.open_seconds,
+            "t_draft_ms": 1e3 * figures.draft_seconds,
+            "t_draft_us_per_token": ratio(1e6 * figures.draft_seconds, figures.num_drafted),
+            "sources": figures.by_source(speculation.source_name),
+            "accepted_lengths": figures.accepted_lengths(),
+        }
+
+
+def _run_together(runs: Sequence[_Run], recordings: Iterable[Recording]) -> list[Result]:
+    for recording in recordings:
+        for run in runs:
+            run.replay.add(recording)
+    return [run.result() for run in runs]
+
+
 class Replayer:
     """Opens the caches once, and replays with a fresh drafter each time. No file is changed."""
 
@@ -57,29 +91,32 @@ class Replayer:
         self._cost, self._files, self._tokenizer = cost, files, tokenizer
 
     def run(self, speculation: Speculation, recordings: Iterable[Recording]) -> Result:
+        return _run_together([self._start(speculation)], recordings)[0]
+
+    def beside_auto(self, rules: Speculation, recordings: Iterable[Recording]) -> list[Result]:
+        """Return rows for these rules and for `auto`, and for both without any files that they use.
+
+        They share one pass, so that the input is not held.
+        """
+        ways = {"llama.cpp's rules": rules, "auto": Speculation()}
+        runs = {name: (way, self._start(way), True) for name, way in ways.items()}
+        alone = Replayer(DraftFiles(), self._tokenizer, self._cost)
+        for name, way in ways.items():
+            if bare := self._files.baseline_for({name: way}):
+                runs[bare.name] = way, alone._start(way), False
+        results = _run_together([run for _, run, _ in runs.values()], recordings)
+        return [
+            {"name": name, "flags": way.as_flags(), "has_files": has_files, **result}
+            for (name, (way, _, has_files)), result in zip(runs.items(), results, strict=True)
+        ]
+
+    def _start(self, speculation: Speculation) -> _Run:
         started = clock()
         drafter = make_drafter(speculation, self._sources)
         # A drafter may copy or index the dynamic cache, which is part of opening it.
         open_seconds = self._sources.open_seconds + (clock() - started if self._has_dynamic else 0)
-        limits = replay_limits(self._cost)
-        figures = replay(drafter, recordings, limits, min_draft=speculation.draft_n_min or 0)
-        spent = sum(self._cost[sent] * steps for sent, steps in figures.steps_by_sent.items())
-        return {
-            "spec_type": speculation.spec_type,
-            "n_draft": speculation.max_length,
-            "n_predict": figures.num_predicted,
-            "n_drafted": figures.num_drafted,
-            "n_accept": figures.num_accepted,
-            "accept": figures.accept_percent,
-            "n_steps": figures.num_steps,
-            "tokens_per_step": figures.tokens_per_step,
-            "modelled_speedup": ratio(figures.num_predicted, float(spent)),
-            "t_draft_flat_ms": 1e3 * open_seconds,
-            "t_draft_ms": 1e3 * figures.draft_seconds,
-            "t_draft_us_per_token": ratio(1e6 * figures.draft_seconds, figures.num_drafted),
-            "sources": figures.by_source(speculation.source_name),
-            "accepted_lengths": figures.accepted_lengths(),
-        }
+        running = Replay(drafter, replay_limits(self._cost), min_draft=speculation.draft_n_min or 0)
+        return _Run(speculation, running, self._cost, open_seconds)
 
     def compare(
         self,
@@ -91,7 +128,7 @@ class Replayer:
         progress.begin("Comparing", len(speculations) + 1, in_bytes=False)
         rows = self._rows(speculations, recordings, progress)
         ranked = {row["name"]: speculations[row["name"]] for row in rows}
-        result = {**rows[0], "compare": rows, "advice": _advise(rows[0]), "brought": None}
+        result = {**rows[0], "compare": rows, "advice": advise(rows[0]), "brought": None}
         if bare := self._files.baseline_for(ranked):
             alone = Replayer(DraftFiles(), self._tokenizer, self._cost)
             rows += alone._rows({bare.name: ranked[bare.of]}, recordings, progress)
@@ -148,7 +185,7 @@ def _at_lengths(
     ]
 
 
-def _advise(best: Result) -> str:
+def advise(best: Result) -> str:
     if best["n_predict"] < _FAIR_SAMPLE:
         return (
             f"Under {_FAIR_SAMPLE:,} tokens are too few to judge by, since `auto` gains as it "

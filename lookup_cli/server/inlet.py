@@ -26,7 +26,6 @@ class Charge(NamedTuple):
     name: str
     keys: list[str]
     shares_caches: bool  # Whether other models are given the same -lcd and -lcs.
-    logs_answers: bool
     is_routed: bool
     stop_seconds: float = STOP_SECONDS  # After which a router kills a process that it has stopped.
 

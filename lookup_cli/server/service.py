@@ -14,6 +14,7 @@ from lookup_cli.engine.session import Session
 from lookup_cli.protocol.errors import ApiError
 from lookup_cli.protocol.host import Host
 from lookup_cli.server.metrics import Metrics
+from lookup_cli.server.request_log import RequestLog
 
 PROGRESS_SECONDS = 5
 _MAX_HOSTED = 16
@@ -31,9 +32,10 @@ class Service:
         tenants: Sequence[str | None] = (None,),
         reasoning_format: str = "auto",
         can_unload: bool = False,
+        log: RequestLog | None = None,
     ) -> None:
         self.session, self.model, self.name = session, session.model, name
-        self.defaults, self._on_answer = defaults, on_answer
+        self.defaults, self._on_answer, self.log = defaults, on_answer, log
         parallel = self.model.engine.max_parallel
         self._max_answers, self._num_preparing = parallel + max_queue, 0
         self._generations: list[Generation] = []
@@ -97,6 +99,8 @@ class Service:
         self.metrics.count_answer(generation.answer, has_failed=generation.has_failed)
         if generation.answer.stop_reason:
             self._on_answer(generation.answer)
+            if self.log:
+                self.log.add(generation)
 
     def warn_of_hosted(self, ignored_fields: Sequence[str]) -> None:
         """Agents do not show `ignored_fields`, so the log says it too, once."""

@@ -40,6 +40,8 @@ class Upkeep(Lifecycle):
 
     def close(self) -> int:
         has_saved = self._saver.save("What was learned since the last save is lost.")
+        if self._service.log:
+            self._service.log.close()
         flush_all(_FLUSH_SECONDS)
         return 0 if has_saved and self._core.is_healthy else 1
 

@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -88,3 +90,13 @@ def test_after_compiling_ahead_a_run_compiles_no_drafter(model_path):
         body = {"prompt": "a b c " * 9, "max_tokens": 20, "temperature": 0}
         assert server.http.post("/v1/completions", json=body).json()["timings"]["draft_n"]
     assert "It drafts with" in (log := "".join(server.lines)) and "the drafter" not in log
+
+
+def test_a_cache_folder_that_takes_nothing_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    variables = os.environ | {"LOOKUP_CACHE_DIR": str(tmp_path / "file/cache")}
+    program = "from lookup_cli.engine.drafters import _compile_in_a_child as run; run()"
+    said = subprocess.run(
+        [sys.executable, "-c", program], env=variables, capture_output=True, text=True
+    ).stderr
+    assert "file/cache: cannot keep the compiled drafter" in said and "first time" not in said

@@ -87,6 +87,8 @@ class Chat:
         self._spec_type: str | None = None
         self._model_name: str | None = None
         self._attached: list[str] = []
+        self._sent_files: dict[str, list[str]] = {}  # By the message that they went with.
+        self._stop_reason: str | None = None  # Of the last answer.
         self._versions: list[list[Message]] = []  # This chat, as it was loaded and saved.
         self.has_input = self._has_quit = False
         self._num_retries = 0
@@ -133,6 +135,7 @@ class Chat:
 
     def take(self, line: str) -> None:
         self.has_input = self.has_input or bool(line.strip())
+        line = "/help" if line.rstrip() == "/?" else line
         command = re.fullmatch(r"(/[a-z]+)(?: +(.*))?", line.rstrip()) or re.fullmatch(
             r"(?s)(/system)\s+(.*)", line.rstrip()
         )
@@ -159,6 +162,7 @@ class Chat:
         attached, self._attached = ([], self._attached) if is_retry else (self._attached, [])
         question, request = "\n\n".join([*attached, text]), self._request
         turn = self._conversation.ask(question, request.max_tokens, request.template_options)
+        self._sent_files |= {question: attached} if attached else {}
         self._num_retries = self._num_retries + 1 if is_retry else 0
         # A retry with the same seed would say the same.
         request = replace(request, prompt=turn.prompt, messages=turn.messages)
@@ -171,6 +175,7 @@ class Chat:
             answer = generation.answer
             own = answer.tokens[:-1] if answer.stop_reason == "eos" else answer.tokens
             self._conversation.add_answer(answer.parts, answer.text, own)
+            self._stop_reason = answer.stop_reason or "interrupted"
             self._totals.add(generation.answer.as_json())
         if self._presenter.as_json:
             self.results.append(result)
@@ -206,7 +211,12 @@ class Chat:
     def _undo(self) -> None:
         if (question := self._conversation.take_back()) is None:
             raise UsageError("/undo: there is no message to take back")
-        quiet_note(f"Took back: {_shortened(question)}")
+        # Files that went with it are back too, for the next message.
+        files = self._sent_files.pop(question, [])
+        self._attached[:0], said = files, question.removeprefix("\n\n".join([*files, ""]))
+        quiet_note(f"Took back: {_shortened(said)}")
+        if files:
+            quiet_note("What /file added to it goes with your next message.")
 
     def _system(self, text: str | None = None) -> None:
         if text:
@@ -228,7 +238,8 @@ class Chat:
         quiet_note(", ".join(shown))
 
     def _write(self, path: Path) -> None:
-        write_code(path, self._conversation.messages, self._reading.encoding, self._reply)
+        messages, encoding = self._conversation.messages, self._reading.encoding
+        write_code(path, messages, self._stop_reason, encoding, self._reply)
 
     def _file(self, path: Path) -> None:
         text = read_small_text(Input(path), MAX_PROMPT_BYTES, self._reading).decode(
@@ -312,7 +323,8 @@ class Chat:
     def _load(self, path: Path) -> None:
         self._conversation.replace(load_chat(path))
         self._versions = [self._conversation.messages.copy()]
-        quiet_note(f"Loaded {len(self._conversation.messages)} messages.")
+        self._stop_reason, count = None, len(self._conversation.messages)
+        quiet_note(f"Loaded {count} messages. A file holds no settings, so those of /set stay.")
         for message in self._conversation.messages[-_NUM_RECALLED:]:
             said = message["content"] or spoken(message)
             wrapped_note(f"{message['role']}: {_shortened(said)}", indent=2)

@@ -59,17 +59,27 @@ def last_code_block(text: str) -> CodeBlock | None:
     return CodeBlock("".join(lines), fence is None) if is_found else None
 
 
+_CUTS: dict[str | None, str] = {
+    "length": "; raise the token limit with /set n, and then /retry",
+    "context": " by a full context; /reset, or start again with a larger -c",
+    "interrupted": " by Ctrl-C; /retry writes it again",
+    "stop": " by a text of --stop",
+}
 _DIFF_COLOURS = {"+": "32", "-": "31", "@": "36"}
 
 
 def write_code(
-    path: Path, messages: Sequence[Message], encoding: str | None, reply: Callable[[], str]
+    path: Path,
+    messages: Sequence[Message],
+    stop_reason: str | None,
+    encoding: str | None,
+    reply: Callable[[], str],
 ) -> None:
     """Write the last code block to `path`, asking before it replaces a file.
 
     A replaced file keeps its encoding, its byte order mark and its line ends.
     """
-    code, mark, line_end = _last_code(messages), b"", "\n"
+    code, mark, line_end = _last_code(messages, stop_reason), b"", "\n"
     check_writable(path)
     if path.exists():
         old = read_small_text(Input(path), MAX_PROMPT_BYTES, Reading(encoding=encoding)).decode()
@@ -98,17 +108,16 @@ def write_code(
     quiet_note(f"Wrote {num_lines} line{'s' * (num_lines != 1)} to {path}.")
 
 
-def _last_code(messages: Sequence[Message]) -> str:
+def _last_code(messages: Sequence[Message], stop_reason: str | None) -> str:
     answers = (
         message["content"] for message in reversed(messages) if message["role"] == "assistant"
     )
     if (block := next(filter(None, map(last_code_block, answers)), None)) is None:
         raise UsageError("/write: no answer has a code block; ask for the text in one, between ```")
     if not block.is_whole:
-        raise UsageError(
-            "/write: the last code block was cut short; raise the token limit with /set n, "
-            "and then /retry"
-        )
+        is_last = messages[-1]["role"] == "assistant" and last_code_block(messages[-1]["content"])
+        cause = _CUTS.get(stop_reason if is_last else None, "; it has no closing ```")
+        raise UsageError(f"/write: the last code block was cut short{cause}")
     return block.code
 
 

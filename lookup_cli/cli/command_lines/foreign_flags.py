@@ -127,13 +127,14 @@ OF_SERVERS = {
         --cache-reuse= -ctxcp= --ctx-checkpoints= --swa-checkpoints= -cms= --checkpoint-min-step=
         --cache-idle-slots --no-cache-idle-slots -sps= --slot-prompt-similarity= --tags=
         --threads-http= -to= --timeout= --sse-ping-interval= --reuse-port --no-cors-credentials
-        --log-prompts-dir= --no-skip-chat-parsing --no-mmproj --no-mmproj-auto
+        --no-skip-chat-parsing --no-mmproj --no-mmproj-auto
         --no-ui-mcp-proxy --no-webui-mcp-proxy -no-ag --no-agent
         --ui-mcp-proxy-allow-private-urls --allow-unauthenticated-tools --enable-prefix-caching
         --enable-auto-tool-choice --enable-chunked-prefill --disable-log-requests
         --tool-call-parser= --reasoning-parser="""
     ),
     **_passed_over("--kv-unified-per-slot=", "Any request may use all of -c."),
+    **_passed_over("--log-prompts-dir=", "--log-requests FILE keeps requests."),
     **_passed_over("--slot-save-path=", "--prompt-cache DIR keeps prompts on disk."),
     **_passed_over(
         """-mm= --mmproj= -mmu= --mmproj-url= --mmproj-auto --mmproj-offload --no-mmproj-offload

@@ -1,6 +1,6 @@
 import math
+import os
 import socket
-import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,6 +20,7 @@ from lookup_cli.cli.report.terminal import note, quiet_note
 from lookup_cli.corpus.settings import Reading
 from lookup_cli.llama.settings import Engine, Sampling
 from lookup_cli.server.listening import is_loopback, listen, tls_for, url_of
+from lookup_cli.server.request_log import open_log
 from lookup_cli.spec.settings import DraftFiles
 
 if TYPE_CHECKING:
@@ -65,6 +66,8 @@ def serve(
     if inlet := Inlet.of_this_process():
         access = Access(True, inlet.charge.keys)
         leave(_serve_one(*load(inlet.charge, access), inlet, access, ""), in_a_hurry=True)
+    if served.log_requests:  # A bad name is refused before any model loads.
+        os.close(open_log(served.log_requests))
     keys, origins, hosts, prefix = door.keys(), door.origins(), door.hosts(), door.prefix()
     tls = tls_for(door.ssl_cert_file, door.ssl_key_file)
     with listen(door.host, door.port) as listener:
@@ -74,7 +77,7 @@ def serve(
             note(f"Warning: anyone who reaches {url} can use it. Give --api-key.")
         has_presets = bool(line.from_presets.keys() & {"dynamic", "static"})
         name = next(iter(served.names), line.section.name if line.section else "")
-        charge = Charge(name, keys, has_presets, log.verbose or sys.stderr.isatty(), False)
+        charge = Charge(name, keys, has_presets, is_routed=False)
         if line.needs_a_router:
             queue = served.max_queue + engine.max_parallel
             status = _route(line, many, charge, queue, listener, access, url)
@@ -154,7 +157,8 @@ def _load(
     from lookup_cli.engine.loaded_model import LoadedModel
     from lookup_cli.engine.session import Session
     from lookup_cli.llama.header import Header
-    from lookup_cli.server.service import PROGRESS_SECONDS, Service
+    from lookup_cli.server.request_log import RequestLog
+    from lookup_cli.server.service import Service
     from lookup_cli.server.upkeep import Upkeep
     from lookup_cli.spec.draft_files import for_tokenizer
 
@@ -180,15 +184,19 @@ def _load(
     loaded = LoadedModel(path, engine, template, is_server=True, speculation=speculation)
     if charge.shares_caches and files.has_caches:
         files = for_tokenizer(files, loaded.tokenizer.vocabulary)
+    name = name or _name_of(path, loaded.gguf.name)
     service = Service(
         Session(loaded, speculation, files, background=True, owner=access.tenants[0]),
         defaults,
-        name=name or _name_of(path, loaded.gguf.name),
+        name=name,
         max_queue=served.max_queue,
         tenants=access.tenants,
         reasoning_format=served.reasoning_format,
         can_unload=charge.is_routed,
-        on_answer=partial(_summarize, 0 if charge.logs_answers else PROGRESS_SECONDS),
+        on_answer=_summarize,
+        log=RequestLog(served.log_requests, name, loaded.tokenizer)
+        if served.log_requests
+        else None,
     )
     drafter = speculation.uses_draft_model and speculation.draft_model
     remark = f" It drafts with {Path(drafter).name}." if drafter else ""
@@ -200,7 +208,5 @@ def _name_of(path: Path, own_name: str) -> str:
     return path.stem if path.suffix == ".gguf" else own_name
 
 
-def _summarize(least_seconds: float, answer: "Answer") -> None:
-    """A log that has shown a prompt's progress shows its end too."""
-    if answer.prompt_seconds >= least_seconds:
-        quiet_note(summary_of(replace(answer, structure=None).as_json()))
+def _summarize(answer: "Answer") -> None:
+    quiet_note(summary_of(replace(answer, structure=None).as_json()))

@@ -1,5 +1,7 @@
+import shlex
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from cache_formats.support.errors import UsageError
 from lookup_cli.base.settings import check_range, setting
@@ -10,14 +12,22 @@ from lookup_cli.cli.options.common import (
     Threads,
 )
 from lookup_cli.cli.options.drafting import DraftingOptions
-from lookup_cli.cli.report.comparisons import print_comparison, print_replay
+from lookup_cli.cli.report.comparisons import print_comparison, print_replay, print_rows
 from lookup_cli.cli.report.progress import showing_progress
-from lookup_cli.cli.report.terminal import note, print_json
+from lookup_cli.cli.report.terminal import note, print_json, printable
 from lookup_cli.llama.opening import open_tokenizer
 from lookup_cli.llama.settings import MAX_CONTEXT, Engine, round_context
-from lookup_cli.spec.settings import DraftFiles, ModelledSeconds
+from lookup_cli.spec.settings import DraftFiles, ModelledSeconds, Speculation
 
 MEASURED, DEFAULT_COST = "measured", "0.25"
+_LEFT_OUT = (
+    "A replay leaves out the model's logits, draft models, predictions and schemas, and learns "
+    "from all requests, as a server does only with -lcd. It drafts as --verify-cost says."
+)
+_WITHOUT_PROMPTS = (
+    "Answers were replayed without their prompts, which drafts copy from, so the real gain is "
+    "likely higher. Replay a log that has both, such as one from `lookup serve --log-requests`."
+)
 
 
 def stats(
@@ -48,14 +58,18 @@ def stats(
 ) -> None:
     """Replay a text or a log, and show what drafting would gain. No file is changed.
 
+    The first lines, and the JSON, are for llama.cpp's rules or for --spec-type. Without that flag,
+    a table then sets `auto` beside them, with and without the caches.
+
     \b
     Example:
       lookup stats -hf HuggingFaceTB/SmolLM2-360M-Instruct -f data/log.jsonl --compare
     """
     from lookup_cli.cli.report.comparisons import check_plot_name, plot_lengths
     from lookup_cli.jobs.recordings import Chunking, Recordings
-    from lookup_cli.jobs.stats import Replayer, step_costs
+    from lookup_cli.jobs.stats import Replayer, advise, step_costs
     from lookup_cli.overwrites import PLOT, check_output
+    from lookup_cli.spec.loop import ratio
     from lookup_cli.spec.settings import warn_of_unused
 
     cost, threads = _parse_cost(verify_cost), counting.threads
@@ -80,7 +94,9 @@ def stats(
     if plot:
         others = [model.model, files.static, files.dynamic, *files.references]
         check_output(plot, PLOT, [*corpus.paths, *others], force=output.force)
-    warn_of_unused(speculations.values(), files)
+    is_open = not (compare or drafting.spec_type or drafting.configs or output.as_json)
+    shows_auto = is_open and "ngram-cache" in speculations
+    warn_of_unused([*speculations.values(), *[Speculation()] * shows_auto], files)
     tokenizer = open_tokenizer(model_path) if (model_path := model.find()) else None
     size = ctx_size or (tokenizer.model.trained_context if tokenizer else 0) or 4096
     recordings = Recordings(corpus, tokenizer, Chunking(round_context(size), drop_last))
@@ -95,6 +111,9 @@ def stats(
         held = list(stream) if compare or plot else None
         if compare and held:
             result = replayer.compare(speculations, held, progress)
+        elif shows_auto:
+            rows = replayer.beside_auto(speculations["ngram-cache"], held or stream)
+            result = rows[0]
         else:
             (speculation,) = speculations.values()
             result = replayer.run(speculation, held or stream)
@@ -102,13 +121,34 @@ def stats(
             plot_lengths(plot, replayer.sweep(speculations, held, progress), cost_name)
     result |= {"n_requests": recordings.count, "n_skipped": corpus.omissions.num_records}
     if output.as_json:
-        print_json(result)
-    else:
-        (print_comparison if compare else print_replay)(result, cost_name)
-        if not (compare or drafting.spec_type or drafting.configs or "auto" in speculations):
-            note("This is llama.cpp's method. `generate` drafts better; --compare shows how much.")
-        if compare and verify_cost == DEFAULT_COST:
-            note(f"For this machine's own figure, add --verify-cost {MEASURED}, with your model.")
+        return print_json(result)
+    (print_comparison if compare else print_replay)(result, cost_name)
+    if shows_auto:
+        print()
+        print_rows(
+            rows := sorted(rows, key=lambda row: (-row["modelled_speedup"], row["has_files"]))
+        )
+    if live := ratio(recordings.live["n_predict"], recordings.live["n_steps"]):
+        print(f"\nLive, these answers took {live:.3f} tokens a step. {_LEFT_OUT}")
+    if (compare or shows_auto) and verify_cost == DEFAULT_COST:
+        note(f"For this machine's own figure, add --verify-cost {MEASURED}, with your model.")
+    if compare or shows_auto:
+        best = rows[0] if shows_auto else result
+        advice = _WITHOUT_PROMPTS if recordings.lacks_prompts else advise(best)
+        print(f"\n{printable(advice)}")
+        if shows_auto:
+            print(f"\n{printable(_command_for(best, model, files))}")
+    return None
+
+
+def _command_for(row: dict[str, Any], model: ModelOptions, files: DraftFiles) -> str:
+    """A dynamic cache stays in any case, since it gains as it grows."""
+    words = {"-hf": model.hf_repo, "-hff": model.hf_file, "-m": model.model, "-lcd": files.dynamic}
+    words["-lcs"] = files.static if row["has_files"] else None
+    given = [*words.items(), *(("--reference", it) for it in files.references if row["has_files"])]
+    flags = shlex.join(str(word) for pair in given if pair[1] for word in pair)
+    way = "" if row["spec_type"] == "auto" else row["flags"]
+    return " ".join(filter(None, ["lookup serve", flags, way]))
 
 
 def _parse_cost(text: str) -> float | None:

@@ -104,6 +104,9 @@ class ServedOptions(Settings):
     alias: str | None = setting(
         "-a --alias --served-model-name", "The model's name.", metavar="NAME"
     )
+    log_requests: Path | None = setting(
+        "--log-requests", "Keep requests and answers in this file, for `stats` and `create`."
+    )
     save_seconds: float = setting(
         "--save-every", "How often -lcd is saved.", 30, metavar="SECONDS", bounds=(0.01, 86400)
     )

@@ -49,6 +49,11 @@ def print_replay(result: Mapping[str, Any], cost_name: str) -> None:
 
 def print_comparison(result: Mapping[str, Any], cost_name: str) -> None:
     print(f"{result['n_predict']:,} tokens, modelled at {cost_name}.\n")
+    print_rows(result["compare"])
+    print_brought(result["brought"])
+
+
+def print_rows(results: Sequence[Mapping[str, Any]]) -> None:
     header = ("", "draft limit", "drafted", "accepted", "tokens a step", "speed-up")
     rows = [
         (
@@ -59,11 +64,9 @@ def print_comparison(result: Mapping[str, Any], cost_name: str) -> None:
             f"{row['tokens_per_step']:.3f}",
             f"{row['modelled_speedup']:.3f}x",
         )
-        for row in result["compare"]
+        for row in results
     ]
     print_table([header, *rows], "<>>>>>")
-    print_brought(result["brought"])
-    print(f"\n{printable(result['advice'])}")
 
 
 def print_brought(brought: Mapping[str, Any] | None) -> None:

@@ -1,0 +1,34 @@
+"""What `stats` tells a user to do."""
+
+import re
+from pathlib import Path
+
+from tests.rig.tiny_models import write_model
+
+
+def test_stats_sets_auto_beside_llama_cpps_rules_and_ends_with_a_command(
+    lookup, model_path, samples
+):
+    given = "-m", model_path, "-f", samples / "replay.txt"
+    assert lookup("create", *given, "-lcs", "my cache.lkc").status == 0
+    printed = lookup("stats", *given, "-lcs", "my cache.lkc").out
+    rows = dict(re.findall(r"(?m)^((?:auto|llama).*?)  .* ([\d.]+)x$", printed))
+    for name, flags in ("auto", ["--spec-type", "auto"]), ("llama.cpp's rules", []):
+        for row, more in (name, ["-lcs", "my cache.lkc"]), (f"{name}, without -lcs", []):
+            alone = lookup("stats", *given, *flags, *more, "--json").json
+            assert rows[row] == f"{alone['modelled_speedup']:.3f}"
+    assert printed.startswith("n_draft      = 3\n")
+    assert printed.endswith(f"\nlookup serve -m {model_path} -lcs 'my cache.lkc'\n")
+
+
+def test_stats_says_that_a_batchs_output_has_no_prompts(lookup):
+    write_model("a.gguf", "llama")
+    Path("in.jsonl").write_text('{"prompt": "abc"}')
+    batch = "generate", "-m", "a.gguf", "--batch", "in.jsonl", "-n", 9
+    Path("printed.jsonl").write_text(lookup(*batch).out)
+    lookup(*batch, "-o", "written.jsonl")
+    for name, lacks in ("printed.jsonl", True), ("written.jsonl", False):
+        outcome = lookup("stats", "-m", "a.gguf", "-f", name, "--compare")
+        assert (
+            ("has no 'prompt'" in outcome.err) == ("without their prompts" in outcome.out) == lacks
+        )
