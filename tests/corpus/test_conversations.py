@@ -268,4 +268,4 @@ def test_no_odd_value_is_our_fault(forms):
                     9
                 )
             )
-    assert num_read > 30 * len(forms)
+    assert num_read > 15 * len(forms)

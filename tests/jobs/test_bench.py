@@ -102,7 +102,7 @@ def test_comparisons_say_what_the_caches_brought(lookup, model_path, samples):
     assert result["brought"]["with"] > result["brought"]["without"] == alone
     assert "-lcs changed the speed by +" in lookup(*flags, "--compare", "-lcs", "a.lkc").out
     assert lookup(*flags, "--compare", "--json").json["brought"] is None
-    assert "`generate` drafts better; --compare" in lookup(*flags[:-2]).err
+    assert "\nauto  " in lookup(*flags[:-2]).out
 
 
 def test_bench_adds_a_row_without_the_references(lookup, model_path):

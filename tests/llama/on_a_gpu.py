@@ -6,6 +6,7 @@ import re
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from benchmarks.clients import running
@@ -20,6 +21,7 @@ from lookup_cli.llama.gguf_model import GgufModel
 from lookup_cli.llama.gpus.devices import Device, gpus
 from lookup_cli.llama.native_context import ggml, graph_nodes
 from lookup_cli.llama.settings import Engine
+from lookup_cli.models.hub import fetch_model
 from lookup_cli.spec.settings import PLAIN, DraftFiles
 from tests.rig import tiny_heads
 from tests.rig.architectures import PROMPTS, SAMPLING, Drafter, begin, fresh, scored
@@ -316,3 +318,20 @@ def test_room_is_kept_for_a_draft_model(lookup, monkeypatch, model_path):
     drafted = lookup(*line, "-md", model_path, "--spec-type", "draft-model")
     main, draft = re.findall(r"Vulkan0 has (\d+) of 31", drafted.err)
     assert (int(main) < 20, int(draft)) == (True, 31)
+
+
+def test_a_router_embeds_on_the_gpu_as_on_the_cpu():
+    embedder = fetch_model("sentence-transformers/all-MiniLM-L6-v2:F16")
+    Path("models.ini").write_text(
+        f"[gpu]\nmodel = {embedder}\n[cpu]\nmodel = {embedder}\nngl = 0\n"
+    )
+    with Server("--models-preset", "models.ini", "-v") as server:
+        on_gpu, on_cpu = (
+            server.client.embeddings.create(model=name, input="The shop opens at nine.")
+            .data[0]
+            .embedding
+            for name in ("gpu", "cpu")
+        )
+        status, log = server.stop()
+    assert status == 0 and re.search("gpu: .*Vulkan0 model buffer", log)
+    assert np.dot(on_gpu, on_cpu) > 0.999
