@@ -15,7 +15,7 @@ from cache_formats.support.errors import InputError, UsageError, blaming
 from lookup_cli.chat.messages import spoken
 from lookup_cli.corpus.folders import Choice, Found, LeftOut, walk
 from lookup_cli.corpus.logs import formats
-from lookup_cli.corpus.logs.conversations import Conversation, with_conversations
+from lookup_cli.corpus.logs.conversations import Conversation, Gatherer
 from lookup_cli.corpus.logs.formats import PARQUET, TEXT
 from lookup_cli.corpus.logs.parquet import read_parquet
 from lookup_cli.corpus.logs.records import Content, Record
@@ -36,6 +36,10 @@ from lookup_cli.corpus.text import (
 from lookup_cli.corpus.token_files import TOKEN_SUFFIXES, read_tokens
 
 _EXPORT = re.compile(r"conversations(-\d+)?\.json")
+_COMPANIONS = re.compile(
+    r"chat\.html|(users?|user_settings|projects|memories|message_feedback|model_comparisons"
+    r"|shared_conversations|export_manifest)\.json"
+)
 _MAX_NAMED = 5
 _MAX_SECRETS = 20
 _log = logging.getLogger("lookup")
@@ -120,7 +124,7 @@ class Corpus:
     ) -> None:
         self.reading, self._text, self._expects_logs = reading, text, expects_logs
         self.name = ", ".join(["-p"] * (text is not None) + [str(source) for source in inputs])
-        self.omissions = Omissions()
+        self.omissions, self._origins = Omissions(), dict[object, str]()
         choice = Choice(reading)
         listed = [file for source in inputs for file in self._list(source, choice)]
         listed = [file._replace(input_format=self._format_of(file)) for file in listed]
@@ -178,9 +182,13 @@ class Corpus:
         """Return the number of records, or None unless all inputs are logs that can be reread."""
         if self.size is None or any(file.input_format == TEXT for file in self.files):
             return None
-        with contextlib.suppress(InputError):
+        kept, self.omissions = self.omissions, Omissions()  # The real reading counts those.
+        try:
             return sum(1 for _ in self.requests())
-        return None
+        except InputError:
+            return None
+        finally:
+            self.omissions = kept
 
     def shapes(self, vocabulary_size: int | None) -> ShapeReader:
         return ShapeReader(self.reading, vocabulary_size, self.omissions.parts)
@@ -220,7 +228,8 @@ class Corpus:
         records = formats.read_records(file.source, texts, file.input_format, self.reading)
         if file.input_format == "csv" or self.reading.field or self.reading.prompt_field:
             return records
-        return with_conversations(records, self.omissions.parts, self.omissions.skip_record)
+        parts, skip = self.omissions.parts, self.omissions.skip_record
+        return Gatherer(str(file.source), self._origins, parts, skip).read(records)
 
     def _list(self, source: Input, choice: Choice) -> Iterator[File]:
         if source.path == STDIN:
@@ -245,11 +254,12 @@ class Corpus:
 
     def _without_the_rest_of_exports(self, files: list[File]) -> list[File]:
         """An unpacked export also has the same chats as a page, and the account's details."""
-        found = (it for it in files if it.in_folder and it.input_format == "json")
+        found = (it for it in files if it.input_format == "json" and not self.reading.include)
         folders = {it.source.path.parent for it in found if _EXPORT.fullmatch(it.source.path.name)}
         kept = []
         for file in files:
-            if file.in_folder and file.input_format == TEXT and file.source.path.parent in folders:
+            path = file.source.path
+            if file.in_folder and path.parent in folders and _COMPANIONS.fullmatch(path.name):
                 self.omissions.leave_out(file.source.path, "other export")
             else:
                 kept.append(file)
@@ -263,7 +273,7 @@ class Corpus:
             return reading.input_format or by_name or TEXT
         if by_name == "json" and not (reading.field or reading.prompt_field):
             with contextlib.suppress(InputError):  # Reading it will name the cause.
-                if file.size and formats.is_an_export(self._start_of(file), reading):
+                if file.size and formats.is_an_export(file.source, self._start_of(file), reading):
                     return by_name
         if file.in_folder:  # A source tree has .json and .csv files that are no logs.
             return TEXT
@@ -331,7 +341,9 @@ class Corpus:
             shapes = self.shapes(vocabulary_size)
             for record in self.records(file, on_bytes):
                 if isinstance(record, Conversation):
-                    texts: list[Content] = [record.utf8(spoken(it)) for it in record.messages]
+                    texts: list[Content] = [
+                        record.utf8(spoken(it)) for it in record.messages[record.num_copied :]
+                    ]
                 else:
                     texts = shapes.texts(record)
                 if not texts:

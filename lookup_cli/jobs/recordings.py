@@ -120,7 +120,7 @@ class Recordings:
         rendered and tokenized once, and the prompts share their memory.
         """
         messages, text, size, done = conversation.messages, NO_TOKENS, 0, 0
-        if not (answers := conversation.answers):
+        if not ((answers := conversation.answers) or conversation.num_copied):
             self._corpus.omissions.skip_record(conversation.error("it has no answer"))
         for at in answers:
             new = messages[done:at]

@@ -118,7 +118,13 @@ WITH_TOOLS = {
         ),
     ],
     "gemini.json": {"sessionId": "a", "messages": GEMINI},
-    "gemini.jsonl": [{"sessionId": "a"}, GEMINI[0], GEMINI[1] | {"toolCalls": []}, *GEMINI[1:]],
+    "gemini.jsonl": [
+        {"sessionId": "a"},
+        {"$set": {"a": 1}},
+        {"$set": {"messages": GEMINI[:1]}},
+        GEMINI[1] | {"toolCalls": []},
+        *GEMINI[1:],
+    ],
     "claude.json": [
         {
             "chat_messages": [
@@ -269,3 +275,43 @@ def test_no_odd_value_is_our_fault(forms):
                 )
             )
     assert num_read > 15 * len(forms)
+
+
+def test_a_fork_does_not_answer_again_what_it_has_copied(replayed):
+    os.mkdir("all")
+    meta, *copied = WITH_TOOLS["codex.jsonl"]
+    more = [{"type": "response_item", "payload": it} for it in CHATS["messages.jsonl"][2:]]
+    write("all/1.jsonl", [meta, *copied])
+    write("all/2.jsonl", [meta | {"payload": {"forked_from_id": "a"}}, *copied, *more])
+    write("all/3.jsonl", [meta, *copied])
+    answers = [answer for _, answer in replayed("all")]
+    assert answers == [answers[0], ANSWER, LAST, answers[0], ANSWER]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("locale.json", {"chat": {"title": "Chat", "messages": "Messages"}}),
+        ("errors.json", {"chat": {"title": "Chat"}, "errors": {"messages": []}}),
+        ("a.jsonl", [{"type": "llm_call", "input": "q", "output": "Messages"}]),
+        ("b.jsonl", [{"type": "message", "from": "Ada", "text": "Messages"}]),
+        ("c.jsonl", [{"sessionId": "s", "messages": [{"from": "gpt", "value": "Messages"}]}]),
+        ("d.jsonl", [{"prompt": "q", "completion": "Messages", "chat_messages": []}]),
+    ],
+)
+def test_what_only_resembles_a_conversation_is_none(name, content):
+    (passage,) = Corpus([Input(Path(write(name, content)))], Reading()).passages(None)
+    assert b"essages" in passage.content
+
+
+def test_requests_to_run_again_are_bounded_and_half_a_character_ends_nothing(replayed):
+    turn = [
+        {"role": "user", "content": "a" * 9000 + "\ud83d"},
+        {"role": "assistant", "content": "b"},
+    ]
+    write("a.jsonl", [{"role": "system", "content": "s"}, *turn * 20])
+    requests = [
+        it.fields["messages"] for it in Corpus([Input(Path("a.jsonl"))], Reading()).requests()
+    ]
+    assert len(requests) == len(replayed("a.jsonl")) == 20 and max(map(len, requests)) < 17
+    assert {(it[0]["role"], it[-1]["role"]) for it in requests} == {("system", "user")}

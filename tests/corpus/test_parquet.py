@@ -36,3 +36,9 @@ def test_without_pyarrow_it_says_what_to_install(lookup, model_path, monkeypatch
     write_table(pyarrow.table({"text": ["a"]}), "a.parquet")
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     lookup("stats", "-m", model_path, "-f", "a.parquet").assert_refused("a.parquet", "pip install")
+
+
+def test_a_date_that_python_cannot_hold_is_passed_over(lookup, model_path):
+    dates = pyarrow.array([2**62], pyarrow.timestamp("ms"))
+    write_table(pyarrow.table({"text": ["a b c"], "when": dates}), "a.parquet")
+    assert lookup("stats", "-m", model_path, "-f", "a.parquet", "--json").json["n_predict"] == 3

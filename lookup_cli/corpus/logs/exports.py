@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from lookup_cli.corpus.logs.transcripts import Json, call, objects, of_gemini, result
 
-# What the start of such a file has, and hardly any other JSON.
+# What the start of such a file has. Only then is its first record parsed, to make sure.
 SIGNS = re.compile(
     r"""
     "mapping"\s*:\s*\{\s*"[^"]*"\s*:\s*\{.{0,200}?"(?:parent|children|message)"
@@ -24,10 +24,12 @@ _QUOTING = re.compile(r"^\s*<summary>.*</summary>\n?|^> ?", re.MULTILINE)
 def entries_of(fields: Json) -> list[Json] | None:
     """Return entries for a `MessageReader`, or None if the record is in no service's form."""
     match fields:
+        case {"prompt": _} | {"completion": _}:
+            return None
         case {"mapping": dict(nodes)} if any("message" in it for it in objects([*nodes.values()])):
             shown = _branch(nodes, fields.get("current_node"), "parent")
             return [it for node in shown for it in _of_chatgpt(node.get("message"))]
-        case {"chat_messages": list(listed)}:
+        case {"chat_messages": [] | [{"sender": _}, *_] as listed}:
             shown = objects(listed)
             if any(it.get("parent_message_uuid") for it in shown):
                 nodes = {str(it.get("uuid")): it for it in shown}
@@ -35,11 +37,13 @@ def entries_of(fields: Json) -> list[Json] | None:
                     nodes, fields.get("current_leaf_message_uuid"), "parent_message_uuid"
                 )
             return [it for message in shown for it in _of_claude(message)]
-        case {"chat": {"messages": _} | {"history": _} as chat}:
+        case {
+            "chat": {"messages": [] | [{"role": _}, *_]} | {"history": {"messages": dict()}} as chat
+        }:
             return list(_of_open_webui(chat))
         case {"history": {"messages": dict()}}:
             return list(_of_open_webui(fields))
-        case {"sessionId": _, "messages": list(listed)} if not any(
+        case {"sessionId": _, "messages": [{"type": _, "content": _}, *_] as listed} if not any(
             "role" in it for it in objects(listed)
         ):
             return [it for message in objects(listed) for it in of_gemini(message)]

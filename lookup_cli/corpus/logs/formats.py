@@ -13,7 +13,7 @@ from lookup_cli.corpus.logs.json_records import read_json, read_json_lines
 from lookup_cli.corpus.logs.records import Record
 from lookup_cli.corpus.logs.shapes import NAMES
 from lookup_cli.corpus.settings import Input, Reading
-from lookup_cli.corpus.text import MAX_LINE_CHARACTERS, glimpse, numbered_lines
+from lookup_cli.corpus.text import MAX_LINE_CHARACTERS, decode, glimpse, numbered_lines, read_blocks
 
 MAX_HEADER_LINE = 30
 
@@ -115,8 +115,12 @@ def read_records(
     return (read_json if input_format == "json" else read_json_lines)(source, texts)
 
 
-def is_an_export(start: bytes, reading: Reading) -> bool:
-    return bool(exports.SIGNS.search(glimpse(start, reading)))
+def is_an_export(source: Input, start: bytes, reading: Reading) -> bool:
+    if not exports.SIGNS.search(glimpse(start, reading)):
+        return False
+    with contextlib.closing(read_blocks(source)) as blocks:
+        first = next(read_json(source, decode(source, blocks, reading)), None)
+    return isinstance(first, Record) and exports.entries_of(first.fields) is not None
 
 
 def has_known_names(start: bytes, input_format: str, reading: Reading) -> bool:

@@ -25,12 +25,14 @@ def read_parquet(source: Input, on_bytes: OnBytes) -> Iterator[Record]:
         size, number = source.path.stat().st_size, 0
         try:
             file = ParquetFile(raw)
-            for batch in file.iter_batches(_ROWS_AT_ONCE, use_threads=False):
+            # Python cannot hold every date that Parquet can, and no text is in one.
+            names = [it.name for it in file.schema_arrow if not pyarrow.types.is_temporal(it.type)]
+            for batch in file.iter_batches(_ROWS_AT_ONCE, columns=names, use_threads=False):
                 on_bytes(size * len(batch) // file.metadata.num_rows)
                 for fields in batch.to_pylist():
                     number += 1
                     yield Record(_without_nulls(fields), f"{source}: row {number}")
-        except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
             raise InputError(f"{source}: is not valid Parquet: {one_line(error)}") from None
 
 

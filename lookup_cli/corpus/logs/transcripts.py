@@ -17,10 +17,18 @@ class Event(NamedTuple):
     restarts: bool = False  # Whether the model's context is emptied first.
     key: object = None  # An event with the key of an earlier one is a later state of that.
     part_of: object = None  # Events that share this hold the parts of one message.
+    is_fork: bool = False  # Whether its file begins with a copy of another one's messages.
 
 
-def event_of(fields: Json) -> Event | None:
-    """Return None for a line that is in no agent's form, such as bookkeeping."""
+def events_of(fields: Json) -> list[Event]:
+    """A line that is in no agent's form has none, as bookkeeping has none."""
+    match fields:
+        case {"$set": {"messages": listed}}:  # Gemini CLI writes some messages so.
+            return list(filter(None, map(_event_of, objects(listed))))
+    return [event] if (event := _event_of(fields)) else []
+
+
+def _event_of(fields: Json) -> Event | None:
     match fields:
         case {"type": str(kind), "payload": dict(payload)}:
             return _of_codex(kind, payload)
@@ -34,7 +42,9 @@ def event_of(fields: Json) -> Event | None:
             return Event(list(of_gemini(fields)), key=_text(fields.get("id")))
         case {"role": _, "content": _} | {"role": _, "parts": _} | {"role": _, "tool_calls": _}:
             return Event(_of_a_message(fields))
-        case {"type": str()} if is_message(fields):
+        case {"type": str(), "call_id": _} | {"type": "reasoning", "summary": _} if is_message(
+            fields
+        ):
             return Event(_of_a_message(fields))
     return None
 
@@ -63,7 +73,8 @@ def _of_codex(kind: str, payload: Json) -> Event | None:
     if kind == "session_meta":
         given = payload.get("base_instructions") or payload.get("instructions")
         text = _text(given.get("text") if isinstance(given, dict) else given)
-        return Event([{"role": "system", "content": text}] if text else [], restarts=True)
+        system = [{"role": "system", "content": text}] if text else []
+        return Event(system, restarts=True, is_fork=bool(payload.get("forked_from_id")))
     if kind == "response_item":
         return Event(_of_a_message(payload))
     if kind == "compacted":  # The answers that it keeps have been counted.
