@@ -12,7 +12,7 @@ def test_answers_of_any_route_and_model_are_logged_for_their_owner_alone(lookup)
         write_model(f"{name}.gguf", "llama")
     Path("log.jsonl").touch(0o644)
     flags = "-m", "a.gguf", "-m", "b.gguf", "-n", 30, "--spec-type", "prompt-lookup"
-    with Server(*flags, "--log-requests", "log.jsonl") as server:
+    with Server(*flags, "--ignore-eos", "--log-requests", "log.jsonl") as server:
         chat = server.http.post(CHAT, json={"model": "a", "messages": user("abé")}).json()
         server.http.post(CHAT, json={"model": "a", "messages": user("secret"), "cache_salt": "s"})
         raw = server.http.post("/completion", json={"model": "b", "prompt": "abc"}).json()
