@@ -30,6 +30,10 @@ class Setting(NamedTuple):
     def flag(self) -> str:
         return self.flags.split()[0].partition("/")[0]
 
+    @property
+    def spellings(self) -> list[str]:
+        return self.flags.replace("/", " ").split(" ")
+
     def checked(self, name: str, value: Any) -> Any:
         """The Python API lets any value in, and llama.cpp would fail on it much later."""
         if self.bounds and get_origin(self.kind) is tuple:
@@ -96,6 +100,11 @@ class Settings:
         """A value for every setting."""
         usual = {name: entry.usual for name, entry in self.settings().items()}
         return SimpleNamespace(**usual | self.given)
+
+    def changed_flags(self, group: type["Settings"]) -> list[str]:
+        """Return the flags of this class, or of a base, whose values are not the defaults."""
+        entries = group.settings().items()
+        return [it.flag for name, it in entries if getattr(self, name) != getattr(type(self), name)]
 
 
 def whole_number(name: str, value: Any) -> int:

@@ -5,7 +5,6 @@ Each text has a pass of its own, so that nothing beside it can change its bits.
 
 import ctypes
 import logging
-import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -44,8 +43,7 @@ class Encoder:
             trained = self.gguf.trained_context
         self.largest_context = size = min(engine.ctx_size or usual, trained)
         self._chunk = min(engine.ubatch_size, size) if is_chunked else size
-        is_ranker = header.has_tensor("cls.weight") or header.has_tensor("cls.output.weight")
-        if pooling == "rank" and not is_ranker:
+        if pooling == "rank" and not header.has_classifier:
             raise InputError(f"{path}: has no classifier, so it cannot rerank")
         self.width: int = llama.llama_model_n_embd_out(handle)
         self._open(replace(engine, batch_size=self._chunk, ubatch_size=self._chunk))
@@ -86,8 +84,8 @@ class Encoder:
         if self._template:
             before, _, after = self._template.partition(b"{document}")
             text = tokenizer.decode(query).encode()
-            filled = (re.sub(rb"\{query\}", lambda _: text, it) for it in (before, after))
-            return tokenizer.encode(next(filled)), tokenizer.encode(next(filled))
+            before, after = before.replace(b"{query}", text), after.replace(b"{query}", text)
+            return tokenizer.encode(before), tokenizer.encode(after)
         has_mark = llama.llama_vocab_get_add_sep(vocabulary) and not self._is_word_piece
         mark = np.array([llama.llama_vocab_sep(vocabulary)] * has_mark, np.int32)
         return np.concatenate(

@@ -76,8 +76,11 @@ class Header:
             return POOLINGS[stated]
         if "bert" not in self.architecture:
             return None
-        is_ranker = self.has_tensor("cls.weight") or self.has_tensor("cls.output.weight")
-        return "rank" if is_ranker else "mean"
+        return "rank" if self.has_classifier else "mean"
+
+    @property
+    def has_classifier(self) -> bool:
+        return self.has_tensor("cls.weight") or self.has_tensor("cls.output.weight")
 
     def place_of(self, name: str) -> tuple[int, int, int]:
         """Return where a tensor begins in the file, its bytes, and its type."""

@@ -18,14 +18,14 @@ from lookup_cli.llama.gpus.devices import gpus
 from lookup_cli.llama.model_changes import RopeSettings
 from lookup_cli.llama.native import SUPPORTED_VERSION
 from lookup_cli.llama.settings import Engine
-from lookup_cli.llama.shards import shards
+from lookup_cli.llama.shards import shards_of
 
 _SLOW_BYTES = 4 << 30
 
 
 def weights_digest(model: GgufModel) -> str:
     """Hash every byte of the model and its adapters, or recall the hash of these very files."""
-    digests = [_file_digest(model.path.with_name(name)) for name in shards(model.path.name)]
+    digests = [_file_digest(shard) for shard in shards_of(model.path)]
     digests += [_file_digest(Path(str(path))) for path, *_ in model.adapter_files]
     for loaded in (model.identity, *model.adapter_files):
         if file_identity(Path(str(loaded[0]))) != loaded:

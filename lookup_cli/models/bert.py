@@ -8,6 +8,8 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from lookup_cli.models.token_list import add_tokens
+
 Json = dict[str, Any]
 Tensors = Iterator[tuple[str, NDArray[np.float32]]]
 
@@ -44,25 +46,20 @@ def add_header(writer: gguf.GGUFWriter, config: Json, tokenizer: Json, modules: 
     writer.add_causal_attention(False)
     writer.add_pooling_type(_pooling(modules) or gguf.PoolingType.RANK)
     writer.add_token_type_count(config["type_vocab_size"])
-    vocabulary, size = tokenizer["model"]["vocab"], config["vocab_size"]
-    spellings, kinds = [f"[PAD{token}]" for token in range(size)], [gguf.TokenType.UNUSED] * size
-    for piece, token in vocabulary.items():
-        # WordPiece marks a piece within a word, and llama.cpp one that begins a word.
-        spellings[token] = piece[2:] if piece.startswith("##") and piece[2:] else f"▁{piece}"
-        kinds[token] = gguf.TokenType.NORMAL
-    for added in tokenizer["added_tokens"]:
-        kind = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
-        spellings[added["id"]], kinds[added["id"]] = added["content"], kind
     writer.add_tokenizer_model("bert")
-    writer.add_token_list(spellings)
-    writer.add_token_types(kinds)
+    add_tokens(writer, tokenizer, config["vocab_size"], _spelled)
     for name, mark in _MARKS.items():
-        getattr(writer, f"add_{name}_token_id")(vocabulary[mark])
+        getattr(writer, f"add_{name}_token_id")(tokenizer["model"]["vocab"][mark])
     lowers, strips = (tokenizer["normalizer"].get(it) for it in ("lowercase", "strip_accents"))
     writer.add_bool("tokenizer.ggml.normalizer.lowercase", bool(lowers))
     writer.add_bool(
         "tokenizer.ggml.normalizer.strip_accents", bool(lowers if strips is None else strips)
     )
+
+
+def _spelled(piece: str) -> str:
+    """WordPiece marks a piece within a word, and llama.cpp one that begins a word."""
+    return piece[2:] if piece.startswith("##") and piece[2:] else f"▁{piece}"
 
 
 def renamed(tensors: Tensors, config: Json) -> Tensors:

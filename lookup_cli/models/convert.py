@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from cache_formats.support.errors import InputError
 from cache_formats.support.files import replacing_by_name
 from lookup_cli.models import bert
+from lookup_cli.models.token_list import add_tokens
 
 QUANTS = {
     "Q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,
@@ -101,17 +102,9 @@ def write_gguf(writer: gguf.GGUFWriter) -> None:
 
 def _add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
     tokenizer = _read(folder / "tokenizer.json")
-    spellings = [f"[PAD{token}]" for token in range(size)]
-    kinds = [gguf.TokenType.UNUSED] * size
-    for spelling, token in tokenizer["model"]["vocab"].items():
-        spellings[token], kinds[token] = spelling, gguf.TokenType.NORMAL
-    for added in tokenizer["added_tokens"]:
-        kind = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
-        spellings[added["id"]], kinds[added["id"]] = added["content"], kind
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(_pre_tokenizer(tokenizer))
-    writer.add_token_list(spellings)
-    writer.add_token_types(kinds)
+    add_tokens(writer, tokenizer, size)
     gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
 
 

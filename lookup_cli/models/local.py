@@ -13,7 +13,7 @@ import platformdirs
 
 from cache_formats.support.errors import blaming
 from cache_formats.support.files import user_cache_folder
-from lookup_cli.llama.shards import shards, weights_size
+from lookup_cli.llama.shards import shards, shards_of, weights_size
 from lookup_cli.models.hub import head_files, hub_caches, model_files
 
 OURS, HUB = "lookup", "Hugging Face"
@@ -61,8 +61,7 @@ def model_file(given: Path) -> Path:
 
 def remove(model: LocalModel) -> None:
     """Delete a model's files. In the Hub's cache, delete each blob and every link to it."""
-    for name in shards(model.path.name):
-        path = model.path.with_name(name)
+    for path in shards_of(model.path):
         with blaming(path, "remove"):
             blob = path.resolve()
             repo = next(

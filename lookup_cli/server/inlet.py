@@ -35,7 +35,7 @@ class Inlet:
         self._socket = socket.socket(fileno=descriptor)
         self._socket.set_inheritable(False)
         with self._socket.makefile("rb") as lines:
-            if not (line := lines.readline()):  # The router wants this model no longer.
+            if not (line := lines.readline()):  # The router has stopped this model already.
                 raise Terminated
         self.charge = Charge(*json.loads(line))
         self._adopt: Callable[[socket.socket], object] = socket.socket.close
@@ -52,9 +52,8 @@ class Inlet:
         )
 
     def report(self, facts: dict[str, Any]) -> None:
-        with contextlib.suppress(
-            OSError
-        ):  # The router has gone, and the other thread acts on that.
+        # If the router has gone, the other thread acts on that.
+        with contextlib.suppress(OSError):
             self._socket.sendall(json.dumps(facts).encode() + b"\n")
 
     def _receive(self) -> None:

@@ -29,7 +29,7 @@ from lookup_cli.server.listening import ROUTER_VARIABLE
 
 def _flags_of(*groups: type[Settings]) -> dict[str, int]:
     entries = (entry for group in groups for entry in group.settings().values())
-    return {flag: int(it.kind is not bool) for it in entries for flag in re.split("[ /]", it.flags)}
+    return {flag: int(it.kind is not bool) for it in entries for flag in it.spellings}
 
 
 class LlamaStyleCommand(TyperCommand):

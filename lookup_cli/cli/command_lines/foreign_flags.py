@@ -4,7 +4,6 @@ A flag is passed over only if that changes no answer and no safety. In these lis
 for each value that it takes.
 """
 
-import re
 from typing import NamedTuple
 
 from lookup_cli.llama.settings import Engine, Sampling
@@ -109,7 +108,7 @@ OF_ITS_TOOLS = {
     **{
         flag: Foreign(entry.kind is not bool)
         for name, entry in (Sampling.settings() | Engine.settings()).items()
-        for flag in re.split("[ /]", entry.flags)
+        for flag in entry.spellings
         if entry.panel != "Many prompts"
         and name not in ("exact", "kernels", "packing", "override_kv")
     },

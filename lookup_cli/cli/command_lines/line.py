@@ -40,6 +40,11 @@ class CommandLine:
         return sleeps or has_more or len(self.models) != 1
 
     @property
+    def has_preset_caches(self) -> bool:
+        """A preset's -lcd and -lcs may reach models with other tokenizers too."""
+        return bool(self.from_presets.keys() & {"dynamic", "static"})
+
+    @property
     def spelled(self) -> list[str]:
         """Words without a flag go last, since "--" may be among them."""
         return self.flags.spelled(sorted(self.words, key=lambda it: not it.flag))

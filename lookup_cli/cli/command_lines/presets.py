@@ -14,6 +14,7 @@ from lookup_cli.cli.command_lines.flags import Flags, Words, grouped
 from lookup_cli.cli.command_lines.foreign_flags import SHORTHANDS
 from lookup_cli.cli.command_lines.variables import PREFIX, SWITCH_WORDS, flag_for
 from lookup_cli.corpus.settings import Input
+from lookup_cli.models.names import loosely
 
 COMMON = "*"
 MAX_PRESET_BYTES = 1 << 20
@@ -103,12 +104,8 @@ class Presets(NamedTuple):
 
     def applying_to(self, *names: str) -> list[Section]:
         """Return the sections for a model with these names, the one that wins first."""
-        keys = dict.fromkeys(it for name in names for it in (name.lower(), _bare(name.lower())))
+        keys = dict.fromkeys(it for name in names for it in (name.lower(), loosely(name)))
         return [self.sections[key] for key in (*keys, COMMON) if key in self.sections]
-
-
-def _bare(name: str) -> str:
-    return name.removesuffix(":latest").removesuffix(".gguf")
 
 
 def _spelled(key: str) -> str:

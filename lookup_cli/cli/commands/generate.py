@@ -92,7 +92,7 @@ def generate(
     from lookup_cli.jobs.prompts import Framing
 
     files = replace(caches, reading=source.reading())
-    shares = bool(line.from_presets.keys() & {"dynamic", "static"})
+    shares = line.has_preset_caches
     session = _open(model, speculation, files, engine, template, modelled, shares_caches=shares)
     # A bad one is refused before anything is typed.
     session.model.forms.structure_constraint(request.structure)

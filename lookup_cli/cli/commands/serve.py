@@ -61,8 +61,8 @@ def serve(
     from lookup_cli.server.guard import Access
     from lookup_cli.server.inlet import Charge, Inlet
 
-    load = partial(_load, model.with_named(named), served, answer, reading, files, drafting)
-    load = partial(load, sampling, engine)
+    model = model.with_named(named)
+    load = partial(_load, model, served, answer, reading, files, drafting, sampling, engine)
     if inlet := Inlet.of_this_process():
         access = Access(True, inlet.charge.keys)
         leave(_serve_one(*load(inlet.charge, access), inlet, access, ""), in_a_hurry=True)
@@ -75,21 +75,16 @@ def serve(
         url = url_of(listener, has_tls=tls is not None) + prefix
         if not (access.is_loopback or keys):
             note(f"Warning: anyone who reaches {url} can use it. Give --api-key.")
-        has_presets = bool(line.from_presets.keys() & {"dynamic", "static"})
         name = next(iter(served.names), line.section.name if line.section else "")
-        charge = Charge(name, keys, has_presets, is_routed=False)
+        charge = Charge(name, keys, line.has_preset_caches, is_routed=False)
         if line.needs_a_router:
             queue = served.max_queue + engine.max_parallel
             status = _route(line, many, charge, queue, listener, access, url)
         else:
-            if given := [it.flag for key, it in many.settings().items() if _is_given(many, key)]:
+            if given := many.changed_flags(ManyModels):
                 note(f"{', '.join(given)}: no effect, since one model is served, and stays loaded.")
             status = _serve_one(*load(charge, access), listener, access, url)
     leave(status, in_a_hurry=True)  # All is saved.
-
-
-def _is_given(many: ManyModels, name: str) -> bool:
-    return bool(getattr(many, name) != getattr(ManyModels, name))
 
 
 def _route(

@@ -22,7 +22,7 @@ _FILE_FLAGS = {"-j": "-jf", "--grammar": "--grammar-file"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class _TurnOptions(AnswerSettings):
+class AnswerOptions(AnswerSettings):
     logit_bias: tuple[str, ...] = setting(
         "-l --logit-bias", "Add to a token's logit, as in 15043+1 or 15043-inf.", (), metavar="ID±X"
     )
@@ -48,6 +48,21 @@ class _TurnOptions(AnswerSettings):
         "The day that a template prints, so that prompts stay cached.",
         usual="today",
         metavar="YYYY-MM-DD",
+    )
+    stop: tuple[str, ...] = setting(
+        "--stop -r --reverse-prompt", "End before this text.", (), metavar="TEXT"
+    )
+    grammar: str | None = setting("--grammar", "A grammar to follow.", metavar="GBNF")
+    grammar_file: Path | None = setting("--grammar-file")
+    json_schema: str | None = setting(
+        "-j --json-schema", "A JSON schema to follow.", metavar="JSON"
+    )
+    json_schema_file: Path | None = setting("-jf --json-schema-file")
+    tools: Path | None = setting(
+        "--tools", "Tools that the model can call, in OpenAI's form. They are never run."
+    )
+    tool_choice: str | None = setting(
+        "--tool-choice", "auto, none, required or a tool's name.", usual="auto", metavar="CHOICE"
     )
 
     def template(self, reading: Reading) -> "TemplateSource | None":
@@ -102,31 +117,6 @@ class _TurnOptions(AnswerSettings):
             now_for(variables, "--chat-template-date")
         return variables
 
-
-def _bias(text: str) -> tuple[int, float]:
-    if not (found := re.fullmatch(r"(\d{1,9})([+-](?:\d{1,9}\.?\d*|\.\d+)|-inf)", text.lower())):
-        raise UsageError(f"--logit-bias: {text!r:.60} is not an id and a bias, such as 15043-1.5")
-    return int(found[1]), float(found[2])
-
-
-@dataclass(frozen=True, kw_only=True)
-class AnswerOptions(_TurnOptions):
-    stop: tuple[str, ...] = setting(
-        "--stop -r --reverse-prompt", "End before this text.", (), metavar="TEXT"
-    )
-    grammar: str | None = setting("--grammar", "A grammar to follow.", metavar="GBNF")
-    grammar_file: Path | None = setting("--grammar-file")
-    json_schema: str | None = setting(
-        "-j --json-schema", "A JSON schema to follow.", metavar="JSON"
-    )
-    json_schema_file: Path | None = setting("-jf --json-schema-file")
-    tools: Path | None = setting(
-        "--tools", "Tools that the model can call, in OpenAI's form. They are never run."
-    )
-    tool_choice: str | None = setting(
-        "--tool-choice", "auto, none, required or a tool's name.", usual="auto", metavar="CHOICE"
-    )
-
     def request(self, sampling: Sampling, reading: Reading) -> "Request":
         from lookup_cli.corpus.text import unescape
         from lookup_cli.engine.request_fields import parse_request
@@ -173,3 +163,9 @@ class AnswerOptions(_TurnOptions):
         if (value := parse_json(text, where)) is None:
             raise InputError(f"{where}: holds only null")
         return "tools" if self.tools else "json_schema", value, where
+
+
+def _bias(text: str) -> tuple[int, float]:
+    if not (found := re.fullmatch(r"(\d{1,9})([+-](?:\d{1,9}\.?\d*|\.\d+)|-inf)", text.lower())):
+        raise UsageError(f"--logit-bias: {text!r:.60} is not an id and a bias, such as 15043-1.5")
+    return int(found[1]), float(found[2])

@@ -48,9 +48,8 @@ class DoorOptions(Settings):
 
     def origins(self) -> list[str]:
         origins = [origin.lower().rstrip("/") for origin in _split(self.cors_origins)]
-        origins = [
-            it for it in origins if it != "localhost"
-        ]  # To llama-server, its own page alone.
+        # To llama-server, "localhost" means its own page alone.
+        origins = [it for it in origins if it != "localhost"]
         if not all(re.fullmatch(r"\*|[a-z][a-z\d+.-]*://[^/*\s]+", origin) for origin in origins):
             raise UsageError("--cors-origins: write each as http://localhost:3000, or * for all")
         return origins

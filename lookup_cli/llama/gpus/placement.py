@@ -83,10 +83,7 @@ def place(
 
 def warn_if_idle(engine: Engine) -> None:
     """Name the flags that ask for a GPU, if there is none."""
-    settings = PlacementSettings.settings().items()
-    given = [
-        entry.flag for name, entry in settings if getattr(engine, name) != getattr(Engine, name)
-    ]
+    given = engine.changed_flags(PlacementSettings)
     if given and not gpus() and str(engine.gpu_layers) != "0" and engine.devices != "none":
         _log.warning(f"{', '.join(given)}: no effect, since this build of llama.cpp has no GPU.")
 

@@ -7,7 +7,7 @@ from cache_formats.support.errors import InputError
 from lookup_cli.llama.header import Header
 from lookup_cli.llama.heads.kinds import HEAD_KINDS, HeadKind
 from lookup_cli.llama.heads.trial import gives_layer_inputs, runs_mtp
-from lookup_cli.llama.shards import shards
+from lookup_cli.llama.shards import shards_of
 
 _USUAL_BLOCK = 16
 _UNBOUNDED = 1 << 30
@@ -75,7 +75,7 @@ def _own_file(kind: HeadKind, path: Path, header: Header) -> HeadFacts:
 
 def _own_layers(kind: HeadKind, path: Path, header: Header) -> HeadFacts | None:
     num_layers, num_mtp = header.number("{}.block_count"), header.number("{}.nextn_predict_layers")
-    others = (Header.read(path.with_name(name)) for name in shards(path.name)[1:] if num_mtp)
+    others = (Header.read(shard) for shard in shards_of(path)[1:] if num_mtp)
     headers = [header, *filter(None, others)]
 
     def has(name: str) -> bool:

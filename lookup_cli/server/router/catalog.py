@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from lookup_cli.models.names import loosely
 from lookup_cli.protocol.errors import ApiError
 from lookup_cli.server.listening import STOP_SECONDS
 
@@ -24,13 +25,13 @@ class Catalog:
         """`fallback` answers to any other name."""
         self.offers, self.fallback = offers, fallback
         self._exact = {offer.name: offer for offer in offers}
-        self._loose = {_loosely(name): it for it in offers[::-1] for name in it.aliases}
-        self._loose |= {_loosely(offer.name): offer for offer in offers[::-1]}
+        self._loose = {loosely(name): it for it in offers[::-1] for name in it.aliases}
+        self._loose |= {loosely(offer.name): offer for offer in offers[::-1]}
 
     def named(self, name: object, *, may_fall_back: bool = True) -> Offer:
         if not isinstance(name, str | None):
             raise ApiError("is not a text", param="model")
-        found = name and (self._exact.get(name) or self._loose.get(_loosely(name)))
+        found = name and (self._exact.get(name) or self._loose.get(loosely(name)))
         if found := found or (self.fallback if may_fall_back else None):
             return found
         if not name and len(self.offers) == 1:
@@ -40,8 +41,3 @@ class Catalog:
             raise ApiError(f"must be one of {known}", param="model")
         cause = f"no model is named {name[:100]!r}; the models here are {known}"
         raise ApiError(cause, 404, code="model_not_found")
-
-
-def _loosely(name: str) -> str:
-    """Ollama's clients add a tag to a name that has none."""
-    return name.lower().removesuffix(":latest").removesuffix(".gguf")

@@ -107,23 +107,25 @@ class Router(Listing, Lifecycle):
         async with contextlib.AsyncExitStack() as lease:
             async with self.receiver.body_of(request) as content:
                 name, keep_alive, is_empty = await off_loop(partial(_read, content))
-                offer, is_ollamas = (
-                    self._catalog.named(name),
-                    _path(request).startswith(OLLAMA_PATH),
-                )
+                offer, path = self._catalog.named(name), request.scope["path"]
+                is_ollamas = path.startswith(OLLAMA_PATH)
                 idle_seconds = ollama_models.keep_seconds(keep_alive) if is_ollamas else None
-                if is_empty and idle_seconds == 0 and "embed" not in _path(request):
+                if is_empty and idle_seconds == 0 and "embed" not in path:
                     await self._pool.unload(offer)
-                    response = json_response(ollama_models.unloaded(offer.name, _path(request)))
+                    response = json_response(ollama_models.unloaded(offer.name, path))
                     return await response(request.scope, request.receive, send)
-                if not self._autoloads and self._pool.status(offer) == "unloaded":
-                    raise ApiError(f"{offer.name} is not loaded; POST /models/load first")
+                if self._pool.status(offer) == "unloaded":
+                    self._check_may_load(offer)
                 connecting = self._connect(offer, idle_seconds, lease)
                 relay = Relay(
                     offer.name, await while_connected(request.receive, connecting), request
                 )
                 await relay.ask(content)
             return await while_connected(request.receive, relay.respond(send))
+
+    def _check_may_load(self, offer: Offer) -> None:
+        if not self._autoloads:
+            raise ApiError(f"{offer.name} is not loaded; POST /models/load first")
 
     async def _connect(
         self, offer: Offer, idle_seconds: float | None, lease: contextlib.AsyncExitStack
@@ -159,8 +161,7 @@ class Router(Listing, Lifecycle):
             return json_response({"role": "router", "build_info": build})
         offer = self._catalog.named(name)
         if offer.name not in self._pool.reports:
-            if not self._autoloads:
-                raise ApiError(f"{offer.name} is not loaded; POST /models/load first")
+            self._check_may_load(offer)
             await self._wait_for(offer)
         is_sleeping = self._pool.status(offer) != "loaded"
         return json_response(self._pool.reports[offer.name]["props"] | {"is_sleeping": is_sleeping})
@@ -198,10 +199,6 @@ class _Asgi:
             response = error_response(ApiError.of(error), scope["path"])
             release_frames(error)
             await response(scope, receive, send)
-
-
-def _path(request: Request) -> str:
-    return str(request.scope["path"])
 
 
 def _read(content: bytearray) -> tuple[object, object, bool]:

@@ -18,7 +18,7 @@ from lookup_cli.server.router.catalog import Offer
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
-_MAX_LINE = 16 << 20  # A report holds the chat template.
+_MAX_LINE = 16 << 20  # Of what a model's process writes to stderr.
 _FOLDERS = re.compile(r"(?<![\w:/])(?:/[^/:]+)+/")
 _log = logging.getLogger("lookup")
 
