@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import re
 import stat
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,6 +14,7 @@ from cache_formats.support.errors import InputError, UsageError, blaming
 from lookup_cli.chat.messages import spoken
 from lookup_cli.corpus.folders import Choice, Found, LeftOut, walk
 from lookup_cli.corpus.logs import formats
+from lookup_cli.corpus.logs.companions import companions_among
 from lookup_cli.corpus.logs.conversations import Conversation, Gatherer
 from lookup_cli.corpus.logs.formats import PARQUET, TEXT
 from lookup_cli.corpus.logs.parquet import read_parquet
@@ -35,11 +35,6 @@ from lookup_cli.corpus.text import (
 )
 from lookup_cli.corpus.token_files import TOKEN_SUFFIXES, read_tokens
 
-_EXPORT = re.compile(r"conversations(-\d+)?\.json")
-_COMPANIONS = re.compile(
-    r"chat\.html|(users?|user_settings|projects|memories|message_feedback|model_comparisons"
-    r"|shared_conversations|export_manifest)\.json"
-)
 _MAX_NAMED = 5
 _MAX_SECRETS = 20
 _log = logging.getLogger("lookup")
@@ -128,7 +123,7 @@ class Corpus:
         choice = Choice(reading)
         listed = [file for source in inputs for file in self._list(source, choice)]
         listed = [file._replace(input_format=self._format_of(file)) for file in listed]
-        self.files = self._without_the_rest_of_exports(listed)
+        self.files = listed if reading.include else self._without_companions(listed)
         self.reading = replace(reading, is_one_of_many=len(self.files) > 1)
         if reading.include and not any(source.path.is_dir() for source in inputs):
             raise UsageError(
@@ -252,17 +247,22 @@ class Corpus:
         else:
             yield File(source, None, is_private=True)
 
-    def _without_the_rest_of_exports(self, files: list[File]) -> list[File]:
-        """An unpacked export also has the same chats as a page, and the account's details."""
-        found = (it for it in files if it.input_format == "json" and not self.reading.include)
-        folders = {it.source.path.parent for it in found if _EXPORT.fullmatch(it.source.path.name)}
-        kept = []
+    def _without_companions(self, files: list[File]) -> list[File]:
+        found = [it for it in files if it.in_folder]
+        if all(it.input_format == TEXT for it in found):
+            return files
+        companions, kept = companions_among([it.source.path for it in found]), []
         for file in files:
-            path = file.source.path
-            if file.in_folder and path.parent in folders and _COMPANIONS.fullmatch(path.name):
-                self.omissions.leave_out(file.source.path, "other export")
+            if file.in_folder and file.input_format == TEXT and file.source.path in companions:
+                self.omissions.leave_out(file.source.path, "bookkeeping")
             else:
                 kept.append(file)
+        texts = [it.source for it in kept if it.in_folder and it.size and it.input_format == TEXT]
+        if texts and self._expects_logs:
+            _log.warning(
+                f"Beside the logs, other files such as {texts[0]} are read as plain text. "
+                "For the logs alone, add --include '*.json*'."
+            )
         return kept
 
     def _format_of(self, file: File) -> str:

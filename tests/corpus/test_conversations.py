@@ -1,6 +1,7 @@
 """Agents' transcripts and chat services' exports."""
 
 import contextlib
+import html
 import json
 import os
 import random
@@ -97,6 +98,15 @@ OPENCODE_CALL = {
     "callID": "c",
     "state": {"input": ARGUMENTS, "output": OUTPUT},
 }
+COPILOT_CALL = {"toolCallId": "c", "name": "read", "arguments": ARGUMENTS}
+FOLDED = f"""<details type="reasoning" done="true" duration="2">
+<summary>Thought for 2 seconds</summary>
+> {WHY}
+</details>
+<details type="tool_calls" done="true" id="c" name="read" arguments="{html.escape(json.dumps(json.dumps(ARGUMENTS)))}" result="{html.escape(json.dumps(OUTPUT))}">
+<summary>Tool Executed</summary>
+</details>
+{ANSWER}"""
 WITH_TOOLS = {
     "codex.jsonl": [
         {"type": "session_meta", "payload": {"id": "a", "instructions": None}},
@@ -123,8 +133,27 @@ WITH_TOOLS = {
         {"$set": {"a": 1}},
         {"$set": {"messages": GEMINI[:1]}},
         GEMINI[1] | {"toolCalls": []},
-        *GEMINI[1:],
+        GEMINI[1] | {"content": [{"text": WHY, "thought": True}, {"functionCall": GEMINI_CALL}]},
+        {"id": "again", "type": "user", "content": GEMINI_CALL["result"]},
+        GEMINI[2],
     ],
+    "copilot.jsonl": [
+        {"type": kind, "data": data}
+        for kind, data in (
+            ("session.start", {}),
+            ("user.message", {"content": ASK}),
+            ("assistant.message", {"reasoningText": WHY, "toolRequests": [COPILOT_CALL]}),
+            ("tool.execution_complete", {"toolCallId": "c", "result": {"content": OUTPUT}}),
+            ("assistant.message", {"content": ANSWER}),
+        )
+    ],
+    **{
+        name: [{"chat": {"messages": [ITEMS[0], {"role": "assistant", **answer}]}}]
+        for name, answer in {
+            "webui.json": {"content": ANSWER, "output": ITEMS[1:]},
+            "folded.json": {"content": FOLDED},
+        }.items()
+    },
     "claude.json": [
         {
             "chat_messages": [
@@ -184,21 +213,7 @@ def test_an_agents_turns_are_the_same_in_every_form(replayed, name):
     assert found == replayed(write("codex.jsonl", WITH_TOOLS["codex.jsonl"]))
 
 
-def test_copilots_events_and_open_webuis_folded_reasoning(replayed):
-    asked = {
-        "content": "",
-        "toolRequests": [{"toolCallId": "c", "name": "read", "arguments": ARGUMENTS}],
-    }
-    events = {
-        "session.start": {},
-        "user.message": {"content": ASK},
-        "assistant.message": asked,
-        "tool.execution_complete": {"toolCallId": "c", "result": {"content": OUTPUT}},
-    }
-    lines = [{"type": kind, "data": data} for kind, data in events.items()]
-    lines.append({"type": "assistant.message", "data": {"content": LAST}})
-    (_, call), (prompt, answer) = replayed(write("a.jsonl", lines))
-    assert "hours.txt" in call and OUTPUT in prompt and answer == LAST
+def test_open_webuis_folded_reasoning_is_unquoted(replayed):
     folded = f'<details type="reasoning" done="true">\n<summary>2 s</summary>\n&gt; a\n> b &amp; c\n</details>\n{LAST}'
     chat = {
         "messages": [
@@ -247,6 +262,27 @@ def test_a_folder_of_them_and_a_batch(replayed, lookup, model_path):
     flags = "--batch", "all/export/conversations.json", "-n", 1, "--spec-type", "none"
     first, second = map(json.loads, lookup("generate", "-m", model_path, *flags).out.splitlines())
     assert first["n_prompt"] < second["n_prompt"]
+
+
+UUID = "01234567-89ab-cdef-0123-456789abcdef"
+
+
+@pytest.mark.parametrize(
+    ("transcript", "others"),
+    [
+        ("a/events.jsonl", ["a/workspace.yaml", "a/checkpoints/index.md"]),
+        ("a/chats/session.jsonl", ["a/.project_root", "a/logs.json"]),
+        (f"a/{UUID}.jsonl", [f"a/{UUID}/tool-results/1.txt", "a/memory/MEMORY.md"]),
+    ],
+)
+def test_an_agents_bookkeeping_is_no_answer(replayed, caplog, transcript, others):
+    for name in (transcript, *others):
+        Path("all", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("all", name).write_text("Some words of the agent's own.")
+    write(f"all/{transcript}", WITH_TOOLS["codex.jsonl"])
+    assert replayed("all") == replayed(f"all/{transcript}") and "plain text" not in caplog.text
+    Path("all/notes.txt").write_text(LAST)
+    assert len(replayed("all")) == 3 and "all/notes.txt are read as plain text" in caplog.text
 
 
 def test_each_message_is_tokenized_once_and_prompts_share_their_memory(tokenizer):

@@ -105,15 +105,16 @@ class Gatherer:
 
     def _conversation(self, where: str, entries: list[Json]) -> Records:
         try:
-            messages = MessageReader(f"{where}: the conversation", self._unread).read(entries)
+            found = MessageReader(f"{where}: the conversation", self._unread).read(entries)
         except InputError as error:
             self._skip(error)
             return
-        messages = [it for it in messages if it["role"] == "tool" or spoken(it)]
-        digest, num_known = hashlib.blake2b(digest_size=12), 0
-        for message in messages:
-            digest.update(spoken(message).encode(errors="replace") + b"\0")
-            num_known += self._is_known(digest.digest())
+        digest, num_known, messages = hashlib.blake2b(digest_size=12), 0, []
+        for message in found:
+            if (text := spoken(message)) or message["role"] == "tool":
+                messages.append(message)
+                digest.update(text.encode(errors="replace") + b"\0")
+                num_known += self._is_known(digest.digest())
         if messages:
             yield Conversation({"messages": messages}, where, num_known * self._is_fork)
 

@@ -1,10 +1,12 @@
 """Chat services' exports, where a record is a conversation, and of its branches one was shown."""
 
+import contextlib
 import html
+import json
 import re
 from collections.abc import Iterator, Mapping
 
-from lookup_cli.corpus.logs.transcripts import Json, call, objects, of_gemini, result
+from lookup_cli.corpus.logs.transcripts import Json, call, objects, of_a_message, of_gemini, result
 
 # What the start of such a file has. Only then is its first record parsed, to make sure.
 SIGNS = re.compile(
@@ -17,7 +19,8 @@ SIGNS = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
-_FOLDED_REASONING = re.compile(r'\s*<details type="reasoning"[^>]*>(.*?)</details>\s*', re.DOTALL)
+_FOLD = re.compile(r'<details type="(reasoning|tool_calls)"([^<>]*)>')
+_ATTRIBUTE = re.compile(r' (\w+)="([^"]*)"')
 _QUOTING = re.compile(r"^\s*<summary>.*</summary>\n?|^> ?", re.MULTILINE)
 
 
@@ -108,11 +111,47 @@ def _of_open_webui(chat: Json) -> Iterator[Json]:
         case _:
             shown = objects(chat.get("messages"))
     for message in shown:
-        entry = {"role": message.get("role"), "content": (text := message.get("content"))}
-        if isinstance(text, str) and (folded := _FOLDED_REASONING.match(text)):
-            reasoning = html.unescape(_QUOTING.sub("", folded[1])).strip()
-            entry |= {"content": text[folded.end() :], "reasoning_content": reasoning}
-        yield entry
+        role, text = message.get("role"), message.get("content")
+        if items := objects(message.get("output")):  # These are in the form of OpenAI's Responses.
+            for item in items:
+                if item.get("type") == "open_webui:code_interpreter":
+                    item = {"role": role, "content": item.get("code")}
+                yield from of_a_message(
+                    {"role": role} | item if item.get("type") == "message" else item
+                )
+        elif role == "assistant" and isinstance(text, str) and _FOLD.search(text):
+            yield from _unfolded(text)
+        else:
+            yield {"role": role, "content": text}
+
+
+def _unfolded(text: str) -> Iterator[Json]:
+    """Open WebUI's older answers hold their reasoning, calls and results as HTML."""
+    parts, results = list[object](), list[Json]()
+    before, *rest = _FOLD.split(text)
+    parts.append(before.strip())
+    for kind, attributes, body in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
+        inside, _, after = body.partition("</details>")
+        inside = html.unescape(_QUOTING.sub("", inside)).strip()
+        if kind == "reasoning":
+            parts.append({"type": "thinking", "thinking": inside})
+        else:
+            given = {key: _unquoted(it) for key, it in _ATTRIBUTE.findall(attributes)}
+            parts.append(call(given.get("id"), given.get("name"), given.get("arguments")))
+            results.append(result(given.get("id"), given.get("result", inside)))
+        if results and (after.strip() or kind == "reasoning"):
+            later = [parts.pop()] if kind == "reasoning" else []
+            yield from ({"role": "assistant", "content": parts}, *results)
+            parts, results = later, []
+        parts.append(after.strip())
+    yield from ({"role": "assistant", "content": parts}, *results)
+
+
+def _unquoted(attribute: str) -> str:
+    text = html.unescape(attribute)
+    with contextlib.suppress(ValueError):
+        return json.loads(text) if text.startswith('"') else text
+    return text
 
 
 def _of_opencode(message: Json) -> Iterator[Json]:

@@ -41,11 +41,11 @@ def _event_of(fields: Json) -> Event | None:
         case {"type": "user" | "gemini", "content": _}:
             return Event(list(of_gemini(fields)), key=_text(fields.get("id")))
         case {"role": _, "content": _} | {"role": _, "parts": _} | {"role": _, "tool_calls": _}:
-            return Event(_of_a_message(fields))
+            return Event(of_a_message(fields))
         case {"type": str(), "call_id": _} | {"type": "reasoning", "summary": _} if is_message(
             fields
         ):
-            return Event(_of_a_message(fields))
+            return Event(of_a_message(fields))
     return None
 
 
@@ -76,7 +76,7 @@ def _of_codex(kind: str, payload: Json) -> Event | None:
         system = [{"role": "system", "content": text}] if text else []
         return Event(system, restarts=True, is_fork=bool(payload.get("forked_from_id")))
     if kind == "response_item":
-        return Event(_of_a_message(payload))
+        return Event(of_a_message(payload))
     if kind == "compacted":  # The answers that it keeps have been counted.
         kept = [
             it for it in objects(payload.get("replacement_history")) if it.get("role") == "user"
@@ -94,7 +94,8 @@ def _of_copilot(kind: str, data: Json) -> Event | None:
     if kind == "assistant.message":
         asked = objects(data.get("toolRequests"))
         calls = [call(it.get("toolCallId"), it.get("name"), it.get("arguments")) for it in asked]
-        return Event([{"role": "assistant", "content": [data.get("content") or "", *calls]}])
+        said = {"role": "assistant", "content": [data.get("content") or "", *calls]}
+        return Event([said | {"reasoning_content": data.get("reasoningText")}])
     if kind == "tool.execution_complete":
         outcome = data.get("result")
         content = outcome.get("content") if isinstance(outcome, dict) else outcome
@@ -112,7 +113,7 @@ def _of_a_wrapped_message(fields: Json, message: Json) -> Event:
     # A sub-agent that has no id of its own begins at an event without a parent.
     begins = bool(side) and fields.get("parentUuid", "") is None
     return Event(
-        _of_a_message(message | {"role": role}),
+        of_a_message(message | {"role": role}),
         str(side or ""),
         restarts=begins or bool(fields.get("isCompactSummary")),
         key=_text(fields.get("uuid")),
@@ -120,7 +121,7 @@ def _of_a_wrapped_message(fields: Json, message: Json) -> Event:
     )
 
 
-def _of_a_message(message: Json) -> list[Json]:
+def of_a_message(message: Json) -> list[Json]:
     role = message.get("role")
     if role is None:  # It is an item of OpenAI's Responses, whose reasoning may be encrypted whole.
         is_blank = message.get("type") == "reasoning" and not (
@@ -144,13 +145,20 @@ def _of_a_message(message: Json) -> list[Json]:
 
 
 def of_gemini(message: Json) -> Iterator[Json]:
+    content = message.get("content") or ""
+    parts = content if isinstance(content, list) else [content]
+
+    def without(*keys: str) -> list[object]:
+        return [it for it in parts if not (isinstance(it, dict) and any(map(it.get, keys)))]
+
     if message.get("type") == "user":
-        yield {"role": "user", "content": message.get("content")}
+        yield {"role": "user", "content": without("functionResponse")}  # The call has its result.
     elif message.get("type") == "gemini":
-        thoughts = (str(it.get("description", "")) for it in objects(message.get("thoughts")))
-        calls, content = objects(message.get("toolCalls")), message.get("content") or ""
-        parts = content if isinstance(content, list) else [content]
-        parts = parts + [call(it.get("id"), it.get("name"), it.get("args")) for it in calls]
+        thoughts = [str(it.get("description", "")) for it in objects(message.get("thoughts"))]
+        calls = objects(message.get("toolCalls"))
+        # A resumed session repeats the calls and the thoughts among the parts.
+        parts = without(*["functionCall"] * bool(calls), *["thought"] * bool(thoughts))
+        parts += [call(it.get("id"), it.get("name"), it.get("args")) for it in calls]
         yield {"role": "assistant", "content": parts, "reasoning_content": "\n".join(thoughts)}
         for made in calls:
             match made.get("result"):
