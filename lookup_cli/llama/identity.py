@@ -17,6 +17,7 @@ from lookup_cli.llama.gguf_model import GgufModel, file_identity
 from lookup_cli.llama.gpus.devices import gpus
 from lookup_cli.llama.model_changes import RopeSettings
 from lookup_cli.llama.native import SUPPORTED_VERSION
+from lookup_cli.llama.native_context import lacks_room_to_rotate
 from lookup_cli.llama.settings import Engine
 from lookup_cli.llama.shards import shards_of
 
@@ -49,6 +50,7 @@ def arithmetic_of(context: Context, engine: Engine) -> str:
     changes = rope, engine.metadata, [scale for _, scale in engine.adapters]
     switches = sorted(item for item in os.environ.items() if item[0].startswith("GGML_"))
     switches += [item for item in os.environ.items() if item[0] == "LLAMA_ATTN_ROT_DISABLE"]
+    switches += [("LLAMA_ATTN_ROT_DISABLE", "1")] * lacks_room_to_rotate(model.weights, engine)
     # LongRoPE takes other frequencies in a context that is longer than the first training's.
     key = f"{model.metadata('general.architecture')}.rope.scaling.original_context_length"
     is_long = context.size > int(model.metadata(key) or context.size)

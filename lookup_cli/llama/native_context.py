@@ -3,6 +3,7 @@
 import ctypes
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,10 @@ ggml = Ggml(llama.llama_cpp._lib._name)
 
 _FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
 _RESERVE_GRAPH = "_Z19llama_graph_reserveP13llama_contextjjj"
+_COUNT_EXPERTS = "_Z20llama_model_n_expertPK11llama_model"
+_SET_ROTATION = "_Z24llama_model_set_attn_rotP11llama_modelb"
+_FLOAT_CACHES = ("f32", "f16", "bf16")
+_ROTATION_TENSORS = 7  # In each layer, for its keys, and as many for its values.
 _SOFT_PAUSE = 1
 # The kinds of llama.cpp's memory that can copy any range of a sequence. Some others would abort.
 _PLAIN_MEMORY = re.compile(rb"\d+llama_(kv_cache|memory_recurrent|memory_hybrid)(_iswa)?")
@@ -90,6 +95,8 @@ def new_context(
     is_stepless = llama.llama_model_has_encoder(model) or llama.llama_model_is_diffusion(model)
     if is_stepless and not (role or pooling):
         raise InputError(f"{path}: is not a model that generates token by token")
+    if lacks_room_to_rotate(weights, engine, role):
+        ggml.function(_SET_ROTATION, None, ctypes.c_void_p, ctypes.c_bool)(model, False)
     forget_errors()
     context: int = in_model_thread(lambda: llama.llama_init_from_model(model, params))
     if not context:
@@ -105,6 +112,31 @@ def new_context(
         apply = ggml.function("llama_set_adapters_lora", ctypes.c_int32, *[ctypes.c_void_p] * 4)
         apply(context, arrays[0], len(handles), arrays[1])
     return context
+
+
+def lacks_room_to_rotate(weights: Weights, engine: Engine, role: Role | None = None) -> bool:
+    """Whether llama.cpp would abort on the nodes that rotate the heads of a quantized KV cache.
+
+    It sizes a graph by the model's tensors, and each expert in use adds nodes but no tensor.
+    """
+    kinds = engine.cache_type_k, engine.cache_type_v
+    num_rotated = sum(kind not in _FLOAT_CACHES for kind in kinds)
+    if not (num_rotated and can_read_graphs()) or role:
+        return False
+    if not ggml.function(_COUNT_EXPERTS, ctypes.c_int32, ctypes.c_void_p)(weights.handle):
+        return False
+    plain = replace(engine, cache_type_k="f16", cache_type_v="f16", batch_size=2, ubatch_size=2)
+    context = new_context(weights, plain, 256, 1)
+    try:
+        graph = _reserved_graph(context, 2, 1)
+        nodes = ggml.nodes(graph)
+        tensors = {it.address for it in nodes} | {at for it in nodes for at in it.src if at}
+        size = ggml.function("ggml_graph_size", ctypes.c_int, ctypes.c_void_p)(graph)
+    finally:
+        llama.llama_free(context)
+    added = num_rotated * _ROTATION_TENSORS * llama.llama_model_n_layer(weights.handle)
+    # The table that overflows has a few more places than the next power of two.
+    return bool(len(tensors) + added > 1 << (size - 1).bit_length())
 
 
 def _set_rope(params: Any, rope: RopeSettings) -> None:
@@ -148,10 +180,14 @@ def operations(context: int, max_outputs: int = 0) -> Iterator[Tensor]:
 
 
 def graph_nodes(context: int, num_tokens: int, num_outputs: int) -> list[Tensor]:
+    return ggml.nodes(_reserved_graph(context, num_tokens, num_outputs))
+
+
+def _reserved_graph(context: int, num_tokens: int, num_outputs: int) -> int:
     reserve = ggml.function(_RESERVE_GRAPH, *[ctypes.c_void_p] * 2, *[ctypes.c_uint32] * 3)
     if not (graph := in_model_thread(lambda: reserve(context, num_tokens, 1, num_outputs))):
         raise MemoryError
-    return ggml.nodes(graph)
+    return graph
 
 
 def small_graph(context: int) -> list[Tensor]:

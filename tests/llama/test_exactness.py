@@ -8,12 +8,13 @@ from lookup_cli.engine.request import Request
 from lookup_cli.engine.session import check_against_plain
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.gguf_model import GgufModel
+from lookup_cli.llama.native_context import lacks_room_to_rotate
 from lookup_cli.llama.settings import Engine, Sampling
 from tests.rig.basics import requantized, steady_model
 from tests.rig.kernel_rig import needs_kernels
 from tests.rig.prompts import CODE, REPETITIVE
 from tests.rig.stepping import own_runner, prefilled
-from tests.rig.tiny_models import WIDE, write_model
+from tests.rig.tiny_models import WIDE, Shape, write_model
 from tests.rig.weights import TYPES
 
 LLAMA = Engine(kernels="llama")
@@ -129,3 +130,12 @@ def test_a_later_turn_is_cut_into_the_same_batches(model_path):
         kv = prefilled(runner, np.concatenate([first, [77], new]))
         rows.append(runner.run([kv.stage(Draft(0))])[0].logits(ROOT).copy())
     assert np.array_equal(*rows)
+
+
+@pytest.mark.parametrize(("num_used", "lacks_room"), [(10, False), (11, True)])
+def test_a_quantized_cache_runs_where_llama_cpps_graph_would_overflow(num_used, lacks_room):
+    shape = Shape(head_size=64, layers=21, experts=16, experts_used=num_used)
+    engine = Engine(cache_type_k="q8_0", cache_type_v="q8_0")
+    model = GgufModel(write_model("a.gguf", "qwen3moe", shape=shape), engine)
+    assert lacks_room_to_rotate(model.weights, engine) == lacks_room
+    assert np.isfinite(Context(model, engine, 256, 1).decode([100, 101], range(2), 1)).all()

@@ -25,11 +25,13 @@ class Shape:
     heads: int = 2
     kv_heads: int = 2
     head_size: int = 32
-    layers: int = LAYERS  # This is for qwen3 and qwen3moe too, and the rest for qwen35 alone.
+    layers: int = LAYERS  # This is for qwen3 and qwen3moe too, and the next four for qwen35.
     interval: int = 2  # Every so many layers, one attends.
     rank: int = RANK
     groups: int = RANK // 2
     state: int = STATE
+    experts: int = EXPERTS
+    experts_used: int = 2
 
 
 WIDE = Shape(width=256, inner=256, heads=4, head_size=64)  # Enough for K-quants.
@@ -50,8 +52,8 @@ def blocks(shape):
     gated = {"ffn_gate": [inner, width], "ffn_up": [inner, width], "ffn_down": [width, inner]}
     norm, post_norm = {"ffn_norm": [width]}, {"post_attention_norm": [width]}
     post_norms = post_norm | {"post_ffw_norm": [width]}
-    experts = {f"{name}_exps": [EXPERTS, *sizes] for name, sizes in gated.items()}
-    experts["ffn_gate_inp"] = [EXPERTS, width]
+    experts = {f"{name}_exps": [shape.experts, *sizes] for name, sizes in gated.items()}
+    experts["ffn_gate_inp"] = [shape.experts, width]
     biases = {f"{name}.bias": sizes[:-1] for name, sizes in experts.items()}
     sinks = {"attn_sinks": [shape.heads], "attn_output.bias": [width]}
     short_convolution = {
@@ -301,8 +303,8 @@ def add_shape(writer, architecture, shape, context, num_layers):
     if architecture == "gemma2":
         writer.add_attn_logit_softcapping(2.0)
     if architecture in ("qwen3moe", "gpt-oss", "mistral4"):
-        writer.add_expert_count(EXPERTS)
-        writer.add_expert_used_count(2)
+        writer.add_expert_count(shape.experts)
+        writer.add_expert_used_count(shape.experts_used)
         writer.add_expert_feed_forward_length(shape.inner)
 
 
