@@ -45,7 +45,7 @@ DEFAULT_DRAFT = 62
 
 _LARGE_LOOKAHEAD = 512
 TREES = "Trees and lookahead"
-_RULES = "Thresholds of ngram-cache (lists are for keys of 1 to 4 tokens)"
+_RULES = "Thresholds of ngram-cache"
 length_setting = partial(setting, bounds=(1, MAX_DRAFT))
 _sample = partial(setting, bounds=(1, 2**31 - 1), panel=_RULES)
 _percent = partial(setting, bounds=(0, 100), panel=_RULES)
@@ -79,7 +79,9 @@ class MethodOptions(Settings):
     )
     # The usual thresholds are the ones that llama.cpp fixes in code.
     context_min_sample: tuple[int, ...] | None = _sample(
-        "--context-min-sample", "How often the context must hold an n-gram.", usual=(2, 2, 1, 1)
+        "--context-min-sample",
+        "How often the context must hold an n-gram of 1, 2, 3 and 4 tokens.",
+        usual=(2, 2, 1, 1),
     )
     context_min_percent: tuple[int, ...] | None = _percent(
         "--context-min-percent",

@@ -16,6 +16,13 @@ def test_help_shows_a_command_to_paste(lookup, command):
     assert f"\n    lookup {command} " in lookup(command, "--help").out
 
 
+@pytest.mark.parametrize("command", ["generate", "serve", "create", "stats", "bench"])
+def test_help_begins_with_the_common_flags_and_has_each_once(lookup, command):
+    text = lookup(command, "--help").out
+    assert text.index("\nCommon:\n  -m, --model") < text.index("\nOptions:")
+    assert text.count("--lookup-cache-static") == 1
+
+
 def test_help_imports_nothing_heavy():
     probe = "import sys; from lookup_cli.cli.main import run; run(['--help']); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", probe], text=True).split()

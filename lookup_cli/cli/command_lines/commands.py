@@ -3,6 +3,7 @@
 import os
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
@@ -25,6 +26,17 @@ from lookup_cli.cli.options.server import (
 from lookup_cli.cli.parsing import LINE, RECEIVER
 from lookup_cli.cli.report.terminal import note, quiet_note
 from lookup_cli.server.listening import ROUTER_VARIABLE
+
+# The flags with which a command's help begins, in this order.
+_COMMON = {
+    "generate": "-m -hf -p -f --chat -sys -n --temp -s -c -lcs -lcd -md --prompt-cache --check",
+    "serve": "-m -hf --host --port --api-key -c -np -lcs -lcd -md --prompt-cache --log-requests",
+    "create": "-m -hf -f -lcs --include --exclude",
+    "stats": "-m -hf -f -lcs -lcd --verify-cost --compare --spec-type",
+    "tokenize": "-m -hf -f -o",
+    "inspect": "-m -hf --after --top",
+    "bench": "-m -hf -f --limit -n -lcs -lcd -md --spec-type --curve",
+}
 
 
 def _flags_of(*groups: type[Settings]) -> dict[str, int]:
@@ -59,15 +71,25 @@ class LlamaStyleCommand(TyperCommand):
         with ctx.meta[LINE].blaming_presets():
             return super().invoke(ctx)
 
-    def format_options(self, ctx: Any, formatter: Any) -> None:
-        sections = defaultdict(list)
+    def help_records(self, ctx: Any) -> Iterator[tuple[list[str], str, tuple[str, str]]]:
+        """Yield each parameter's spellings, its section, and its line of help."""
         for param in self.get_params(ctx):
             if record := param.get_help_record(ctx):
                 default = "Arguments" if param.param_type_name == "argument" else "Options"
-                sections[getattr(param, "rich_help_panel", None) or default].append(record)
-        for title, records in sections.items():
-            with formatter.section(title):
-                formatter.write_dl(records)
+                yield param.opts, getattr(param, "rich_help_panel", None) or default, record
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        common, sections = dict.fromkeys(_COMMON.get(str(self.name), "").split()), defaultdict(list)
+        for spellings, title, record in self.help_records(ctx):
+            if flag := next((it for it in spellings if it in common), None):
+                common[flag] = record
+            else:
+                sections[title].append(record)
+        first = {"Arguments": sections.pop("Arguments", []), "Common": list(common.values())}
+        for title, records in (first | sections).items():
+            if records:
+                with formatter.section(title):
+                    formatter.write_dl(records)
 
     def _with_variables(self, words: list[Words]) -> list[Words]:
         return words
