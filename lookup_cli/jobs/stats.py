@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cache_formats.support.errors import UsageError
 from cache_formats.support.jit import clock
+from lookup_cli.jobs.overlap import Overlap
 from lookup_cli.jobs.settings import Progress
 from lookup_cli.llama.settings import Engine
 from lookup_cli.spec.costs.curve import Doubles, linear_cost
@@ -89,6 +90,7 @@ class Replayer:
         # As in llama.cpp, each chunk's counts join the dynamic cache even without -lcd.
         self._sources = replace(open_sources(files, tokenizer), has_dynamic=True)
         self._cost, self._files, self._tokenizer = cost, files, tokenizer
+        self.overlap = Overlap(self._sources)
 
     def run(self, speculation: Speculation, recordings: Iterable[Recording]) -> Result:
         return _run_together([self._start(speculation)], recordings)[0]

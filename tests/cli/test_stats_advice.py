@@ -32,3 +32,13 @@ def test_stats_says_that_a_batchs_output_has_no_prompts(lookup):
         assert (
             ("has no 'prompt'" in outcome.err) == ("without their prompts" in outcome.out) == lacks
         )
+
+
+def test_stats_is_not_flattered_by_a_cache_of_the_same_text(lookup, model_path, samples):
+    given = "-m", model_path, "-f", samples / "corpus.txt", "-f", samples / "replay.txt"
+    lookup("create", *given, "-lcs", "same.lkc")
+    lookup("create", "-m", model_path, "-f", samples / "edit-prompt.txt", "-lcs", "other.lkc")
+    same, other = (lookup("stats", *given, "-lcs", it) for it in ("same.lkc", "other.lkc"))
+    assert "these very answers" in same.err and "these very answers" not in other.err
+    fair = re.search("about .*x", lookup("stats", *given).out)[0]
+    assert fair in same.out and fair in lookup("stats", *given, "-lcs", "same.lkc", "--compare").out

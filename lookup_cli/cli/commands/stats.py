@@ -24,6 +24,10 @@ _LEFT_OUT = (
     "A replay leaves out the model's logits, draft models, predictions and schemas, and learns "
     "from all requests, as a server does only with -lcd. It drafts as --verify-cost says."
 )
+_FLATTERED = (
+    "The caches seem to hold these very answers, so only the figures without them are fair. "
+    "To see what a cache adds, replay other chats than those that it was made from."
+)
 _WITHOUT_PROMPTS = (
     "Answers were replayed without their prompts, which drafts copy from, so the real gain is "
     "likely higher. Replay a log that has both, such as one from `lookup serve --log-requests`."
@@ -107,7 +111,7 @@ def stats(
     cost_name = f"--verify-cost {verify_cost}"
     with showing_progress() as progress:
         progress.begin("Replaying", corpus.size)
-        stream = recordings.read(progress)
+        stream = replayer.overlap.watch(recordings.read(progress))
         held = list(stream) if compare or plot else None
         if compare and held:
             result = replayer.compare(speculations, held, progress)
@@ -120,6 +124,8 @@ def stats(
         if plot and held:
             plot_lengths(plot, replayer.sweep(speculations, held, progress), cost_name)
     result |= {"n_requests": recordings.count, "n_skipped": corpus.omissions.num_records}
+    if is_flattered := replayer.overlap.is_suspect:
+        note(_FLATTERED)
     if output.as_json:
         return print_json(result)
     (print_comparison if compare else print_replay)(result, cost_name)
@@ -134,7 +140,12 @@ def stats(
         note(f"For this machine's own figure, add --verify-cost {MEASURED}, with your model.")
     if compare or shows_auto:
         best = rows[0] if shows_auto else result
-        advice = _WITHOUT_PROMPTS if recordings.lacks_prompts else advise(best)
+        fair = best
+        if is_flattered and shows_auto:
+            fair = next(row for row in rows if not row["has_files"])
+        elif is_flattered and result["brought"]:
+            fair = result["compare"][-1]
+        advice = _WITHOUT_PROMPTS if recordings.lacks_prompts else advise(fair)
         print(f"\n{printable(advice)}")
         if shows_auto:
             print(f"\n{printable(_command_for(best, model, files))}")
