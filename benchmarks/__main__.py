@@ -21,7 +21,12 @@ LIVE = "live {prompts} --model {large} -n 64 --spec-type auto --no-peer"
 METHODS = "auto,ngram-cache,prompt-lookup,draft-model,lookahead"
 ONE_BY_ONE = "--sides 1:none 1:auto --batch 1"
 SHORT = "--depth 128 --chunk 128 --rounds 5"
+CONVERTED = {
+    "large": ("HuggingFaceTB/SmolLM3-3B", "SmolLM3-3B-Q4_K_M.gguf"),
+    "mixture": ("ibm-granite/granite-3.1-1b-a400m-instruct", "Granite-3.1-1B-A400M-Q4_K_M.gguf"),
+}
 BENCHMARKS = {
+    "headline": "headline {prompts} --model {large} --others {mixture} {medium}",
     "live": f"{LIVE} --limit 4",
     "draft-model": f"{LIVE} --limit 4 --kinds maths conversation reasoning -md {{small}}",
     "long-context": f"{LIVE} --limit 2 --kinds rewriting conversation --context {{wiki}}",
@@ -34,8 +39,7 @@ BENCHMARKS = {
     "--sides 2:none 2:auto 4:none 4:auto 8:none 8:auto",
     "memories": "memories {hybrid}",
     "expert-drafts": "experts {workloads} {routing}",
-    "serving": "serving {prompts} --model {large} --tokens 64 --rounds 1 "
-    "--peer-types none ngram-mod",
+    "serving": "serving {prompts} --model {large} --tokens 64",
     "router": "router {wiki} --model {medium} --large {large}",
     "embeddings": "embeddings {wiki}",
     "kernels": "kernels {wiki} --model {large} --prompt 256 --depths 8192 512 --sizes 1 4 8 16 "
@@ -64,26 +68,36 @@ BENCHMARKS = {
 
 def lack_of(name: str) -> str | None:
     """Return what a benchmark needs and `prepare` does not make, if that is missing."""
-    if name == "workloads" and not any(ROOT.glob("build/training/without-*.npy")):
-        return "the held-out weights that training/train.py writes"
     if name == "offload" and not (ROOT / "build/vulkan/bin/libggml-vulkan.so").exists():
         return "the backend that `make test-gpu` builds"
     return "llvm-mca-19" if name == "arm" and not which("llvm-mca-19") else None
 
 
+def train_held_out(data: Path, large: Path) -> None:
+    """Train weights for each workload that have not seen it, once."""
+    workloads = sorted(data.glob("workloads/*.jsonl"))
+    if not all((ROOT / f"build/training/without-{it.stem}.npy").exists() for it in workloads):
+        command = [sys.executable, "training/train.py", *workloads, "--held-out-only"]
+        command += ["--prose", data / "wikitext/wiki.valid.raw", "--large-model", large]
+        subprocess.run([*command, "--avoid", *data.glob("prompts/*.jsonl")], cwd=ROOT, check=True)
+
+
 def prepare(data: Path) -> dict[str, str]:
     """Fetch and make what the benchmarks read, once. Return each as a command line names it."""
     INPUTS.mkdir(parents=True, exist_ok=True)
-    large, hybrid, corpus = (INPUTS / name for name in ("3B.gguf", "hybrid.gguf", "corpus.txt"))
-    if not large.exists():
-        subprocess.run([ROOT / "scripts/convert-3b.sh", large], check=True)
+    paths = {name: INPUTS / file for name, (_, file) in CONVERTED.items()}
+    for name, (repository, _) in CONVERTED.items():
+        if not paths[name].exists():
+            subprocess.run([ROOT / "scripts/convert-model.sh", repository, paths[name]], check=True)
+    train_held_out(data, paths["large"])
+    hybrid, corpus = INPUTS / "hybrid.gguf", INPUTS / "corpus.txt"
     if not hybrid.exists():
         with replacing_by_name(hybrid) as temporary:
             write_hybrid(temporary)
     if not corpus.exists():
         script = [sys.executable, "-m", "benchmarks.debian_corpus"]
         subprocess.run([*script, corpus, "--size", "100"], check=True)
-    paths = {"large": large, "hybrid": hybrid, "corpus": corpus, "small": model_path(SMALL_MODEL)}
+    paths |= {"hybrid": hybrid, "corpus": corpus, "small": model_path(SMALL_MODEL)}
     paths["medium"] = model_path("HuggingFaceTB/SmolLM2-360M-Instruct")
     paths["middle"] = model_path("HuggingFaceTB/SmolLM2-1.7B-Instruct")
     paths |= {"prompts": data / "prompts", "wiki": data / "wikitext/wiki.test.raw"}

@@ -1,4 +1,4 @@
-"""`lookup serve` beside llama-server, then with a prediction, and beside the Python API."""
+"""`lookup serve` beside llama-server with four clients, with a prediction, and beside the API."""
 
 import re
 import statistics
@@ -29,22 +29,19 @@ def under_load(server: Running, bodies: list[Body]) -> tuple[float, float]:
     return speed, statistics.mean(answer.first_seconds for answer in answers)
 
 
-def beside_the_peer(
-    flags: tuple[object, ...], spec_type: str, mixes: list[list[Body]]
-) -> list[str]:
-    """One client sends the first mix, and four send each other one. No prompt comes twice."""
+def beside_the_peer(flags: tuple[object, ...], mixes: list[list[Body]]) -> None:
+    """Each client sends one request of a mix. No prompt comes twice."""
     # The peer's store of old prompts would grow to 8 GB.
-    peer = (peer_path("llama-server"), *flags, "--spec-type", spec_type, "--cache-ram", 0)
+    peer = (peer_path("llama-server"), *flags, "--cache-ram", 0)
     with running(*peer) as theirs, running(*OURS, *flags) as ours:
-        servers, row = (theirs, ours), [f"`{spec_type}`"]
-        alternate(servers, [[chat("Hello", max_tokens=8)]], under_load)
-        for loads in ([[body] for body in mixes[0]], mixes[1:]):
-            found = alternate(servers, loads, under_load).values()
-            speeds, waits = zip(*(zip(*side, strict=True) for side in found), strict=True)
-            row.append(" and ".join(f"{statistics.harmonic_mean(side):.1f}" for side in speeds))
-            row.append(ratios(*reversed(speeds)))
-            row.append(" and ".join(f"{statistics.mean(side):.1f}" for side in waits))
-    return row
+        alternate((theirs, ours), [[chat("Hello", max_tokens=8)]], under_load)
+        found = alternate((theirs, ours), mixes, under_load).values()
+    speeds, waits = zip(*(zip(*side, strict=True) for side in found), strict=True)
+    rows = (
+        [name, spread(speed, 1), ratios(speed, speeds[0]), spread(wait, 1)]
+        for name, speed, wait in zip(("llama-server", "ours"), speeds, waits, strict=True)
+    )
+    print_markdown(["four clients", "tokens/s", "times as fast", "first token, s"], rows)
 
 
 def edit_of(prompt: str) -> tuple[dict[str, object], str]:
@@ -103,21 +100,16 @@ def beside_the_api(plain: Running, model: Path, prompts: list[str], tokens: int)
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("prompts", type=Path, help="has rewrite.jsonl and spec_bench.jsonl")
-    parser.add_argument("--peer-types", nargs="*", default=["none", "ngram-mod", "ngram-simple"])
-    parser.add_argument("--rounds", type=int, default=2, help="with four clients")
+    parser.add_argument("--rounds", type=int, default=3, help="with four clients")
     parser.add_argument("--tokens", type=int, default=128)
     options = parser.parse_args()
     sets = {kind: prompts_of(options.prompts, kind) for kind in KINDS}
     mixes = [
         [chat(texts[number], max_tokens=options.tokens) for texts in sets.values()]
-        for number in range(1 + options.rounds)
+        for number in range(options.rounds)
     ]
     flags = ("-m", options.model, "-c", 4096, "-np", len(KINDS))
-    columns = ["tokens/s, its and ours", "times as fast", "first token, s"]
-    print_markdown(
-        ["llama-server's drafter", f"one client: {columns[0]}", *columns[1:], "four", *columns[1:]],
-        (beside_the_peer(flags, spec_type, mixes) for spec_type in options.peer_types),
-    )
+    beside_the_peer(flags, mixes)
     with running(*OURS, *flags, "--spec-type", "none") as plain:
         with_a_prediction(flags, plain, sets["rewriting"][4:7])
         beside_the_api(plain, options.model, sets["questions"][:12], 16)

@@ -45,6 +45,13 @@ def commands(
                 print(json.dumps({"prompt": turn[:1500], "completion": turn[1500:]}), file=lines)
         return ours("stats", "-m", model, "-f", log, "--spec-type", spec_type)
 
+    def transcript(num_turns: int) -> Run:
+        with corpus.open(errors="ignore") as source, log.open("w") as lines:
+            for role in ("user", "assistant") * max(num_turns, 1):
+                message = {"type": "message", "role": role, "content": source.read(TURN_BYTES // 2)}
+                print(json.dumps({"type": "response_item", "payload": message}), file=lines)
+        return ours("stats", "-m", model, "-f", log, "--spec-type", "auto")
+
     def merge(num_files: int) -> Run:
         if not (part := folder / "part.bin").exists():
             write_prefix(corpus, 10, text)
@@ -55,6 +62,7 @@ def commands(
         "`create --memory 64M`, MB": (create, 10),
         "`stats`, requests": (partial(replay, "ngram-cache"), 400),
         "`stats` with `auto`'s history, requests": (partial(replay, "auto"), 80),
+        "`stats` with `auto`, a transcript's turns": (transcript, 80),
         "`merge --memory 256M`, files": (merge, 15),
     }
 

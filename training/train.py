@@ -126,6 +126,7 @@ def main() -> None:
         "--work", type=Path, default=Path("build/training"), help="keeps the samples"
     )
     parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--held-out-only", action="store_true", help="keep the shipped weights")
     options = parser.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)
 
@@ -135,7 +136,8 @@ def main() -> None:
     outputs = {
         options.work / f"without-{path.stem}.npy": names != path.stem for path in options.workloads
     }
-    outputs[SHIPPED] = np.ones(len(samples), bool)
+    if not options.held_out_only:
+        outputs[SHIPPED] = np.ones(len(samples), bool)
 
     def train(path: Path) -> None:
         np.save(path, fit(samples, np.flatnonzero(outputs[path]), options.epochs))
