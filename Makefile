@@ -27,6 +27,7 @@ test-quick: $(READY)
 	$(PYTEST) -q @tests/quick.txt
 
 # Kills, soaks, fuzzing and sweeps. STRESS=25 makes the kills and soaks 25 times as long.
+# The tests of a full disk need SMALL_DISK to name a tmpfs of 64 MB.
 test-stress: $(READY)
 	STRESS=$(STRESS) $(PYTEST) -q tests/stress $(if $(STRESS),--timeout 0)
 	$(PYTEST) -q --ignore tests/stress -m sweep
@@ -43,7 +44,8 @@ test-heads: $(READY) newest-peer
 test-server-flags: $(READY) newest-peer
 	$(PYTEST) -q tests/llama/beside_llama_server.py
 
-# ggml's Vulkan backend, on Mesa's software device. docs/gpus.md lists what it needs.
+# ggml's Vulkan backend, on Mesa's software device, with placements beside llama-server's.
+# It needs micromamba, and Debian's glslc, libvulkan-dev and spirv-headers.
 test-gpu: $(READY) newest-peer build/vulkan/bin/libggml-vulkan.so
 	GGML_BACKEND_PATH=$(CURDIR)/build/vulkan/bin/libggml-vulkan.so $(PYTEST) -q --show-capture no tests/llama/on_a_gpu.py
 

@@ -26,17 +26,18 @@ def test_the_readmes_commands(lookup, monkeypatch):
     monkeypatch.setattr("lookup_cli.cli.options.common.DEFAULT_REPO", REPO)
     Path("stdin").write_text("Hello\n")
     script = (
-        "".join(blocks("README.md", "sh"))
+        "".join(blocks("README.md", "sh") + blocks("docs/generating.md", "sh")[1:])
         .replace("\\\n", " ")
         .replace(DEFAULT_REPO, REPO)
         .replace("$MODEL", REPO)
+        .replace("$CHATS", "data/log.jsonl")
     )
     lines = [
         shlex.split(line.partition(" > ")[0], comments=True)[1:]  # The output stays on stdout.
         for line in script.splitlines()
         if line.startswith("lookup ") and not line.startswith("lookup serve")
     ]
-    assert len(lines) >= 5
+    assert len(lines) >= 6
     with open("stdin") as stdin:
         monkeypatch.setattr(sys, "stdin", stdin)
         for line in lines:
@@ -66,6 +67,20 @@ def test_the_command_reference_is_current():
         [sys.executable, ROOT / "scripts/command_reference.py"], text=True
     )
     assert page == (ROOT / "docs/commands.md").read_text(), "run `make docs`"
+
+
+def test_every_link_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+        return {re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in headings}
+
+    links = [
+        (page.parent / path if path else page, anchor)
+        for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))
+        for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text())
+    ]
+    broken = [(it, at) for it, at in links if not it.exists() or (at and at not in anchors(it))]
+    assert len(links) > 20 and broken == []
 
 
 def test_every_benchmark_imports():

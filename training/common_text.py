@@ -1,4 +1,7 @@
-"""Have a model write the common text, which `auto` draws on before it knows its user's."""
+"""Have a model write the common text, which `auto` draws on before it knows its user's.
+
+SmolLM2-1.7B (Apache-2.0) wrote the shipped text, on the topics beside this file.
+"""
 
 import argparse
 import gzip

@@ -1,6 +1,8 @@
 """Train a small EAGLE-3 head for a Llama GGUF on its own answers, and write it as a GGUF.
 
 It needs PyTorch: pip install ".[train]"
+Training runs for a fixed time, so a faster machine gets a better head. On a model as small as
+SmolLM2-135M, the head costs more than it saves.
 """
 
 import argparse

@@ -1,6 +1,15 @@
 """Train the weights that `auto` ships, and a set for each workload that has not seen it.
 
 A workload is a .jsonl of prompts and completions. Only weights are written: no text or counts.
+The shipped ones saw the five workloads of docs/benchmarks.md, WikiText, names and numbers taken
+from it, random tokens, and live answers of SmolLM2-135M, SmolLM2-360M and SmolLM3-3B:
+
+    python training/train.py workloads/*.jsonl --prose wikitext/wiki.valid.raw \\
+        --avoid prompts/*.jsonl --large-model SmolLM3-3B.gguf
+
+That takes about 20 minutes on two cores. After changing a feature, delete build/training/*.samples;
+the models' answers beside them stay valid. Weights that a .lkc learned under an earlier shape of
+the network are kept, with zeros for the new features.
 """
 
 import argparse

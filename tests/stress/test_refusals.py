@@ -1,4 +1,4 @@
-"""Far past each limit in docs/limits.md, under `ulimit -v`, a command ends with one line."""
+"""Far past each limit in docs/reference.md, under `ulimit -v`, a command ends with one line."""
 
 import gzip
 import subprocess

@@ -1,4 +1,4 @@
-"""The kinds of draft head. A new kind needs an entry here, and a runner in `engine/heads`.
+"""The kinds of draft head. A new kind needs an entry here, and a runner in `spec/models/heads`.
 
 Its `--spec-type`, its name in repositories and in other engines' settings, and the reading of its
 file all follow from the entry.

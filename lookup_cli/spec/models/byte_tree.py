@@ -3,6 +3,10 @@
 Say that the draft model gives "4" 90%, and the main model's tokens hold up to three digits. Then
 "4" may be the main model's next token, or only its beginning. One more pass gives "8" 95% after it,
 and so "48" gets 85% and "4" the rest.
+
+Where the text ends within one of the draft model's tokens, the guesses are the rest of those that
+fit. A guess that the main model would have joined to its last token is ruled out, and special
+tokens are never guessed.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""llama.cpp's drafting rules, compiled. docs/drafters.md states them."""
+"""llama.cpp's drafting rules, compiled. docs/speed.md states them."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""PlaceGuesses heads: DFlash, DFlash2 and DSpark, which guess several tokens in one pass.
+"""Block heads: DFlash, DFlash2 and DSpark, which guess several tokens in one pass.
 
 Their KV cache is written from the main model's states. A block is the last real token and some mask
 tokens, and it gives a distribution for each place. So every node of a tree has guesses, by its
