@@ -123,6 +123,10 @@ class Corpus:
         choice = Choice(reading)
         listed = [file for source in inputs for file in self._list(source, choice)]
         listed = [file._replace(input_format=self._format_of(file)) for file in listed]
+        for source, _, in_folder, _, input_format in listed:  # A name such as .zip tells at once.
+            is_decoded = not (in_folder or source.binary or input_format == PARQUET)
+            if is_decoded and (kind := why_not_text(source, b"", reading)):
+                raise InputError(f"{source}: is {kind}")
         self.files = listed if reading.include else self._without_companions(listed)
         self.reading = replace(reading, is_one_of_many=len(self.files) > 1)
         if reading.include and not any(source.path.is_dir() for source in inputs):
@@ -257,13 +261,18 @@ class Corpus:
                 self.omissions.leave_out(file.source.path, "bookkeeping")
             else:
                 kept.append(file)
-        texts = [it.source for it in kept if it.in_folder and it.size and it.input_format == TEXT]
-        if texts and self._expects_logs:
+        others = (it for it in kept if it.in_folder and it.size and it.input_format == TEXT)
+        if self._expects_logs and (text := next(filter(self._is_text, others), None)):
             _log.warning(
-                f"Beside the logs, other files such as {texts[0]} are read as plain text. "
-                "For the logs alone, add --include '*.json*'."
+                f"Beside the logs, other files such as {text.source} are read as plain text. "
+                "--exclude leaves them out."
             )
         return kept
+
+    def _is_text(self, file: File) -> bool:
+        with contextlib.suppress(InputError):  # Reading it will name the cause.
+            return not why_not_text(file.source, self._start_of(file), self.reading)
+        return False
 
     def _format_of(self, file: File) -> str:
         reading, by_name = self.reading, formats.BY_SUFFIX.get(suffix_of(file.source))

@@ -270,7 +270,7 @@ UUID = "01234567-89ab-cdef-0123-456789abcdef"
 @pytest.mark.parametrize(
     ("transcript", "others"),
     [
-        ("a/events.jsonl", ["a/workspace.yaml", "a/checkpoints/index.md"]),
+        (f"{UUID}/events.jsonl", [f"{UUID}/workspace.yaml", f"{UUID}/checkpoints/index.md"]),
         ("a/chats/session.jsonl", ["a/.project_root", "a/logs.json"]),
         (f"a/{UUID}.jsonl", [f"a/{UUID}/tool-results/1.txt", "a/memory/MEMORY.md"]),
     ],

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 _UUID = r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
-# The name of a file that tells whose folder it is in, and the paths of its companions from there.
+# A folder's name with that of a file which tells whose folder it is, and its companions' paths.
 _LAYOUTS = {
     # An export has the same chats as a page, and the account's details.
-    r"conversations(-\d+)?\.json": r"chat\.html|(users?|user_settings|projects|memories"
+    r".*/conversations(-\d+)?\.json": r"chat\.html|(users?|user_settings|projects|memories"
     r"|message_feedback|model_comparisons|shared_conversations|export_manifest)\.json",
     # Copilot CLI has a folder for each session, and Gemini CLI one for each project.
-    r"events\.jsonl": r"workspace\.yaml|plan\.md|vscode\..*|(checkpoints|files|rewind[^/]*)/.*",
-    r"\.project_root": r".*",
+    rf"{_UUID}/events\.jsonl": r".*",
+    r".*/\.project_root": r".*",
     # Other agents name a transcript by its id, and keep long results in a folder of that name.
-    rf"{_UUID}\.jsonl": rf"sessions-index\.json|memory/.*|{_UUID}[./].*",
+    rf".*/{_UUID}\.jsonl": rf"sessions-index\.json|memory/.*|{_UUID}[./].*",
 }
 
 
@@ -24,7 +24,7 @@ def companions_among(paths: Sequence[Path]) -> set[Path]:
     for sign, companions in _LAYOUTS.items():
         is_sign = re.compile(sign).fullmatch
         for path in paths:
-            if is_sign(path.name):
+            if is_sign(f"{path.parent.name}/{path.name}"):
                 patterns[path.parent].add(companions)
     return {
         path

@@ -116,9 +116,9 @@ def _of_open_webui(chat: Json) -> Iterator[Json]:
             for item in items:
                 if item.get("type") == "open_webui:code_interpreter":
                     item = {"role": role, "content": item.get("code")}
-                yield from of_a_message(
-                    {"role": role} | item if item.get("type") == "message" else item
-                )
+                item = {"role": role} | item if item.get("type") == "message" else item
+                # As a part, an item of an unknown kind is counted among those that are not read.
+                yield from of_a_message(item) or [{"role": role, "content": [item]}]
         elif role == "assistant" and isinstance(text, str) and _FOLD.search(text):
             yield from _unfolded(text)
         else:
