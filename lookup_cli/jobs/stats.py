@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cache_formats.support.errors import UsageError
 from cache_formats.support.jit import clock
-from lookup_cli.jobs.overlap import Overlap
+from lookup_cli.jobs.held_out import Overlap
 from lookup_cli.jobs.settings import Progress
 from lookup_cli.llama.settings import Engine
 from lookup_cli.spec.costs.curve import Doubles, linear_cost
@@ -198,7 +198,8 @@ def advise(best: Result) -> str:
             "Drafting gains next to nothing on this text at this cost, "
             "so try a static cache of similar text."
         )
+    default = ", the default" * (best["flags"] == "--spec-type auto")
     return (
-        f"Use {best['flags']}, which should run about {best['modelled_speedup']:.2f}x "
+        f"Use {best['flags']}{default}, which should run about {best['modelled_speedup']:.2f}x "
         "as fast as plain decoding on text like this."
     )

@@ -1,5 +1,6 @@
 """What `stats` tells a user to do."""
 
+import json
 import re
 from pathlib import Path
 
@@ -42,3 +43,21 @@ def test_stats_is_not_flattered_by_a_cache_of_the_same_text(lookup, model_path, 
     assert "these very answers" in same.err and "these very answers" not in other.err
     fair = re.search("about .*x", lookup("stats", *given).out)[0]
     assert fair in same.out and fair in lookup("stats", *given, "-lcs", "same.lkc", "--compare").out
+
+
+def test_holding_out_equals_a_cache_of_the_first_answers_on_the_last(lookup, model_path, samples):
+    texts = (samples / "corpus.txt").read_text().split("\n\n")[:4]
+    lines = [json.dumps({"completion": f"{it[:200]} Ask at the desk."}) + "\n" for it in texts]
+    for name, own in ("all", [*lines, lines[0]]), ("first", lines), ("last", lines[:1]):
+        Path(f"{name}.jsonl").write_text("".join(own))
+    lookup("create", "-m", model_path, "-f", "first.jsonl", "-lcs", "first.lkc")
+    stats = "stats", "-m", model_path, "-f"
+    held, split = (
+        lookup(*stats, *flags, "--spec-type", "auto", "--json").json
+        for flags in (("all.jsonl", "--hold-out"), ("last.jsonl", "-lcs", "first.lkc"))
+    )
+    assert held["sources"] == split["sources"] and held["sources"]["static"]["n_accept"] > 5
+    printed = lookup(*stats, "all.jsonl", "--hold-out").out
+    assert "-lcs changed the speed by +" in printed and printed.endswith(" -lcs chats.lkc\n")
+    assert lookup(*stats, "last.jsonl", "--hold-out").status == 2
+    assert "reads no cache" in lookup(*stats, "all.jsonl", "--hold-out", "--spec-type", "none").err

@@ -32,7 +32,7 @@ _COMMON = {
     "generate": "-m -hf -p -f --chat -sys -n --temp -s -c -lcs -lcd -md --prompt-cache --check",
     "serve": "-m -hf --host --port --api-key -c -np -lcs -lcd -md --prompt-cache --log-requests",
     "create": "-m -hf -f -lcs --include --exclude",
-    "stats": "-m -hf -f -lcs -lcd --verify-cost --compare --spec-type",
+    "stats": "-m -hf -f -lcs -lcd --verify-cost --hold-out --compare --spec-type",
     "tokenize": "-m -hf -f -o",
     "inspect": "-m -hf --after --top",
     "bench": "-m -hf -f --limit -n -lcs -lcd -md --spec-type --curve",
