@@ -28,6 +28,7 @@ CONVERTED = {
 BENCHMARKS = {
     "headline": "headline {prompts} --model {large} --others {mixture} {medium}",
     "live": f"{LIVE} --limit 4",
+    "live-experts": "live {prompts} --model {mixture} -n 64 --spec-type auto --no-peer --limit 4",
     "draft-model": f"{LIVE} --limit 4 --kinds maths conversation reasoning -md {{small}}",
     "long-context": f"{LIVE} --limit 2 --kinds rewriting conversation --context {{wiki}}",
     "methods": "live {prompts} --model {medium} --limit 2 -n 64 --kinds rewriting conversation "
@@ -53,6 +54,7 @@ BENCHMARKS = {
     "offload": "offload --model {middle}",
     "block-heads": "block_heads",
     "perplexity": "perplexity {wiki} --window 512 --windows 8",
+    "perplexity-experts": "perplexity {wiki} --model {mixture} --window 512 --windows 8",
     "exactness": "exactness",
     "prompt-cache": "prompt_cache {wiki} --model {large} --tokens 2048",
     "start": "start",

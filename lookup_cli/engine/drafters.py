@@ -22,6 +22,7 @@ from cache_formats.tables import NO_TOKENS, Tokens
 from lookup_cli.base.drafts import Drafter, Learner, common_prefix
 from lookup_cli.base.threads import start_thread, switch_promptly
 from lookup_cli.engine.request import Request
+from lookup_cli.llama.lifetimes import has_ended
 from lookup_cli.llama.machine import FreeCores
 
 _COMPILER = "lookup_cli.jobs.precompile"
@@ -67,7 +68,10 @@ class Preparation:
             with self._cores.lending_one():
                 return self._make()
         except Exception as error:
-            _log.warning(f"The drafter cannot start, so answers have no drafts: {one_line(error)}")
+            if not has_ended.is_set():
+                _log.warning(
+                    f"The drafter cannot start, so answers have no drafts: {one_line(error)}"
+                )
             return None
 
 

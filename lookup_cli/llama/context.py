@@ -55,7 +55,7 @@ class ThreadPool:
 
 State = NDArray[np.uint8]
 SPARE_ID = 0  # Saved cells pass through it, since llama.cpp saves and loads only whole sequences.
-_GPU_OUTPUTS = 128
+_GPU_OUTPUTS = 128  # The most tokens with logits in a step, since their room comes out of the card.
 _TRIAL_TOKENS = 70  # llama.cpp changes some of its methods at 64.
 
 _STATE_ONLY = llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY

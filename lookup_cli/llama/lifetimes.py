@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 _PATIENCE_SECONDS = 10
 _unfreed: dict[object, Callable[[], object]] = {}  # In the order in which they were made.
 _users: list[None] = []  # Appending and popping are atomic, so no finalizer can meet a held lock.
-_has_ended = Event()
+has_ended = Event()
 
 
 def free_with(owner: object, free: Callable[..., object], *arguments: object) -> None:
@@ -41,7 +41,7 @@ def using_models() -> Iterator[None]:
     """Put this around a call into a model from any thread but the step thread."""
     _users.append(None)
     try:
-        if _has_ended.is_set():
+        if has_ended.is_set():
             raise EngineError("lookup", "the program is ending")
         yield
     finally:
@@ -56,7 +56,7 @@ def in_model_thread(function: Callable[[], Result]) -> Result:
 @atexit.register
 def _free_all() -> None:
     """The engine is imported later, so its own handler has ended the steps by now."""
-    _has_ended.set()
+    has_ended.set()
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while _unfreed and _users and time.monotonic() < deadline:
         time.sleep(0.01)

@@ -75,7 +75,7 @@ def pieces_of(form, texts):
     return joined
 
 
-# docs/generating.md lists these.
+# These templates are not for chatting.
 NOT_FOR_CHAT = {
     "MiniMaxAI-MiniMax-Music3-tts",
     "Zyphra-ZONOS3-Mini-tts",

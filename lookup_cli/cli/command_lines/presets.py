@@ -18,6 +18,7 @@ from lookup_cli.models.names import loosely
 
 COMMON = "*"
 MAX_PRESET_BYTES = 1 << 20
+# The last asks to hide a cached model that a preset also names, and such a one is never listed.
 _NO_FLAGS = ("version", "load-on-startup", "stop-timeout", "dedup-cache-models")
 _TRUTH = SWITCH_WORDS | {"": "on", "yes": "on", "no": "off"}
 

@@ -109,8 +109,13 @@ def _route(
     router = Router(catalog, limits, charge, autoloads=many.models_autoload)
     first, *others = (offer.name for offer in catalog.offers)
     subject = f"{first} and {len(others)} more" if len(others) > 3 else ", ".join([first, *others])
-    ready = partial(note, f"Serving {subject} at {url}/v1. Each model loads on demand.")
+    said = f"Serving {subject} at {url}/v1. Each model loads on demand."
+    ready = partial(note, said + _page_at(url, access))
     return running.serve(router.app(access), router, listener, access, ready)
+
+
+def _page_at(url: str, access: "Access") -> str:
+    return f" Chat at {url}/" if access.has_page else ""
 
 
 def _serve_one(
@@ -127,7 +132,8 @@ def _serve_one(
     def ready() -> None:
         size, placement = service.model.largest_context, service.model.gguf.backend.placement
         if isinstance(source, socket.socket):
-            return note(f"Serving {service.name} at {url}/v1, with a context of {size}.{remark}")
+            said = f"Serving {service.name} at {url}/v1, with a context of {size}.{remark}"
+            return note(said + _page_at(url, access))
         note(f"Loaded, with a context of {size}.{remark}")
         room = {"gpu_room": placement.spare} if placement.context else {}
         return source.report({"meta": queries.meta(service), "props": props, **room})
@@ -194,7 +200,9 @@ def _load(
         else None,
     )
     drafter = speculation.uses_draft_model and speculation.draft_model
-    remark = f" It drafts with {Path(drafter).name}." if drafter else ""
+    caches = (files.static, files.dynamic) if speculation.uses("static_cache") else ()
+    names = [Path(it).name for it in (drafter, *caches) if it]
+    remark = f" It drafts with {' and '.join(names)}." if names else ""
     return service, Upkeep(service, served.save_seconds, exits_if_hung=charge.is_routed), remark
 
 
