@@ -14,6 +14,7 @@ import numpy as np
 import psutil
 
 from benchmarks.kernel_probe import Mode, Probe
+from lookup_cli.kernels.claims import Claims
 from lookup_cli.kernels.ggml.library import Op
 from lookup_cli.llama.context import Context
 from lookup_cli.llama.gguf_model import GgufModel
@@ -55,7 +56,8 @@ class Side:
     def _bytes_held(self) -> int:
         """Return the size of the packed weights, and of the file's pages that are in memory."""
         path = str(self._model.path)
-        packed = sum(size for claims in self._model.backend._weights for _, size in claims._arenas)
+        claims = (it for it in self._model.backend._weights if isinstance(it, Claims))
+        packed = sum(size for it in claims for _, size in it._arenas)
         return packed + sum(
             part.rss for part in psutil.Process().memory_maps() if part.path == path
         )

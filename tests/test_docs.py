@@ -1,5 +1,6 @@
 """The manual's commands and programs run, with the small model in place of the default."""
 
+import json
 import re
 import shlex
 import subprocess
@@ -10,6 +11,7 @@ import pytest
 
 from lookup_cli.llama.settings import DEFAULT_REPO
 from tests.rig.basics import REPO, ROOT
+from tests.rig.kernel_rig import needs_kernels
 from tests.rig.servers import Server
 
 
@@ -86,3 +88,11 @@ def test_every_link_leads_somewhere():
 def test_every_benchmark_imports():
     names = ", ".join(f"benchmarks.{path.stem}" for path in (ROOT / "benchmarks").glob("*.py"))
     subprocess.run([sys.executable, "-c", f"import {names}"], cwd=ROOT, check=True)
+
+
+@needs_kernels
+def test_the_kernels_benchmarks_can_still_look_inside_a_model(model_path):
+    side = json.dumps([str(model_path), None, 256, {}])
+    command = [sys.executable, "-m", "benchmarks.kernel_side", side]
+    facts = json.loads(subprocess.check_output(command, cwd=ROOT, input=b'["facts"]'))
+    assert 0.9 < facts["held"] < 1.5
