@@ -351,3 +351,10 @@ def test_requests_to_run_again_are_bounded_and_half_a_character_ends_nothing(rep
     ]
     assert len(requests) == len(replayed("a.jsonl")) == 20 and max(map(len, requests)) < 17
     assert {(it[0]["role"], it[-1]["role"]) for it in requests} == {("system", "user")}
+
+
+def test_a_message_of_an_unknown_role_is_counted(lookup, model_path):
+    odd = [{"role": "narrator", "content": LAST}, {"role": "ASSISTANT", "content": LAST}]
+    write("a.jsonl", [*CHATS["messages.jsonl"][:3], *odd])
+    outcome = lookup("stats", "-m", model_path, "-f", "a.jsonl", "--json")
+    assert outcome.json["n_requests"] == 2 and "1 narrator part" in outcome.err

@@ -130,8 +130,9 @@ def of_a_message(message: Json) -> list[Json]:
         return [message] if is_message(message) and not is_blank else []
     if role == "toolResult":
         return [result(message.get("toolCallId"), message.get("content"))]
-    if role not in ("system", "developer", "user", "assistant", "model", "tool"):
-        return []
+    if str(role).lower() not in ("system", "developer", "user", "assistant", "model", "tool"):
+        # As a part of no known kind, it is counted among those that are not read.
+        return [{"role": "user", "content": [{"type": role}]}] if message.get("content") else []
     kept = ("type", "role", "content", "parts", "tool_calls", "tool_call_id", "reasoning_content")
     entry = {key: message[key] for key in kept if key in message}
     if isinstance(parts := entry.get("content"), list):
