@@ -12,7 +12,7 @@ from lookup_cli.kernels.ggml.library import Ggml, Tensor
 from lookup_cli.llama.lifetimes import in_model_thread
 from lookup_cli.llama.model_changes import ROPE_SCALINGS, RopeSettings
 from lookup_cli.llama.native import first_error, forget_errors, llama
-from lookup_cli.llama.settings import CACHE_TYPES, POOLINGS, Engine
+from lookup_cli.llama.settings import CACHE_TYPES, FLOAT_CACHES, POOLINGS, Engine
 
 ggml = Ggml(llama.llama_cpp._lib._name)
 
@@ -20,7 +20,6 @@ _FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
 _RESERVE_GRAPH = "_Z19llama_graph_reserveP13llama_contextjjj"
 _COUNT_EXPERTS = "_Z20llama_model_n_expertPK11llama_model"
 _SET_ROTATION = "_Z24llama_model_set_attn_rotP11llama_modelb"
-_FLOAT_CACHES = ("f32", "f16", "bf16")
 _ROTATION_TENSORS = 7  # In each layer, for its keys, and as many for its values.
 _SOFT_PAUSE = 1
 # The kinds of llama.cpp's memory that can copy any range of a sequence. Some others would abort.
@@ -120,7 +119,7 @@ def lacks_room_to_rotate(weights: Weights, engine: Engine, role: Role | None = N
     It sizes a graph by the model's tensors, and each expert in use adds nodes but no tensor.
     """
     kinds = engine.cache_type_k, engine.cache_type_v
-    num_rotated = sum(kind not in _FLOAT_CACHES for kind in kinds)
+    num_rotated = sum(kind not in FLOAT_CACHES for kind in kinds)
     if not (num_rotated and can_read_graphs()) or role:
         return False
     if not ggml.function(_COUNT_EXPERTS, ctypes.c_int32, ctypes.c_void_p)(weights.handle):

@@ -27,6 +27,7 @@ SAMPLERS = {
 }  # fmt: skip
 SWITCH = ("on", "off", "auto")
 POOLINGS = ("none", "mean", "cls", "last", "rank")  # In the order of llama.cpp's ids.
+FLOAT_CACHES = ("f32", "f16", "bf16")  # The other types are quantized.
 # ggml's type ids.
 CACHE_TYPES = {
     "f32": 0,
@@ -145,7 +146,7 @@ class Engine(ModelChanges, PlacementSettings):
             raise UsageError(f"--prompt-cache: {self.prompt_cache!r:.60} is not a folder's name")
         if self.flash_attn == "off" and self.exact:
             raise UsageError("--exact needs flash attention, which -fa off forbids")
-        if self.flash_attn == "off" and self.cache_type_v not in ("f32", "f16", "bf16"):
+        if self.flash_attn == "off" and self.cache_type_v not in FLOAT_CACHES:
             raise UsageError(
                 f"-ctv {self.cache_type_v} needs flash attention, which -fa off forbids"
             )
